@@ -1,0 +1,1 @@
+"""Boxes, shards, overlap planning and coverage checks. Pure: no I/O, no tensors, no process group."""

@@ -1,0 +1,206 @@
+"""model_<rank>.pt: a torch.save archive that also indexes and checksums itself."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from zlib_ng.zlib_ng import crc32
+
+from ..errors import CheckpointError, CorruptCheckpoint
+from ..layout.shards import Shard
+from . import limits
+from .archives import ArchiveWriter, Payload, load_document
+from .locations import Location
+from .manifest import VERSION, FileEntry, ShardTable, parse_json, parsing
+from .reader import scratch_buffer
+from .records import Record, block_count
+from .stored import Extent
+from .zips import ZipWriter, read_directory
+
+SECTION = "layerzero_ckpt"  # our key in the document, and the folder of our records in the zip
+_MARK = f"archive/{SECTION}/version"
+_NAME_AT = 30  # of the first record, in any zip
+
+
+class Item(NamedTuple):
+    """A named shard, and the leaf of the document that holds it."""
+
+    name: str
+    part: str
+    shard: Shard
+    payload: Payload
+
+
+def file_name(rank: int) -> str:
+    return f"model_{rank}.pt"
+
+
+def has_our_mark(file: Location) -> bool | None:
+    """None if the file is not even the start of a zip."""
+    head = bytes(file.read(0, min(file.size(), _NAME_AT + len(_MARK))))
+    if not head.startswith(b"PK\3\4") or len(head) < _NAME_AT + len(_MARK):
+        return None
+    return head[_NAME_AT:] == _MARK.encode()
+
+
+def write_rank_file(
+    folder: Location, save_id: str, rank: int, document: dict[str, Any], items: Sequence[Item]
+) -> tuple[FileEntry, list[int]]:
+    """Durable on return. Gives the file's line in the manifest, and each item's CRC."""
+    identity = {"version": VERSION, "save_id": save_id, "rank": rank}
+    writer = ArchiveWriter({**document, SECTION: {**document.get(SECTION, {}), **identity}})
+    numbers = {id(payload): number for number, payload in enumerate(writer.payloads)}
+    table, shards = ShardTable(), {shard: i for i, shard in enumerate(dict.fromkeys(item.shard for item in items))}
+    parts: dict[str, dict[str, list[Any]]] = {}
+    for name, part, shard, payload in items:
+        columns = parts.setdefault(part, {"names": [], "records": [], "shards": []})
+        for column, value in zip(columns.values(), (name, numbers[id(payload)], shards[shard])):
+            column.append(value)
+
+    with (folder / file_name(rank)).create(writer.size_hint) as sink:
+        archive = ZipWriter(sink)
+        archive.add(_MARK, 1, [b"%d" % VERSION], framed=True)
+        records = writer.write_tensors(archive)
+        metadata, frames_crc = archive.position, archive.take_frames_crc()
+        pickled = writer.write_pickle(archive)
+        crcs = b"".join(record.crcs.tobytes() for record in records)
+        checksums = archive.add(f"archive/{SECTION}/checksums", len(crcs), [crcs], framed=True)
+        index = {
+            **identity,
+            "frames_crc": frames_crc,
+            "pickle": (pickled.offset, pickled.size, pickled.crcs[-1]),
+            "checksums": (checksums.offset, checksums.size),
+            "offsets": [record.offset for record in records],
+            "sizes": [record.size for record in records],
+            "parts": parts,
+            "shards": [table.encode(shard) for shard in shards],
+            "boxes": table.boxes,
+        }
+        text = json.dumps(index, separators=(",", ":")).encode()
+        index_at = archive.add(f"archive/{SECTION}/index.json", len(text), [text], framed=True).offset
+        archive.finish()
+    entry = FileEntry(file_name(rank), archive.position, metadata, archive.take_frames_crc(), index_at, len(text))
+    return entry, [records[numbers[id(item.payload)]].crcs[-1] for item in items]
+
+
+@functools.lru_cache(maxsize=256)
+def _positions(names: tuple[str, ...]) -> dict[str, int]:
+    """Shared by the files of ranks that hold the same names, which keeps thousands of open files small."""
+    return {name: position for position, name in enumerate(names)}
+
+
+def check_size(file: Location, entry: FileEntry, save_id: str, rank: int) -> None:
+    if (size := file.size()) != entry.size:
+        raise _diagnosis(file, save_id, rank, f"the file has {size} bytes, not {entry.size}", entry.size)
+
+
+class RankFile:
+    """Opening reads and verifies all metadata in one request."""
+
+    def __init__(self, file: Location, entry: FileEntry, save_id: str, rank: int) -> None:
+        self.file, self._metadata = file, entry.metadata
+        check_size(file, entry, save_id, rank)
+        if entry.size - entry.metadata > 2 * limits.METADATA_BYTES:
+            raise CorruptCheckpoint(f"{file}: its metadata is over the limit of {2 * limits.METADATA_BYTES} bytes.")
+        tail = file.read(entry.metadata, entry.size - entry.metadata)
+        if crc32(tail) != entry.crc:
+            raise _diagnosis(file, save_id, rank, "checksum mismatch in the metadata", entry.size)
+        with parsing(file):
+            index = parse_json(bytes(tail[entry.index_at - entry.metadata :][: entry.index_size]))
+            if (index["save_id"], index["rank"]) != (save_id, rank):
+                raise _diagnosis(file, save_id, rank, "it is not the file that the manifest means", entry.size)
+            offset, size, crc = array("Q", index["pickle"])
+            self._pickle, self._frames_crc = Record(file, offset, size, [crc]), index["frames_crc"]
+            self._offsets, self._sizes = array("Q", index["offsets"]), array("Q", index["sizes"])
+            self._first_crc = array("Q", itertools.accumulate(map(block_count, self._sizes), initial=0))
+            self._crcs = memoryview(
+                bytes(tail[index["checksums"][0] - entry.metadata :][: index["checksums"][1]])
+            ).cast("I")
+            inside = all(at + size <= entry.metadata for at, size in zip(self._offsets, self._sizes, strict=True))
+            if len(self._crcs) != self._first_crc[-1] or not inside:
+                raise ValueError("the records do not fit the file")
+            boxes = ShardTable.decode_boxes(index["boxes"])
+            self._shards = [ShardTable.decode(boxes, shard) for shard in index["shards"]]
+            self._parts = {
+                part: (_positions(tuple(each["names"])), array("I", each["records"]), array("I", each["shards"]))
+                for part, each in index["parts"].items()
+            }
+
+    def _record(self, number: int) -> Record:
+        crcs = self._crcs[self._first_crc[number] : self._first_crc[number + 1]]
+        return Record(self.file, self._offsets[number], self._sizes[number], crcs)
+
+    @functools.cached_property
+    def document(self) -> dict[str, Any]:
+        document = load_document(self._pickle, lambda key: self._record(int(key)))
+        if not isinstance(document, dict) or not isinstance(document.get(SECTION), dict):
+            raise CorruptCheckpoint(f"{self.file}: not the content of a rank file.")
+        return document
+
+    @property
+    def optimizer_names(self) -> dict[int, list[str]]:
+        return dict(self.document[SECTION].get("optimizer_names", {}))
+
+    def names(self) -> Iterator[tuple[str, str]]:
+        return ((name, part) for part, (positions, _, _) in self._parts.items() for name in positions)
+
+    def holds(self, name: str, part: str, shard: Shard) -> bool:
+        if part not in self._parts or name not in self._parts[part][0]:
+            return False
+        positions, _, shards = self._parts[part]
+        with parsing(self.file):
+            return bool(self._shards[shards[positions[name]]] == shard)
+
+    def extent(self, name: str, part: str, shard: Shard, dtype: torch.dtype) -> Extent:
+        if self.holds(name, part, shard):
+            positions, records, _ = self._parts[part]
+            with parsing(self.file):
+                record = self._record(records[positions[name]])
+            if record.size == shard.numel * dtype.itemsize:
+                return Extent(record, 0, dtype)
+        raise CorruptCheckpoint(f"{self.file}: it lacks the shard of {name} ({part}) that the manifest lists.")
+
+    def problems(self) -> Iterator[str]:
+        """Checks every byte of the file."""
+        labels = {
+            records[position]: f"{name} ({part})"
+            for part, (positions, records, _) in self._parts.items()
+            for name, position in positions.items()
+        }
+        frames = end = 0
+        with scratch_buffer() as scratch, parsing(self.file):
+            for number, (offset, size) in enumerate([*zip(self._offsets, self._sizes), (self._metadata, 0)]):
+                frames, end = crc32(self.file.read(end, offset - end), frames), offset + size
+                try:
+                    if size:
+                        self._record(number).verify(labels.get(number, f"training state (record {number})"), scratch)
+                except CorruptCheckpoint as error:
+                    yield str(error)
+        if frames != self._frames_crc:
+            yield f"{self.file}: checksum mismatch in the zip headers between the tensors."
+
+
+def _diagnosis(file: Location, save_id: str, rank: int, symptom: str, expected_size: int) -> CheckpointError:
+    """Why a file is not the one that the manifest lists, from what it says about itself."""
+    try:
+        index = read_directory(file).get(f"{SECTION}/index.json")
+        if index is None and not has_our_mark(file):
+            return CorruptCheckpoint(f"{file}: a foreign file: it was not written by this save, or by layerzero-ckpt.")
+        with parsing(file):
+            found = parse_json(bytes(index.read("the index"))) if index else {"save_id": save_id, "rank": rank}
+            if found["save_id"] != save_id:
+                return CorruptCheckpoint(
+                    f"{file}: a foreign file, from another save ({found['save_id']}, not {save_id})."
+                )
+            if found["rank"] != rank:
+                return CorruptCheckpoint(f"{file}: a duplicate of {file_name(found['rank'])}, not rank {rank}'s file.")
+    except CheckpointError as error:
+        if file.size() != expected_size:
+            return CorruptCheckpoint(f"{error} It has {file.size()} bytes, not {expected_size}.")
+    return CorruptCheckpoint(f"{file}: {symptom}.")
