@@ -47,6 +47,7 @@ class Checkpoint:
         self.scope = ""  # the writer is known to have left out buffers whose names do not start with this
         self.warnings: list[str] = []  # harm that the writer did
         self.unavailable: str | None = None  # why optimizer state that the files hold cannot be read by name
+        self.native: Checkpoint | None = None  # the same tensors under the files' own names, where those differ
 
     def __enter__(self: _Self) -> _Self:
         return self

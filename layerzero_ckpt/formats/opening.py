@@ -12,12 +12,14 @@ from ..storage.locations import Location, PathLike, locate
 from . import discovery
 from .checkpoint import Checkpoint
 from .discovery import Found
+from .full import open_full
 from .layerzero import LayerZeroCheckpoint
 from .mindspeed import open_mindspeed
 
 _READERS: dict[str, Callable[[Location], Checkpoint]] = {
     discovery.OURS: LayerZeroCheckpoint,
     discovery.MINDSPEED: open_mindspeed,
+    discovery.FULL: open_full,
 }
 _SEARCH_SECONDS = 10  # an error should come soon, even if the earlier checkpoints are terabytes
 
