@@ -17,3 +17,13 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
         if not (torch.cuda.is_available() or (hasattr(torch, "npu") and torch.npu.is_available())):
             pytest.skip("needs a GPU or an NPU")
+
+
+@pytest.fixture(scope="session")
+def megatron():
+    """Real Megatron in a server process: see tests/rigs/megatron.py."""
+    from tests.rigs.megatron import wheel_server
+
+    server = wheel_server()
+    yield server
+    server.close()

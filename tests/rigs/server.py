@@ -1,0 +1,64 @@
+"""A process that imports Megatron once and forks ranks for each launch: the other end of `megatron.Server`."""
+
+import faulthandler
+import gc
+import importlib
+import os
+import pickle
+import sys
+import tempfile
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from tests.rigs.ranks import RanksFailed, run_ranks
+
+
+def boot_wheel():
+    import cpu_stand_in
+
+    cpu_stand_in.install()
+    importlib.import_module("fsdp_wrapping")
+
+
+def launch(world, call, timeout):
+    with tempfile.TemporaryDirectory(prefix="launch-") as folder:
+        log = Path(folder, "log")
+        log.touch()
+
+        def rank():
+            os.chdir(folder)
+            output = os.open(log, os.O_WRONLY | os.O_APPEND)
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            faulthandler.enable()
+            return pickle.loads(call)()
+
+        try:
+            return run_ranks(world, rank, timeout), log.read_text(errors="replace")
+        except RanksFailed as failure:
+            return RanksFailed(failure.errors, log.read_text(errors="replace"))
+
+
+def main(descriptor, steps):
+    """Each step is a module to import, or module:function to call."""
+    client = Connection(descriptor)
+    for step in steps:
+        name, _, function = step.partition(":")
+        module = importlib.import_module(name)
+        if function:
+            getattr(module, function)()
+    importlib.import_module("tiny_gpt")
+    gc.freeze()  # or each rank's first collection copies the whole heap
+    while True:
+        try:
+            request = pickle.loads(client.recv_bytes())
+        except EOFError:
+            return
+        client.send_bytes(pickle.dumps(launch(*request)))
+
+
+if __name__ == "__main__":
+    steps = sys.argv[2].split(",")
+    descriptor = int(sys.argv[1])
+    del sys.argv[1:3]  # the rest is for MindSpeed, which reads its flags during its import
+    main(descriptor, steps)
