@@ -1,4 +1,4 @@
-"""Lets unmodified Megatron run on a CPU with gloo. It patches torch for the whole process: never use it in a real job."""
+"""Lets unmodified Megatron run on a CPU with gloo. It patches torch globally: never use it in a real job."""
 
 import collections
 import contextlib

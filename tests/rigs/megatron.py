@@ -12,6 +12,7 @@ The default flags and the options `--fsdp 1|2` and `--ema` are those of examples
 
 import contextlib
 import functools
+import io
 import json
 import os
 import pickle
@@ -27,6 +28,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.rigs import job, oracle
 from tests.rigs.ranks import RanksFailed
@@ -98,7 +100,8 @@ class Server:
             raise
         if isinstance(answer, RanksFailed):
             raise answer
-        return answer
+        results, log = answer
+        return [torch.load(io.BytesIO(result), weights_only=False) for result in results], log
 
     def close(self):
         if self._process is not None:

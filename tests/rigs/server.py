@@ -3,12 +3,15 @@
 import faulthandler
 import gc
 import importlib
+import io
 import os
 import pickle
 import sys
 import tempfile
 from multiprocessing.connection import Connection
 from pathlib import Path
+
+import torch
 
 from tests.rigs.ranks import RanksFailed, run_ranks
 
@@ -31,7 +34,9 @@ def launch(world, call, timeout):
             os.dup2(output, 1)
             os.dup2(output, 2)
             faulthandler.enable()
-            return pickle.loads(call)()
+            result = io.BytesIO()  # a plain pickle of a tensor would name a function that Megatron puts into torch
+            torch.save(pickle.loads(call)(), result, pickle_protocol=4)
+            return result.getvalue()
 
         try:
             return run_ranks(world, rank, timeout), log.read_text(errors="replace")
