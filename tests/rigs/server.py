@@ -1,5 +1,6 @@
 """A process that imports Megatron once and forks ranks for each launch: the other end of `megatron.Server`."""
 
+import contextlib
 import faulthandler
 import gc
 import importlib
@@ -14,6 +15,8 @@ from pathlib import Path
 import torch
 
 from tests.rigs.ranks import RanksFailed, run_ranks
+
+_HARMLESS = ("torch.", "transformers", "megatron.core.", "layerzero_ckpt.")
 
 
 def boot_wheel():
@@ -36,12 +39,24 @@ def launch(world, call, timeout):
             faulthandler.enable()
             result = io.BytesIO()  # a plain pickle of a tensor would name a function that Megatron puts into torch
             torch.save(pickle.loads(call)(), result, pickle_protocol=4)
+            Path(folder, f"modules{os.environ['RANK']}").write_text(" ".join(sys.modules))
             return result.getvalue()
 
         try:
-            return run_ranks(world, rank, timeout), log.read_text(errors="replace")
+            results = run_ranks(world, rank, timeout)
         except RanksFailed as failure:
             return RanksFailed(failure.errors, log.read_text(errors="replace"))
+        preload(Path(folder, "modules0").read_text().split())
+        return results, log.read_text(errors="replace")
+
+
+def preload(modules):
+    """Import here what a rank imported late, so that the next ranks start with it."""
+    for name in modules:
+        if name not in sys.modules and name.startswith(_HARMLESS) and not name.startswith("layerzero_ckpt.megatron"):
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
+    gc.freeze()  # or each rank's first collection copies the whole heap
 
 
 def main(descriptor, steps):
@@ -53,7 +68,7 @@ def main(descriptor, steps):
         if function:
             getattr(module, function)()
     importlib.import_module("tiny_gpt")
-    gc.freeze()  # or each rank's first collection copies the whole heap
+    gc.freeze()
     while True:
         try:
             request = pickle.loads(client.recv_bytes())

@@ -1,0 +1,39 @@
+"""The real MindSpeed with Megatron 0.12.1, from the source folders that MINDSPEED and MEGATRON name."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.rigs.megatron import Server
+
+# MindSpeed chooses its patches from the flags that it finds when it is imported.
+_FLAGS = """
+    --transformer-impl local --no-masked-softmax-fusion --no-gradient-accumulation-fusion --no-bias-gelu-fusion
+    --no-bias-swiglu-fusion --no-bias-dropout-fusion --no-rope-fusion --no-persist-layer-norm --no-one-logger
+    --rerun-mode disabled --auto-settings-work-dir . --ckpt-format torch --layerzero
+"""
+_ADAPTOR = "mindspeed.megatron_adaptor"
+PATCHES_FIRST, PATCHES_LAST, UNPATCHED = ("patches", _ADAPTOR), (_ADAPTOR, "patches"), (_ADAPTOR,)
+LAYER = "megatron.core.transformer.transformer_layer.TransformerLayer"
+
+
+class MindSpeed(Server):
+    def __init__(self, imports, flags=""):
+        folders = [os.environ.get(name) for name in ("MINDSPEED", "MEGATRON")]
+        if not all(folders):
+            pytest.skip("set MINDSPEED and MEGATRON to the source folders of MindSpeed and Megatron-LM core_v0.12.1")
+        self._flags = f"{_FLAGS} {flags}"
+        boot = ("tests.rigs.npu_stand_in:install", *imports, "tests.rigs.npu_stand_in:skip_compiling")
+        super().__init__("0.12.1", boot, [Path(folder).resolve() for folder in folders], self._flags.split())
+
+    def pretrain(self, flags="", world=2, *, yaml=None, **options):
+        """`yaml` changes the LayerZero configuration."""
+        config = {"zero3_size": world, "param_dtype": "fp32", "reduce_dtype": "fp32", "transformer_layers": [LAYER]}
+        with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+            json.dump({**config, **(yaml or {})}, file, default=str)
+            file.flush()
+            flags = f"{self._flags} --layerzero-config {file.name} {flags}"
+            return super().pretrain(flags, world, **{**options, "patches": False})
