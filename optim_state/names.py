@@ -60,9 +60,9 @@ def key_to_fqn(model: nn.Module | Sequence[nn.Module], optimizer: Any) -> dict[i
                 names.update((id(param), [fqn]) for param, fqn in zip(flat._params or (), fqns))
             for name, param in module._parameters.items():
                 names.setdefault(id(param), [prefix + name])
-    for param, held in held_tensors(optimizer).items():
-        if param in names:
-            names[id(held.tensor)] = names[param]
+    for identity, held in held_tensors(optimizer).items():
+        if identity in names:
+            names[id(held.tensor)] = names[identity]
     params = [p for inner in inner_optimizers(optimizer) for group in inner.param_groups for p in group["params"]]
     if strangers := [key for key, param in enumerate(params) if id(param) not in names]:
         raise Unsupported(f"The optimizer's parameters {strangers} are not in the model. Pass every module it trains.")

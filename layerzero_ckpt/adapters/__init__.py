@@ -1,0 +1,1 @@
+"""Live models and optimizers as named shards, one module for each kind of wrapper."""

@@ -86,9 +86,7 @@ def find(source: Location, iteration: int | None, flag: str, *, warn: bool = Tru
                 "Name the checkpoint itself, or an empty folder to start a new run."
             )
         if tracker.tag_of(source.name) not in (None, RELEASE):
-            raise Mismatch(
-                f"{source} does not exist or holds no checkpoint. `layerzero-ckpt list {source.parent}` shows what does."
-            )
+            raise Mismatch(f"{source} is missing or empty. `layerzero-ckpt list {source.parent}` shows what is there.")
     if warn:
         for tag, folder in commit.siblings(source, "saving"):
             log.warning(

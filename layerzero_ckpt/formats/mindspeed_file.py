@@ -109,7 +109,7 @@ class MindSpeedFile:
         tensors, gathered, loose = {}, [], {}
         for name, value in model.items():
             if name.endswith("_extra_state"):
-                if value is not None and getattr(value, "numel", 1) and not isinstance(value, Inert):
+                if value is not None and getattr(value, "numel", None) != 0 and not isinstance(value, Inert):
                     self.extra_state[name] = value
             elif name in infos:
                 local = tensors[name] = _local(infos[name])
@@ -140,10 +140,20 @@ class MindSpeedFile:
         run["scheduler"] = repr(document.get("opt_param_scheduler"))
         run["FLOP count"] = repr(document.get("num_floating_point_operations_so_far"))
         return Summary(
-            *(str(self.file), {key: int(value) for key, value in document["parallel_state"].items()}),
-            *(int(document.get("iteration", 0)), run, {key: args.get(key) for key in _LAYOUT}),
-            *(tensors, twins, list(self.extra_state), scope, [name for name in infos if name not in model]),
-            *(gathered, unmatched, list(self.strided), "optimizer" in document),
+            path=str(self.file),
+            parallel={key: int(value) for key, value in document["parallel_state"].items()},
+            iteration=int(document.get("iteration", 0)),
+            run=run,
+            args={key: args.get(key) for key in _LAYOUT},
+            tensors=tensors,
+            twins=twins,
+            extra_state=list(self.extra_state),
+            scope=scope,
+            lost=[name for name in infos if name not in model],
+            gathered=gathered,
+            unmatched=unmatched,
+            strided=list(self.strided),
+            has_optimizer="optimizer" in document,
         )
 
     def _weights(self, infos: dict[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -116,14 +116,19 @@ class RankedCheckpoint(Checkpoint, ABC):
             stored_name = self.catalogue.aliases.get(name, name)
             for rank in self._donors(stored_name, shard):
                 if saved := self._optimizer_of(rank).get(stored_name):
-                    same = rank == self._own or self.file(rank).holds(stored_name, MODEL, shard)
-                    whole = shard.numel == self.tensors[MODEL][stored_name].numel
-                    cut = self.catalogue.tensors[MODEL][stored_name].placement.cut
-                    found[name] = saved._replace(same_shard=same or (whole and len(cut.shards) == 1))
+                    portable = all(is_portable(*item) for item in saved.values.items())
+                    found[name] = saved._replace(same_shard=portable or self._had_shard(rank, stored_name, shard))
                     break
         # Groups are small and shared; the values of all parameters are read in one go.
         values = decode([saved.values for saved in found.values()], "the optimizer's state")
         return {name: saved._replace(values=each) for (name, saved), each in zip(found.items(), values)}
+
+    def _had_shard(self, rank: int, name: str, shard: Shard) -> bool:
+        """Whether that rank trained this very shard. It may not have written it, if it was a replica."""
+        shards = self.catalogue.tensors[MODEL][name].placement.cut.shards
+        if shards == (shard,) or (rank == self._own and (shard in shards or not shard.numel)):
+            return True
+        return self.file(rank).holds(name, MODEL, shard)
 
     def _donors(self, name: str, shard: Shard) -> Iterator[int]:
         """Ranks whose entry for this parameter will do, the cheapest to open first."""

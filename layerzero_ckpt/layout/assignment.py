@@ -120,12 +120,12 @@ def assign(reports: Sequence[Report], disks: Sequence[int]) -> tuple[Catalogue, 
     contested.sort(key=lambda item: -item[2].holding.shard.numel * item[2].holding.itemsize)
     for part, name, pattern in contested:
         holders = list(pattern.placement.holders)
-        for number, rivals in pattern.contests:
+        for listed, rivals in pattern.contests:
             rank, position, holding = min(rivals, key=lambda claim: loads[claim.rank])
             loads[rank] += holding.shard.numel * holding.itemsize
             duties[rank].only[position].append(name)
-            if number is not None:
-                holders[number] = tuple(sorted((*holders[number], rank)))
+            if listed is not None:
+                holders[listed] = tuple(sorted((*holders[listed], rank)))
         catalogue.tensors[part][name] = Listed(pattern.holding.dtype, Placement(pattern.placement.cut, tuple(holders)))
     return catalogue, duties
 
@@ -141,7 +141,8 @@ def _pattern(
         if claim.holding.shard.numel:
             by_shard[claim.holding.stage, claim.holding.shard].append(claim)
 
-    shards, everyone, holders = [], [], []
+    shards: list[Shard] = []
+    everyone, holders = [], []
     contests: list[tuple[int | None, list[_Claim]]] = []
     for (shard_stage, shard), same in by_shard.items():
         writers: dict[Hashable, list[_Claim]] = defaultdict(list)

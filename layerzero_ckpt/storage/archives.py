@@ -143,7 +143,7 @@ class Archive:
             for record in self.records.values():
                 record.crcs = None
         order = self.records.get("byteorder")
-        if order and (order.size != 6 or order.read("the byte order") != b"little"):
+        if order and (order.size != 6 or bytes(order.read("the byte order")) != b"little"):
             raise Unsupported(f"{file}: written on a big-endian machine. Load it with torch.load, and save it again.")
         self.document = load_document(pickled, lambda key: self.records[f"data/{key}"])
 

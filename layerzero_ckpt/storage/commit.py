@@ -43,6 +43,9 @@ class Commit:
     def begin(self) -> str:
         """Returns the workplace, relative to the root."""
         if self.root.renames:
+            for _, workplace in siblings(self.root, "saving"):  # a killed save may be what fills the disk
+                if (workplace / manifests.NAME).stat() is None:
+                    workplace.remove()
             relative = f".{self.folder.name}.{self.save_id}.saving"
         else:
             self.folder.make_folder()

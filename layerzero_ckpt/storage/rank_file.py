@@ -193,7 +193,7 @@ def _diagnosis(file: Location, save_id: str, rank: int, symptom: str, expected_s
         if index is None and not has_our_mark(file):
             return CorruptCheckpoint(f"{file}: a foreign file: it was not written by this save, or by layerzero-ckpt.")
         with parsing(file):
-            found = parse_json(bytes(index.read("the index"))) if index else {"save_id": save_id, "rank": rank}
+            found: Any = parse_json(bytes(index.read("the index"))) if index else {"save_id": save_id, "rank": rank}
             if found["save_id"] != save_id:
                 return CorruptCheckpoint(
                     f"{file}: a foreign file, from another save ({found['save_id']}, not {save_id})."

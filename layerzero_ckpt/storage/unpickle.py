@@ -45,7 +45,12 @@ _COUNTED: dict[bytes, tuple[str, Callable[[bytes], Any]]] = {
 _ARGUMENTS = {
     **_NUMBERS,
     **{code: layout for code, (layout, _) in _COUNTED.items()},
-    **{op.BINPUT: "<B", op.LONG_BINPUT: "<I", op.BINGET: "<B", op.LONG_BINGET: "<I", op.PROTO: "<B", op.FRAME: "<Q"},
+    op.BINPUT: "<B",
+    op.LONG_BINPUT: "<I",
+    op.BINGET: "<B",
+    op.LONG_BINGET: "<I",
+    op.PROTO: "<B",
+    op.FRAME: "<Q",
 }
 _LAYOUTS = {code: struct.Struct(layout) for code, layout in _ARGUMENTS.items()}
 

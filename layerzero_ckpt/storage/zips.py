@@ -147,7 +147,8 @@ def _parse(file: Location, base: int, size: int) -> dict[str, Record]:
     if start + length > size:
         raise ValueError("it lies beyond the end of the file")
 
-    directory, at, records = bytes(file.read(base + start, length)), 0, {}
+    directory, at = bytes(file.read(base + start, length)), 0
+    records: dict[str, Record] = {}
     for _ in range(count):
         mark, _, _, _, method, _, _, crc, packed, plain, name_size, extra_size, comment_size, *_, header = (
             _CENTRAL.unpack_from(directory, at)

@@ -1,0 +1,110 @@
+"""NPU, CUDA and CPU behind one face, chosen by `tensor.device.type`.
+
+Under torch_npu's transfer_to_npu, `is_cuda` is true for NPU tensors; the device type still tells the truth.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from ..layout.boxes import Box, flat_range
+from ..storage.reader import as_bytes
+from ..storage.sink import page_aligned
+
+_CHUNK = 32 << 20
+_NPU_PLAIN_FORMATS = (0, 2, 30)  # NCHW, ND and NCDHW: memory in row-major order
+_NPU_ND = 2
+
+
+def api(kind: str) -> Any:
+    return getattr(torch, kind)
+
+
+def in_use() -> str:
+    """The kind of accelerator that this process has started, or "cpu". Asking starts none."""
+    for kind in ("npu", "cuda"):
+        if (kind != "npu" or "torch_npu" in sys.modules) and hasattr(torch, kind):
+            try:
+                if api(kind).is_initialized():
+                    return kind
+            except NotImplementedError:
+                continue
+    return "cpu"
+
+
+def get_rng_state() -> torch.Tensor | None:
+    return None if (kind := in_use()) == "cpu" else api(kind).get_rng_state()
+
+
+def set_rng_state(state: torch.Tensor) -> None:
+    api(in_use()).set_rng_state(state)
+
+
+def synchronize(tensors: Iterable[torch.Tensor]) -> None:
+    """Wait for all streams: ZeRO wrappers and optimizers write on streams of their own."""
+    for device in {tensor.device for tensor in tensors}:
+        if device.type != "cpu":
+            api(device.type).synchronize(device)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether memory is in row-major order. An NPU may keep a tensor in a private, tiled format."""
+    if tensor.device.type == "npu" and sys.modules["torch_npu"].get_npu_format(tensor) not in _NPU_PLAIN_FORMATS:
+        return False
+    return tensor.is_contiguous()
+
+
+def parts(tensor: torch.Tensor, elements: int) -> Iterator[torch.Tensor]:
+    """Views of at most this many elements each, in row-major order."""
+    tensor = tensor.detach()
+    if tensor.device.type == "npu" and tensor.is_contiguous() and not is_plain(tensor):
+        tensor = sys.modules["torch_npu"].npu_format_cast(tensor, _NPU_ND)
+    if tensor.numel() <= elements:
+        yield tensor
+        return
+    for start in range(0, tensor.numel(), elements):
+        if tensor.is_contiguous():
+            yield tensor.view(-1)[start : start + elements]
+        else:
+            for box in flat_range(Box.whole(tensor.shape), start, min(start + elements, tensor.numel())):
+                yield tensor[tuple(slice(low, low + size) for low, size in zip(*box))]
+
+
+def host_buffer(size: int, *, pinned: bool) -> torch.Tensor:
+    if pinned:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    return torch.frombuffer(page_aligned(size), dtype=torch.uint8)
+
+
+class HostReader:
+    """Gives any tensor's bytes in bounded pieces, each valid until the next is taken."""
+
+    def __init__(self) -> None:
+        self._buffer: torch.Tensor | None = None
+
+    def chunks(self, tensor: torch.Tensor) -> Iterator[memoryview]:
+        for part in parts(tensor, _CHUNK // tensor.dtype.itemsize) if tensor.numel() else ():
+            if part.device.type == "cpu" and part.is_contiguous():
+                yield as_bytes(part)
+                continue
+            if self._buffer is None:
+                self._buffer = host_buffer(_CHUNK, pinned=part.device.type != "cpu")
+            yield as_bytes(self._buffer[: part.nbytes].view(part.dtype).view(part.shape).copy_(part))
+
+
+@contextmanager
+def side_streams(devices: Sequence[torch.device]) -> Iterator[None]:
+    """Copies to pinned memory that are issued inside have finished on exit."""
+    with ExitStack() as stack:
+        streams = [api(device.type).Stream(device) for device in devices]
+        for device, stream in zip(devices, streams):
+            api(device.type).synchronize(device)
+            stack.enter_context(api(device.type).stream(stream))
+        yield
+        for stream in streams:
+            stream.record_event().synchronize()

@@ -1,0 +1,31 @@
+"""Finding out at set-up whether every rank can write the save folder, and which ranks share a file system."""
+
+from __future__ import annotations
+
+import uuid
+from contextlib import suppress
+
+from ..errors import StorageError
+from ..storage.locations import Location
+from .team import Team
+
+
+def find_disks(team: Team, root: Location) -> list[int]:
+    """For each rank, the lowest rank that sees the same files."""
+    folder = root / f".probe.{team.first(lambda: uuid.uuid4().hex)}"
+
+    def leave_mark() -> None:
+        try:
+            folder.make_folder()
+            (folder / str(team.rank)).replace_with(b"")
+        except StorageError as error:
+            raise StorageError(f"The save folder {root} cannot be written: {error}") from error
+
+    try:
+        team.each(leave_mark)
+        return team.decide(lambda: min(int(name) for name in folder.entries() if name.isdigit()), list)
+    finally:
+        with suppress(StorageError):
+            (folder / str(team.rank)).remove()
+        team.each(lambda: None)
+        folder.remove_if_empty()

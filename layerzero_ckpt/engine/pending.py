@@ -1,0 +1,62 @@
+"""Work in a background thread that is finished before the process exits."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+from ..errors import log
+
+_unseen: set[PendingSave] = set()
+
+
+class PendingSave:
+    """A background save. `result()` waits until it is durable and gives its folder, or raises its error."""
+
+    def __init__(self, work: Callable[[], str]) -> None:
+        self._outcome: str | BaseException = ""
+        self._work: Callable[[], str] | None = work
+        self.seen = False  # whether the caller has been told the outcome
+        self._thread = threading.Thread(target=self._run, name="layerzero-save")
+        _unseen.add(self)
+        self._thread.start()
+
+    def _run(self) -> None:
+        work, self._work = self._work, None
+        try:
+            assert work
+            self._outcome = work()
+            _unseen.discard(self)
+        except BaseException as error:
+            self._outcome = error
+
+    def done(self) -> bool:
+        return not self._thread.is_alive()
+
+    def result(self, timeout: float | None = None) -> str:
+        self._thread.join(timeout)
+        if not self.done():
+            raise TimeoutError("The save is still being written.")
+        self.seen = True
+        _unseen.discard(self)
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        return self._outcome
+
+
+def _drain() -> None:
+    for pending in list(_unseen):
+        try:
+            pending.result()
+        except Exception as error:
+            log.error("The last background save failed: %s", error)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(1)  # the only way left to keep the job from reporting success
+
+
+# Unlike atexit, this runs while threads can still be started, and in multiprocessing's children too.
+threading._register_atexit(_drain)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_unseen.clear)

@@ -1,0 +1,103 @@
+"""A plain job's random streams and `state=`: exact on the same layout, and derived or said to be lost on another."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..errors import Mismatch, log
+from ..formats.checkpoint import Checkpoint
+from ..storage.rank_file import SECTION
+from ..storage.values import transform
+from . import devices, randomness, user_state
+from .matching import Rules
+from .team import Team
+
+_KEYS = ("state", "objects", "per_rank", "seed", "device")
+
+
+def capture_run(state: Mapping[str, Any] | None, team: Team) -> dict[str, Any]:
+    section = {**user_state.capture(state), "seed": torch.initial_seed(), "device": devices.in_use()}
+    streams = {**randomness.capture_host(), "cuda_rng_state": devices.get_rng_state(), "rng_tracker_states": {}}
+    parallel = {
+        "tp_rank": 0,
+        "pp_rank": 0,
+        "dp_rank": team.rank,
+        "tp_degree": 1,
+        "pp_degree": 1,
+        "dp_degree": team.size,
+    }
+    return {"rng_state": [streams], "parallel_state": {**parallel, "global_rank": team.rank}, SECTION: section}
+
+
+class RunState:
+    """Read and checked by all ranks together; `restore` then changes the job."""
+
+    def __init__(
+        self, team: Team, checkpoint: Checkpoint, own_rank: int | None, state: dict[str, Any], rules: Rules
+    ) -> None:
+        self._team, self._checkpoint, self._state, self._same = team, checkpoint, state, own_rank is not None
+        if own_rank is None:
+            self._saved = team.first(self._shared)
+        else:
+            self._saved = team.each(lambda: checkpoint.values(*_KEYS, "rng_state", rank=own_rank))
+        team.each(lambda: self._check(rules))
+
+    def _shared(self) -> dict[str, Any]:
+        """Rank 0's. An entry that differed on rank 1 was each rank's own, marked so or not."""
+        saved = self._checkpoint.values(*_KEYS)
+        unmarked = [key for key in saved.get("objects", ()) if key not in saved["per_rank"]]
+        if unmarked and self._checkpoint.about["layout"]["world_size"] > 1:
+            other = self._checkpoint.values("state", rank=1)["state"]
+            saved["per_rank"] += [key for key in unmarked if _content(saved["state"][key]) != _content(other.get(key))]
+        return saved
+
+    def _check(self, rules: Rules) -> None:
+        stored = self._saved.get("state", {})
+        if missing := [key for key in self._state if key not in stored and not rules.excuses(key)]:
+            raise Mismatch(
+                f"{self._checkpoint.location} has no state for {', '.join(missing)}. Nothing was changed. To go on "
+                f"without it, pass allow_missing={missing}; to take only the weights, weights_only=True."
+            )
+
+    def restore(self) -> dict[str, Any]:
+        saved, rank = self._saved, self._team.rank
+        origin = (saved.get("seed", 0), self._checkpoint.iteration, self._team.size)
+        lost = set() if self._same else set(saved.get("per_rank", ()))
+        stored = saved.get("state", {})
+        for key, value in self._state.items():
+            if (
+                key in stored
+                and key not in lost
+                and user_state.is_object(value)
+                and user_state.fits(value, stored[key])
+            ):
+                user_state.restore(value, stored[key])
+            elif key in stored and user_state.is_generator(value):
+                own = rank if key in saved["per_rank"] else None
+                user_state.reseed(value, randomness.derived_seed(*origin, key, own, _content(stored[key])))
+                lost.add(key)
+
+        exact = "rng_state" in saved and saved.get("device", "cpu") == devices.in_use()
+        if exact:
+            randomness.restore_host(saved["rng_state"][0])
+            if devices.in_use() != "cpu":
+                devices.set_rng_state(saved["rng_state"][0]["cuda_rng_state"])
+        elif self._checkpoint.iteration is not None:
+            randomness.seed_host(randomness.derived_seed(*origin, rank))
+        if not rank and (lost or (not exact and self._checkpoint.iteration is not None)):
+            streams = "" if exact else " Each rank gets new RNG streams, which follow from the seed and the iteration."
+            entries = (
+                f" Per-rank state is not restored (generators are seeded anew): {', '.join(sorted(lost))}." * bool(lost)
+            )
+            log.warning(
+                "%s was saved on another layout or kind of device.%s%s", self._checkpoint.location, streams, entries
+            )
+        return {key: value for key, value in stored.items() if key not in lost and key not in saved["objects"]}
+
+
+def _content(value: Any) -> bytes:
+    """Equal for equal states, in any process."""
+    return repr(transform(value, lambda leaf: leaf.tolist() if hasattr(leaf, "tolist") else leaf)).encode()
