@@ -2,7 +2,7 @@
 
 import typer
 
-from . import convert
+from . import convert, diff, doctor, inspect, listing, prune, verify
 from .output import guarded, show_warnings
 
 
@@ -19,6 +19,12 @@ def build() -> typer.Typer:
     app.callback()(show_warnings)
     commands = {
         "convert": convert.run,
+        "list": listing.run,
+        "inspect": inspect.run,
+        "verify": verify.run,
+        "diff": diff.run,
+        "prune": prune.run,
+        "doctor": doctor.run,
     }
     for name, command in commands.items():
         app.command(name)(guarded(command))

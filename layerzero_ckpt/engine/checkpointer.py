@@ -199,7 +199,7 @@ class Checkpointer:
         if (found := find_together(self._team, location, None, "base=<the folder of iteration {}>")) is None:
             raise Mismatch(f"The base {location} does not exist or holds no checkpoint.")
         checkpoint = open_together(self._team, found, None, "base=<the folder of iteration {}>").checkpoint
-        if (native := getattr(checkpoint, "native", None)) is not None:  # a Hugging Face folder has two sets of names
+        if (native := checkpoint.native) is not None:  # a Hugging Face folder has two sets of names
             hits = [sum(slot.name in each.tensors[MODEL] for slot in live.slots) for each in (checkpoint, native)]
             if self._team.everyone(hits[1] >= hits[0]):
                 checkpoint = native

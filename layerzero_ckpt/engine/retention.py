@@ -84,13 +84,17 @@ class History:
         self._known = found
         return sorted(found.values(), key=lambda save: (save.identity.sequence, save.identity.iteration))
 
+    def line(self, saves: list[Save] | None = None) -> list[Save]:
+        """The saves that led to the current one, which comes last."""
+        saves, tracked = saves or self.saves(), tracker.read_tracker(self.root)
+        return _lineage(next((save for save in saves if save.identity.iteration == tracked), saves[-1]), saves)
+
     def expendable(self, keep: Sequence[Policy]) -> list[Save]:
         """No policy means keep everything."""
         if not keep or not (saves := self.saves()):
             return []
-        tracked = tracker.read_tracker(self.root)
-        head = next((save for save in saves if save.identity.iteration == tracked), saves[-1])
-        line = _lineage(head, saves)
+        line = self.line(saves)
+        head = line[-1]
         # What a rewind abandoned counts as older than the run itself, but stays until the run has passed it.
         order = [save.identity.iteration for save in [*(save for save in saves if save not in line), *line]]
         kept = {iteration for policy in keep for iteration in policy.select(order)} | {saves[-1].identity.iteration}

@@ -188,3 +188,13 @@ def with_defaults(saved: argparse.Namespace) -> argparse.Namespace:
 def missing_checkpoint_status() -> int:
     """The exit status of --exit-on-missing-checkpoint."""
     return int(release() >= (0, 21))
+
+
+def release_in(package_info: str) -> tuple[int, int] | None:
+    """The release that this source file states, without importing it."""
+    try:
+        with open(package_info, encoding="utf-8") as file:
+            found = re.search(r"MAJOR = ([0-9]+)\s+MINOR = ([0-9]+)", file.read())
+    except OSError:
+        return None
+    return (int(found[1]), int(found[2])) if found else None

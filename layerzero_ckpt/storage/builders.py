@@ -141,7 +141,7 @@ BUILDERS: dict[str, Callable[..., Any]] = {
     "_codecs.encode": _encode,
     "torch.Size": lambda sizes: torch.Size(checked_shape(sizes)),
     "torch._utils._rebuild_tensor": lambda *a: _tensor(*a[:4]),
-    "torch._utils._rebuild_tensor_v2": lambda *a: _tensor(*(*a[:4], None, *a[6:])),
+    "torch._utils._rebuild_tensor_v2": lambda *a: _tensor(a[0], a[1], a[2], a[3], None, *a[6:]),
     "torch._utils._rebuild_tensor_v3": lambda *a: _tensor(*a[:4], *a[6:]),
     "torch_npu.utils.storage._rebuild_npu_tensor": lambda *a: _tensor(*a[:4]),  # the rest is the NPU's memory format
     "torch._utils._rebuild_parameter": lambda data, *_: data,
