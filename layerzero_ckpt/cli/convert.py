@@ -43,7 +43,7 @@ def run(
     to: Annotated[Target, typer.Option(help="The format to write.")] = Target.FULL,
     part: Annotated[str | None, typer.Option(help="model, ema, or an optimizer state such as exp_avg.")] = None,
     iteration: Iteration = None,
-    prefix: Annotated[str | None, typer.Option(help="Take only this submodule, under its own names.")] = None,
+    prefix: Annotated[str | None, typer.Option(help="Remove this prefix from the names.")] = None,
     dtype: Annotated[str | None, typer.Option(help="bf16, fp16, fp32 or fp64; by default as stored.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Overwrite an earlier output.")] = False,
     tp: Annotated[int | None, _degree("tensor")] = None,
@@ -61,6 +61,9 @@ def run(
     max_shard_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The most in one file; by default 5GB.", rich_help_panel=_HF)
     ] = None,
+    vocab_size: Annotated[
+        int | None, typer.Option(min=1, help="The tokenizer's size, where the source does not record it.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint in another format or layout, in one process and bounded memory."""
@@ -76,7 +79,7 @@ def run(
 
     options = Options(
         part=part,
-        prefix=prefix or None,
+        prefix=(prefix or "").rstrip(".") or None,
         dtype=getattr(torch, _DTYPES.get(dtype, dtype)) if dtype else None,
         tp=tp,
         pp=pp,
@@ -85,6 +88,7 @@ def run(
         transformer_impl=transformer_impl.value if transformer_impl else None,
         like=None if like is None else locate(like),
         max_shard_size=shard_size,
+        vocab_size=vocab_size,
     )
     output, bar = locate(destination), functools.partial(progress, "Converting")
     with unwinding_on_sigterm():

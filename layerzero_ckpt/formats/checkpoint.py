@@ -121,6 +121,10 @@ class Checkpoint:
         """Those of these values that one rank saved, under the keys of a rank file (docs/format.md)."""
         return {}
 
+    def uncut(self) -> set[str]:
+        """Tensors that the source shows to be whole on every tensor-parallel rank."""
+        return set(self.buffers)
+
     def read_as(self, rank: int) -> None:
         """The job has the layout of the save: where ranks stored different copies, take this rank's."""
 

@@ -10,19 +10,30 @@ from ..errors import UsageError
 from ..layout.catalogue import EMA, MODEL
 from ..storage.locations import Location
 from .checkpoint import Checkpoint
+from .dcp_export import export_dcp
 from .discovery import FULL
 from .exporting import Export, Options, Progress
 from .full import ENDINGS, export_full
+from .hf_export import export_hf
+from .layerzero_export import export_layerzero
+from .megatron_export import export_megatron
 from .opening import advising, open_offline
 from .publishing import check_destination, publish
+from .torch_dist_export import export_torch_dist
 
-_EXPORTERS: dict[str, Callable[[Checkpoint, Options], Export]] = {}
+_EXPORTERS: dict[str, Callable[[Checkpoint, Options], Export]] = {
+    "megatron": export_megatron,
+    "torch-dist": export_torch_dist,
+    "dcp": export_dcp,
+    "hf": export_hf,
+    "layerzero": export_layerzero,
+}
 _OPTIONS = {
     "full": {"prefix", "dtype"},
-    "megatron": {"prefix", "dtype", "tp", "pp", "ep", "release", "transformer_impl", "like"},
-    "torch-dist": {"prefix", "dtype", "release", "like"},
+    "megatron": {"prefix", "dtype", "tp", "pp", "ep", "release", "transformer_impl", "like", "vocab_size"},
+    "torch-dist": {"prefix", "dtype", "release", "transformer_impl", "like", "vocab_size"},
     "dcp": {"prefix", "dtype"},
-    "hf": {"prefix", "dtype", "like", "max_shard_size"},
+    "hf": {"prefix", "dtype", "like", "max_shard_size", "vocab_size"},
     "layerzero": set(),
 }
 

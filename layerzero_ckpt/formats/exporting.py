@@ -38,6 +38,7 @@ class Options:
     transformer_impl: str | None = None
     like: Location | None = None
     max_shard_size: int | None = None
+    vocab_size: int | None = None
 
 
 class Export(NamedTuple):
@@ -74,24 +75,27 @@ def size_of(tensors: Mapping[str, Stored]) -> int:
     return sum(stored.nbytes for stored in tensors.values())
 
 
-def under(prefix: str | None, named: Mapping[str, T]) -> dict[str, T]:
-    """The entries of one submodule, under its own names."""
-    head = f"{prefix.rstrip('.')}." if prefix else ""
-    return {name.removeprefix(head): value for name, value in named.items() if name.startswith(head)}
+def unprefixed(prefix: str | None, named: Mapping[str, T]) -> dict[str, T]:
+    """Names outside the prefix stay as they are."""
+    head = f"{prefix}." if prefix else ""
+    if clashes := [name for name in named if name.startswith(head) and head and name.removeprefix(head) in named]:
+        raise Mismatch(f"Without the prefix {prefix!r}, {some(clashes)} would take the names of other tensors.")
+    return {name.removeprefix(head): value for name, value in named.items()}
 
 
-def select(checkpoint: Checkpoint, options: Options) -> dict[str, Stored]:
+def select(checkpoint: Checkpoint, options: Options, *, inside_only: bool = False) -> dict[str, Stored]:
     """The state dict that --part, --prefix and --dtype ask for."""
-    everything = checkpoint.state_dict(options.part or MODEL)
-    chosen = under(options.prefix, everything)
-    if not chosen:
-        tops = some(dict.fromkeys(name.partition(".")[0] for name in everything))
+    chosen = checkpoint.state_dict(options.part or MODEL)
+    outside = [name for name in chosen if options.prefix and not name.startswith(f"{options.prefix}.")]
+    if len(outside) == len(chosen):
+        tops = some(dict.fromkeys(name.partition(".")[0] for name in outside))
         why = f"no tensor under the prefix {options.prefix!r}. Its names start with {tops}" if tops else "no tensors"
         raise Mismatch(f"{checkpoint.location} has {why}.")
-    if options.prefix and len(chosen) < len(everything):
-        left = (name for name in everything if not name.startswith(f"{options.prefix.rstrip('.')}."))
-        log.warning("These tensors are outside --prefix %s, and are left out: %s", options.prefix, some(left))
-    return cast(chosen, options.dtype)
+    if outside and inside_only:
+        log.warning("These tensors are outside --prefix %s, and are left out: %s", options.prefix, some(outside))
+        for name in outside:
+            del chosen[name]
+    return cast(unprefixed(options.prefix, chosen), options.dtype)
 
 
 def cast(tensors: Mapping[str, Stored], dtype: torch.dtype | None) -> dict[str, Stored]:

@@ -14,7 +14,7 @@ from ..storage.stored import Stored
 from ..storage.values import encode
 from .checkpoint import Checkpoint
 from .discovery import FULL
-from .exporting import Export, Options, Progress, payloads, select, size_of, under
+from .exporting import Export, Options, Progress, payloads, select, size_of, unprefixed
 from .megatron_names import impl_of
 from .plain import EXTRA_STATE, PlainCheckpoint, is_empty, label_records
 from .safetensors_file import check_storable, is_storable, read_safetensors, write_safetensors
@@ -74,7 +74,7 @@ def module_extra_state(checkpoint: Checkpoint, options: Options) -> dict[str, An
     """The `_extra_state` of plain modules. Megatron's holds FP8 scaling histories, which belong to one layout."""
     if hasattr(checkpoint.args, "tensor_model_parallel_size") or options.part not in (None, MODEL, "ema"):
         return {}
-    found = under(options.prefix, checkpoint.extra_state())
+    found = unprefixed(options.prefix, checkpoint.extra_state())
     for name, value in found.items():
         try:
             encode(value, name)

@@ -82,6 +82,13 @@ class MindSpeedCheckpoint(RankedCheckpoint):
             return self._open(self._own).strided(name)
         return super().source(name, part, shard)
 
+    def uncut(self) -> set[str]:
+        found: set[str] = set()
+        for stage, names in enumerate(self._survey.local_names):
+            tensors = self._open(self._survey.stage_of.index(stage))._raw.summary.tensors
+            found.update(name for name, local in names.items() if local in tensors and tensors[local].dim is None)
+        return found
+
     def _open(self, rank: int) -> _Renamed:
         if rank not in self._raw:
             self._raw[rank] = MindSpeedFile(self.location / file_name(rank))

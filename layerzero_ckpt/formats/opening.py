@@ -11,14 +11,22 @@ from ..errors import CheckpointError, CorruptCheckpoint, Mismatch, log
 from ..storage.locations import Location, PathLike, locate
 from . import discovery
 from .checkpoint import Checkpoint
+from .dcp import DcpCheckpoint
 from .discovery import Found
 from .full import open_full
+from .hf import open_hf
 from .layerzero import LayerZeroCheckpoint
+from .megatron import MegatronCheckpoint
 from .mindspeed import open_mindspeed
+from .torch_dist import TorchDistCheckpoint
 
 _READERS: dict[str, Callable[[Location], Checkpoint]] = {
     discovery.OURS: LayerZeroCheckpoint,
     discovery.MINDSPEED: open_mindspeed,
+    discovery.MEGATRON: MegatronCheckpoint,
+    discovery.TORCH_DIST: TorchDistCheckpoint,
+    discovery.DCP: DcpCheckpoint,
+    discovery.HF: open_hf,
     discovery.FULL: open_full,
 }
 _SEARCH_SECONDS = 10  # an error should come soon, even if the earlier checkpoints are terabytes

@@ -40,20 +40,20 @@ def publish(export: Export, destination: Location, source: Location, progress: P
     home.make_folder()
     for name in home.entries():
         if re.fullmatch(re.escape(stem) + _STAGING, name):  # of a conversion that was killed
-            (home / name).remove()
+            _remove(home / name)
     # An object store shows a file only once it is whole, and would have to copy it to rename it.
     in_place = not exists and not destination.renames and "" not in export.files
     stage = destination if in_place else home / f"{stem}.converting.{secrets.token_hex(8)}"
     try:
         _write(export, stage, progress)
         if merging:
-            _swap(stage, destination, tops, old)
+            _swap(stage, destination, tops if destination.renames else list(export.files), old)
         elif not in_place:
             stage.rename(destination)
         home.sync_folder()
     except BaseException:
         with suppress(CheckpointError):
-            stage.remove()
+            _remove(stage)
         raise
 
 
@@ -73,10 +73,19 @@ def _write(export: Export, stage: Location, progress: Progress) -> None:
 def _swap(stage: Location, destination: Location, new: list[str], old: list[str]) -> None:
     """The mark goes first and comes back last, so a kill in between leaves nothing that passes for whole."""
     for name in sorted(old, key=lambda name: name != new[-1]):
-        (destination / name).remove()
+        _remove(destination / name)
     for name in new:
+        (destination / name).parent.make_folder()
         (stage / name).rename(destination / name)
-    stage.remove()
+    _remove(stage)
+
+
+def _remove(location: Location) -> None:
+    if not location.renames and (entry := location.stat()) and entry.is_folder:
+        for name, inner in location.entries().items():
+            if inner.is_folder:  # some stores keep an emptied folder
+                _remove(location / name)
+    location.remove()
 
 
 def _spare(source: Location, destination: Location, replaced: Iterable[Location]) -> None:

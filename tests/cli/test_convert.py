@@ -1,0 +1,199 @@
+"""What holds for every conversion: usage, overwriting, whole outputs, URLs and memory."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import fsspec
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from layerzero_ckpt import convert_to_megatron
+from layerzero_ckpt.storage.local import LocalPath
+from tests.formats.support import assert_same, convert, flip, full, load, refused, sample, truth
+from tests.rigs.ranks import run_ranks
+
+FOLDERS = ["megatron", "torch-dist", "dcp", "hf", "layerzero"]
+TARGETS = {"out.pt": "full", "out.safetensors": "full", **{target: target for target in FOLDERS}}
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("out", "", "must end in .safetensors or .pt"),
+        ("out.pt", "--tp 2", "--tp has no meaning for --to full, only for megatron"),
+        ("out.pt", "--dtype int3", "not one of bf16"),
+        ("out", "--to hf --max-shard-size big", "not a size"),
+        ("out", "--to megatron --part exp_avg", "takes --part model or ema"),
+        ("out", "--to megatron --vocab-size 65", "more than the 64 rows"),
+    ],
+)
+def test_bad_usage_exits_with_2(name, flags, message, tmp_path):
+    assert message in refused(sample("a"), tmp_path / name, flags, status=2)
+
+
+def test_json_describes_the_result(tmp_path):
+    result = json.loads(convert(sample("a"), tmp_path / "out.pt", "--json").stdout)
+    assert (result["format"], result["iteration"], result["tensors"]) == ("mindspeed", 3, len(truth("a")))
+    assert result["bytes"] == sum(tensor.nbytes for tensor in truth("a").values())
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_an_output_is_replaced_only_with_force(name, tmp_path):
+    output, to = tmp_path / name, f"--to {TARGETS[name]}"
+    convert(sample("a"), output, to + " --max-shard-size 9KB" * (name == "hf"))
+    assert "--force" in refused(sample("e"), output, to, status=2)
+    if name in FOLDERS:
+        (output / "notes.txt").write_text("mine")
+    convert(sample("e"), output, f"{to} --force")
+    assert_same(full(output, tmp_path), truth("e"))
+    if name in FOLDERS:
+        assert (output / "notes.txt").read_text() == "mine"
+        assert not [*output.glob("model-0*"), *output.glob(".converting*")]
+
+
+def test_the_source_is_never_overwritten(tmp_path):
+    root = shutil.copytree(sample("a"), tmp_path / "root")
+    (tmp_path / "link").symlink_to(root)
+    assert "would overwrite the source" in refused(root, tmp_path / "link", "--to megatron --force", status=2)
+    assert_same(full(root, tmp_path), truth("a"))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_damage_leaves_no_output_and_names_an_earlier_good_iteration(name, tmp_path):
+    root = shutil.copytree(sample("a"), tmp_path / "root")
+    shutil.copytree(root / "iter_0000003", root / "iter_0000002")
+    flip(root / "iter_0000003/model_0.pt", truth("a")["embedding.word_embeddings.weight"][0].numpy().tobytes())
+    message = refused(root, tmp_path / name, f"--to {TARGETS[name]}")
+    assert "model_0.pt: checksum mismatch" in message
+    assert "--iteration 2" in message
+
+
+def test_a_write_that_fails_leaves_the_earlier_output_whole(tmp_path):
+    convert(sample("a"), tmp_path / "out", "--to hf")
+
+    def limited():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+        return convert(sample("e"), tmp_path / "out", "--to hf --force", status=1).stderr
+
+    assert "limits the size of a file" in run_ranks(1, limited)[0]
+    assert sorted(os.listdir(tmp_path / "out")) == ["config.json", "model.safetensors"]
+    assert_same(full(tmp_path / "out", tmp_path), truth("a"))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_urls_serve_as_source_and_destination(name, tmp_path):
+    url, to = f"memory://{tmp_path.name}/{name}", f"--to {TARGETS[name]}"
+    try:
+        convert(sample("a"), url, to)
+        convert(sample("e"), url, f"{to} --force")
+        assert_same(full(url, tmp_path), truth("e"))
+    finally:
+        fsspec.filesystem("memory").rm(tmp_path.name, recursive=True)
+
+
+def test_bytes_that_are_not_needed_are_not_read(tmp_path, monkeypatch):
+    convert(sample("g"), tmp_path / "root", "--to dcp")
+    read, sizes = LocalPath.read, []
+    monkeypatch.setattr(
+        LocalPath, "read", lambda self, at, size, *rest: sizes.append((at, size)) or read(self, at, size, *rest)
+    )
+    convert(tmp_path / "root", tmp_path / "out.pt")
+    data = (tmp_path / "root/__0_0.distcp").read_bytes()
+    for part, wanted in (("model", True), ("exp_avg", False)):
+        place = data.index(truth("g", part)["embedding.word_embeddings.weight"].numpy().tobytes())
+        assert any(at <= place < at + size for at, size in sizes if at) == wanted
+
+
+def large_model(folder):
+    """A GPT-2 whose embedding is 1 GiB, in a sparse file."""
+    convert(sample("a"), folder, "--to hf")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "vocab_size": 1 << 24}))
+    small = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items() if "wte" not in name}
+    (folder / "model.safetensors").unlink()
+    save_file(small, folder / "small.safetensors")
+    entry = {"dtype": "F32", "shape": [1 << 24, 16], "data_offsets": [0, 1 << 30]}
+    header = json.dumps({"transformer.wte.weight": entry}).encode().ljust(248)
+    with (folder / "large.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(256 + (1 << 30))
+    places = {**dict.fromkeys(small, "small.safetensors"), "transformer.wte.weight": "large.safetensors"}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_stays_bounded_through_every_format_with_a_tensor_of_1_gib(tmp_path):
+    chain = {"a": "megatron --tp 2", "b": "torch-dist", "c": "layerzero", "d": "hf", "e": "dcp", "f.pt": "full"}
+
+    def kilobytes(field):
+        with open("/proc/self/status") as status:
+            return next(int(line.split()[1]) for line in status if line.startswith(field))
+
+    def run():
+        source, before = large_model(tmp_path / "source"), kilobytes("VmRSS")
+        for name, target in chain.items():
+            convert(source, tmp_path / name, f"--to {target}")
+            shutil.rmtree(source)
+            source = tmp_path / name
+        convert(source, tmp_path / "g.safetensors", "--dtype bf16")
+        source.unlink()
+        return kilobytes("VmHWM") - before
+
+    assert run_ranks(1, run, timeout=200)[0] < 256 << 10
+    assert (tmp_path / "g.safetensors").stat().st_size > 1 << 29
+    (tmp_path / "g.safetensors").unlink()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_conversion_publishes_nothing_and_the_next_clears_its_litter(number, tmp_path):
+    source, output = large_model(tmp_path / "source"), tmp_path / "outputs/out.pt"
+    with subprocess.Popen([sys.executable, "-m", "layerzero_ckpt", "convert", source, output]) as process:
+        deadline = time.monotonic() + 60
+        while not list(output.parent.glob(".*")) and time.monotonic() < deadline and process.poll() is None:
+            time.sleep(0.002)
+        process.send_signal(number)
+    assert not output.exists()
+    assert len(os.listdir(output.parent)) == (number == signal.SIGKILL)
+    convert(sample("a"), output)
+    assert os.listdir(output.parent) == ["out.pt"]
+
+
+@pytest.mark.slow
+def test_mindspeeds_command_line_gives_what_mm_inference_loads(tmp_path):
+    command = [sys.executable, "-m", "layerzero_ckpt.convert_to_megatron", "--for_release"]
+    folders = ["--input_folder", sample("r") / "iter_0000003", "--output_folder", tmp_path]
+    subprocess.run([*command, *folders], check=True, timeout=60)
+    saved = load(tmp_path / "release/mp_rank_00/model_optim_rng.pt")
+    assert (tmp_path / "latest_checkpointed_iteration.txt").read_text() == "release"
+    assert (saved["iteration"], saved["args"].consumed_train_samples) == (0, 0)
+    weights = {name: tensor for name, tensor in saved["model"].items() if isinstance(tensor, torch.Tensor)}
+    assert_same(weights, {name.removeprefix("predictor."): tensor for name, tensor in truth("r").items()})
+
+
+@pytest.mark.parametrize(
+    ("letter", "flags", "part", "files"),
+    [
+        ("e", "", "model", 1),
+        ("g", "--ema_model --target_pp 2", "ema", 2),
+        ("r", "--target_tp 2 --target_pp 2", "model", 4),
+    ],
+)
+def test_mindspeeds_flags_give_right_results(letter, flags, part, files, tmp_path, capsys):
+    argv = f"--input_folder {sample(letter)} --output_folder {tmp_path}/out {flags}".split()
+    convert_to_megatron.main(argv)
+    assert len(os.listdir(tmp_path / "out/iter_0000003")) == files
+    expected = {name.removeprefix("predictor."): t for name, t in {**truth(letter), **truth(letter, part)}.items()}
+    assert_same(full(tmp_path / "out", tmp_path), expected)
+    with pytest.raises(SystemExit, match="2"):
+        convert_to_megatron.main(argv)
+    assert "--force" in capsys.readouterr().err
