@@ -80,7 +80,12 @@ def before_load(handle: Any) -> None:
 
 
 def after_load(handle: Any) -> None:
-    """LayerZeRO3 caches a low-precision copy, which the next forward pass would use."""
+    """Both keep copies after a forward pass without a backward pass, which the next forward pass would use."""
     if is_layerzero(handle):
         handle._needs_param_sync, handle._param_synced = True, False
         handle.flat_param._zero3_shard = None
+    else:
+        handle._prefetched = False
+        for name in ("_full_param_padded", "_full_prec_full_param_padded"):
+            if (gathered := getattr(handle.flat_param, name, None)) is not None:
+                gathered.untyped_storage().resize_(0)  # FSDP gathers again when it finds this empty
