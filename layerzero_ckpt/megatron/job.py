@@ -69,6 +69,7 @@ class Job:
         self.resumed: dict[str, Identity | None] = {}  # by root
         self.deferred_load: Callable[..., Any] | None = None
         self.in_setup = False
+        self.resumed_streams: tuple[int, dict[str, Any]] | None = None  # with the consumed samples at the resume
         self._savers: dict[str, Saver] = {}
         self._placers: weakref.WeakKeyDictionary[nn.Module, adapter.MegatronPlacer] = weakref.WeakKeyDictionary()
 

@@ -33,6 +33,7 @@ TARGETS = (
     Target("megatron.training.async_utils", "maybe_finalize_async_save", "save.around_finalize"),
     Target(_TRAINING, "get_model", "setup.around_get_model"),
     Target(_TRAINING, "setup_model_and_optimizer", "setup.around_setup"),
+    Target(_TRAINING, "build_train_valid_test_data_iterators", "setup.around_data_iterators"),
     Target(_MINDSPEED, "save_checkpoint", "save.in_place_of_save"),
     Target(_MINDSPEED, "load_layerzero_checkpoint", "load.in_place_of_layerzero_load"),
 )

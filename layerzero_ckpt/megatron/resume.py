@@ -102,6 +102,7 @@ def resume(
         if options.load_rng and not fresh:
             if own_rank is not None and (streams := training_state.own_streams(saved["rng_state"])):
                 training_state.restore_streams(streams)
+                job.resumed_streams = versions.progress().consumed_train_samples, streams
                 return
             training_state.derive_streams(iteration)
             if not team.rank:

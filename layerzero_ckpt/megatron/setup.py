@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..adapters import megatron as adapter
+from ..engine import randomness
 from ..engine.snapshot import Snapshot
 from ..errors import Mismatch, Unsupported
 from ..layout.assignment import assign
@@ -41,7 +42,7 @@ def refuse_flags() -> None:
         problems.append("--non-persistent-ckpt-type must be `global`, whose folder may be on each node's own disk")
     if problems:
         raise Unsupported(
-            f"layerzero-ckpt cannot serve this job: {'; '.join(problems)}. Drop the flag, or `import patches`."
+            f"layerzero-ckpt cannot serve this job: {'; '.join(problems)}. Drop the flag, or run without the patches."
         )
 
 
@@ -84,6 +85,16 @@ def around_setup(original: Callable[..., Any], *arguments: Any, **named: Any) ->
         deferred(model, optimizer, scheduler)
         get_timers()("load-checkpoint").stop()
         get_timers().log(["load-checkpoint"])
+    return result
+
+
+def around_data_iterators(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """Starting a DataLoader draws from the CPU's generator, which an unbroken run does not do at this point."""
+    result = original(*arguments, **named)
+    if (this := job.existing()) and this.resumed_streams:
+        samples, streams = this.resumed_streams
+        if samples == versions.progress().consumed_train_samples:  # no step has run yet
+            randomness.restore_host(streams)
     return result
 
 

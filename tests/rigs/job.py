@@ -3,6 +3,7 @@
 import functools
 import importlib
 import random
+import re
 import sys
 from dataclasses import dataclass, field
 
@@ -83,7 +84,6 @@ class Job:
         self.record.facts[self.step] = {
             "train_samples": counters().consumed_train_samples,
             "valid_samples": counters().consumed_valid_samples,
-            "flops": counters().num_floating_point_operations_so_far,
             "microbatches": get_num_microbatches(),
             "lr": sorted({float(group["lr"]) for group in groups}),
             "weight_decay": sorted({group["weight_decay"] for group in groups}),
@@ -159,3 +159,11 @@ def only_logits(job, input_ids):
 
 def only_setup(job):
     job.after_setup = sys.exit
+
+
+def drop_flags(job, names):
+    """Leave out some of the tiny GPT's default flags, with their values."""
+    import tiny_gpt
+
+    for name in names:
+        tiny_gpt.FLAGS = re.sub(rf"{name} \S+", "", tiny_gpt.FLAGS)

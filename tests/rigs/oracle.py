@@ -21,6 +21,9 @@ class Places:
     """Local name -> (global name, local shape, global shape, boxes) of one model chunk, taken before it is wrapped."""
 
     def __init__(self, chunk):
+        if not hasattr(chunk, "sharded_state_dict"):  # every rank has all of it
+            self.found = {n: (n, tuple(p.shape), tuple(p.shape), [...]) for n, p in chunk.named_parameters()}
+            return
         entries = chunk.sharded_state_dict(metadata={"dp_cp_group": _data_parallel_group()})
         modules = dict(chunk.named_modules())
         self.found = {}
@@ -72,13 +75,17 @@ def snapshot(places, model, optimizer):
             place = chunk_places.found[_WRAPPERS.sub("", name)]
             group = wrapped.get(param) or groups.get(param)
             ranks = tuple(dist.get_process_group_ranks(group)) if group else (dist.get_rank(),)
-            if param not in wrapped:
+            if param not in wrapped and not _gathers_late(chunk):
                 pieces.append(("compute", place, (dist.get_rank(),), _flat(param)))
             if param in masters or param not in groups:
                 master = masters.get(param, param)
                 state = {_PARTS[key]: value for key, value in states.get(master, {}).items() if key in _PARTS}
                 pieces += [(part, place, ranks, _flat(value)) for part, value in {"model": master, **state}.items()]
     return pieces
+
+
+def _gathers_late(chunk):
+    return getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False)
 
 
 def _wrapper_groups(chunk):

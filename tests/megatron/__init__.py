@@ -1,0 +1,1 @@
+"""Tests on real Megatron and the real MindSpeed."""

@@ -1,0 +1,142 @@
+"""Megatron's checkpoint flags keep their meaning."""
+
+import functools
+import shutil
+
+import pytest
+import torch
+
+from tests.megatron.support import (
+    DISTOPT,
+    TP2,
+    TRACKER,
+    assert_exact_resume,
+    assert_same_state,
+    iterations,
+    refusal,
+)
+from tests.rigs.job import drop_flags, only_setup
+
+EMA = "--fsdp 1 --ema"
+
+
+def test_an_empty_folder_starts_a_new_run_and_says_so(megatron, unbroken, tmp_path):
+    run = megatron.pretrain(f"--load {tmp_path} --exit-interval 1")
+    assert run.losses == {1: unbroken().run.losses[1]}
+    assert "new run" in run.log
+
+
+def test_exit_on_missing_checkpoint(megatron, tmp_path):
+    run = megatron.pretrain(f"--load {tmp_path} --exit-on-missing-checkpoint")
+    assert run.steps == []
+    assert [rank.exit_status for rank in run.ranks] == [int(megatron.version >= (0, 21))] * 2  # as stock does
+
+
+def test_ckpt_step_chooses_an_earlier_checkpoint(megatron, unbroken):
+    assert_exact_resume(megatron.pretrain(f"--load {unbroken().root} --ckpt-step 3"), unbroken().run)
+
+
+def test_ckpt_step_that_is_not_there_is_an_error(megatron, unbroken):
+    assert "iter_0000005" in refusal(megatron, f"--load {unbroken().root} --ckpt-step 5")
+
+
+@pytest.mark.parametrize("how", ["--finetune --load", "--load missing --pretrained-checkpoint"])
+def test_finetuning_takes_only_the_weights_and_restarts_the_ema(megatron, unbroken, how):
+    base = unbroken(EMA)
+    run = megatron.pretrain(f"{EMA} {how} {base.root} --exit-interval 1")
+    assert run.steps == [1]
+    assert_same_state(run.state(0), {"model": base.run.state(6)["model"]})
+    assert run.ranks[0].facts[1] == base.run.ranks[0].facts[1]
+    assert run.ranks[0].draws[1] == base.run.ranks[0].draws[1]
+    before, after = run.state(0)["model"], run.state(1)
+    torch.testing.assert_close(after["ema"], {n: before[n].lerp(after["model"][n], 1 - 2 / 11) for n in before})
+
+
+def test_the_runs_own_checkpoint_wins_over_the_pretrained_one(megatron, unbroken):
+    run = megatron.pretrain(f"--load {unbroken().halfway} --pretrained-checkpoint {unbroken().root}")
+    assert_exact_resume(run, unbroken().run)
+
+
+def test_a_missing_pretrained_checkpoint_is_an_error(megatron, tmp_path):
+    assert str(tmp_path) in refusal(megatron, f"--pretrained-checkpoint {tmp_path}")
+
+
+@pytest.mark.parametrize("flags", ["--bf16", f"--bf16 {DISTOPT}"])
+def test_a_step_with_rate_zero_does_not_undo_loaded_weights(megatron, unbroken, flags):
+    base = unbroken(f"--bf16 {DISTOPT}")
+    run = megatron.pretrain(f"{flags} --load {base.root} --finetune --lr 0 --exit-interval 1")
+    for step in (0, 1):
+        assert_same_state(run.state(step), base.run.state(6), ["model", "compute"])
+
+
+def test_no_load_optim_keeps_progress_and_the_ema_with_zero_moments(megatron, unbroken):
+    base = unbroken(EMA)
+    run = megatron.pretrain(f"{EMA} --load {base.halfway} --no-load-optim --exit-interval 4")
+    assert run.steps == [4]
+    assert_same_state(run.state(3), base.run.state(3), ["model", "ema"])
+    assert not any(tensor.any() for part in ("exp_avg", "exp_avg_sq") for tensor in run.state(3)[part].values())
+    facts = run.ranks[0].facts[4]
+    assert (facts["train_samples"], facts["ema_updates"], facts["adam_step"]) == (24, [4], ["1"])
+    assert run.losses[4] == base.run.losses[4]
+
+
+def test_state_that_was_not_saved_is_an_error_that_names_the_flag(megatron, unbroken):
+    base = unbroken(f"{EMA} --no-save-optim --no-save-rng")
+    load = f"{EMA} --load {base.halfway}"
+    assert "--no-load-optim" in refusal(megatron, f"{load} --no-load-rng")
+    assert "--no-load-rng" in refusal(megatron, f"{load} --no-load-optim")
+    run = megatron.pretrain(f"{load} --no-load-optim --no-load-rng", hook=only_setup)
+    assert_same_state(run.state(3), base.run.state(3), ["model", "ema"])
+    assert run.ranks[0].facts[3]["ema_updates"] == [3]
+
+
+def test_the_scheduler_flags(megatron, unbroken):
+    def rate(flags):
+        run = megatron.pretrain(f"--load {unbroken().halfway} {flags}", 1, hook=only_setup)
+        return run.ranks[0].facts[3]["lr"], run.ranks[0].facts[3]["weight_decay"]
+
+    saved = unbroken().run.ranks[0].facts[3]
+    assert rate("") == (saved["lr"], saved["weight_decay"])
+    assert rate("--lr 0.5 --weight-decay 0.3 --use-checkpoint-opt_param-scheduler") == rate("")
+    assert rate("--lr 0.5 --weight-decay 0.3 --override-opt_param-scheduler") == ([pytest.approx(0.25)], [0, 0.3])
+
+
+def test_another_schedule_without_those_flags_is_refused(megatron, unbroken):
+    assert "--override-opt" in refusal(megatron, f"--load {unbroken().halfway} --lr 0.5")
+
+
+def test_use_checkpoint_args_takes_the_model_from_the_checkpoint(megatron, unbroken):
+    flags = f"--load {unbroken().halfway} --use-checkpoint-args --swiglu --hidden-dropout 0.5"
+    hook = functools.partial(drop_flags, names=["--num-layers", "--hidden-size", "--num-attention-heads"])
+    assert_exact_resume(megatron.pretrain(flags, hook=hook), unbroken().run)
+
+
+def test_all_mismatched_names_and_shapes_are_listed(megatron, unbroken):
+    message = refusal(megatron, f"--load {unbroken().root} --finetune --num-layers 6 --ffn-hidden-size 64 {TP2}")
+    assert "Nothing was changed" in message
+    for layer in (0, 3, 4, 5):
+        assert f"decoder.layers.{layer}.mlp.linear_fc1.weight" in message
+
+
+@pytest.mark.parametrize("damage", ["flipped bit", "missing file", "missing manifest"])
+def test_a_damaged_checkpoint_stops_the_job_and_names_the_last_good_one(megatron, unbroken, tmp_path, damage):
+    root = shutil.copytree(unbroken().root, tmp_path / "root")
+    victim = root / "iter_0000006" / ("manifest.json" if damage == "missing manifest" else "model_1.pt")
+    if damage == "flipped bit":
+        data = bytearray(victim.read_bytes())
+        needles = (tensor.numpy().tobytes()[-64:] for tensor in unbroken().run.state(6)["exp_avg"].values())
+        data[max(data.find(needle) for needle in needles)] ^= 1
+        victim.write_bytes(data)
+    else:
+        victim.unlink()
+    message = refusal(megatron, f"--load {root}")
+    assert "iter_0000006" in message
+    assert "--ckpt-step 3" in message
+
+
+def test_a_run_is_rewound_by_editing_the_tracker(megatron, unbroken, tmp_path):
+    root = shutil.copytree(unbroken().root, tmp_path / "root")
+    (root / TRACKER).write_text("3\n")
+    assert_exact_resume(megatron.pretrain(f"--load {root} --save {root} --save-interval 2"), unbroken().run)
+    assert iterations(root) == [3, 4, 6]
+    assert (root / TRACKER).read_text().strip() == "6"

@@ -1,0 +1,224 @@
+"""The real LayerZeRO3 under Megatron 0.12.1's pretrain(). These need MINDSPEED and MEGATRON to name source folders."""
+
+import functools
+import runpy
+import sys
+
+import pytest
+import torch
+
+import layerzero_ckpt
+from tests.megatron.support import (
+    NO_DROPOUT,
+    PARTS,
+    PP2,
+    TP2,
+    UNTIED,
+    Unbroken,
+    assert_exact_resume,
+    assert_same_state,
+    loss_gap,
+    refusal,
+)
+from tests.megatron.test_other_models import use_video_model
+from tests.megatron.test_resume import evaluate_then_load
+from tests.megatron.test_samples import flags_for, truth
+from tests.rigs import job
+from tests.rigs.mindspeed import PATCHES_FIRST, PATCHES_LAST, UNPATCHED, MindSpeed
+
+EMA = "--optimizer-selection fused_ema_adamw --ema-decay 0.9"
+# Without it LayerZeRO3 cannot train a pipeline.
+RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+EVALUATE = "--eval-iters 1 --eval-interval 3"
+BF16 = {"param_dtype": "bf16", "reduce_dtype": "bf16"}
+TWELVE = f"{NO_DROPOUT} --global-batch-size 12"
+CASES = {
+    "dp4-zero3-size-2": ("", 4, {"zero3_size": 2}),
+    "bf16-as-the-recipes-run": ("--bf16 --use-distributed-optimizer", 2, BF16),
+    "fp16": (
+        "--fp16 --initial-loss-scale 128 --loss-scale-window 2",
+        2,
+        {"param_dtype": "fp16", "reduce_dtype": "fp16"},
+    ),
+    "tp2": (f"{TP2} --disable-bias-linear --swiglu {UNTIED}", 4, {}),
+    "pp2-tied": (f"{PP2} {RECOMPUTE}", 4, {}),
+    "after-evaluation": (f"--bf16 {EVALUATE}", 2, BF16),
+    "pp3-after-evaluation": (
+        f"--bf16 --pipeline-model-parallel-size 3 --num-layers 6 {UNTIED} {RECOMPUTE} {EVALUATE}",
+        6,
+        BF16,
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def servers():
+    started = []
+
+    @functools.cache
+    def get(imports=PATCHES_LAST, flags=""):
+        started.append(MindSpeed(imports, flags))
+        return started[-1]
+
+    yield get
+    for server in started:
+        server.close()
+
+
+@pytest.fixture
+def mindspeed(servers):
+    return servers(PATCHES_LAST, "")
+
+
+@pytest.mark.parametrize("optimizer", ["", EMA], ids=["adamw", "ema"])
+@pytest.mark.parametrize("imports", [PATCHES_FIRST, PATCHES_LAST], ids=["patches-first", "patches-last"])
+def test_resume_is_bit_exact_in_both_import_orders(servers, unbroken_on, imports, optimizer):
+    server = servers(imports, optimizer)
+    base = unbroken_on(server, "", 2)
+    assert ("ema" in base.run.state(3)) == bool(optimizer)
+    assert_exact_resume(server.pretrain(f"--load {base.halfway}"), base.run)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_resume_is_bit_exact(mindspeed, tmp_path, case):
+    flags, world, yaml = CASES[case]
+    base = Unbroken.train(mindspeed, flags, world, tmp_path, yaml=yaml)
+    assert_exact_resume(mindspeed.pretrain(f"{flags} --load {base.halfway}", world, yaml=yaml), base.run)
+
+
+def test_background_saves_resume_bit_for_bit(mindspeed, unbroken_on, tmp_path):
+    base = Unbroken.train(mindspeed, "--async-save", 2, tmp_path)
+    assert_exact_resume(mindspeed.pretrain(f"--load {base.halfway}"), unbroken_on(mindspeed, "", 2).run)
+
+
+def test_without_the_rng_state_the_losses_differ(mindspeed, unbroken_on):
+    base = unbroken_on(mindspeed, "", 2)
+    assert loss_gap(mindspeed.pretrain(f"--load {base.halfway} --no-load-rng"), base.run) > 1e-4
+
+
+def test_ckpt_load_path_in_the_yaml_wins_over_load(mindspeed, unbroken_on):
+    base = unbroken_on(mindspeed, "", 2)
+    run = mindspeed.pretrain(f"--load {base.root}", yaml={"ckpt_load_path": base.root / "iter_0000003"})
+    assert_exact_resume(run, base.run)
+    assert [line for line in run.log.splitlines() if "ckpt_load_path" in line and "--load" in line]
+
+
+def test_a_ckpt_load_path_that_holds_nothing_is_an_error(mindspeed, tmp_path):
+    assert str(tmp_path) in refusal(mindspeed, "", yaml={"ckpt_load_path": tmp_path})
+
+
+def test_ema_survives_no_save_optim_and_no_load_optim(servers, unbroken_on):
+    server = servers(PATCHES_LAST, EMA)
+    base = unbroken_on(server, "--no-save-optim", 2)
+    run = server.pretrain(f"--load {base.halfway} --no-load-optim")
+    assert run.steps == [4, 5, 6]
+    assert_same_state(run.state(3), base.run.state(3), ["model", "ema"])
+    assert run.ranks[0].facts[4]["ema_updates"] == [4]
+
+
+@pytest.mark.parametrize(
+    ("world", "yaml"),
+    [(1, {}), (3, {}), (2, {"zero3_size": 1, "transformer_layers": ["megatron.core.transformer.mlp.MLP"]})],
+    ids=["dp1", "dp3", "other-wrapped-classes"],
+)
+def test_dp2_resumes_on_another_layout(mindspeed, unbroken_on, world, yaml):
+    flags = f"{TWELVE} --clip-grad 0"
+    base = unbroken_on(mindspeed, flags, 2)
+    resumed = mindspeed.pretrain(f"{flags} --load {base.halfway}", world, yaml=yaml)
+    assert_same_state(resumed.state(3), base.run.state(3))
+    assert loss_gap(resumed, base.run) < 1e-5
+
+
+@pytest.mark.parametrize(("sample", "world"), [("c_tp2_dp2_tied", 3), ("e_tp2_pp2_dp2_llama", 2)])
+def test_mindspeeds_own_files_resume_on_another_layout(mindspeed, sample, world):
+    run = mindspeed.pretrain(f"{flags_for(sample)} --exit-interval 4", world)
+    assert run.steps == [4]
+    assert_same_state(run.state(3), truth(sample), PARTS)
+
+
+def test_a_run_saved_by_mindspeed_resumes_bit_for_bit_with_its_ema(servers, tmp_path):
+    base = Unbroken.train(servers(UNPATCHED, EMA), "", 2, tmp_path)
+    assert not (base.root / "iter_0000003/manifest.json").exists()
+    assert_exact_resume(servers(PATCHES_LAST, EMA).pretrain(f"--load {base.root} --ckpt-step 3"), base.run)
+
+
+def trust_pickles(job):
+    torch.load = functools.partial(torch.load, weights_only=False)  # the default when these loaders were written
+
+
+def save_as_stock_megatron(rank, folder):
+    """Replaces the weights by Megatron's checkpoint of them, in the form that recipes start from."""
+    real = rank.build_model
+
+    def build_model(*args, **kwargs):
+        model = real(*args, **kwargs)
+        (folder / "release/mp_rank_00").mkdir(parents=True)
+        (folder / "latest_checkpointed_iteration.txt").write_text("release")
+        state = {name: value if value is None else value + 0.5 for name, value in model.state_dict().items()}
+        torch.save({"model": state, "checkpoint_version": 3.0}, folder / "release/mp_rank_00/model_optim_rng.pt")
+        raise SystemExit
+
+    rank.build_model = build_model
+
+
+def test_a_recipe_starts_from_a_stock_checkpoint(mindspeed, tmp_path):
+    mindspeed.pretrain("", 1, hook=functools.partial(save_as_stock_megatron, folder=tmp_path))
+    run = mindspeed.pretrain(f"--load {tmp_path} --no-load-optim --no-load-rng --exit-interval 1")
+    saved = torch.load(tmp_path / "release/mp_rank_00/model_optim_rng.pt", weights_only=True)["model"]
+    assert run.steps == [1]
+    assert_same_state(run.state(0), {"model": {name: value for name, value in saved.items() if value is not None}})
+
+
+def test_a_load_after_an_evaluation_pass_reaches_the_next_forward_pass(mindspeed, tmp_path):
+    root, input_ids = Unbroken.train(mindspeed, "--bf16", 2, tmp_path, yaml=BF16).root, torch.arange(32).view(2, 16)
+    hook = functools.partial(evaluate_then_load, root=root, input_ids=input_ids)
+    notes = mindspeed.pretrain("--bf16", yaml=BF16, hook=hook).ranks[0].notes
+    hook = functools.partial(job.only_logits, input_ids=input_ids)
+    fresh = mindspeed.pretrain(f"--bf16 --load {root}", yaml=BF16, hook=hook).ranks[0].notes["logits"]
+    assert torch.equal(notes["after"], fresh)
+    assert not torch.allclose(notes["before"], fresh, atol=0.1)
+
+
+@pytest.mark.parametrize("case", ["dp2", "tp2"])
+def test_mindspeeds_own_loader_reads_what_we_wrote(servers, mindspeed, unbroken_on, case):
+    flags, world, _ = CASES.get(case, ("", 2, {}))
+    base = unbroken_on(mindspeed, flags, world)
+    yaml = {"ckpt_load_path": base.root / "iter_0000003"}
+    assert_exact_resume(servers(UNPATCHED, "").pretrain(flags, world, yaml=yaml, hook=trust_pickles), base.run)
+
+
+def convert_with_mindspeed(source, target):
+    trust_pickles(None)
+    sys.argv = ["convert_to_megatron.py", "--input_folder", str(source), "--output_folder", str(target)]
+    runpy.run_module("mindspeed.core.distributed.layerzero.state.scripts.convert_to_megatron", run_name="__main__")
+    file = torch.load(target / "iter_0000006/mp_rank_00/model_optim_rng.pt")
+    return {name: value for name, value in file["model"].items() if value is not None}
+
+
+def test_mindspeeds_own_converter_reads_what_we_wrote(servers, mindspeed, unbroken_on, tmp_path):
+    base = unbroken_on(mindspeed, "", 2)
+    (weights,), _ = servers(UNPATCHED, "").call(1, convert_with_mindspeed, base.root / "iter_0000006", tmp_path)
+    assert_same_state({"model": weights}, base.run.state(6), ["model"])
+
+
+def test_a_parent_module_that_overrides_state_dict(mindspeed, tmp_path):
+    options = {"yaml": {"ignored_modules": ["ae"]}, "hook": use_video_model}
+    base = Unbroken.train(mindspeed, UNTIED, 2, tmp_path, **options)
+    assert_exact_resume(mindspeed.pretrain(f"{UNTIED} --load {base.halfway}", **options), base.run)
+    with layerzero_ckpt.open(base.root) as checkpoint:
+        name = "predictor.patch.weight"
+        assert torch.equal(checkpoint.read(name), base.run.state(6)["model"][name])
+        assert "ae.weight" not in checkpoint.names()
+
+
+def repatch(job):
+    from mindspeed.megatron_adaptor import repatch
+
+    repatch({})
+
+
+def test_the_patches_survive_mindspeeds_repatch(mindspeed, unbroken_on, tmp_path):
+    base = unbroken_on(mindspeed, "", 2)
+    yaml = {"ckpt_load_path": base.halfway}
+    assert_exact_resume(mindspeed.pretrain(f"--save {tmp_path} --save-interval 3", yaml=yaml, hook=repatch), base.run)
+    assert (tmp_path / "iter_0000006/manifest.json").exists()

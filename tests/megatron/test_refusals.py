@@ -1,0 +1,74 @@
+"""What cannot be served stops the job at set-up, with the reason, and not hours later at the first save."""
+
+import functools
+
+import pytest
+import torch
+
+from tests.megatron.support import DISTOPT, TP2, refusal
+
+
+def saving(folder):
+    return f"--save {folder} --save-interval 3"
+
+
+def pretend_version(job, version):
+    from megatron.core import package_info
+
+    package_info.__version__ = version
+
+
+@pytest.mark.parametrize("version", ["0.8.0", "0.99.0"])
+def test_a_megatron_outside_the_supported_range(megatron, tmp_path, version):
+    message = refusal(megatron, saving(tmp_path), hook=functools.partial(pretend_version, version=version))
+    assert f"Megatron {version.rpartition('.')[0]} is not supported" in message
+
+
+def add_flag(job, name):
+    """For flags that only MindSpeed defines, or that need a GPU to get past Megatron's own checks."""
+    from megatron.training import get_args, training
+
+    real = training.setup_model_and_optimizer
+
+    def setup(*args, **kwargs):
+        setattr(get_args(), name, True)
+        return real(*args, **kwargs)
+
+    training.setup_model_and_optimizer = setup
+
+
+@pytest.mark.parametrize("flag", ["--reuse-fp32-param", "--swap-optimizer", "--use-precision-aware-optimizer"])
+def test_an_optimizer_whose_masters_cannot_be_read(megatron, tmp_path, flag):
+    hook = functools.partial(add_flag, name=flag[2:].replace("-", "_"))
+    assert flag in refusal(megatron, f"--bf16 {DISTOPT} {saving(tmp_path)}", hook=hook)
+
+
+def train_a_stranger(job):
+    from megatron.training import training
+
+    real = training.get_optimizer_param_scheduler
+
+    def scheduler(optimizer):
+        optimizer.param_groups[0]["params"].append(torch.nn.Parameter(torch.zeros(7, 3)))
+        return real(optimizer)
+
+    training.get_optimizer_param_scheduler = scheduler
+
+
+def test_an_optimizer_that_trains_a_tensor_outside_the_model(megatron, tmp_path):
+    assert "[7, 3]" in refusal(megatron, saving(tmp_path), hook=train_a_stranger)
+
+
+def shard_across_tp_ranks(job):
+    import fsdp_wrapping
+
+    def wrap(chunk):
+        return fsdp_wrapping.FullyShardedDataParallel(chunk, device_id=torch.device("cpu"), use_orig_params=True)
+
+    fsdp_wrapping.use(wrap)
+
+
+def test_a_sharding_that_loses_part_of_a_tensor(megatron, tmp_path):
+    message = refusal(megatron, f"{TP2} --num-layers 1 {saving(tmp_path)}", hook=shard_across_tp_ranks)
+    assert "linear_" in message
+    assert "rank" in message

@@ -1,0 +1,45 @@
+"""Megatron's own checkpoints still load under --load, and a run can move over from them in the same folder."""
+
+import shutil
+
+import pytest
+
+from tests.megatron.support import PARTS, TP2, TRACKER, assert_exact_resume, assert_same_state, iterations
+from tests.rigs.job import only_setup
+
+
+@pytest.fixture(scope="module", params=["torch", "torch_dist"])
+def stock(request, megatron, tmp_path_factory):
+    root = tmp_path_factory.mktemp("stock")
+    flags = f"--ckpt-format {request.param}"
+    megatron.pretrain(f"{flags} --save {root} --save-interval 3 --exit-interval 3", patches=False)
+    assert not (root / "iter_0000003/model_0.pt").exists()
+    return root, flags
+
+
+def test_a_stock_run_moves_over_and_then_resumes_from_our_files(megatron, unbroken, stock, tmp_path):
+    root = shutil.copytree(stock[0], tmp_path / "root")
+    flags = f"{stock[1]} --load {root} --save {root} --save-interval 100"
+    first = megatron.pretrain(f"{flags} --exit-interval 4")
+    assert first.losses == {4: unbroken().run.losses[4]}
+    assert (root / "iter_0000004/model_0.pt").exists()
+    assert_exact_resume(megatron.pretrain(f"{flags} --layerzero-keep-last 1"), unbroken().run, start=4)
+    assert iterations(root) == [3, 6]  # what Megatron wrote is never pruned
+
+    (root / TRACKER).write_text("3")
+    rewound = megatron.pretrain(flags, hook=only_setup)
+    assert_same_state(rewound.state(3), unbroken().run.state(3), PARTS)
+
+
+@pytest.mark.parametrize("wrapper", ["--fsdp 1", "--fsdp 2"])
+def test_a_sharded_job_starts_from_stock_weights(megatron, unbroken, stock, wrapper):
+    root, flags = stock
+    run = megatron.pretrain(f"{wrapper} {flags} --load {root} --finetune", hook=only_setup)
+    assert_same_state(run.state(0), unbroken().run.state(3), ["model"])
+
+
+def test_a_stock_checkpoint_as_the_pretrained_one(megatron, unbroken, stock, tmp_path):
+    root, flags = stock
+    layout = TP2 if "torch_dist" in flags else ""
+    run = megatron.pretrain(f"{layout} {flags} --load {tmp_path} --pretrained-checkpoint {root}", hook=only_setup)
+    assert_same_state(run.state(0), unbroken().run.state(3), ["model"])
