@@ -64,6 +64,12 @@ class RankedCheckpoint(Checkpoint, ABC):
             self._files[rank] = self._open(rank)
         return self._files[rank]
 
+    def uncut(self) -> set[str]:
+        if self.about.get("layout", {}).get("tp", 1) == 1:
+            return super().uncut()
+        cuts = {name: listed.placement.cut for name, listed in self.catalogue.tensors[MODEL].items()}
+        return {name for name, cut in cuts.items() if all(s.boxes == Shard.whole(cut.shape).boxes for s in cut.shards)}
+
     def read_as(self, rank: int) -> None:
         self._own = rank
 
