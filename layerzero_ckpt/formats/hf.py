@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 import re
 from collections.abc import Mapping
@@ -19,8 +18,8 @@ from .checkpoint import Checkpoint
 from .discovery import HF
 from .hf_families import FAMILIES, WAN, family_of
 from .hf_rules import Config, Family
-from .hf_settings import arguments, complete, with_tying
-from .megatron_names import LOCAL
+from .hf_settings import arguments, complete, guess_family, with_tying
+from .megatron_names import LOCAL, impl_of
 from .megatron_state import HF_CONFIG
 from .plain import PlainCheckpoint, label_records
 from .safetensors_file import read_safetensors
@@ -46,12 +45,16 @@ def read_config(folder: Location) -> tuple[Location, Config]:
     return file.parent, config
 
 
-def describe(folder: Location, config: Config) -> argparse.Namespace:
-    """Megatron's arguments for the model in a folder."""
+def as_described(like: Location, tensors: dict[str, Stored]) -> tuple[Config, dict[str, Stored]]:
+    """Megatron's arguments for the model in a folder, and the tensors under its names if they have the library's."""
+    folder, config = read_config(like)
     if (family := family_of(config)) is None:
         raise Unsupported(f"{folder}: {_unknown(config)}")
     with parsing(folder / CONFIG):
-        return arguments(family, complete(family, config))[0]
+        config = complete(family, config)
+        if guess_family(tensors, {}) is None and impl_of(tensors) is None:
+            config, tensors = in_our_names(family, config, tensors)
+        return vars(arguments(family, config)[0]), tensors
 
 
 def require_family(checkpoint: Checkpoint) -> None:

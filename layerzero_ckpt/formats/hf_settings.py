@@ -141,7 +141,7 @@ def language_settings(family: Family, tensors: Mapping[str, Stored], args: Confi
         known["max_position_embeddings"] = tensors[_POSITIONS].shape[0]
     shape = {key: known[arg] for key, arg in family.settings.items() if arg in known}
     behaviour = {key: given[arg] for key, arg in family.settings.items() if arg not in known and given.get(arg)}
-    behaviour["tie_word_embeddings"] = OUTPUT not in tensors
+    behaviour["tie_word_embeddings"] = OUTPUT not in tensors and not args.get("untie_embeddings_and_output_weights")
     for rule in family.rules:
         if isinstance(rule.bias, str):
             shape[rule.bias] = rule.ours.replace("#", "0") + ".bias" in tensors

@@ -12,7 +12,7 @@ from ..storage.tracker import RELEASE, Tag
 from ..storage.values import plain_args
 from .checkpoint import Checkpoint
 from .exporting import Options, select
-from .hf import describe, read_config, require_family
+from .hf import as_described, require_family
 from .megatron_names import (
     EMBEDDING,
     LOCAL,
@@ -64,7 +64,9 @@ class MegatronModel:
         self.options, self.tensors = options, select(checkpoint, options)
         self.args = dict(vars(plain_args(vars(checkpoint.args))[0])) if checkpoint.args else {}
         self._carried = checkpoint.values(HF_CONFIG, "num_floating_point_operations_so_far")
-        self._like = vars(describe(*read_config(options.like))) if options.like else {}
+        self._like: dict[str, Any] = {}
+        if options.like:
+            self._like, self.tensors = as_described(options.like, self.tensors)
         self.args = self.args or dict(self._like)
         self.tag: Tag = RELEASE if options.release or not checkpoint.iteration else checkpoint.iteration
         self._saved_tp = self.args.get("tensor_model_parallel_size") or 1
@@ -73,7 +75,7 @@ class MegatronModel:
         if own is None and options.transformer_impl:
             raise Mismatch(f"{checkpoint.location} has no Megatron transformer layers: leave out --transformer-impl.")
         self.impl = options.transformer_impl or own
-        if own is None and checkpoint.native:
+        if own is None and (checkpoint.native or not checkpoint.args):
             self.args = {}  # MindSpeed-MM would compare them with the placeholders on its command line
         if self.impl and self.impl != own:
             grouped = self.impl == TE and bool(self.args.get("moe_grouped_gemm"))

@@ -32,7 +32,8 @@ _OPTIMIZER = re.compile(r"(?:chained_[0-9]+\.)?optimizer\.(?:state\.(\w+)\.(.+)|
 _MASTERS = ("param", "fp32_param", "master_param")
 _STACKS = (re.compile(r"((?:.*\.)?layers\.)([^0-9].*)"), re.compile(r"(.*\.experts\.experts\.)([^0-9].*)"))
 _REMEDY = (
-    "To keep it, save with --dist-ckpt-optim-fully-reshardable (before Megatron 0.14, --ckpt-fully-parallel-save)."
+    "To keep it, save with --dist-ckpt-optim-fully-reshardable "
+    "(in Megatron 0.12, without --no-ckpt-fully-parallel-save)."
 )
 
 

@@ -58,6 +58,7 @@ def megatron_logits(root, tokens):
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer import TransformerConfig
 
     saved = load(root / f"release/mp_rank_{torch.distributed.get_rank():02d}/model_optim_rng.pt")
@@ -80,6 +81,7 @@ def megatron_logits(root, tokens):
         args["padded_vocab_size"],
         args["max_position_embeddings"],
         parallel_output=False,
+        pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
         share_embeddings_and_output_weights=not args["untie_embeddings_and_output_weights"],
         position_embedding_type=args["position_embedding_type"],
         rotary_base=args.get("rotary_base", 10000),
@@ -181,6 +183,13 @@ def test_like_gives_settings_and_tokenizer_files_and_must_fit(transformers, tmp_
         assert_same(back.state_dict(), {name: tensor.bfloat16() for name, tensor in model.state_dict().items()})
         assert back.config.eos_token_id == 2
         assert (tmp_path / "out/tokenizer_config.json").read_text() == "{}"
+    convert(tmp_path / "theirs.pt", tmp_path / "megatron", f"--to megatron --tp 2 --like {tmp_path}/like")
+    convert(tmp_path / "megatron", tmp_path / "again", "--to hf")
+    assert_same(strictly(transformers.AutoModelForCausalLM, tmp_path / "again").state_dict(), model.state_dict())
+    torch.save(
+        {n: t for n, t in load(tmp_path / "ours.pt").items() if "output_layer" not in n}, tmp_path / "headless.pt"
+    )
+    assert "needs output_layer" in refused(tmp_path / "headless.pt", tmp_path / "no", f"--to hf --like {tmp_path}/like")
     tiny_model(transformers, "mistral", tmp_path / "other")
     assert "hidden_size is 32, not 16" in refused(sample("e"), tmp_path / "no", f"--to hf --like {tmp_path}/other")
 
@@ -200,6 +209,16 @@ def test_a_tensor_that_no_rule_covers_is_an_error_in_both_directions(transformer
 @pytest.mark.parametrize(("letter", "message"), [("j", "swiglu=True"), ("k", "no gpt2 model"), ("i", "--prefix")])
 def test_a_model_of_no_family_is_refused(letter, message, tmp_path):
     assert message in refused(sample(letter), tmp_path / "out", "--to hf")
+
+
+def test_padding_does_not_leak_into_the_exported_vocabulary(tmp_path):
+    convert(sample("e"), tmp_path / "padded", "--to megatron --tp 2 --pp 1 --vocab-size 50")
+    assert load(tmp_path / "padded/iter_0000003/mp_rank_00/model_optim_rng.pt")["args"].padded_vocab_size == 64
+    convert(tmp_path / "padded", tmp_path / "hf", "--to hf")
+    assert json.loads((tmp_path / "hf/config.json").read_text())["vocab_size"] == 50
+    assert torch.equal(
+        load_file(tmp_path / "hf/model.safetensors")["lm_head.weight"], truth("e")["output_layer.weight"][:50]
+    )
 
 
 def test_an_unknown_family_opens_under_its_own_names(tmp_path):
@@ -226,8 +245,9 @@ def test_a_missing_shard_and_a_path_out_of_the_folder_are_named(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("image", [{}, {"image_dim": 12, "added_kv_proj_dim": 256, "pos_embed_seq_len": 6}])
-def test_diffusers_loads_the_wan_export_strictly(image, tmp_path):
+def test_diffusers_loads_the_wan_export_strictly(image, tmp_path, monkeypatch):
     wan = pytest.importorskip("diffusers").WanTransformer3DModel
+    monkeypatch.setattr(wan, "_keep_in_fp32_modules", None)  # from_pretrained would need accelerate for it
     sizes = {
         "num_attention_heads": 2,
         "in_channels": 4,

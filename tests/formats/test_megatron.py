@@ -68,6 +68,7 @@ def test_stock_megatron_loads_our_output_strictly_and_gives_the_samples_logits(
     probe, words = truth(letter, "probe"), case(letter)["vocab_size"]
     kind = "torch" if "megatron" in options else "torch_dist"
     flags = f"{sample_flags(sample(letter).name)} {layout} --load {tmp_path} --ckpt-format {kind}"
+    flags += " --no-bias-gelu-fusion"  # as in the samples: the fused kernel approximates
     logits = stock_logits(megatron, flags, probe["input_ids"], world)
     torch.testing.assert_close(logits[..., :words], probe["logits"][..., :words], atol=1e-4, rtol=1e-4)
 

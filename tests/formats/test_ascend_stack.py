@@ -1,0 +1,74 @@
+"""Conversions against the real MindSpeed and Megatron 0.12.1. They skip unless the source folders are named."""
+
+import functools
+import sys
+
+import pytest
+import torch
+
+from tests.formats.support import WEIGHTS_ONLY, assert_same, convert, full, sample, truth
+from tests.rigs.job import only_setup
+from tests.rigs.megatron import sample_flags
+from tests.rigs.mindspeed import PATCHES_FIRST, UNPATCHED, MindSpeed
+
+pytestmark = pytest.mark.slow
+TORCH_DIST_TP2 = "--ckpt-format torch_dist --tensor-model-parallel-size 2"
+
+
+@pytest.fixture(scope="module")
+def stock():
+    server = MindSpeed(UNPATCHED)
+    yield server
+    server.close()
+
+
+@pytest.fixture(scope="module")
+def patched():
+    server = MindSpeed(PATCHES_FIRST)
+    yield server
+    server.close()
+
+
+def test_an_upgraded_mindspeed_save_resumes_bit_for_bit(stock, patched, tmp_path):
+    run = stock.pretrain(f"--save {tmp_path}/run --save-interval 3")
+    convert(tmp_path / "run/iter_0000003", tmp_path / "ours", "--to layerzero")
+    resumed = patched.pretrain(f"--load {tmp_path}/ours")
+    assert resumed.losses == {step: run.losses[step] for step in (4, 5, 6)}
+
+
+def test_unpatched_layerzero_starts_from_our_megatron_output(stock, tmp_path):
+    convert(sample("c"), tmp_path, "--to megatron --tp 1 --release")
+    run = stock.pretrain(f"{sample_flags(sample('c').name)} --load {tmp_path} {WEIGHTS_ONLY}", hook=only_setup)
+    assert_same(run.state(0)["model"], truth("c"))
+
+
+def without_layerzero(job, then=None):
+    """Plain Megatron 0.12.1, whose optimizers tell a device tensor by the name of its type."""
+    at = sys.argv.index("--layerzero-config")
+    sys.argv[at : at + 2] = []
+    sys.argv.remove("--layerzero")
+    torch.nn.Parameter.type = lambda self: torch.Tensor.type(self).replace("torch.", "torch.cuda.")
+    if then:
+        then(job)
+
+
+@pytest.fixture(scope="module")
+def plain():
+    server = MindSpeed(UNPATCHED)
+    server._argv.remove("--layerzero")
+    yield server
+    server.close()
+
+
+def test_megatron_0_12_loads_our_torch_dist_output(plain, tmp_path):
+    convert(sample("e"), tmp_path, "--to torch-dist")
+    flags = f"{sample_flags(sample('e').name)} {TORCH_DIST_TP2} --load {tmp_path} {WEIGHTS_ONLY}"
+    run = plain.pretrain(flags, hook=functools.partial(without_layerzero, then=only_setup))
+    assert_same(run.state(3)["model"], truth("e"))
+
+
+def test_megatron_0_12s_flattened_optimizer_state_is_read_by_name(plain, tmp_path):
+    flags = f"{TORCH_DIST_TP2} --swiglu --use-distributed-optimizer --bf16 --save {tmp_path}/run --save-interval 6"
+    run = plain.pretrain(flags, 4, hook=without_layerzero)
+    for part in ("model", "exp_avg", "exp_avg_sq"):
+        assert_same(full(tmp_path / "run", tmp_path, f"--part {part}"), run.state(6)[part])
