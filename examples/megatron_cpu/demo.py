@@ -27,7 +27,7 @@ def train(title, *flags):
     flags = ["--fsdp", "1", *map(str, flags)]
     print(f"\n{title}\n$ torchrun --nproc-per-node 2 -m patches {SCRIPT.name} {' '.join(flags)}", flush=True)
     log = run_module(*TORCHRUN.split(), "--local-addr", "127.0.0.1", "-m", "patches", SCRIPT, *flags)
-    for line in dict.fromkeys(re.findall(r"\[layerzero.ckpt\].*", log)):
+    for line in dict.fromkeys(re.findall(r"(?:\[layerzero-ckpt\] |:layerzero_ckpt:)(.*)", log)):
         print(f"  {line}")
     first, second = ([float(loss) for loss in re.findall(rf"rank {rank} exact loss (\S+)", log)] for rank in (0, 1))
     return [first[at : at + MICROBATCHES] + second[at : at + MICROBATCHES] for at in range(0, len(first), MICROBATCHES)]

@@ -91,14 +91,25 @@ def _rebind(old: object, new: object) -> None:
 def _follow_mindspeed(module: Any) -> None:
     """MindSpeed applies its patches in rounds, and again in repatch(). We go on top after each."""
     manager = module.MindSpeedPatchesManager
-    apply_patches = manager.apply_patches
+    apply_patches, remove_patches = manager.apply_patches, getattr(manager, "remove_patches", None)
 
     @functools.wraps(apply_patches)
     def apply_theirs_then_ours() -> None:
         apply_patches()
         apply()
 
+    def remove_ours_then_theirs() -> None:
+        """It removes only those of its patches that it finds on top."""
+        for target in TARGETS:
+            current: Any = getattr(sys.modules.get(target.module), target.name, None)
+            if target.module != _MINDSPEED and any(current is function for function in _ours[target]):
+                _rebind(current, current.__wrapped__)
+        if remove_patches:
+            remove_patches()
+        apply()
+
     manager.apply_patches = staticmethod(apply_theirs_then_ours)
+    manager.remove_patches = staticmethod(remove_ours_then_theirs)
 
 
 class _Console(logging.Handler):

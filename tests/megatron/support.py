@@ -76,3 +76,13 @@ def refusal(server, flags, world=2, **options):
 
 def iterations(root):
     return sorted(int(folder.name[5:]) for folder in root.glob("iter_" + "[0-9]" * 7))
+
+
+def under_local_names(state):
+    """Transformer Engine keeps a layer's norms inside the linear layers that follow them."""
+
+    def local(name):
+        name = name.replace("self_attention.linear_qkv.layer_norm_", "input_layernorm.")
+        return name.replace("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm.")
+
+    return {part: {local(name): tensor for name, tensor in found.items()} for part, found in state.items()}

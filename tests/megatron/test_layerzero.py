@@ -1,6 +1,7 @@
 """The real LayerZeRO3 under Megatron 0.12.1's pretrain(). These need MINDSPEED and MEGATRON to name source folders."""
 
 import functools
+import inspect
 import runpy
 import sys
 
@@ -14,11 +15,13 @@ from tests.megatron.support import (
     PP2,
     TP2,
     UNTIED,
+    VPP,
     Unbroken,
     assert_exact_resume,
     assert_same_state,
     loss_gap,
     refusal,
+    under_local_names,
 )
 from tests.megatron.test_other_models import use_video_model
 from tests.megatron.test_resume import evaluate_then_load
@@ -29,6 +32,7 @@ from tests.rigs.mindspeed import PATCHES_FIRST, PATCHES_LAST, UNPATCHED, MindSpe
 EMA = "--optimizer-selection fused_ema_adamw --ema-decay 0.9"
 # Without it LayerZeRO3 cannot train a pipeline.
 RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+TE = "--transformer-impl transformer_engine"
 EVALUATE = "--eval-iters 1 --eval-interval 3"
 BF16 = {"param_dtype": "bf16", "reduce_dtype": "bf16"}
 TWELVE = f"{NO_DROPOUT} --global-batch-size 12"
@@ -42,6 +46,7 @@ CASES = {
     ),
     "tp2": (f"{TP2} --disable-bias-linear --swiglu {UNTIED}", 4, {}),
     "pp2-tied": (f"{PP2} {RECOMPUTE}", 4, {}),
+    "virtual-pipeline": (f"{VPP} {RECOMPUTE} {UNTIED}", 4, {}),
     "after-evaluation": (f"--bf16 {EVALUATE}", 2, BF16),
     "pp3-after-evaluation": (
         f"--bf16 --pipeline-model-parallel-size 3 --num-layers 6 {UNTIED} {RECOMPUTE} {EVALUATE}",
@@ -118,7 +123,11 @@ def test_ema_survives_no_save_optim_and_no_load_optim(servers, unbroken_on):
 
 @pytest.mark.parametrize(
     ("world", "yaml"),
-    [(1, {}), (3, {}), (2, {"zero3_size": 1, "transformer_layers": ["megatron.core.transformer.mlp.MLP"]})],
+    [
+        (1, {}),
+        (3, {}),
+        (2, {"zero3_size": 1, "transformer_layers": ["megatron.core.transformer.transformer_block.TransformerBlock"]}),
+    ],
     ids=["dp1", "dp3", "other-wrapped-classes"],
 )
 def test_dp2_resumes_on_another_layout(mindspeed, unbroken_on, world, yaml):
@@ -127,6 +136,41 @@ def test_dp2_resumes_on_another_layout(mindspeed, unbroken_on, world, yaml):
     resumed = mindspeed.pretrain(f"{flags} --load {base.halfway}", world, yaml=yaml)
     assert_same_state(resumed.state(3), base.run.state(3))
     assert loss_gap(resumed, base.run) < 1e-5
+
+
+def test_tp2_resumes_on_pp2(mindspeed, unbroken_on):
+    flags, world, _ = CASES["tp2"]
+    base = unbroken_on(mindspeed, flags, world)
+    flags = f"{flags} --tensor-model-parallel-size 1 {PP2} --load {base.halfway}"
+    assert_same_state(mindspeed.pretrain(flags, 4, hook=job.only_setup).state(3), base.run.state(3))
+
+
+def test_dp2_resumes_on_cp2(servers, mindspeed, unbroken_on):
+    base = unbroken_on(mindspeed, "", 2)
+    server = servers(PATCHES_LAST, "--context-parallel-size 2 --context-parallel-algo ulysses_cp_algo --use-flash-attn")
+    resumed = server.pretrain(f"--load {base.halfway}", 4, hook=job.only_setup)
+    assert_same_state(resumed.state(3), base.run.state(3))
+
+
+def test_local_names_load_into_transformer_engine_layers(servers, mindspeed, unbroken_on):
+    base = unbroken_on(mindspeed, "", 2)
+    found = servers(PATCHES_LAST, TE).pretrain(f"--load {base.halfway}", hook=job.only_setup).state(3)
+    assert "decoder.layers.0.mlp.linear_fc1.layer_norm_weight" in found["model"]
+    assert_same_state(under_local_names(found), base.run.state(3))
+
+
+def test_a_wrapping_that_loses_half_of_a_tensor_is_refused_at_set_up(servers, tmp_path):
+    message = refusal(servers(PATCHES_LAST, TE), f"{TP2} --save {tmp_path} --save-interval 3", 4)
+    assert "linear_qkv.weight" in message
+    assert "--transformer-impl local" in message
+
+
+def test_a_layerzero_run_goes_on_under_a_newer_megatron_with_fsdp2(mindspeed, megatron, unbroken_on):
+    flags = f"{TWELVE} --clip-grad 0"
+    base = unbroken_on(mindspeed, flags, 2)
+    resumed = megatron.pretrain(f"{flags} --fsdp 2 --load {base.halfway}")
+    assert_same_state(resumed.state(3), base.run.state(3))
+    assert loss_gap(resumed, base.run) < 1e-4  # the two Megatrons fuse other operations
 
 
 @pytest.mark.parametrize(("sample", "world"), [("c_tp2_dp2_tied", 3), ("e_tp2_pp2_dp2_llama", 2)])
@@ -184,7 +228,9 @@ def test_mindspeeds_own_loader_reads_what_we_wrote(servers, mindspeed, unbroken_
     flags, world, _ = CASES.get(case, ("", 2, {}))
     base = unbroken_on(mindspeed, flags, world)
     yaml = {"ckpt_load_path": base.root / "iter_0000003"}
-    assert_exact_resume(servers(UNPATCHED, "").pretrain(flags, world, yaml=yaml, hook=trust_pickles), base.run)
+    resumed = servers(UNPATCHED, "").pretrain(flags, world, yaml=yaml, hook=trust_pickles)
+    assert loss_gap(resumed, base.run) == 0
+    assert_same_state(resumed.state(6), base.run.state(6))
 
 
 def convert_with_mindspeed(source, target):
@@ -212,9 +258,16 @@ def test_a_parent_module_that_overrides_state_dict(mindspeed, tmp_path):
 
 
 def repatch(job):
+    """Switches LayerZero off, and on again."""
+    from megatron.training import training
     from mindspeed.megatron_adaptor import repatch
 
-    repatch({})
+    from tests.rigs.npu_stand_in import skip_compiling
+
+    for layerzero in (False, True):
+        repatch({"layerzero": layerzero})
+        assert ("layerzero" in inspect.unwrap(training.setup_model_and_optimizer).__name__) == layerzero
+    skip_compiling()
 
 
 def test_the_patches_survive_mindspeeds_repatch(mindspeed, unbroken_on, tmp_path):

@@ -116,10 +116,9 @@ def test_the_flop_count_goes_on(megatron, unbroken, tmp_path):
 
 
 def test_a_growing_batch_size_goes_on_where_it_was(megatron, tmp_path):
-    flags, dropped = "--train-samples 36 --rampup-batch-size 4 4 12", ["--train-iters"]
+    flags, dropped = "--train-samples 40 --rampup-batch-size 4 4 8", ["--train-iters"]
     if megatron.version >= (0, 18):
-        flags = "--train-samples 36 --step-batch-size-schedule '0:4 192:8'"
-        dropped.append("--global-batch-size")
+        flags, dropped = "--train-iters 6 --step-batch-size-schedule '0:4 128:8'", ["--global-batch-size"]
     hook = functools.partial(job.drop_flags, names=dropped)
     base = Unbroken.train(megatron, flags, 2, tmp_path, hook=hook)
     assert [base.run.ranks[0].facts[step]["microbatches"] for step in (1, 4)] == [1, 2]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.megatron.support import DISTOPT, PARTS, PP2, TP2, VPP, assert_same_state, refusal
+from tests.megatron.support import DISTOPT, PARTS, PP2, TP2, VPP, assert_same_state, refusal, under_local_names
 from tests.rigs.job import only_setup
 from tests.rigs.megatron import SAMPLES, sample_flags
 
@@ -35,6 +35,7 @@ def truth(sample):
         ("e_tp2_pp2_dp2_llama", VPP, 2),
         ("j_tp2_dp2_swiglu", f"--bf16 {DISTOPT} --make-vocab-size-divisible-by 16", 3),
         ("g_ema", f"--ema {TP2}", 2),
+        ("l_cp2_dp2", "", 1),
         ("k_moe", "--expert-model-parallel-size 2", 2),
     ],
 )
@@ -49,13 +50,7 @@ def test_a_sample_resumes_on_another_layout_with_its_true_state(megatron, sample
 
 def test_transformer_engine_names_load_into_local_layers(megatron):
     run = megatron.pretrain(flags_for("p_tp2_dp2_te"), 1, hook=only_setup)
-
-    def local(name):
-        name = name.replace("self_attention.linear_qkv.layer_norm_", "input_layernorm.")
-        return name.replace("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm.")
-
-    expected = {part: {local(name): t for name, t in found.items()} for part, found in truth("p_tp2_dp2_te").items()}
-    assert_same_state(run.state(3), expected, PARTS)
+    assert_same_state(run.state(3), under_local_names(truth("p_tp2_dp2_te")), PARTS)
 
 
 def test_a_sample_without_weights_never_starts_a_new_run(megatron):

@@ -1,10 +1,12 @@
 """Megatron's own checkpoints still load under --load, and a run can move over from them in the same folder."""
 
+import os
 import shutil
 
 import pytest
+import torch
 
-from tests.megatron.support import PARTS, TP2, TRACKER, assert_exact_resume, assert_same_state, iterations
+from tests.megatron.support import PARTS, TP2, TRACKER, assert_exact_resume, assert_same_state, iterations, refusal
 from tests.rigs.job import only_setup
 
 
@@ -43,3 +45,43 @@ def test_a_stock_checkpoint_as_the_pretrained_one(megatron, unbroken, stock, tmp
     layout = TP2 if "torch_dist" in flags else ""
     run = megatron.pretrain(f"{layout} {flags} --load {tmp_path} --pretrained-checkpoint {root}", hook=only_setup)
     assert_same_state(run.state(0), unbroken().run.state(3), ["model"])
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def stock_weights(root, weights, **more):
+    (root / "release/mp_rank_00").mkdir(parents=True)
+    (root / TRACKER).write_text("release")
+    file = root / "release/mp_rank_00/model_optim_rng.pt"
+    torch.save({"model": weights, "checkpoint_version": 3.0, **more}, file)
+    return file
+
+
+def test_the_pickled_code_of_a_stock_file_does_not_run(megatron, unbroken, tmp_path):
+    weights = unbroken().run.state(6)["model"]
+    stock_weights(tmp_path, weights, note=MakesAFolder(tmp_path / "ran"))
+    run = megatron.pretrain(f"--ckpt-format torch --load {tmp_path}", hook=only_setup)
+    assert_same_state(run.state(0), {"model": weights}, ["model"])
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_flipped_bit_in_a_stock_file_is_an_error(megatron, unbroken, tmp_path):
+    weights = unbroken().run.state(6)["model"]
+    file = stock_weights(tmp_path, weights)
+    data = bytearray(file.read_bytes())
+    data[data.index(weights["decoder.final_layernorm.weight"].numpy().tobytes())] ^= 1
+    file.write_bytes(data)
+    assert "model_optim_rng.pt" in refusal(megatron, f"--ckpt-format torch --load {tmp_path}")
+
+
+def test_a_stock_file_that_lacks_a_weight_is_an_error(megatron, unbroken, tmp_path):
+    weights = unbroken().run.state(6)["model"]
+    del weights["decoder.final_layernorm.weight"]
+    stock_weights(tmp_path, weights)
+    assert "decoder.final_layernorm.weight" in refusal(megatron, f"--ckpt-format torch --load {tmp_path}")
