@@ -42,10 +42,12 @@ def describe(
 ) -> Live:
     live = Live()
     seen: dict[Hashable, Slot] = {}
+    walkers = []  # kept alive: `seen` knows their flat shares by id(), which a later chunk's must not reuse
     for chunk, placer in zip(chunks, placers, strict=True):
         if not isinstance(chunk, nn.Module):
             raise UsageError(f"The model must be a torch.nn.Module or a list of them, not a {type(chunk).__name__}.")
-        _Walker(live, placer, seen, loading).visit(chunk)
+        walkers.append(_Walker(live, placer, seen, loading))
+        walkers[-1].visit(chunk)
     names = [name for slot in live.slots for name in (slot.name, *slot.aliases)]
     if len(set(names)) != len(names):
         twice = sorted({a for a, b in zip(sorted(names), sorted(names)[1:]) if a == b})
