@@ -54,7 +54,7 @@ def around_load(
         return 0, 0
 
     if stock.megatron_should_load(this.team, found, options, ddp_model, this.layout(), too_early=too_early):
-        with stock.delegating(found) as extra:
+        with stock.refusing_gaps(this.team, found), stock.delegating(found) as extra:
             progress = original(ddp_model, optimizer, opt_param_scheduler, *arguments, **{**named, **extra})
         if preferred:  # it only supplies ignored modules, as under MindSpeed alone
             versions.set_progress(0, 0, dict.fromkeys(versions.COUNTERS, 0))

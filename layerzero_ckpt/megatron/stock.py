@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import fnmatch
 import inspect
 import pickle
 import sys
@@ -148,3 +149,32 @@ def delegating(found: Found) -> Iterator[dict[str, Any]]:
             yield {"ckpt_step": found.tag} if takes_step and isinstance(found.tag, int) else {}
     finally:
         _delegating = False
+
+
+@contextmanager
+def refusing_gaps(team: Team, found: Found) -> Iterator[None]:
+    """Later Megatrons answer a failed strict load with a lenient one, which leaves weights random without a word."""
+    real, refused = torch.nn.Module.load_state_dict, set()
+    gaps: dict[str, list[str]] = {"missing from the checkpoint": [], "in the checkpoint, but not in the model": []}
+    excused = ("*_extra_state", *getattr(versions.get_args(), "layerzero_allow_missing", ()))
+
+    def load_state_dict(module: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
+        try:
+            result = real(module, *arguments, **options)
+        except RuntimeError:
+            refused.add(module)
+            raise
+        for listed, names in zip(gaps.values(), result) if module in refused else ():
+            listed += [name for name in names if not any(fnmatch.fnmatchcase(name, glob) for glob in excused)]
+        return result
+
+    def judge() -> None:
+        if lists := [f"{heading}: {', '.join(names)}" for heading, names in gaps.items() if names]:
+            raise Mismatch(
+                f"{found.location} does not fit this job ({'; '.join(lists)}). "
+                "To go on without them, pass --layerzero-allow-missing GLOB."
+            )
+
+    with mock.patch.object(torch.nn.Module, "load_state_dict", load_state_dict):
+        yield
+    team.each(judge)

@@ -116,13 +116,14 @@ def test_the_flop_count_goes_on(megatron, unbroken, tmp_path):
 
 
 def test_a_growing_batch_size_goes_on_where_it_was(megatron, tmp_path):
-    flags, dropped = "--train-samples 40 --rampup-batch-size 4 4 8", ["--train-iters"]
+    flags, dropped = "--train-samples 36 --rampup-batch-size 4 4 12", ["--train-iters"]
     if megatron.version >= (0, 18):
-        flags, dropped = "--train-iters 6 --step-batch-size-schedule '0:4 128:8'", ["--global-batch-size"]
+        flags, dropped = "--train-iters 6 --step-batch-size-schedule '0:4 192:8'", ["--global-batch-size"]
     hook = functools.partial(job.drop_flags, names=dropped)
-    base = Unbroken.train(megatron, flags, 2, tmp_path, hook=hook)
-    assert [base.run.ranks[0].facts[step]["microbatches"] for step in (1, 4)] == [1, 2]
-    assert_exact_resume(megatron.pretrain(f"{flags} --load {base.halfway}", hook=hook), base.run)
+    whole = megatron.pretrain(flags, hook=hook)  # with --save, 0.21 stops at each change of the batch size
+    assert [whole.ranks[0].facts[step]["microbatches"] for step in (1, 5)] == [1, 2]
+    megatron.pretrain(f"{flags} --save {tmp_path} --save-interval 3 --exit-interval 3", hook=hook)
+    assert_exact_resume(megatron.pretrain(f"{flags} --load {tmp_path}", hook=hook), whole)
 
 
 @pytest.mark.parametrize("case", ["tp2-pp2", "ema", "virtual-pipeline", "moe-ep2-chained-optimizers"])

@@ -84,4 +84,7 @@ def test_a_stock_file_that_lacks_a_weight_is_an_error(megatron, unbroken, tmp_pa
     weights = unbroken().run.state(6)["model"]
     del weights["decoder.final_layernorm.weight"]
     stock_weights(tmp_path, weights)
-    assert "decoder.final_layernorm.weight" in refusal(megatron, f"--ckpt-format torch --load {tmp_path}")
+    flags = f"--ckpt-format torch --load {tmp_path}"
+    assert "decoder.final_layernorm.weight" in refusal(megatron, flags)
+    run = megatron.pretrain(f"{flags} --layerzero-allow-missing '*.final_layernorm.*'", hook=only_setup)
+    assert_same_state(run.state(0), {"model": {**weights, "decoder.final_layernorm.weight": torch.ones(32)}}, ["model"])
