@@ -1,5 +1,7 @@
 """The layerzero-ckpt command. Modules here import torch only inside commands, so that --help is instant."""
 
+from collections.abc import Callable
+
 import typer
 
 from . import convert, diff, doctor, inspect, listing, prune, verify
@@ -17,7 +19,7 @@ def build() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(show_warnings)
-    commands = {
+    commands: dict[str, Callable[..., None]] = {
         "convert": convert.run,
         "list": listing.run,
         "inspect": inspect.run,

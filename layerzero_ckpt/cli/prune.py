@@ -57,6 +57,4 @@ def run(
     if as_json:
         say_json({"dry_run": dry_run, "deleted": gone, "kept": kept})
     else:
-        say(
-            f"Kept: {', '.join(map(str, kept)) or 'nothing'}. Only checkpoints that layerzero-ckpt wrote are ever deleted."
-        )
+        say(f"Kept: {', '.join(map(str, kept)) or 'nothing'}. Checkpoints of other tools are never deleted.")

@@ -46,7 +46,7 @@ class Saver:
         self._mine: list[int] = []  # the entries that this rank writes
         self._compared: set[int] = set()
         self._contents: dict[str, Any] = {}  # on rank 0
-        self._sequence: int | None = None  # on rank 0
+        self._sequence: int | None = None
         self._pending: PendingSave | None = None
         self._tidying: threading.Thread | None = None
         self._tidied = self._warned = False
@@ -177,7 +177,11 @@ class Saver:
     ) -> str:
         team, tag = self._team, tracker.RELEASE if release else iteration
         leads = self._disks[team.rank] == team.rank
-        identity = team.decide(self._join_tidying, lambda _: self._next_identity(iteration))
+        identity = team.decide(
+            lambda: self._last_sequence() if leads else 0,
+            lambda last: Identity(uuid.uuid4().hex, iteration, max(last) + 1),
+        )
+        self._sequence = identity.sequence
         transaction = commit.Commit(self.root, tag, identity.save_id)
         manifest: Manifest | None = None
 
@@ -240,11 +244,11 @@ class Saver:
             )
         return str(transaction.folder)
 
-    def _next_identity(self, iteration: int) -> Identity:
+    def _last_sequence(self) -> int:
+        self._join_tidying()
         if self._sequence is None:
             self._sequence = max((save.identity.sequence for save in self._history.saves()), default=0)
-        self._sequence += 1
-        return Identity(uuid.uuid4().hex, iteration, self._sequence)
+        return max(self._sequence, self.parent.sequence if self.parent else 0)
 
     def _compare(self, checksums: list[_Checksums]) -> None:
         versions: dict[tuple[Any, ...], dict[int, int]] = defaultdict(dict)

@@ -74,6 +74,7 @@ class _Pattern(NamedTuple):
     holding: Holding
     placement: Placement
     contests: list[tuple[int | None, list[_Claim]]]  # shard number, if listed; replicas of which one must write
+    unrivalled: list[_Claim]
 
 
 def assign(reports: Sequence[Report], disks: Sequence[int]) -> tuple[Catalogue, list[Duty]]:
@@ -112,9 +113,15 @@ def assign(reports: Sequence[Report], disks: Sequence[int]) -> tuple[Catalogue, 
             "rank owns whole needs a name of its own (names=).\n  " + "\n  ".join(problems)
         )
 
+    # Tensors that look alike on one rank can differ in whether they have replicas elsewhere.
+    mixed = {key: [c for c in each.unrivalled if c.position in duties[c.rank].only] for key, each in patterns.items()}
+    for (_, name), numbers in members.items():
+        for rank, position, holding in mixed[tuple(numbers)]:
+            duties[rank].only[position].append(name)
+            loads[rank] += holding.shard.numel * holding.itemsize
     for rank, report in enumerate(reports):
         held = enumerate(report.holdings.items())
-        loads[rank] = sum(
+        loads[rank] += sum(
             h.shard.numel * h.itemsize * len(names) for i, (h, names) in held if i not in duties[rank].only
         )
     contested.sort(key=lambda item: -item[2].holding.shard.numel * item[2].holding.itemsize)
@@ -142,7 +149,7 @@ def _pattern(
             by_shard[claim.holding.stage, claim.holding.shard].append(claim)
 
     shards: list[Shard] = []
-    everyone, holders = [], []
+    everyone, holders, unrivalled = [], [], []
     contests: list[tuple[int | None, list[_Claim]]] = []
     for (shard_stage, shard), same in by_shard.items():
         writers: dict[Hashable, list[_Claim]] = defaultdict(list)
@@ -150,7 +157,9 @@ def _pattern(
             declared = claim.holding.replicas
             writers[claim.rank if declared is None else (declared, disks[claim.rank])].append(claim)
         for rivals in writers.values():
-            if len(rivals) > 1:
+            if len(rivals) == 1:
+                unrivalled += rivals
+            else:
                 contests.append((len(shards) if shard_stage == stage else None, rivals))
                 for claim in rivals:
                     duties[claim.rank].only.setdefault(claim.position, [])
@@ -163,7 +172,8 @@ def _pattern(
             holders.append(tuple(rivals[0].rank for rivals in writers.values() if len(rivals) == 1))
 
     cut = cuts.setdefault((first.shape, tuple(shards)), Cut(first.shape, shards))
-    return _Pattern(_disagreement(claims) or cut.flaw(everyone), first, Placement(cut, tuple(holders)), contests)
+    problem = _disagreement(claims) or cut.flaw(everyone)
+    return _Pattern(problem, first, Placement(cut, tuple(holders)), contests, unrivalled)
 
 
 def _disagreement(claims: list[_Claim]) -> str | None:

@@ -107,6 +107,7 @@ def clear_leftovers(root: Location, *, look_inside: bool) -> None:
             (root / name).remove()
         elif look_inside and entry.is_folder and tag_of(name) is not None:
             _finish_clearing(root / name)
+            (root / name).remove_if_empty()
 
 
 def finish(commit: Commit, *, first: bool) -> None:

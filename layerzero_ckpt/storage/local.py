@@ -76,6 +76,10 @@ class LocalPath(Location):
             finally:
                 os.close(fd)
 
+    def _read_whole(self) -> bytes:
+        with self.doing("read"), open(self.path, "rb") as file:
+            return file.read(os.fstat(file.fileno()).st_size)
+
     def _fill(self, offset: int, size: int, scratch: memoryview) -> bool:
         """Read past the page cache, which is about twice as fast for cold data. False if that is refused."""
         head = offset % PAGE

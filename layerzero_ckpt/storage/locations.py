@@ -109,7 +109,11 @@ class Location(ABC):
     def read_all(self, limit: int) -> bytes:
         if (size := self.size()) > limit:
             raise CorruptCheckpoint(f"{self}: {size} bytes, over the limit of {limit} for such a file.")
-        return bytes(self.read(0, size))
+        return self._read_whole()
+
+    @abstractmethod
+    def _read_whole(self) -> bytes:
+        """In one request, so that a file which is being replaced comes whole, old or new."""
 
     def _cut_short(self, end: int) -> CorruptCheckpoint:
         return CorruptCheckpoint(f"{self}: the file is cut short: it ends before byte {end}.")

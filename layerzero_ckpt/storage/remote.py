@@ -84,10 +84,15 @@ class RemotePath(Location):
         return {path.rpartition("/")[2]: _entry(info) for path, info in named if path != self.path}
 
     def read(self, offset: int, size: int, scratch: memoryview | None = None) -> memoryview:
-        data = self.attempt("read", lambda: self.fs.cat_file(self.path, offset, offset + size)) if size else b""
+        data = (
+            self.attempt("read", lambda: self.fs.cat_file(self.path, start=offset, end=offset + size)) if size else b""
+        )
         if len(data) != size:
             raise self._cut_short(offset + size)
         return memoryview(bytearray(data))  # torch makes tensors only of writable memory
+
+    def _read_whole(self) -> bytes:
+        return bytes(self.attempt("read", lambda: self.fs.cat_file(self.path)))
 
     def create(self, size_hint: int) -> Sink:
         target: Target = _Multipart(self, size_hint) if self._is_s3 else _Stream(self)
@@ -119,16 +124,25 @@ class RemotePath(Location):
 
     def abort_uploads(self) -> None:
         """Drop the parts that killed uploads left under this folder: they are invisible, and billed."""
-        if self._is_s3:
-            bucket, key, _ = self.fs.split_path(self.path)
-            listing = self.attempt(
-                "list", lambda: self.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{key}/")
+        if not self._is_s3:
+            return
+        bucket, key, _ = self.fs.split_path(self.path)
+        page: dict[str, str] = {}
+        try:
+            while True:
+                listing = self.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{key}/", **page)
+                for upload in listing.get("Uploads", []):
+                    with suppress(FileNotFoundError):
+                        self.fs.call_s3(
+                            "abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+                        )
+                if not listing.get("IsTruncated"):
+                    return
+                page = {"KeyMarker": listing["NextKeyMarker"], "UploadIdMarker": listing["NextUploadIdMarker"]}
+        except OSError as error:  # a right that training jobs often lack
+            log.warning(
+                "Could not clear unfinished uploads in %s (%s). A lifecycle rule can.", self, redact(str(error))
             )
-            for upload in listing.get("Uploads", []):
-                with self.doing("clean"), suppress(FileNotFoundError):
-                    self.fs.call_s3(
-                        "abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
-                    )
 
 
 def _entry(info: Mapping[str, Any]) -> Entry:
@@ -161,7 +175,11 @@ class _Multipart:
 
     def finish(self, size: int) -> None:
         parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._tags.items())]
-        self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
+        try:
+            self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
+        except StorageError as error:
+            if not isinstance(error.__cause__, FileNotFoundError):  # as after a first try whose answer was lost
+                raise
         if (found := self._path.stat()) != Entry(False, size):
             raise StorageError(f"cannot write {self._path}: {size} bytes were sent, but the store shows {found}.")
 

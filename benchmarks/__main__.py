@@ -1,0 +1,75 @@
+"""Measure layerzero-ckpt beside its peers: python -m benchmarks [--folder DIR] [--chart FILE]"""
+
+import argparse
+import functools
+import logging
+import os
+import platform
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+
+from tests.rigs.ranks import run_ranks
+
+from . import measure, report, scale
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("--folder", help="on the disk to measure; default: the temporary folder")
+parser.add_argument("--chart", default="benchmark.png")
+parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--layers", type=int, default=8, help="about 190 MB each")
+parser.add_argument("--steps", type=int, default=150, help="of the training loop around one save")
+parser.add_argument("--device", default="cpu", help="cpu, cuda or npu; two devices are needed")
+parser.add_argument("--only", choices=["peers", "scale"])
+options = parser.parse_args()
+warnings.simplefilter("ignore")
+logging.getLogger("layerzero_ckpt").setLevel(logging.ERROR)
+
+
+def on(world, function, *arguments, **named):
+    return run_ranks(world, functools.partial(function, *arguments, **named), timeout=3600)[0]
+
+
+def peers(folder):
+    results = {1: {}, 2: {}}
+    for step in (measure.saves, measure.loads, measure.pauses):
+        for world, times in results.items():
+            times.update(on(world, step, folder, options))
+    results[1].update(on(1, measure.conversions, folder, options))
+    print(report.targets(results), report.lost_time(results), report.memory(results[1]), sep="\n", flush=True)
+    report.chart(results, options.chart)
+
+
+def growth(folder):
+    rows = []
+    for tensors, elements in ((100, 1 << 19), (100, 10 << 19), (5000, 1024), (50_000, 1024)):
+        runs = [on(1, scale.growth, folder, tensors, elements) for _ in range(min(options.rounds, 3))]
+        save, load, memory = (report.median(run[key] for run in runs) for key in ("save", "load", "save memory"))
+        rows.append(
+            [
+                tensors,
+                f"{tensors * elements * 4 / 1e6:.0f} MB",
+                f"{save:.2f} s",
+                f"{load:.2f} s",
+                f"{memory / 2**20:.0f} MiB",
+            ]
+        )
+    print(report.table(["tensors", "bytes", "first save", "cold load", "extra memory of the save"], rows))
+    rows = []
+    for name, flat in (("flat parameters", True), ("FSDP2", False)):
+        run = on(1, scale.thousand_ranks, folder, flat=flat)
+        seconds = (f"{run[key]:.2f} s" for key in ("check and manifest", "plan"))
+        rows.append(
+            [name, *seconds, f"{run['manifest bytes'] / 1024:.0f} KiB", run["files"], f"{run['largest answer']} B"]
+        )
+    header = ["1,024 ranks, 70B", "check and manifest (target 5 s)", "one rank's plan (target 2 s)", "manifest"]
+    print(report.table([*header, "files it opens", "sent to each rank"], rows))
+
+
+print(f"{os.cpu_count()} cores ({platform.machine()}), torch {torch.__version__}, medians of {options.rounds} rounds\n")
+with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
+    for name, section in (("peers", peers), ("scale", growth)):
+        if options.only in (None, name):
+            section(Path(scratch) / name)

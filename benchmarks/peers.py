@@ -1,0 +1,142 @@
+"""Each way to save and load, behind the same methods."""
+
+import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file, save_file
+
+from layerzero_ckpt import Checkpointer
+
+from .workload import fsync
+
+
+class Method:
+    def __init__(self, job, folder):
+        self.job, self.folder = job, folder
+        self.file = folder / f"rank{dist.get_rank()}"
+
+    def close(self):
+        pass
+
+    def fill(self, loaded):
+        for name, tensor in self.job.local.items():
+            tensor.copy_(loaded[name])
+
+
+class Ours(Method):
+    name = "layerzero-ckpt"
+
+    def __init__(self, job, folder):
+        super().__init__(job, folder)
+        self.saver = Checkpointer(folder)
+        self.close = self.saver.close
+
+    def save(self):
+        self.saver.save(1, self.job.model, self.job.optimizer)
+
+    def start(self):
+        return self.saver.save_async(1, self.job.model, self.job.optimizer).result
+
+    def load(self):
+        self.saver.load(self.job.model, self.job.optimizer)
+
+
+class TorchSave(Method):
+    name = "torch.save"
+
+    def save(self):
+        torch.save(self.job.local, self.file)
+        fsync(self.file)
+
+    def load(self):
+        self.fill(torch.load(self.file, map_location="cpu"))
+
+
+class Safetensors(Method):
+    name = "safetensors"
+
+    def save(self):
+        save_file(self.job.local, self.file)
+        fsync(self.file)
+
+    def load(self):
+        self.fill(load_file(self.file))
+
+
+class Dcp(Method):
+    name = "DCP"
+
+    def __init__(self, job, folder):
+        super().__init__(job, folder)
+        self.group = dist.new_group(backend="gloo")
+
+    def save(self):
+        dcp.save(self.job.named, checkpoint_id=self.folder)  # which syncs its files
+
+    def start(self):
+        return dcp.async_save(self.job.named, checkpoint_id=self.folder, process_group=self.group).result
+
+    def load(self):
+        dcp.load(self.job.named, checkpoint_id=self.folder)
+
+
+class TunedDcp(Dcp):
+    """With one shared-memory stager that is reused."""
+
+    name = "DCP, reused stager"
+
+    def __init__(self, job, folder):
+        from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+        super().__init__(job, folder)
+        on_device = next(job.model.parameters()).device.type != "cpu"
+        options = {"use_pinned_memory": on_device, "use_non_blocking_copy": on_device, "use_async_staging": False}
+        self.stager = DefaultStager(StagingOptions(use_shared_memory=True, **options))
+        self.close = self.stager.close
+
+    def start(self):
+        return dcp.async_save(
+            self.job.named, checkpoint_id=self.folder, process_group=self.group, async_stager=self.stager
+        ).result
+
+
+class RawWrite(Method):
+    """The disk's limit: the same number of bytes from one aligned buffer, with four threads and direct I/O."""
+
+    name = "raw direct write"
+    CHUNK = 8 << 20
+
+    def __init__(self, job, folder):
+        super().__init__(job, folder)
+        self.buffer = mmap.mmap(-1, self.CHUNK, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self.buffer.madvise(mmap.MADV_HUGEPAGE)
+        self.buffer[:] = np.random.default_rng().bytes(self.CHUNK)
+
+    def save(self):
+        fd = os.open(self.file, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+        os.posix_fallocate(fd, 0, self.job.nbytes)
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda at: os.pwrite(fd, self.buffer, at), range(0, self.job.nbytes, self.CHUNK)))
+        os.fsync(fd)
+        os.close(fd)
+
+
+class MemoryCopy(Method):
+    """The floor for a pause: one copy into host memory that is already there."""
+
+    name = "memory copy"
+
+    def __init__(self, job, folder):
+        super().__init__(job, folder)
+        self.copies = [torch.zeros(t.shape, pin_memory=t.device.type != "cpu") for t in job.local.values()]
+
+    def start(self):
+        for copy, tensor in zip(self.copies, self.job.local.values()):
+            copy.copy_(tensor, non_blocking=True)
+        self.job.synchronize()
+        return lambda: None

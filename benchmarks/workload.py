@@ -1,0 +1,89 @@
+"""The state that is saved, and how one measurement is taken."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from layerzero_ckpt.engine import devices
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Job:
+    """A transformer with Adam's moments: 1.5 GB at 8 layers. Several ranks shard it with FSDP2."""
+
+    def __init__(self, layers, device="cpu"):
+        if device != "cpu":
+            devices.api(device).set_device(dist.get_rank())
+        with torch.device("meta"):
+            blocks = (nn.TransformerEncoderLayer(1024, 16, 4096) for _ in range(layers))
+            self.model = nn.Sequential(nn.Embedding(3000 * layers, 1024), *blocks)
+        if dist.get_world_size() > 1:
+            fully_shard(self.model, mesh=init_device_mesh(device, (dist.get_world_size(),)))
+        self.model.to_empty(device=device)
+        self.optimizer = torch.optim.AdamW(self.model.parameters())
+        self.named = {}  # as DCP takes it
+        for name, param in self.model.named_parameters():
+            self.optimizer.state[param] = {
+                "step": torch.tensor(9.0),
+                **{key: torch.empty_like(param) for key in MOMENTS},
+            }
+            self.named[f"model.{name}"] = param.detach()
+            self.named.update((f"{key}.{name}", value) for key, value in self.optimizer.state[param].items())
+        self.local = {name: getattr(tensor, "_local_tensor", tensor) for name, tensor in self.named.items()}
+        for name, tensor in self.local.items():
+            if not name.startswith("step."):
+                tensor.uniform_()
+        self.nbytes = sum(tensor.nbytes for tensor in self.local.values())
+
+    def synchronize(self):
+        devices.synchronize(self.local.values())
+
+
+def timed(work):
+    """Seconds on the slowest rank."""
+    dist.barrier()
+    started = time.perf_counter()
+    work()
+    seconds = torch.tensor(time.perf_counter() - started)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return seconds.item()
+
+
+def files(path):
+    return [file for file in ([path] if Path(path).is_file() else Path(path).rglob("*")) if Path(file).is_file()]
+
+
+def fsync(path):
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+
+
+def set_cache(path, *, warm):
+    """Puts all files under the path into the page cache, or drops them from it."""
+    for name in files(path) if not dist.get_rank() else ():
+        with open(name, "rb", buffering=0) as file:
+            if not warm:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while warm and file.read(16 << 20):
+                pass
+
+
+def extra_memory(work):
+    """Peak resident memory above that at the start, mapped files included."""
+
+    def status(key):
+        return next(
+            int(line.split()[1]) << 10 for line in Path("/proc/self/status").read_text().splitlines() if key in line
+        )
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    work()
+    return status("VmHWM") - before

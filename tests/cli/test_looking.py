@@ -1,0 +1,114 @@
+"""list, inspect, diff, doctor and --help."""
+
+import json
+import math
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.rigs.plain import cli
+from tests.rigs.stamped import save
+
+SAMPLES = Path(__file__).parents[1] / "data/mindspeed"
+TP2 = SAMPLES / "j_tp2_dp2_swiglu"
+
+
+def truth():
+    return {name[6:]: t for name, t in load_file(TP2 / "expected.safetensors").items() if name.startswith("model.")}
+
+
+def test_list_shows_each_state_and_what_a_resume_takes(tmp_path):
+    save(tmp_path, 1, 5, 2)
+    (tmp_path / "iter_0000005/model_0.pt").unlink()
+    shutil.copytree(TP2 / "iter_0000003", tmp_path / "iter_0000003")
+    status, report, _ = cli("list", tmp_path, "--json")
+    rows = [(row["iteration"], row["state"], row["format"], row["samples"]) for row in report["checkpoints"]]
+    assert (status, report["current"]) == (0, 2)
+    assert rows[1:] == [
+        (2, "complete", "layerzero", None),
+        (3, "complete", "mindspeed", 72),
+        (5, "incomplete", "layerzero", None),
+    ]
+    assert report["checkpoints"][2]["size"] == sum(file.stat().st_size for file in (TP2 / "iter_0000003").iterdir())
+    lines = cli("list", tmp_path)[1].splitlines()
+    assert "a resume takes this" in lines[2] and "MindSpeed's" in lines[3] and "4 ranks tp2 dp2" in lines[3]
+
+
+def test_inspect_filters_measures_and_draws():
+    _, report, _ = cli("inspect", TP2, "*.0.mlp.*", "--stats", "--json")
+    assert report["layout"]["tp"] == 2 and list(report["parts"]) == ["model", "exp_avg", "exp_avg_sq"]
+    expected = {name: tensor for name, tensor in truth().items() if ".0.mlp." in name}
+    assert {row["name"]: (row["shape"], row["norm"]) for row in report["tensors"]} == {
+        name: (list(tensor.shape), pytest.approx(float(tensor.norm()))) for name, tensor in expected.items()
+    }
+    picture = cli("inspect", TP2, "decoder.layers.0.mlp.linear_fc2.weight", "--picture")[1]
+    assert "0" * 20 + "1" * 20 in picture and "2" * 20 + "3" * 20 in picture
+
+
+def test_text_from_a_checkpoint_is_printed_as_text(tmp_path):
+    name = "[bold red]w[/]\x1b[2J\x9b1m"
+    save_file({name: torch.tensor([math.nan, math.inf, -math.inf, 3.0, 4.0])}, file := tmp_path / "w.safetensors")
+    assert "[bold red]w[/]\\x1b[2J\\x9b1m" in cli("inspect", file)[1]
+    (row,) = cli("inspect", file, "--stats", "--json")[1]["tensors"]
+    assert (row["name"], row["norm"], row["nan"], row["inf"]) == (name, 5.0, 1, 2)
+
+
+def test_diff_across_layouts_and_formats(tmp_path):
+    weights, name = truth(), "decoder.layers.1.mlp.linear_fc1.weight"
+    save_file(weights, file := tmp_path / "w.safetensors")
+    assert cli("diff", TP2, file)[0] == 0
+    weights[name][41, 3] += 0.25
+    save_file(weights, file)
+    status, report, _ = cli("diff", TP2, file, "--json")
+    assert status == 1 and [(r["name"], r["max_abs_diff"]) for r in report["tensors"] if not r["equal"]] == [
+        (name, pytest.approx(0.25))
+    ]
+    assert cli("diff", TP2, file, "--tolerance", 0.3)[0] == 0
+    for change in ({name: weights[name] * math.nan}, {name: weights[name][:3]}, {"more": torch.ones(1)}):
+        save_file(weights | change, file)
+        assert cli("diff", TP2, file, "--tolerance", 1e9)[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        ("list nowhere", 1),
+        ("inspect nowhere", 1),
+        ("verify .", 1),
+        ("diff a b", 1),
+        ("prune .", 2),
+        ("prune . --keep-every x", 2),
+        ("verify", 2),
+        ("verify what://x", 1),
+    ],
+)
+def test_bad_input_gets_a_message_and_a_status(arguments, status, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    found, out, err = cli(*arguments.split())
+    assert (found, out) == (status, "") and err and "Traceback" not in err
+
+
+def test_help_imports_neither_torch_nor_megatron():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "layerzero_ckpt", "--help"],
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "convert" in done.stdout and "typer" in imported and not imported & {"torch", "numpy", "megatron"}
+
+
+@pytest.mark.slow
+def test_doctor_under_torchrun(tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = [*launcher, "-m", "layerzero_ckpt", "doctor", tmp_path, "--size", "24", "--json"]
+    report = json.loads(subprocess.run(command, capture_output=True, timeout=200, check=True).stdout)
+    assert (report["ranks"], report["bytes"], report["versions"]["torch"][:3]) == (2, 48 << 20, torch.__version__[:3])
+    assert set(report["seconds"]) == {"save", "load", "first_pause", "later_pause"} and not list(tmp_path.iterdir())

@@ -1,0 +1,117 @@
+"""Background saves."""
+
+import os
+import threading
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from layerzero_ckpt import Checkpointer, KeepLast
+from layerzero_ckpt.engine import saving
+from tests.rigs.plain import assert_same, job, train, whole
+from tests.rigs.ranks import run_ranks
+from tests.rigs.stamped import iterations, load, stamped
+
+
+class Gate:
+    """Holds every write back until it is opened."""
+
+    def __init__(self, patch=setattr):
+        self.open, real = threading.Event(), os.pwrite
+        patch(os, "pwrite", lambda *arguments: self.open.wait(60) and real(*arguments))
+
+
+def test_any_change_right_after_the_call_is_safe(tmp_path):
+    def run():
+        model, optimizer = job("fsdp2")
+        train(model, optimizer, 2)
+        expected, state = whole(model, optimizer), {"seen": [1], "counter": torch.tensor(2)}
+        with Checkpointer(tmp_path) as saver:
+            gate = Gate()
+            pending = saver.save_async(2, model, optimizer, state=state)
+            draw = torch.rand(1)
+            train(model, optimizer, 2, 2)  # with collectives on the training group, while the save is in flight
+            state["seen"].append(2), state["counter"].add_(1)
+            optimizer.param_groups[0]["lr"] = 5.0
+            assert not pending.done()
+            gate.open.set()
+            assert saver.load(model, optimizer).state == {"seen": [1], "counter": 2}
+        assert_same((whole(model, optimizer), torch.rand(1)), (expected, draw))
+        assert optimizer.param_groups[0]["lr"] == 1e-2 and optimizer.state[model.gain]["step"] == 2
+
+    run_ranks(2, run)
+
+
+def test_it_is_published_when_durable_and_only_then_is_anything_pruned(tmp_path, monkeypatch):
+    with Checkpointer(tmp_path, keep=[KeepLast(1)]) as saver:
+        saver.save(1, stamped(1), state={"stamp": 1})
+        gate = Gate(monkeypatch.setattr)
+        first = saver.save_async(2, stamped(2), state={"stamp": 2})
+        with pytest.raises(TimeoutError):
+            first.result(timeout=0.2)
+        assert iterations(tmp_path) == [1]
+        threading.Timer(0.1, gate.open.set).start()
+        second = saver.save_async(3, stamped(3), state={"stamp": 3})
+        assert first.done()
+        assert second.result() == str(tmp_path / "iter_0000003")
+        assert (tmp_path / "latest_checkpointed_iteration.txt").read_text() == "3"
+    assert iterations(tmp_path) == [3] and load(tmp_path) == 3
+
+
+def test_it_ends_well_after_the_process_groups_are_destroyed(tmp_path):
+    def run():
+        with Checkpointer(tmp_path) as saver:
+            gate = Gate()
+            saver.save_async(1, stamped(1), state={"stamp": 1})
+            dist.destroy_process_group()
+            gate.open.set()
+
+    run_ranks(2, run)
+    assert run_ranks(2, lambda: load(tmp_path)) == [1, 1]
+
+
+def test_the_plan_is_made_once_and_again_only_when_tensors_change(tmp_path, monkeypatch):
+    plans, real = [], saving.assign
+    monkeypatch.setattr(saving, "assign", lambda *arguments: plans.append(1) or real(*arguments))
+    model, optimizer = job()
+    with Checkpointer(tmp_path) as saver:
+        for step in range(4):  # the optimizer has no state at first
+            saver.save_async(step, model, optimizer)
+            train(model, optimizer, 1)
+    assert len(plans) == 2
+
+
+@pytest.mark.slow
+def test_extra_memory_is_one_copy_for_background_saves_and_bounded_for_plain_ones(tmp_path):
+    def peak_above(action):
+        with open("/proc/self/clear_refs", "w") as file:
+            file.write("5")
+        before = psutil.Process().memory_info().rss
+        action()
+        with open("/proc/self/status") as file:
+            return next(int(line.split()[1]) << 10 for line in file if line.startswith("VmHWM")) - before
+
+    def run():
+        model = torch.nn.ParameterList([torch.ones(100 << 20), torch.ones(10 << 10, 10 << 10).T])
+        with Checkpointer(tmp_path, keep=[KeepLast(1)]) as saver:
+            plain = peak_above(lambda: saver.save(1, model))
+            return plain, peak_above(lambda: [saver.save_async(i, model).result() for i in (2, 3)])
+
+    ((plain, background),) = run_ranks(1, run)
+    assert plain < 256 << 20 and 700 << 20 < background < (800 + 128) << 20
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("method", ["save", "save_async"])
+def test_tensors_and_the_generator_of_an_accelerator(method, tmp_path):
+    device = "npu" if hasattr(torch, "npu") and torch.npu.is_available() else "cuda"
+    model, other = (torch.nn.Conv2d(64, 64, 60).to(device, memory_format=torch.channels_last) for _ in range(2))
+    expected = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    with Checkpointer(tmp_path) as saver:
+        getattr(saver, method)(1, model)
+        model.weight.data.zero_()
+        draw = torch.rand(4, device=device)
+        saver.load(other)
+    assert_same((other.cpu().state_dict(), torch.rand(4, device=device)), (expected, draw))

@@ -1,0 +1,217 @@
+"""Against an S3 server on loopback: moto's, or the one that S3_TEST_ENDPOINT names."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.parse
+import uuid
+from pathlib import Path
+
+import pytest
+from fsspec.asyn import sync_wrapper
+from safetensors.torch import load_file
+
+import layerzero_ckpt
+from layerzero_ckpt import Checkpointer, CheckpointError, KeepLast
+from layerzero_ckpt.storage import remote
+from layerzero_ckpt.storage.locations import locate
+from tests.rigs.plain import assert_same, cli
+from tests.rigs.ranks import RanksFailed, run_ranks
+from tests.rigs.stamped import load, save, stamped
+
+s3fs, boto3 = pytest.importorskip("s3fs"), pytest.importorskip("boto3")
+pytestmark = pytest.mark.slow
+SECRET = "dummy-secret-4711"
+
+
+@pytest.fixture(scope="module")
+def endpoint():
+    if given := os.environ.get("S3_TEST_ENDPOINT"):
+        assert urllib.parse.urlparse(given).hostname == "127.0.0.1"
+        yield given
+        return
+    pytest.importorskip("moto")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    dummies = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_EC2_METADATA_DISABLED": "true"}
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    server = subprocess.Popen(
+        command, env={**os.environ, **dummies}, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    try:
+        for _ in range(600):
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                break
+            time.sleep(0.1)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.kill()
+        server.wait()
+
+
+class Bucket:
+    """boto3 is the witness."""
+
+    def __init__(self):
+        self.client, self.name = boto3.session.Session().client("s3"), uuid.uuid4().hex
+        self.client.create_bucket(Bucket=self.name)
+        self.url = f"s3://{self.name}/my run"
+
+    def keys(self):
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name)
+        return sorted(item["Key"].removeprefix("my run/") for page in pages for item in page.get("Contents", ()))
+
+    def get(self, key):
+        return self.client.get_object(Bucket=self.name, Key=f"my run/{key}")
+
+    def uploads(self):
+        return self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
+
+
+@pytest.fixture
+def bucket(endpoint, monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    (tmp_path / "credentials").write_text(f"[trainer]\naws_access_key_id=dummy\naws_secret_access_key={SECRET}\n")
+    settings = {
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "credentials"),
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_PROFILE": "trainer",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "NO_PROXY": "127.0.0.1",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    s3fs.S3FileSystem.clear_instance_cache()
+    return Bucket()
+
+
+def test_ranks_save_again_prune_and_resume(bucket):
+    def run():
+        save(bucket.url, 1, 2, 3, keep=[KeepLast(2)])
+        with Checkpointer(bucket.url) as saver:
+            saver.save_async(3, stamped(33), state={"stamp": 33})
+        return load(bucket.url), load(bucket.url, iteration=2)
+
+    assert run_ranks(2, run) == [(33, 2)] * 2
+    prefix = f"iter_0000003/{layerzero_ckpt.open(bucket.url).identity.save_id}"
+    files = [f"{folder}/model_{rank}.pt" for folder in ("iter_0000002", prefix) for rank in range(2)]
+    marks = ["iter_0000002/manifest.json", "iter_0000003/manifest.json", "latest_checkpointed_iteration.txt"]
+    assert bucket.keys() == sorted(files + marks)
+
+
+def test_uploads_are_multipart_and_every_command_takes_a_url(bucket, tmp_path):
+    save(bucket.url, 1)
+    save(bucket.url, 2, size=5_000_000)
+    assert bucket.get("iter_0000002/model_0.pt")["ETag"].strip('"').endswith("-3")
+    assert cli("convert", bucket.url, f"{bucket.url}-full/w.safetensors")[0] == 0
+    bucket.client.download_file(bucket.name, "my run-full/w.safetensors", str(tmp_path / "w.safetensors"))
+    assert_same(load_file(tmp_path / "w.safetensors"), dict(stamped(2, 5_000_000).state_dict()))
+    assert cli("diff", bucket.url, tmp_path / "w.safetensors")[0] == cli("verify", bucket.url)[0] == 0
+    assert cli("inspect", bucket.url, "--json")[1]["iteration"] == cli("list", bucket.url, "--json")[1]["current"] == 2
+    assert cli("prune", bucket.url, "--keep-last", 1, "--json")[1]["kept"] == [2]
+    assert cli("doctor", bucket.url, "--size", 1)[0] == 0
+    assert not [key for key in bucket.keys() if "doctor" in key or "iter_0000001" in key]
+
+
+def test_mindspeeds_files_are_read_from_a_bucket(bucket):
+    sample = Path(__file__).parents[1] / "data/mindspeed/q_weights_only"
+    for file in sample.glob("iter_*/*"):
+        bucket.client.upload_file(str(file), bucket.name, f"my run/{file.relative_to(sample)}")
+    assert cli("diff", bucket.url, sample, "*layers.1.*")[0] == 0
+
+
+def test_listings_are_paged_and_never_cached(bucket):
+    root = locate(bucket.url)
+    assert root.entries() == {}
+    for i in range(1010):
+        bucket.client.put_object(Bucket=bucket.name, Key=f"my run/{i}", Body=b"")
+    assert len(root.entries()) == 1010
+
+
+@pytest.mark.parametrize("size", [1, 100 << 30, 4 << 40])
+def test_parts_stay_within_s3s_limits(size, bucket):
+    upload = remote._Multipart(locate(f"{bucket.url}/file"), size)
+    upload.abandon()
+    assert 5 << 20 <= upload.chunk_size <= 5 << 30 and 1.05 * size / upload.chunk_size < 10_000
+    assert not bucket.uploads()
+
+
+def interfere(hook, patch=setattr):
+    real = s3fs.S3FileSystem._call_s3
+
+    async def call(self, method, *arguments, **options):
+        hook(method, options.get("Key", ""))
+        return await real(self, method, *arguments, **options)
+
+    patch(s3fs.S3FileSystem, "_call_s3", call)
+    patch(s3fs.S3FileSystem, "call_s3", sync_wrapper(call))
+    s3fs.S3FileSystem.clear_instance_cache()
+
+
+@pytest.mark.parametrize(
+    ("step", "iteration"),
+    [
+        ("complete_multipart_upload .pt", 2),
+        ("put_object .json", 1),
+        ("put_object .json", 2),
+        ("put_object iteration.txt", 1),
+    ],
+)
+def test_a_kill_leaves_the_last_commit_and_the_next_save_clears_the_rest(step, iteration, bucket):
+    def killed():
+        method, ending = step.split()
+        interfere(
+            lambda called, key: called == method and key.endswith(ending) and os.kill(os.getpid(), signal.SIGKILL)
+        )
+        with Checkpointer(bucket.url) as saver:
+            saver.save(iteration, stamped(50), state={"stamp": 50})
+
+    save(bucket.url, 1)
+    with pytest.raises(RanksFailed, match="SIGKILL"):
+        run_ranks(1, killed)
+    assert load(bucket.url) == (50 if iteration == 1 and "iteration" in step else 1)
+    save(bucket.url, 3, keep=[KeepLast(1)])
+    assert bucket.keys() == [
+        "iter_0000003/manifest.json",
+        "iter_0000003/model_0.pt",
+        "latest_checkpointed_iteration.txt",
+    ]
+    assert not bucket.uploads()
+
+
+def test_passing_failures_are_retried_a_bounded_number_of_times(bucket, monkeypatch):
+    failures = {"upload_part": 2, "get_object": 2}
+
+    def flaky(method, key):
+        if failures.get(method) and key.endswith(".pt"):
+            failures[method] -= 1
+            raise OSError("Service Unavailable")
+
+    interfere(flaky, monkeypatch.setattr)
+    save(bucket.url, 1)
+    assert load(bucket.url) == 1 and not any(failures.values())
+    failures["upload_part"] = 100
+    with pytest.raises(CheckpointError, match=r"cannot write s3://.*model_0\.pt.*Service Unavailable"):
+        save(bucket.url, 2)
+    assert failures["upload_part"] == 100 - remote.ATTEMPTS and not bucket.uploads() and load(bucket.url) == 1
+
+
+def test_credentials_reach_no_log_error_or_file(bucket, endpoint, caplog):
+    caplog.set_level("INFO", "layerzero_ckpt")
+    save(bucket.url, 1, storage_options={"key": "dummy", "secret": SECRET, "endpoint_url": endpoint})
+    with pytest.raises(CheckpointError) as caught:
+        Checkpointer(f"s3://dummy:{SECRET}@{bucket.name}/run")
+    stored = b"".join(bucket.get(key)["Body"].read() for key in bucket.keys())
+    assert "Saved iteration 1" in caplog.text and SECRET not in caplog.text + str(caught.value) + str(stored)
+
+
+def test_a_missing_bucket_is_reported_at_the_start(bucket):
+    with pytest.raises(CheckpointError, match="cannot be written"):
+        Checkpointer(f"s3://{uuid.uuid4().hex}/run")
