@@ -205,9 +205,10 @@ def save_as_stock_megatron(rank, folder):
     rank.build_model = build_model
 
 
-def test_a_recipe_starts_from_a_stock_checkpoint(mindspeed, tmp_path):
+@pytest.mark.parametrize("how", ["--no-load-optim --no-load-rng --load", "--load missing --pretrained-checkpoint"])
+def test_a_recipe_starts_from_a_stock_checkpoint(mindspeed, tmp_path, how):
     mindspeed.pretrain("", 1, hook=functools.partial(save_as_stock_megatron, folder=tmp_path))
-    run = mindspeed.pretrain(f"--load {tmp_path} --no-load-optim --no-load-rng --exit-interval 1")
+    run = mindspeed.pretrain(f"{how} {tmp_path} --exit-interval 1")
     saved = torch.load(tmp_path / "release/mp_rank_00/model_optim_rng.pt", weights_only=True)["model"]
     assert run.steps == [1]
     assert_same_state(run.state(0), {"model": {name: value for name, value in saved.items() if value is not None}})
