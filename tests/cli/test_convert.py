@@ -98,6 +98,33 @@ def test_urls_serve_as_source_and_destination(name, tmp_path):
         fsspec.filesystem("memory").rm(tmp_path.name, recursive=True)
 
 
+@pytest.mark.slow
+def test_s3_serves_as_source_and_destination(tmp_path, monkeypatch):
+    settings = {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "EC2_METADATA_DISABLED": "true"}
+    for name, value in {**settings, "DEFAULT_REGION": "us-east-1"}.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    pytest.importorskip("s3fs")
+    pytest.importorskip("moto.server")
+
+    def run():  # in a fork, so that no client or thread outlives the test
+        from moto.server import ThreadedMotoServer
+
+        server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+        server.start()
+        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        os.environ["AWS_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL_S3"] = endpoint
+        fsspec.config.conf["s3"] = {"endpoint_url": endpoint}
+        store = fsspec.filesystem("s3", use_listings_cache=False)
+        store.mkdir("bucket")
+        for name in ("out.pt", "megatron"):
+            convert(sample("a"), f"s3://bucket/{name}", f"--to {TARGETS[name]}")
+            convert(sample("e"), f"s3://bucket/{name}", f"--to {TARGETS[name]} --force")
+            assert_same(full(f"s3://bucket/{name}", tmp_path), truth("e"))
+        return store.find("bucket")
+
+    assert len(run_ranks(1, run)[0]) == 6  # out.pt, four ranks' files and the tracker
+
+
 def test_bytes_that_are_not_needed_are_not_read(tmp_path, monkeypatch):
     convert(sample("g"), tmp_path / "root", "--to dcp")
     read, sizes = LocalPath.read, []

@@ -3,6 +3,7 @@
 import functools
 import sys
 
+import numpy
 import pytest
 import torch
 
@@ -48,6 +49,14 @@ def without_layerzero(job, then=None):
     sys.argv[at : at + 2] = []
     sys.argv.remove("--layerzero")
     torch.nn.Parameter.type = lambda self: torch.Tensor.type(self).replace("torch.", "torch.cuda.")
+    from megatron.core.dist_checkpointing.strategies import filesystem_async
+    from torch.distributed.checkpoint import filesystem
+
+    def write_item(*arguments):
+        transforms = filesystem._StorageWriterTransforms()
+        return filesystem._write_item(transforms, *arguments[-4:], filesystem.SerializationFormat.TORCH_SAVE)
+
+    filesystem_async._write_item, numpy.product = write_item, numpy.prod  # its saving predates these libraries
     if then:
         then(job)
 
@@ -68,7 +77,7 @@ def test_megatron_0_12_loads_our_torch_dist_output(plain, tmp_path):
 
 
 def test_megatron_0_12s_flattened_optimizer_state_is_read_by_name(plain, tmp_path):
-    flags = f"{TORCH_DIST_TP2} --swiglu --use-distributed-optimizer --bf16 --save {tmp_path}/run --save-interval 6"
-    run = plain.pretrain(flags, 4, hook=without_layerzero)
+    flags = f"{TORCH_DIST_TP2} --swiglu --use-distributed-optimizer --bf16 --clip-grad 0"
+    run = plain.pretrain(f"{flags} --save {tmp_path}/run --save-interval 6", 4, hook=without_layerzero)
     for part in ("model", "exp_avg", "exp_avg_sq"):
         assert_same(full(tmp_path / "run", tmp_path, f"--part {part}"), run.state(6)[part])
