@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..engine import randomness
 from ..engine.finding import find_together, open_together
 from ..errors import Mismatch, log
 from ..formats.discovery import Found
@@ -58,6 +59,8 @@ def around_load(
             progress = original(ddp_model, optimizer, opt_param_scheduler, *arguments, **{**named, **extra})
         if preferred:  # it only supplies ignored modules, as under MindSpeed alone
             versions.set_progress(0, 0, dict.fromkeys(versions.COUNTERS, 0))
+        elif progress[0] and options.load_rng:
+            this.resumed_streams = versions.progress().consumed_train_samples, randomness.capture_host()
         return progress
     load = functools.partial(_load, this, found, options, call)
     if too_early:
