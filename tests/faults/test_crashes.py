@@ -18,9 +18,9 @@ CALLS = ("pwrite", "ftruncate", "fsync", "replace", "mkdir", "unlink", "rmdir")
 
 
 def before_each_call(hook, patch=setattr):
-    for name in CALLS:
+    for name, real in {name: getattr(os, name) for name in CALLS}.items():
 
-        def call(*arguments, name=name, real=getattr(os, name), **options):
+        def call(*arguments, name=name, real=real, **options):
             hook(name, arguments)
             return real(*arguments, **options)
 

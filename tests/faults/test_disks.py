@@ -153,9 +153,9 @@ def test_a_file_system_that_refuses_direct_io(mount):
 @pytest.mark.parametrize("refuse", [True, False], ids=["refused", "taken"])
 def test_direct_io_that_opens_and_is_then_refused_or_taken(refuse, tmp_path, monkeypatch):
     direct = set()
-    for name in ("pwrite", "preadv"):
+    for name, real in (("pwrite", os.pwrite), ("preadv", os.preadv)):
 
-        def call(fd, *arguments, name=name, real=getattr(os, name)):
+        def call(fd, *arguments, name=name, real=real):
             if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT:
                 direct.add(name)
                 if refuse:

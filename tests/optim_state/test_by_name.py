@@ -64,9 +64,8 @@ def momentum(params, **options):
     return torch.optim.SGD(params, momentum=0.9, **options)
 
 
-OPTIMIZERS = [
-    getattr(torch.optim, n) for n in ["Adam", "SGD", "NAdam", "RAdam", "ASGD", "Adagrad", "Adadelta", "RMSprop", "Rprop", "Adafactor"]
-]
+NAMES = ["Adam", "SGD", "NAdam", "RAdam", "ASGD", "Adagrad", "Adadelta", "RMSprop", "Rprop", "Adafactor"]
+OPTIMIZERS = [getattr(torch.optim, name) for name in NAMES]
 
 
 @pytest.mark.parametrize("kind", [*OPTIMIZERS, momentum, GroupStep, TensorStep, Ema], ids=lambda kind: kind.__name__)

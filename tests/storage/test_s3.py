@@ -61,7 +61,7 @@ class Bucket:
         self.client.create_bucket(Bucket=self.name)
         self.url = f"s3://{self.name}/my run"
 
-    def keys(self):
+    def objects(self):
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name)
         return sorted(item["Key"].removeprefix("my run/") for page in pages for item in page.get("Contents", ()))
 
@@ -103,7 +103,7 @@ def test_ranks_save_again_prune_and_resume(bucket):
     prefix = f"iter_0000003/{layerzero_ckpt.open(bucket.url).identity.save_id}"
     files = [f"{folder}/model_{rank}.pt" for folder in ("iter_0000002", prefix) for rank in range(2)]
     marks = ["iter_0000002/manifest.json", "iter_0000003/manifest.json", "latest_checkpointed_iteration.txt"]
-    assert bucket.keys() == sorted(files + marks)
+    assert bucket.objects() == sorted(files + marks)
 
 
 def test_uploads_are_multipart_and_every_command_takes_a_url(bucket, tmp_path):
@@ -117,7 +117,7 @@ def test_uploads_are_multipart_and_every_command_takes_a_url(bucket, tmp_path):
     assert cli("inspect", bucket.url, "--json")[1]["iteration"] == cli("list", bucket.url, "--json")[1]["current"] == 2
     assert cli("prune", bucket.url, "--keep-last", 1, "--json")[1]["kept"] == [2]
     assert cli("doctor", bucket.url, "--size", 1)[0] == 0
-    assert not [key for key in bucket.keys() if "doctor" in key or "iter_0000001" in key]
+    assert not [key for key in bucket.objects() if "doctor" in key or "iter_0000001" in key]
 
 
 def test_mindspeeds_files_are_read_from_a_bucket(bucket):
@@ -178,7 +178,7 @@ def test_a_kill_leaves_the_last_commit_and_the_next_save_clears_the_rest(step, i
         run_ranks(1, killed)
     assert load(bucket.url) == (50 if iteration == 1 and "iteration" in step else 1)
     save(bucket.url, 3, keep=[KeepLast(1)])
-    assert bucket.keys() == [
+    assert bucket.objects() == [
         "iter_0000003/manifest.json",
         "iter_0000003/model_0.pt",
         "latest_checkpointed_iteration.txt",
@@ -208,7 +208,7 @@ def test_credentials_reach_no_log_error_or_file(bucket, endpoint, caplog):
     save(bucket.url, 1, storage_options={"key": "dummy", "secret": SECRET, "endpoint_url": endpoint})
     with pytest.raises(CheckpointError) as caught:
         Checkpointer(f"s3://dummy:{SECRET}@{bucket.name}/run")
-    stored = b"".join(bucket.get(key)["Body"].read() for key in bucket.keys())
+    stored = b"".join(bucket.get(key)["Body"].read() for key in bucket.objects())
     assert "Saved iteration 1" in caplog.text and SECRET not in caplog.text + str(caught.value) + str(stored)
 
 

@@ -1,0 +1,45 @@
+"""Train with FSDP2, stop, and go on with any number of ranks.
+
+torchrun --nproc-per-node 2 examples/fsdp2.py ckpt 20
+torchrun --nproc-per-node 3 examples/fsdp2.py ckpt 40
+"""
+
+import logging
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from layerzero_ckpt import Checkpointer, KeepLast
+
+root, steps = sys.argv[1], int(sys.argv[2])
+logging.basicConfig(level=logging.INFO, format="%(message)s")
+dist.init_process_group("gloo")
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 1))
+fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100)
+data = torch.Generator().manual_seed(1)
+state = {"scheduler": scheduler, "data": data}
+
+with Checkpointer(root, keep=[KeepLast(2)]) as saver:
+    restored = saver.load(model, optimizer, state=state)
+    for step in range(restored.iteration + 1 if restored else 1, steps + 1):
+        batch = torch.randn(24, 16, generator=data).chunk(dist.get_world_size())[dist.get_rank()]
+        loss = nn.functional.mse_loss(model(batch), batch.sum(1, keepdim=True))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+        if step % 10 == 0:
+            saver.save_async(step, model, optimizer, state=state)
+            dist.all_reduce(total := loss.detach())
+            if dist.get_rank() == 0:
+                print(f"step {step}: loss {total / dist.get_world_size():.6f}")
+
+dist.destroy_process_group()
