@@ -14,10 +14,15 @@ from torch.distributed.tensor import Replicate
 
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError
-from tests.rigs.plain import assert_same, job, train, whole
+from tests.rigs.plain import OLD_TORCH, assert_same, job, train, whole
 from tests.rigs.ranks import run_ranks
 
 slow = pytest.mark.slow
+
+
+def require_trainable(*kinds):
+    if OLD_TORCH and "hsdp" in kinds:
+        pytest.skip("this torch cannot train HSDP on a CPU")
 
 
 def save_and_go_on(root, kind, dropout=0.0):
@@ -54,6 +59,7 @@ def resume(root, kind, dropout=0.0):
     ],
 )
 def test_same_layout_resumes_bit_for_bit_with_dropout(kind, world, tmp_path):
+    require_trainable(kind)
     unbroken = run_ranks(world, lambda: save_and_go_on(tmp_path, kind, 0.3))
     assert_same(run_ranks(world, lambda: resume(tmp_path, kind, 0.3)), unbroken)
 
@@ -80,6 +86,7 @@ def test_same_layout_resumes_bit_for_bit_with_dropout(kind, world, tmp_path):
     ids=lambda case: f"{case[0]}x{case[1]}",
 )
 def test_weights_and_moments_move_to_any_wrapper_and_size(before, after, tmp_path):
+    require_trainable(before[0], after[0])
     saved, losses, _ = run_ranks(before[1], lambda: save_and_go_on(tmp_path, before[0]))[0]
     with layerzero_ckpt.open(tmp_path) as checkpoint:
         assert checkpoint.names() == sorted(saved["model"])
@@ -190,6 +197,7 @@ class Factored(torch.optim.Optimizer):
             param.to_local().sub_(param.grad.to_local() / state["row_var"] / state["col_var"].to_local())
 
 
+@pytest.mark.skipif(OLD_TORCH, reason="Adafactor on DTensors needs ReduceOp.AVG")
 def test_a_factored_moment_returns_on_its_layout_and_is_refused_on_another(tmp_path):
     def run(save):
         torch.manual_seed(int(save))

@@ -12,12 +12,15 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from layerzero_ckpt.cli import build
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+# On a CPU it cannot train HSDP, refuses ReduceOp.AVG in an all-reduce, and takes it for a sum in a reduce-scatter.
+OLD_TORCH = torch.__version__ < "2.8"
 
 
 class Block(nn.Module):
@@ -62,6 +65,8 @@ def wrap(model, kind):
             options.update(sharding_strategy=ShardingStrategy.HYBRID_SHARD, device_mesh=init_device_mesh("cpu", (2, 2)))
         return FullyShardedDataParallel(model, auto_wrap_policy=ModuleWrapPolicy({Block}), **options)
     if kind in ("fsdp2", "hsdp", "fsdp2_tp"):
+        if OLD_TORCH:  # FSDP2 sums and divides when it is given factors
+            _fsdp_collectives._get_gradient_divide_factors = lambda a, b, *_: (1.0, a.size() * (b.size() if b else 1))
         shape = (world,) if kind == "fsdp2" else (2, world // 2)
         mesh = init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner")[: len(shape)])
         for block in model.blocks if kind == "fsdp2_tp" else ():
