@@ -29,7 +29,7 @@ def table(header, rows):
 
 
 def ratio(value, faster):
-    return f"{1 / value:.2f}x faster" if faster else f"{value:.3g}x"
+    return f"{1 / value:.2f}x faster" if faster and value <= 1 else f"{value:.3f}x"
 
 
 def targets(results):
@@ -39,7 +39,17 @@ def targets(results):
         name = {OURS: "the same layout", "torch.save": "torch.save + fsync" if case == "save" else "torch.load"}.get(
             peer, peer
         )
-        row = [what, name, "" if most is None else f"{1 / most:g}x faster" if faster else f"within {most:g}x"]
+        row = [
+            what,
+            name,
+            ""
+            if most is None
+            else "no slower"
+            if most == 1
+            else f"{1 / most:g}x faster"
+            if faster
+            else f"within {most:g}x",
+        ]
         for times in results.values():
             if (case, OURS) not in times:
                 row.append("")
