@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import queue
+import sys
 import threading
 from contextlib import suppress
 from types import TracebackType
@@ -12,13 +13,17 @@ from typing import Protocol
 import numpy as np
 
 PAGE = 4096
+_MADV_WIPEONFORK = 18
 _HOLDS_THE_GIL = 1 << 16  # below this size a plain copy is cheaper than handing the GIL over
 
 
 def page_aligned(size: int) -> memoryview:
     memory = mmap.mmap(-1, max(size, PAGE), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if size >= 2 << 20:
-        with suppress(OSError, AttributeError):  # huge pages only make it faster
+    if sys.platform == "linux":
+        # Data loaders fork. Pages shared with a child would be copied at our next write, and are unsafe for direct I/O.
+        with suppress(OSError):
+            memory.madvise(_MADV_WIPEONFORK)
+        with suppress(OSError):  # huge pages only make it faster
             memory.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(memory)
 
