@@ -54,7 +54,8 @@ def without_layerzero(job, then=None):
 
     def write_item(*arguments):
         transforms = filesystem._StorageWriterTransforms()
-        return filesystem._write_item(transforms, *arguments[-4:], filesystem.SerializationFormat.TORCH_SAVE)
+        newer = [filesystem.SerializationFormat.TORCH_SAVE] if hasattr(filesystem, "SerializationFormat") else []
+        return filesystem._write_item(transforms, *arguments[-4:], *newer)
 
     filesystem_async._write_item, numpy.product = write_item, numpy.prod  # its saving predates these libraries
     if then:
