@@ -87,6 +87,8 @@ def test_everything_is_synced_before_what_points_to_it(tmp_path, monkeypatch):
     events = []
 
     def record(name, arguments):
+        if name == "rmdir" and os.path.isabs(arguments[0]) and os.listdir(arguments[0]):
+            return  # it will change nothing
         paths = [os.readlink(f"/proc/self/fd/{arguments[0]}")] if isinstance(arguments[0], int) else arguments
         paths = [re.sub("[0-9a-f]{16,}", "ID", os.path.relpath(p, tmp_path)) for p in paths if isinstance(p, str)]
         if name in ("pwrite", "fsync", "replace") or str(arguments[0]).startswith(f"{tmp_path}/iter_"):
