@@ -28,6 +28,11 @@ def is_portable(key: str, value: object) -> bool:
     return key in _COUNTERS or value is None or isinstance(value, int | str)
 
 
+def has_stepped(state: dict[str, Any] | None) -> bool:
+    """Some optimizers, such as Adagrad, make a parameter's state before its first step."""
+    return bool(state and state.get("step", 1))
+
+
 def probe(optimizer: torch.optim.Optimizer, group: dict[str, Any], like: torch.Tensor) -> Habits | None:
     """None if this optimizer cannot be stepped so."""
     param = torch.nn.Parameter(torch.ones((4, 8)[: max(1, like.ndim)], dtype=like.dtype, device=like.device))

@@ -13,9 +13,7 @@ from .wrappers import held_tensors, inner_optimizers
 
 WRAPPER_PIECES = frozenset(("_fsdp_wrapped_module", "_zero3_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"))
 # These keep the model in an attribute called `module`, a name that models also use for themselves.
-_MODULE_WRAPPERS = frozenset(
-    ("DistributedDataParallel", "DataParallel", "AveragedModel", "Float16Module", "_BaseDataParallel")
-)
+_MODULE_WRAPPERS = ("DistributedDataParallel", "DataParallel", "Float16Module", "_BaseDataParallel")
 
 
 def is_a(value: object, *class_names: str) -> bool:
@@ -27,16 +25,22 @@ def clean(name: str) -> str:
     return ".".join(piece for piece in name.split(".") if piece not in WRAPPER_PIECES)
 
 
-def is_wrapper_child(parent: nn.Module, child: str) -> bool:
-    return child in WRAPPER_PIECES or (child == "module" and is_a(parent, *_MODULE_WRAPPERS))
+def is_wrapper_child(parent: nn.Module, child: str, also: Sequence[str] = ()) -> bool:
+    return child in WRAPPER_PIECES or (child == "module" and is_a(parent, *_MODULE_WRAPPERS, *also))
 
 
-def walk(module: nn.Module, raw: str = "", prefix: str = "") -> Iterator[tuple[nn.Module, str, str]]:
-    """Each module with its prefix as wrapped and as unwrapped. A shared module comes once for each path."""
+def walk(
+    module: nn.Module, raw: str = "", prefix: str = "", also: Sequence[str] = ()
+) -> Iterator[tuple[nn.Module, str, str]]:
+    """Each module with its prefix as wrapped and as unwrapped. A shared module comes once for each path.
+
+    `also` names further classes that count as wrappers.
+    """
     yield module, raw, prefix
     for name, child in module._modules.items():
         if child is not None:
-            yield from walk(child, f"{raw}{name}.", prefix if is_wrapper_child(module, name) else f"{prefix}{name}.")
+            inner = prefix if is_wrapper_child(module, name, also) else f"{prefix}{name}."
+            yield from walk(child, f"{raw}{name}.", inner, also)
 
 
 def flat_handle(module: nn.Module) -> Any:

@@ -20,12 +20,14 @@ from . import dtensor, flat
 from .masters import use_masters
 from .slots import Live, Place, Placer, Slot, local_of
 
+AVERAGE = "AveragedModel"  # a wrapper around EMA weights, but an ordinary module inside a model
 _whole = functools.lru_cache(maxsize=4096)(Shard.whole)
 
 
 def plain_placer(names: Mapping[str, str] | None) -> Placer:
-    """`names` gives global names for tensors, or for whole modules."""
-    modules = [(f"{local}.", f"{name}.") for local, name in sorted((names or {}).items(), reverse=True)]
+    """`names` gives global names for tensors, or for whole modules; "" is the model itself."""
+    given = sorted((names or {}).items(), reverse=True)
+    modules = [(local and f"{local}.", name and f"{name}.") for local, name in given]
 
     def place(name: str, shape: Shape) -> Place:
         if names and name in names:
@@ -38,16 +40,22 @@ def plain_placer(names: Mapping[str, str] | None) -> Placer:
 
 
 def describe(
-    chunks: Sequence[nn.Module], placers: Sequence[Placer], optimizer: Any = None, *, loading: bool = False
+    chunks: Sequence[nn.Module],
+    placers: Sequence[Placer],
+    optimizer: Any = None,
+    *,
+    loading: bool = False,
+    is_ema: bool = False,
 ) -> Live:
     live = Live()
     seen: dict[Hashable, Slot] = {}
     walkers = []  # kept alive: `seen` knows their flat shares by id(), which a later chunk's must not reuse
     for chunk, placer in zip(chunks, placers, strict=True):
         if not isinstance(chunk, nn.Module):
-            raise UsageError(f"The model must be a torch.nn.Module or a list of them, not a {type(chunk).__name__}.")
+            what = "ema= (other kinds of EMA go into state=)" if is_ema else "The model"
+            raise UsageError(f"{what} must be a torch.nn.Module or a list of them, not a {type(chunk).__name__}.")
         walkers.append(_Walker(live, placer, seen, loading))
-        walkers[-1].visit(chunk)
+        walkers[-1].visit(chunk, is_ema)
     names = [name for slot in live.slots for name in (slot.name, *slot.aliases)]
     if len(set(names)) != len(names):
         twice = sorted({a for a, b in zip(sorted(names), sorted(names)[1:]) if a == b})
@@ -66,8 +74,8 @@ class _Walker:
         self._ignored: set[int] = set()
         self._replicas: dict[int, int] = {}
 
-    def visit(self, chunk: nn.Module) -> None:
-        for module, raw, prefix in walk(chunk):
+    def visit(self, chunk: nn.Module, is_ema: bool) -> None:
+        for module, raw, prefix in walk(chunk, also=[AVERAGE] * is_ema):
             self._unwrap(module)
             shares = self._flat.get(id(module), {})
             for name, share in shares.items():
@@ -77,7 +85,7 @@ class _Walker:
                     self._add(id(param), prefix + name, raw + name, param)
             for name, buffer in module._buffers.items():
                 persistent = buffer is not None and name not in module._non_persistent_buffers_set
-                if persistent and not (name == "n_averaged" and is_a(module, "AveragedModel")):
+                if persistent and not (is_ema and name == "n_averaged" and is_a(module, AVERAGE)):
                     self._add(id(buffer), prefix + name, raw + name, buffer, is_buffer=True)
             if type(module).get_extra_state is not nn.Module.get_extra_state:
                 name = self._place(f"{prefix}_extra_state", ()).name
@@ -104,6 +112,8 @@ class _Walker:
             self._replicas.update(dict.fromkeys(map(id, synced), dist.get_global_rank(module.process_group, 0)))
 
     def _add(self, identity: int, name: str, key: str, source: Any, *, is_buffer: bool = False) -> None:
+        if isinstance(source, nn.UninitializedParameter | nn.UninitializedBuffer):
+            raise Unsupported(f"{name} belongs to a lazy module and has no shape yet. Run one forward pass first.")
         shape = tuple(source.shape)
         place = self._place(name, shape)
         if first := self._seen.get(identity):

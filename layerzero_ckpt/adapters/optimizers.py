@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from optim_state.habits import is_portable
-from optim_state.wrappers import inner_optimizers
+from optim_state.wrappers import inner_optimizers, stepper_of
 
 from ..errors import Unsupported, some
 from . import dtensor
@@ -41,7 +41,7 @@ def groups_of(live: Live, optimizer: Any) -> Iterator[Group]:
                     f"Two optimizers train {some(shared)}. Pass the second as state={{...: PerRank(...)}}."
                 )
             taken.update(map(id, options["params"]))
-            yield Group(inner, options, [(param, slots[id(param)]) for param in options["params"]])
+            yield Group(stepper_of(inner), options, [(param, slots[id(param)]) for param in options["params"]])
 
 
 def is_elementwise(key: str, value: Any, param: Any, slot: Slot) -> bool:

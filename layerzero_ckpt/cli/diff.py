@@ -25,11 +25,17 @@ def run(
     from ..storage.locations import locate
 
     a, b = (opening.open_offline(locate(source), None, _FLAG)[0] for source in (first, second))
+    # A Hugging Face folder has two sets of names: Megatron's, and its own.
+    views = [(x, y) for x in (a, a.native or a) for y in (b, b.native or b)]
+    a, b = min(views, key=lambda pair: len(pair[0].tensors["model"].keys() ^ pair[1].tensors["model"].keys()))
     if not part and (alone := sorted({*a.parts} ^ {*b.parts})):
         log.warning("Not compared, since only one of the two has them: %s.", some(alone))
     rows: list[dict[str, Any]] = []
     for each in part or [name for name in a.parts if name in b.parts]:
         ours, theirs = ({name: side.stored(name, each) for name in side.names(each)} for side in (a, b))
+        for own, other in ((ours, theirs), (theirs, ours)):  # one side may list a tied tensor under one name only
+            twins = {id(stored): other[name] for name, stored in own.items() if name in other}
+            other.update({name: twins[id(t)] for name, t in own.items() if name not in other and id(t) in twins})
         for name in sorted(ours.keys() | theirs.keys(), key=natural):
             if name != pattern and not fnmatch.fnmatchcase(name, pattern):
                 continue

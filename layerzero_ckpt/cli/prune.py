@@ -33,8 +33,10 @@ def run(
     if not keep:
         raise UsageError("Say what to keep: --keep-last N, --keep-every K, or both.")
     history = History(locate(root))
-    if not history.root.stat():
+    if not (entry := history.root.stat()):
         raise Mismatch(f"{history.root} does not exist.")
+    if not entry.is_folder or discovery.format_of(history.root) not in (discovery.UNKNOWN, discovery.UNFINISHED):
+        raise UsageError(f"{history.root} is one checkpoint, not a save root. Pass the folder that holds iter_*.")
 
     if doomed := history.expendable(keep):
         for save in reversed(history.line()):

@@ -10,13 +10,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..adapters.models import describe, plain_placer
+from optim_state.habits import has_stepped
+from optim_state.names import is_a
+
+from ..adapters.models import AVERAGE, describe, plain_placer
+from ..adapters.optimizers import groups_of
 from ..adapters.slots import Live
 from ..errors import CheckpointError, Mismatch, StorageError, UsageError, log, some
 from ..formats import discovery
 from ..layout.catalogue import EMA, MODEL
 from ..storage.locations import PathLike, locate
 from ..storage.rank_file import SECTION
+from ..storage.tracker import RELEASE
 from . import matching, user_state
 from .finding import Opened, advising, find_together, open_together
 from .loading import Load, same_layout
@@ -112,7 +117,9 @@ class Checkpointer:
         only_trainable: bool = False,
     ) -> PendingSave:
         """Returns once everything is copied, so any change after that is safe. Waits for an earlier save first."""
-        return self._saver.save_async(*self._request(iteration, model, optimizer, ema, state, names, only_trainable))
+        request = self._request(iteration, model, optimizer, ema, state, names, only_trainable)
+        with torch.inference_mode(False), torch.no_grad():  # the host copy outlives the caller's mode
+            return self._saver.save_async(*request)
 
     def _request(
         self,
@@ -129,11 +136,12 @@ class Checkpointer:
 
         def capture() -> Snapshot:
             values = {"iteration": iteration, **capture_run(state, self._team)}
+            live = _describe(model, names, optimizer)
+            averaged = None if ema is None else _describe(ema, names, is_ema=True)
             values[SECTION]["ema_counts"] = [int(count) for count in _ema_counters(ema)]
-            averaged = None if ema is None else _describe(ema, names)
-            return Snapshot(
-                _describe(model, names, optimizer), optimizer, values, ema=averaged, only_trainable=only_trainable
-            )
+            if only_trainable:
+                _count_trained_as_trainable(live, optimizer)
+            return Snapshot(live, optimizer, values, ema=averaged, only_trainable=only_trainable)
 
         return iteration, capture, {"layout": {"world_size": self._team.size}}
 
@@ -159,7 +167,11 @@ class Checkpointer:
         self._saver.settle()
         team = self._team
         globs = [allow_missing] if isinstance(allow_missing, str) else list(allow_missing)
-        rules = Rules(_ITERATION, "weights_only=True, or no optimizer", "allow_missing=[glob]", globs)
+        rules = Rules(
+            _ITERATION, "weights_only=True, or no optimizer", "allow_missing=[glob]", globs, base_flag="base="
+        )
+        if iteration is not None and not hasattr(iteration, "__index__") and str(iteration) != RELEASE:
+            raise UsageError(f"The iteration must be a whole number, not {iteration!r}.")
         found = find_together(team, self._root, iteration, _ITERATION)
         if found is None and base is None:
             if not team.rank:
@@ -167,13 +179,15 @@ class Checkpointer:
             return None
 
         live = team.each(lambda: _describe(model, names, optimizer, loading=True))
-        averaged = team.each(lambda: None if ema is None else _describe(ema, names, loading=True))
+        averaged = team.each(lambda: None if ema is None else _describe(ema, names, loading=True, is_ema=True))
         sources = [open_together(team, found, iteration, _ITERATION)] if found else []
         own = [opened.checkpoint for opened in sources]
         if base is not None and not team.everyone(bool(own) and all(matching.find(s, own, rules) for s in live.slots)):
             sources.append(self._open_base(base, live))
         main = sources[0].checkpoint
         weights_only = weights_only and (base is None or found is None)
+        if base is not None and found:
+            rules.no_optimizer_flag = "no optimizer (with base=, weights_only applies only to a new run)"
         own_rank = team.rank if same_layout(main, {"world_size": team.size}) else None
         restart_ema = weights_only and (found is None or EMA not in main.tensors)
 
@@ -191,6 +205,8 @@ class Checkpointer:
             counter.fill_(count)
         if found:
             self._saver.parent = main.identity
+        if run and (optimizer is not None or state):
+            run.warn_of_unclaimed(rules)
         fresh = weights_only and found is None
         return Restored(0 if fresh else main.iteration or 0, team.each(run.restore) if run else {})
 
@@ -218,13 +234,15 @@ def _chunks(model: Models) -> list[nn.Module]:
     return list(model) if isinstance(model, list | tuple) else [model]  # type: ignore[list-item]
 
 
-def _describe(model: Models, names: Names, optimizer: Any = None, *, loading: bool = False) -> Live:
+def _describe(
+    model: Models, names: Names, optimizer: Any = None, *, loading: bool = False, is_ema: bool = False
+) -> Live:
     chunks = _chunks(model)
     maps = [names] * len(chunks) if names is None or isinstance(names, Mapping) else list(names)
     if len(maps) != len(chunks):
         raise UsageError(f"names has {len(maps)} mappings for {len(chunks)} modules.")
-    live = describe(chunks, [plain_placer(each) for each in maps], optimizer, loading=loading)
-    if given := {name for each in maps for name in (each or {}).values()}:
+    live = describe(chunks, [plain_placer(each) for each in maps], optimizer, loading=loading, is_ema=is_ema)
+    if given := {name for each in maps for name in (each or {}).values() if name}:
         held = {name for slot in live.slots for name in (slot.name, *slot.aliases)}
         if isinstance(names, Mapping) and not any(n in held or any(h.startswith(f"{n}.") for h in held) for n in given):
             raise UsageError(f"names= maps {some(names)}, but the model has no such tensor or module.")
@@ -233,5 +251,13 @@ def _describe(model: Models, names: Names, optimizer: Any = None, *, loading: bo
 
 def _ema_counters(ema: Models | None) -> list[torch.Tensor]:
     """Those of torch's AveragedModel."""
-    found = (chunk._buffers.get("n_averaged") for chunk in (() if ema is None else _chunks(ema)))
-    return [counter for counter in found if counter is not None]
+    modules = (module for chunk in (() if ema is None else _chunks(ema)) for module in chunk.modules())
+    return [module.get_buffer("n_averaged") for module in modules if is_a(module, AVERAGE)]
+
+
+def _count_trained_as_trainable(live: Live, optimizer: Any) -> None:
+    """A parameter that was stepped and then frozen no longer equals the base's."""
+    for group in groups_of(live, optimizer):
+        for param, slots in group.params:
+            for slot in slots if has_stepped(group.optimizer.state.get(param)) else ():
+                slot.trainable = True

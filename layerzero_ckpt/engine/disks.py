@@ -12,6 +12,12 @@ from .team import Team
 
 def find_disks(team: Team, root: Location) -> list[int]:
     """For each rank, the lowest rank that sees the same files."""
+    with suppress(StorageError):  # a job that saves here may take the marks for litter, but only after its first save
+        return _probe(team, root)
+    return _probe(team, root)
+
+
+def _probe(team: Team, root: Location) -> list[int]:
     folder = root / f".probe.{team.first(lambda: uuid.uuid4().hex)}"
 
     def leave_mark() -> None:
@@ -21,9 +27,14 @@ def find_disks(team: Team, root: Location) -> list[int]:
         except StorageError as error:
             raise StorageError(f"The save folder {root} cannot be written: {error}") from error
 
+    def lowest() -> int:
+        if team.rank not in (ranks := [int(name) for name in folder.entries() if name.isdigit()]):
+            raise StorageError(f"A file written into {folder} has vanished. Is another job saving into {root}?")
+        return min(ranks)
+
     try:
         team.each(leave_mark)
-        return team.decide(lambda: min(int(name) for name in folder.entries() if name.isdigit()), list)
+        return team.decide(lowest, list)
     finally:
         with suppress(StorageError):
             (folder / str(team.rank)).remove()

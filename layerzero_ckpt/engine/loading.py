@@ -11,6 +11,7 @@ import torch
 from ..adapters.slots import Live, Slot
 from ..errors import Mismatch, human_size, log, some
 from ..formats.checkpoint import Checkpoint, natural
+from ..formats.discovery import MINDSPEED
 from ..layout.assignment import Report, assign
 from ..layout.catalogue import EMA, MODEL
 from ..storage import reader
@@ -67,7 +68,12 @@ class Load:
         found = ((slot, matching.match(slot, self._checkpoints, rules, findings)) for slot in self._live.slots)
         matches = {slot: match for slot, match in found if match}
         self._weights = [(slot, match, MODEL) for slot, match in matches.items()]
-        trained = {slot.name for slot in self._live.slots if slot.trainable}
+        if not self._live.is_layerzero and main.format != MINDSPEED:  # LayerZeRO3 never saves them
+            for slot in self._live.slots:
+                if slot.ignored and slot not in matches and not rules.excuses(slot.name):
+                    findings.warning("These ignored parameters are not stored, and stay as they are", slot.name)
+        # An average that is allowed to be missing starts from the stored weight.
+        trained = {slot.name for slot in self._live.slots if slot.trainable and not rules.excuses(slot.name)}
         for slot in self._ema.slots if self._ema else ():
             averaged = not ema_from_weights and (slot.name in trained or matching.find(slot, [main], rules, EMA))
             part = EMA if averaged else MODEL

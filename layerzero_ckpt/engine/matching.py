@@ -26,6 +26,7 @@ class Rules:
     vocabulary: int | None = None  # rows of a padded tensor that the checkpoint really uses
     group_options: Collection[str] | None = None  # the options of parameter groups to restore; None for all
     strict_extra_state: bool = True
+    base_flag: str | None = None
 
     def excuses(self, name: str) -> bool:
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.allow_missing)
@@ -80,7 +81,10 @@ def match(
                 "The program that wrote the checkpoint left out these buffers; they stay as they are", label
             )
         elif not slot.ignored and not rules.excuses(slot.name):
-            findings.problem(f"missing from the checkpoint (to go on without them: {rules.allow_missing_flag})", label)
+            base = f"to take them from another: {rules.base_flag}; " if rules.base_flag and part == MODEL else ""
+            findings.problem(
+                f"missing from the checkpoint ({base}to go on without them: {rules.allow_missing_flag})", label
+            )
         return None
 
     tensors = found.checkpoint.tensors[part]

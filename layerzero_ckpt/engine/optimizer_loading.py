@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from optim_state.groups import LiveGroup, SavedParam, saved_options, set_option
-from optim_state.habits import EMA_KEY, Habits, in_form_of, is_portable, kind_of, probe
+from optim_state.habits import EMA_KEY, Habits, has_stepped, in_form_of, is_portable, kind_of, probe
 
 from ..adapters import dtensor
 from ..adapters.optimizers import Group, groups_of, is_elementwise, share_of
@@ -43,6 +43,8 @@ class OptimizerLoad:
     ) -> None:
         self._checkpoint, self._rules, self._findings = checkpoint, rules, findings
         self._groups = list(groups_of(live, optimizer))
+        optimizers = {id(group.optimizer): group.optimizer for group in self._groups}.values()
+        self._stepped_here = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
         self._matches = {slot: match for slot, match in matches.items() if match.checkpoint is checkpoint}
         self._params: list[_Param] = []
         self._options: list[dict[str, Any]] = [{} for _ in self._groups]
@@ -50,6 +52,7 @@ class OptimizerLoad:
         self._habits: dict[Any, Habits | None] = {}
         self._remedy = f"(to start the optimizer afresh: {rules.no_optimizer_flag})"
 
+    @torch.inference_mode(False)
     def plan_everything(self) -> None:
         trained = [
             slot for group in self._groups for _, slots in group.params for slot in slots if slot in self._matches
@@ -67,7 +70,8 @@ class OptimizerLoad:
             )
         for group, options, (_, kind, sources) in zip(self._groups, self._options, live):
             for param, slots in group.params:
-                self._plan_param(group, options, param, slots, saved)
+                if id(param) in self._stepped_here:
+                    self._plan_param(group, options, param, slots, saved)
             if sources:
                 self._plan_group_step(group, options, sources)
                 if sources[0].kind == kind:
@@ -127,6 +131,15 @@ class OptimizerLoad:
                 self._findings.problem(f"trained now, but not by the saved optimizer {self._remedy}", slot.name)
         plan = _Param(group, param, slots, {}, set(), {})
         self._params.append(plan)
+        stepped = [s in saved and bool({*self._parts(s)} - {EMA} or saved[s].values) for s in held]
+        if any(stepped) and not all(stepped):
+            for slot in (slot for slot, has_state in zip(held, stepped) if not has_state):
+                self._findings.problem(
+                    "without optimizer state, but flattened with parameters that have some (to keep that: "
+                    "use_orig_params=True)",
+                    slot.name,
+                )
+            return
         if not held or any(slot not in saved for slot in held):
             return
         first, names = saved[held[0]], ", ".join(slot.name for slot in held)
@@ -149,6 +162,8 @@ class OptimizerLoad:
             wanted = dict(first.values)
         else:
             plan.dtypes.update({key: dtype for key, dtype in habits.elementwise.items() if key in parts})
+            for key in parts.keys() & habits.others.keys():  # such as a factored moment of a matrix with one row
+                plan.dtypes[key] = self._checkpoint.tensors[parts[key]][self._matches[held[0]].name].dtype
             available = {**first.values, **({} if first.step is None else {"step": first.step})}
             needed = [key for key in (*habits.elementwise, *habits.others) if key not in plan.dtypes]
             wanted = {key: available[key] for key in needed if key in available}
@@ -178,6 +193,8 @@ class OptimizerLoad:
         habits = self._habits_for(group, options, param, sources[0])
         template = habits.group_step if habits else group.options.get("step", sources[0].group.get("step"))
         steps = {_number(source.step) for source in sources} - {None}
+        if not steps and "step" in group.options:  # saved before the first step, and loaded later
+            options["step"] = in_form_of(group.options["step"], 0)
         if template is None or not steps:
             return
         if len(steps) > 1:
@@ -193,7 +210,8 @@ class OptimizerLoad:
             for key, dtype in dtypes.items():
                 tensor = current.get(key)
                 if not is_elementwise(key, tensor, param, slots[0]):
-                    tensor = torch.empty_like(param.detach(), dtype=dtype)
+                    with torch.inference_mode(False):  # training must be able to update it
+                        tensor = torch.empty_like(param.detach(), dtype=dtype)
                 if key not in stored or slots[0].window is not None:
                     tensor.zero_()
                 state[key] = tensor
@@ -203,9 +221,11 @@ class OptimizerLoad:
 
     def finish(self, ema_updates: int | None) -> None:
         for plan in self._params:
-            plan.group.optimizer.state.pop(plan.param, None)
+            states = plan.group.optimizer.state
             if plan.state:
-                plan.group.optimizer.state[plan.param] = plan.state
+                states[plan.param] = plan.state
+            elif has_stepped(states.get(plan.param)):
+                del states[plan.param]
         for group, options in zip(self._groups, self._options):
             for key, value in options.items():
                 set_option(group.options, key, value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -62,6 +63,14 @@ class RunState:
                 f"without it, pass allow_missing={missing}; to take only the weights, weights_only=True."
             )
 
+    def warn_of_unclaimed(self, rules: Rules) -> None:
+        unclaimed = [key for key in self._saved.get("objects", ()) if key not in self._state and not rules.excuses(key)]
+        if unclaimed and not self._team.rank:
+            log.warning(
+                "%s has state for %s, which is not restored: pass the objects in state=.",
+                *(self._checkpoint.location, ", ".join(unclaimed)),
+            )
+
     def restore(self) -> dict[str, Any]:
         saved, rank = self._saved, self._team.rank
         origin = (saved.get("seed", 0), self._checkpoint.iteration, self._team.size)
@@ -100,4 +109,10 @@ class RunState:
 
 def _content(value: Any) -> bytes:
     """Equal for equal states, in any process."""
-    return repr(transform(value, lambda leaf: leaf.tolist() if hasattr(leaf, "tolist") else leaf)).encode()
+
+    def digest(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):  # may be a whole module's, far too large for a list
+            return leaf.shape, hashlib.sha256(leaf.flatten().view(torch.uint8).numpy().data).digest()
+        return leaf.tolist() if hasattr(leaf, "tolist") else leaf
+
+    return repr(transform(value, digest)).encode()

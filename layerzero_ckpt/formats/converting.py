@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import fields
 
-from ..errors import UsageError
+from ..errors import UsageError, log
 from ..layout.catalogue import EMA, MODEL
 from ..storage.locations import Location
 from .checkpoint import Checkpoint
 from .dcp_export import export_dcp
-from .discovery import FULL
+from .discovery import DCP, FULL, HF, folders, format_of
 from .exporting import Export, Options, Progress
 from .full import ENDINGS, export_full
 from .hf_export import export_hf
@@ -76,4 +76,6 @@ def convert(
             export = _EXPORTERS[target](checkpoint, options)
         with progress(export.nbytes) as advance:
             publish(export, destination, checkpoint.location, advance)
+    if target in (DCP, HF) and (folders(destination) or format_of(destination) != target):
+        log.warning("%s holds another checkpoint too, and layerzero-ckpt reads that one. Move one away.", destination)
     return checkpoint, export

@@ -10,7 +10,7 @@ import torch
 from optim_state.groups import SavedParam
 from optim_state.habits import is_portable
 
-from ..errors import Unsupported, log
+from ..errors import Unsupported, log, some
 from ..layout.catalogue import EMA, MODEL
 from ..layout.shards import Shard
 from ..storage.archives import Payload
@@ -37,6 +37,8 @@ def export_dcp(checkpoint: Checkpoint, options: Options) -> Export:
             state["ema"] = cast(unprefixed(options.prefix, checkpoint.state_dict(EMA)), options.dtype)
         if trained := whole_optimizer(checkpoint):
             state["optimizer"] = _optimizer(checkpoint, trained, options.prefix)
+        if left := checkpoint.values("state").get("state"):
+            log.warning("The output does not have these entries of the source's state: %s.", some(left))
     if checkpoint.iteration is not None:
         state["iteration"] = checkpoint.iteration
     writer, paths = DcpWriter(), {}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
-from ..errors import CorruptCheckpoint, Mismatch, Unsupported, UsageError, log, some
+from ..errors import CorruptCheckpoint, Mismatch, StorageError, Unsupported, UsageError, log, some
 from ..storage import commit, manifest, tracker
 from ..storage.locations import Entry, Location
 from ..storage.rank_file import has_our_mark
@@ -69,6 +70,8 @@ def find(source: Location, iteration: int | None, flag: str, *, warn: bool = Tru
             raise CorruptCheckpoint(f"{source} is a link to something that is gone. Is its disk mounted?")
         entries = {}
     elif not entry.is_folder:
+        if source.name in (manifest.NAME, tracker.NAME, "config.json", ".metadata"):
+            raise UsageError(f"{source} only describes a checkpoint. Pass its folder, {source.parent}.")
         if commit.RANK_FILE.fullmatch(source.name) and format_of(source.parent) == OURS:
             raise UsageError(f"{source} is one rank's share of a checkpoint. Pass its folder, {source.parent}.")
         return Found(source, FULL)
@@ -87,6 +90,10 @@ def find(source: Location, iteration: int | None, flag: str, *, warn: bool = Tru
             )
         if tracker.tag_of(source.name) not in (None, RELEASE):
             raise Mismatch(f"{source} is missing or empty. `layerzero-ckpt list {source.parent}` shows what is there.")
+        if warn and (inside := _holding_checkpoints(source, entries)):
+            log.warning(
+                "%s has no iteration of its own. To use the checkpoint in %s, name that folder.", source, inside
+            )
     if warn:
         for tag, folder in commit.siblings(source, "saving"):
             log.warning(
@@ -95,6 +102,16 @@ def find(source: Location, iteration: int | None, flag: str, *, warn: bool = Tru
                 tracker.folder_name(tag),
             )
     return _current(source, available, iteration, flag, warn)
+
+
+def _holding_checkpoints(root: Location, entries: dict[str, Entry]) -> str:
+    """Renamed checkpoints, or the save roots in a folder one level too high."""
+    names = sorted(name for name, entry in entries.items() if entry.is_folder and not name.startswith("."))[:20]
+    found = []
+    for name in names:
+        with suppress(StorageError):  # such as lost+found
+            found += [name] * any((root / name / mark).stat() is not None for mark in (tracker.NAME, "model_0.pt"))
+    return some(found)
 
 
 def _current(

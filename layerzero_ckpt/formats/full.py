@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from optim_state.names import clean
+
 from ..errors import CorruptCheckpoint, Unsupported, UsageError, log, some
 from ..layout.catalogue import MODEL
 from ..storage.archives import Archive, Payload, write_archive
@@ -32,6 +34,9 @@ def open_full(file: Location) -> PlainCheckpoint:
     else:
         checkpoint.archives.append(Archive(file))
         entries = _state_dict(checkpoint, checkpoint.archives[0].document)
+    unwrapped = {clean(name) if isinstance(name, str) else name: value for name, value in entries.items()}
+    if len(unwrapped) == len(entries):  # the state dict of a compiled model keeps the wrapper's piece
+        entries = unwrapped
     label_records(entries)
     others = []
     for name, value in entries.items():

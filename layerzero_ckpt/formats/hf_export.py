@@ -43,7 +43,7 @@ def export_hf(checkpoint: Checkpoint, options: Options) -> Export:
         with parsing(checkpoint.location):
             base = dict(json.loads(carried))
     tensors = select(checkpoint, options, inside_only=True)
-    if like and family_of(base) is None:
+    if like and not _has_rules(base):
         config, tensors = dict(base), _unchanged(tensors, like)
     else:
         require_family(checkpoint)
@@ -64,6 +64,13 @@ def export_hf(checkpoint: Checkpoint, options: Options) -> Export:
     files |= _weight_files(stem, tensors, options.max_shard_size or _SHARD_BYTES)
     files[CONFIG] = _json(config)
     return Export(files, len(tensors), size_of(tensors), _WEIGHT_FILES)
+
+
+def _has_rules(config: Config) -> bool:
+    """Not for another head, such as a classifier's, on a known family."""
+    family = family_of(config)
+    heads = [name for name in config.get("architectures") or () if "For" in str(name)]
+    return family is not None and (not heads or family.architecture in heads)
 
 
 def _json(value: object) -> Writer:
@@ -103,7 +110,7 @@ def _unchanged(tensors: dict[str, Stored], like: Location) -> dict[str, Stored]:
             odd.append(name)
     if odd:
         raise Mismatch(
-            f"{like} is of no family with rules ({some(family.name for family in FAMILIES)}), so the source must have "
+            f"{like} is no model that has rules ({some(family.name for family in FAMILIES)}), so the source must have "
             f"the same names and shapes. They differ in {some(odd)}."
         )
     return kept

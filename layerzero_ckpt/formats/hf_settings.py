@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,6 +41,9 @@ _NEUTRAL: dict[str, Any] = {
 def complete(family: Family, stored: Config) -> Config:
     """A config.json with the library's defaults filled in, and in the spelling that all its versions read."""
     config = {**family.defaults, **stored}
+    for key in (*family.settings, "vocab_size"):
+        if (value := config.get(key)) is not None and not (type(value) in (int, float) and 0 < value < math.inf):
+            raise ValueError(f"{key} is {value!r}, not a positive number")
     if family is GPT2:
         config["n_inner"] = config.get("n_inner") or 4 * config["n_embd"]
     elif family is not WAN:

@@ -27,6 +27,7 @@ from ..storage.values import plain_args
 from .ranked import part_of
 
 RNG_KEYS = ("random_rng_state", "np_rng_state", "torch_rng_state", "cuda_rng_state", "rng_tracker_states")
+_UNIT = "_zero3_wrapped_module."
 # The files carry no id of their save, so these tell one run and moment from another.
 _RUN = (
     *("world_size", "seed", "num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "padded_vocab_size"),
@@ -130,6 +131,14 @@ class MindSpeedFile:
             self._keep(name, MODEL, value, 0, tensors[name], exact=True)
         twins = {name: alike[mark] for name, value in loose.items() if (mark := _fingerprint(value)) in alike}
 
+        # A 1-D fp32 parameter that this rank holds whole looks the same when gathered: its unit tells.
+        units = {scope + clean(key): key.rpartition(_UNIT)[0] for key in document["model"]}
+        open_units = {units[name] for name in gathered}
+        gathered = [
+            name
+            for name, local in tensors.items()
+            if name in infos and units[name] in open_units and model[name].shape == local.shape
+        ]
         unmatched = self._optimizer(tensors, gathered) if "optimizer" in document else []
         if not any(part == EMA for _, part in self.extents):
             for key, value in (document.get("ema_model") or {}).items():
@@ -160,7 +169,7 @@ class MindSpeedFile:
         """`model` under the shard map's names. A parent that overrides state_dict drops its child's prefix."""
         keys = list(self.document["model"])
         names, scope = {clean(key) for key in keys}, ""
-        if not all(key.startswith("_zero3_wrapped_module.") for key in keys):
+        if not all(key.startswith(_UNIT) for key in keys):
             scopes = dict.fromkeys(
                 name[: i + 1] for name in infos for i in range(-1, len(name)) if i < 0 or name[i] == "."
             )

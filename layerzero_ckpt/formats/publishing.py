@@ -9,10 +9,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ..errors import CheckpointError, StorageError, UsageError
+from ..storage import tracker
 from ..storage.locations import Location
 from .exporting import Export, Progress
 
 _STAGING = r"\.converting\.[0-9a-f]{16}"
+_RANK_FILES = r"(model_[0-9]+|model_optim_rng|distrib_optim|common|train_state)\.pt"
+_HF_FILES = r"(diffusion_)?(pytorch_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)"
 
 
 def check_destination(destination: Location, *, is_file: bool, force: bool) -> None:
@@ -34,7 +37,8 @@ def publish(export: Export, destination: Location, source: Location, progress: P
     merging = exists and "" not in export.files
     tops = list(dict.fromkeys(path.partition("/")[0] for path in export.files))
     old = [n for n in destination.entries() if n in tops or re.fullmatch(export.supersedes, n)] if merging else []
-    _spare(source, destination, [destination / name for name in old] if merging else [destination])
+    touched = [destination / name for name in {*old, *tops}] if merging else [destination] * exists
+    _spare(source, destination, touched)
 
     home, stem = (destination, "") if merging else (destination.parent, f".{destination.name[:100]}")
     home.make_folder()
@@ -93,5 +97,14 @@ def _spare(source: Location, destination: Location, replaced: Iterable[Location]
         return os.path.realpath(location.path) if location.renames else str(location)
 
     own = resolved(source)
-    if own == resolved(destination) or any(f"{own}/".startswith(f"{resolved(each)}/") for each in replaced):
+
+    def belongs(entry: Location) -> bool:
+        """The source, a folder around it, a file that it may be read from, or the tracker of its run."""
+        if entry.name == tracker.NAME and tracker.tag_of(source.name) is not None:
+            return resolved(entry.parent) == resolved(source.parent)
+        if f"{resolved(entry.parent)}/".startswith(f"{own}/"):
+            return bool(re.fullmatch(_HF_FILES if (source / "config.json").stat() else _RANK_FILES, entry.name))
+        return f"{own}/".startswith(f"{resolved(entry)}/")
+
+    if own == resolved(destination) or any(map(belongs, replaced)):
         raise UsageError(f"Writing to {destination} would overwrite the source, {source}. Choose another destination.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Protocol
@@ -69,6 +70,10 @@ class RankedCheckpoint(Checkpoint, ABC):
             return super().uncut()
         cuts = {name: listed.placement.cut for name, listed in self.catalogue.tensors[MODEL].items()}
         return {name for name, cut in cuts.items() if all(s.boxes == Shard.whole(cut.shape).boxes for s in cut.shards)}
+
+    def names(self, part: str = MODEL) -> list[str]:
+        """A shared parameter has all its names in a state dict, but only its first in an optimizer."""
+        return [name for name in super().names(part) if part in (MODEL, EMA) or name not in self.catalogue.aliases]
 
     def read_as(self, rank: int) -> None:
         self._own = rank
@@ -169,19 +174,16 @@ class RankedCheckpoint(Checkpoint, ABC):
         described = opened.document.get(SECTION, {}).get("optimizer_groups")
         groups = decode(saved["param_groups"], "the optimizer's groups")
         for number, (group, about) in enumerate(zip(groups, decode(described, "the optimizer") or [{}] * len(groups))):
+            # Ranks that hold different parameters may use one number for different groups.
+            options = sorted((k, repr(v)) for k, v in group.items() if k not in ("params", "param_names", "step"))
+            identity = (number, f"{zlib.crc32(repr(options).encode()):08x}")
             for key in group["params"]:
                 for name in names.get(key, ()):
                     state = saved["state"].get(key, {})
                     values = {k: v for k, v in state.items() if name not in self.tensors.get(part_of(k), ())}
                     yield (
                         name,
-                        SavedParam(
-                            values,
-                            group,
-                            (number, repr(group.get("wd_mult"))),
-                            about.get("kind"),
-                            about.get("attributes", {}),
-                        ),
+                        SavedParam(values, group, identity, about.get("kind"), about.get("attributes", {})),
                     )
 
     def problems(self) -> Iterator[str]:

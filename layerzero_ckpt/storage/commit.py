@@ -6,7 +6,10 @@ Object store: write in place, or under a new prefix if the place is taken; the m
 
 from __future__ import annotations
 
+import os
 import re
+import threading
+import weakref
 from dataclasses import replace
 
 from ..errors import CheckpointError
@@ -22,7 +25,23 @@ RANK_FILE = re.compile(r"model_(0|[1-9][0-9]{0,8})\.pt")
 UNFINISHED = ".unfinished"
 _SAVE_ID = re.compile(r"[0-9a-f]{32}")
 _SIBLING = re.compile(r"\.(iter_[0-9]+|release)\.([0-9a-f]{32})\.(saving|replaced)")
-_TEMPORARY = re.compile(rf"\.{re.escape(TRACKER)}\.[0-9a-f]{{16}}\.tmp|\.probe\.[0-9a-f]{{32}}")
+_TEMPORARY = re.compile(rf"\.{re.escape(TRACKER)}\.[0-9a-f]{{16}}\.tmp")
+_PROBE = re.compile(r"\.probe\.[0-9a-f]{32}")
+
+
+class _Process:
+    """A Checkpointer that was never closed may still be tidying up when the next one saves into its root."""
+
+    def __init__(self) -> None:
+        self.forget()
+        os.register_at_fork(after_in_child=self.forget)
+
+    def forget(self) -> None:
+        self.lock = threading.Lock()
+        self.saving: weakref.WeakSet[Commit] = weakref.WeakSet()
+
+
+_process = _Process()
 
 
 def siblings(root: Location, state: str) -> list[tuple[Tag, Location]]:
@@ -42,6 +61,8 @@ class Commit:
 
     def begin(self) -> str:
         """Returns the workplace, relative to the root."""
+        with _process.lock:
+            _process.saving.add(self)
         if self.root.renames:
             for _, workplace in siblings(self.root, "saving"):  # a killed save may be what fills the disk
                 if (workplace / manifests.NAME).stat() is None:
@@ -80,6 +101,8 @@ class Commit:
 
     def abandon(self) -> None:
         """Give back the space of a failed save, unless a reader may already count on it."""
+        with _process.lock:
+            _process.saving.discard(self)
         if not self._sealed and hasattr(self, "workplace"):
             if self.root.renames:
                 self.workplace.remove()
@@ -103,7 +126,7 @@ def clear_leftovers(root: Location, *, look_inside: bool) -> None:
     for _, workplace in siblings(root, "saving"):
         workplace.remove()
     for name, entry in root.entries().items():
-        if _TEMPORARY.fullmatch(name):
+        if _TEMPORARY.fullmatch(name) or (look_inside and _PROBE.fullmatch(name)):
             (root / name).remove()
         elif look_inside and entry.is_folder and tag_of(name) is not None:
             _finish_clearing(root / name)
@@ -112,8 +135,11 @@ def clear_leftovers(root: Location, *, look_inside: bool) -> None:
 
 def finish(commit: Commit, *, first: bool) -> None:
     """After the tracker has moved. Earlier runs' litter inside other folders is looked for once."""
-    _finish_clearing(commit.folder)
-    clear_leftovers(commit.root, look_inside=first)
+    with _process.lock:
+        _process.saving.discard(commit)
+        if all(str(other.root) != str(commit.root) for other in _process.saving):
+            _finish_clearing(commit.folder)
+            clear_leftovers(commit.root, look_inside=first)
 
 
 def delete_checkpoint(folder: Location) -> None:

@@ -67,6 +67,8 @@ def encode(value: Any, where: str, depth: int = 0) -> Any:
     kind = type(value)
     if kind in _ATOMS and (kind is not int or value.bit_length() < 2000):
         return value
+    if kind is torch.torch_version.TorchVersion:
+        return str(value)
     if depth > limits.NESTING // 3:
         raise Unsupported(f"{where} is nested more than {limits.NESTING // 3} levels deep, or contains itself.")
     if kind in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_quantized:

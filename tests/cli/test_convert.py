@@ -62,7 +62,16 @@ def test_the_source_is_never_overwritten(tmp_path):
     root = shutil.copytree(sample("a"), tmp_path / "root")
     (tmp_path / "link").symlink_to(root)
     assert "would overwrite the source" in refused(root, tmp_path / "link", "--to megatron --force", status=2)
-    assert_same(full(root, tmp_path), truth("a"))
+    convert(root, tmp_path / "ours", "--to layerzero")
+    for source in (root, tmp_path / "ours"):
+        for destination, flags in ((source / "iter_0000003/model_0.pt", ""), (source, "--to megatron --release")):
+            assert "would overwrite the source" in refused(source, destination, f"{flags} --force", status=2)
+        assert_same(full(source, tmp_path), truth("a"))
+    for _ in range(2):
+        convert(root, root / "iter_0000003/model.safetensors", "--force")
+    assert "holds another checkpoint too" not in convert(root, tmp_path / "hf", "--to hf").stderr
+    assert "would overwrite the source" in refused(tmp_path / "hf", tmp_path / "hf/model.safetensors", "--force", 2)
+    assert "holds another checkpoint too" in convert(root, tmp_path / "ours", "--to hf --force").stderr
 
 
 @pytest.mark.parametrize("name", TARGETS)

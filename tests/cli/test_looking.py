@@ -11,7 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.rigs.plain import cli
+from layerzero_ckpt import Checkpointer
+from tests.rigs.plain import cli, job
 from tests.rigs.stamped import save
 
 SAMPLES = Path(__file__).parents[1] / "data/mindspeed"
@@ -112,3 +113,36 @@ def test_doctor_under_torchrun(tmp_path):
     report = json.loads(subprocess.run(command, capture_output=True, timeout=200, check=True).stdout)
     assert (report["ranks"], report["bytes"], report["versions"]["torch"][:3]) == (2, 48 << 20, torch.__version__[:3])
     assert set(report["seconds"]) == {"save", "load", "first_pause", "later_pause"} and not list(tmp_path.iterdir())
+
+
+def test_diff_takes_a_hugging_face_folder_under_either_set_of_names(tmp_path):
+    source = SAMPLES / "e_tp2_pp2_dp2_llama"
+    assert cli("convert", source, tmp_path, "--to", "hf")[0] == 0
+    for other, count in ((source, 27), (tmp_path / "model.safetensors", 39)):
+        status, result, _ = cli("diff", tmp_path, other, "--json")
+        assert (status, result["compared"]) == (0, count)
+
+
+@pytest.mark.parametrize("value", ["1e-5", math.nan, -1])
+def test_a_setting_that_is_no_number_is_named(value, tmp_path):
+    assert cli("convert", SAMPLES / "e_tp2_pp2_dp2_llama", tmp_path, "--to", "hf")[0] == 0
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({**config, "rms_norm_eps": value}))
+    status, _, error = cli("inspect", tmp_path)
+    assert status == 1
+    assert f"rms_norm_eps is {value!r}, not a positive number" in error
+
+
+def test_prune_says_so_if_the_path_is_no_save_root(tmp_path):
+    status, _, error = cli("prune", TP2 / "iter_0000003", "--keep-last", "1")
+    assert status == 2
+    assert "one checkpoint, not a save root" in error
+
+
+def test_diff_compares_a_tied_name_with_the_one_that_the_other_side_has(tmp_path):
+    model, _ = job()
+    with Checkpointer(tmp_path / "root") as saver:
+        saver.save(1, model)
+    save_file({n: t for n, t in model.state_dict().items() if n != "head.weight"}, tmp_path / "full.safetensors")
+    status, result, _ = cli("diff", tmp_path / "root", tmp_path / "full.safetensors", "--json")
+    assert (status, result["compared"]) == (0, len(model.state_dict()))

@@ -6,7 +6,7 @@ import layerzero_ckpt
 from tests.formats.support import SAMPLES, assert_same, convert, full, load, refused, sample, truth
 
 LETTERS = [folder.name[0] for folder in sorted(SAMPLES.iterdir()) if folder.name[0] != "s"]
-HARM = {"d": "tied weights", "o": "decoder.layers.3.", "p": "equal slices"}
+HARM = {"d": "tied weights", "o": "decoder.layers.3.", "p": "equal slices", "t": "matched by position"}
 
 
 @pytest.mark.parametrize("letter", LETTERS)

@@ -269,3 +269,14 @@ def test_diffusers_loads_the_wan_export_strictly(image, tmp_path, monkeypatch):
     back = strictly(wan, tmp_path / "out")
     assert_same(back.state_dict(), model.state_dict())
     assert all(back.config[key] == value for key, value in {**sizes, **image}.items())
+
+
+def test_another_head_on_a_known_family_converts_under_its_own_names(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
+    config = transformers.Qwen2Config(**sizes, num_attention_heads=4, num_key_value_heads=2)
+    like, trained = (transformers.Qwen2ForSequenceClassification(config) for _ in range(2))
+    like.save_pretrained(tmp_path / "like")
+    torch.save(trained.state_dict(), tmp_path / "trained.pt")
+    convert(tmp_path / "trained.pt", tmp_path / "out", f"--to hf --like {tmp_path / 'like'}")
+    assert_same(type(like).from_pretrained(tmp_path / "out").state_dict(), trained.state_dict())

@@ -4,7 +4,6 @@ import argparse
 
 import pytest
 import torch
-from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import layerzero_ckpt
 import optim_state
@@ -152,10 +151,12 @@ def test_a_weights_only_load_survives_a_step_with_lr_0(tmp_path):
 
 def test_optimizers_whose_state_would_be_lost_are_refused(tmp_path):
     def run():
-        model, _ = job()
+        model, inner = job()
+        outer = torch.optim.SGD(model.parameters())
+        outer.inner = inner
         with Checkpointer(tmp_path) as saver:
-            with pytest.raises(CheckpointError, match="ZeroRedundancyOptimizer keeps state in a second optimizer"):
-                saver.save(1, model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam))
+            with pytest.raises(CheckpointError, match="SGD keeps state in a second optimizer"):
+                saver.save(1, model, outer)
             with pytest.raises(CheckpointError, match="not parameters of the model"):
                 saver.save(1, model, job()[1])
 
