@@ -117,9 +117,7 @@ class Checkpointer:
         only_trainable: bool = False,
     ) -> PendingSave:
         """Returns once everything is copied, so any change after that is safe. Waits for an earlier save first."""
-        request = self._request(iteration, model, optimizer, ema, state, names, only_trainable)
-        with torch.inference_mode(False), torch.no_grad():  # the host copy outlives the caller's mode
-            return self._saver.save_async(*request)
+        return self._saver.save_async(*self._request(iteration, model, optimizer, ema, state, names, only_trainable))
 
     def _request(
         self,

@@ -56,12 +56,12 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether memory is in row-major order. An NPU may keep a tensor in a private, tiled format."""
     if tensor.device.type == "npu" and sys.modules["torch_npu"].get_npu_format(tensor) not in _NPU_PLAIN_FORMATS:
         return False
-    return tensor.is_contiguous()
+    return tensor.is_contiguous() and not tensor.is_conj()
 
 
 def parts(tensor: torch.Tensor, elements: int) -> Iterator[torch.Tensor]:
     """Views of at most this many elements each, in row-major order."""
-    tensor = tensor.detach()
+    tensor = tensor.detach().resolve_conj()
     if tensor.device.type == "npu" and tensor.is_contiguous() and not is_plain(tensor):
         tensor = sys.modules["torch_npu"].npu_format_cast(tensor, _NPU_ND)
     if tensor.numel() <= elements:

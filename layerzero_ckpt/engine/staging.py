@@ -34,6 +34,7 @@ class Staging:
         views = iter(self._views)
         return [[next(views) for _ in parts] for parts in split]
 
+    @torch.inference_mode(False)  # the buffers outlive the caller's mode
     def _lay_out(self, sources: Sequence[torch.Tensor], *, pinned: bool) -> None:
         self._forms, self._views, self._slabs = [], [], []  # free the old copy first
         sizes = [source.nbytes + -source.nbytes % _ALIGNMENT for source in sources]
