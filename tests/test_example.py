@@ -3,11 +3,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.rigs.stamped import iterations
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="on a CPU, its FSDP2 sums gradients instead of averaging them")
 def test_the_fsdp2_example_goes_on_with_another_number_of_ranks(tmp_path):
     def losses(ranks, root, steps):
         launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
