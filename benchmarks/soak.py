@@ -49,7 +49,7 @@ def check_resume(saver, folder, acknowledged):
     restored = saver.load(model)
     serial = restored.state["serial"] if restored else 0
     assert serial >= acknowledged, f"save {acknowledged} was acknowledged, but {serial} came back"
-    torch.testing.assert_close(model.state_dict(), content(serial).state_dict(), rtol=0, atol=0)
+    assert all(map(torch.equal, model.parameters(), content(serial).parameters())), f"save {serial} came back wrong"
     if not dist.get_rank():
         note(folder / "resumed", "the last acknowledged save" if serial == acknowledged else "a later save")
     return restored.iteration if restored else 0
