@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import weakref
 from collections import Counter
@@ -64,7 +65,6 @@ def parallel_state() -> dict[str, Any]:
 class Job:
     def __init__(self, world: object) -> None:
         self.world, self.team = world, Team()
-        self.poll_team = Team()  # the first is the background save's while one is in flight
         self.in_flight: tuple[PendingSave, Callable[[], None]] | None = None
         self.resumed: dict[str, Identity | None] = {}  # by root
         self.deferred_load: Callable[..., Any] | None = None
@@ -72,6 +72,11 @@ class Job:
         self.resumed_streams: tuple[int, dict[str, Any]] | None = None  # with the consumed samples at the resume
         self._savers: dict[str, Saver] = {}
         self._placers: weakref.WeakKeyDictionary[nn.Module, adapter.MegatronPlacer] = weakref.WeakKeyDictionary()
+
+    @functools.cached_property
+    def poll_team(self) -> Team:
+        """For the training thread, while a background save uses the other."""
+        return Team()
 
     def layout(self) -> dict[str, Any]:
         state = parallel_state()
