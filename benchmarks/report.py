@@ -32,6 +32,10 @@ def ratio(value, faster):
     return f"{1 / value:.2f}x faster" if faster and value <= 1 else f"{value:.3f}x"
 
 
+def wording(most):
+    return "no slower" if most == 1 else f"{1 / most:g}x faster" if most < 1 else f"within {most:g}x"
+
+
 def targets(results):
     rows = []
     for what, case, peer_case, peer, most in TARGETS:
@@ -39,17 +43,7 @@ def targets(results):
         name = {OURS: "the same layout", "torch.save": "torch.save + fsync" if case == "save" else "torch.load"}.get(
             peer, peer
         )
-        row = [
-            what,
-            name,
-            ""
-            if most is None
-            else "no slower"
-            if most == 1
-            else f"{1 / most:g}x faster"
-            if faster
-            else f"within {most:g}x",
-        ]
+        row = [what, name, wording(most) if most else ""]
         for times in results.values():
             if (case, OURS) not in times:
                 row.append("")

@@ -56,7 +56,10 @@ def _run(given: argparse.Namespace) -> None:
     options = Options(part=part, tp=given.target_tp, pp=given.target_pp, ep=1, release=given.for_release)
     with unwinding_on_sigterm():
         _, export = convert(
-            *(locate(given.input_folder), output, "megatron", options),
+            locate(given.input_folder),
+            output,
+            "megatron",
+            options,
             iteration=None,
             flag="--input_folder <the folder of iteration {}>",
             force=True,

@@ -1,4 +1,4 @@
-"""The exceptions, and the logger that every warning goes to."""
+"""What users are told: the exceptions, the logger, and the wording of lists and sizes."""
 
 import logging
 from collections.abc import Iterable
@@ -43,3 +43,7 @@ def human_size(count: float) -> str:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1024
     return f"{count:.2f} TiB"
+
+
+def throughput(size: int, seconds: float) -> str:
+    return f"{human_size(size)} in {seconds:.2f} s ({human_size(size / seconds)}/s)"

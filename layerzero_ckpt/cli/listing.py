@@ -66,7 +66,7 @@ def _cells(row: dict[str, Any]) -> list[object]:
 
 def _row(tag: object, folder: Location) -> dict[str, Any]:
     from ..formats import discovery, opening
-    from ..formats.layerzero import LayerZeroCheckpoint
+    from ..formats.layerzero.reading import LayerZeroCheckpoint
 
     entry = folder.stat()
     kind = discovery.format_of(folder) if entry and entry.is_folder else discovery.FULL

@@ -24,7 +24,7 @@ from ..storage.rank_file import SECTION
 from ..storage.tracker import RELEASE
 from . import matching, user_state
 from .finding import Opened, advising, find_together, open_together
-from .loading import Load, same_layout
+from .loading import Load, OptimizerState, same_layout
 from .matching import Rules
 from .pending import PendingSave
 from .retention import Policy
@@ -58,11 +58,8 @@ class Checkpointer:
         if not all(hasattr(policy, "select") for policy in policies):
             raise UsageError(f"keep takes policies such as KeepLast(3) and KeepEvery(1000), not {keep!r}.")
         team = self._team = Team(group)
-        self._root, self._options, self._closed = (
-            team.each(lambda: locate(root, storage_options)),
-            storage_options,
-            False,
-        )
+        self._root = team.each(lambda: locate(root, storage_options))
+        self._options, self._closed = storage_options, False
         self._saver = Saver(self._root, team, policies)
         try:
             self._saver.prepare()
@@ -133,7 +130,7 @@ class Checkpointer:
         iteration = operator.index(iteration) if hasattr(iteration, "__index__") else iteration
 
         def capture() -> Snapshot:
-            values = {"iteration": iteration, **capture_run(state, self._team)}
+            values = {"iteration": iteration, **capture_run(state, self._team.rank, self._team.size)}
             live = _describe(model, names, optimizer)
             averaged = None if ema is None else _describe(ema, names, is_ema=True)
             values[SECTION]["ema_counts"] = [int(count) for count in _ema_counters(ema)]
@@ -189,11 +186,9 @@ class Checkpointer:
         own_rank = team.rank if same_layout(main, {"world_size": team.size}) else None
         restart_ema = weights_only and (found is None or EMA not in main.tensors)
 
+        wanted: OptimizerState = "none" if weights_only else "all"
         load = Load(
-            *(team, sources, rules, live, optimizer, "none" if weights_only else "all"),
-            ema=averaged,
-            ema_from_weights=restart_ema,
-            own_rank=own_rank,
+            team, sources, rules, live, optimizer, wanted, ema=averaged, ema_from_weights=restart_ema, own_rank=own_rank
         )
         with advising(team, sources[0].found, _ITERATION):
             run = None if weights_only else RunState(team, main, own_rank, user_state.unwrapped(state), rules)

@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from ..errors import CheckpointError, CorruptCheckpoint, log
-from ..formats import discovery, mindspeed, opening
+from ..formats import discovery, opening
 from ..formats.checkpoint import Checkpoint
 from ..formats.discovery import Found
-from ..formats.layerzero import LayerZeroCheckpoint
-from ..formats.mindspeed_file import MindSpeedFile, Summary
-from ..formats.mindspeed_layout import Survey
+from ..formats.layerzero.reading import LayerZeroCheckpoint
+from ..formats.mindspeed import reading as mindspeed
+from ..formats.mindspeed.files import MindSpeedFile, Summary
+from ..formats.mindspeed.layout import Survey
 from ..storage import commit, tracker
 from ..storage.locations import Location
 from ..storage.manifest import Manifest

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from ..adapters.slots import Live, Slot
-from ..errors import Mismatch, human_size, log, some
+from ..errors import Mismatch, log, some, throughput
 from ..formats.checkpoint import Checkpoint, natural
 from ..formats.discovery import MINDSPEED
 from ..layout.assignment import Report, assign
@@ -140,11 +140,7 @@ class Load:
             size = team.decide(self._read, lambda sizes: sum(sizes))
         team.each(self._finish)
         if not team.rank:
-            seconds = time.perf_counter() - self._started
-            log.info(
-                "Loaded %s: %s in %.2f s (%s/s)",
-                *(self._main.location, human_size(size), seconds, human_size(size / seconds)),
-            )
+            log.info("Loaded %s: %s", self._main.location, throughput(size, time.perf_counter() - self._started))
 
     def _targets(self) -> Iterator[tuple[Slot, Match, str, torch.Tensor]]:
         yield from ((slot, match, part, slot.data) for slot, match, part in self._weights if slot.shard.numel)

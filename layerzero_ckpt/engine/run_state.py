@@ -19,18 +19,12 @@ from .team import Team
 _KEYS = ("state", "objects", "per_rank", "seed", "device")
 
 
-def capture_run(state: Mapping[str, Any] | None, team: Team) -> dict[str, Any]:
+def capture_run(state: Mapping[str, Any] | None, rank: int, world: int) -> dict[str, Any]:
+    """Under the keys that MindSpeed's files have."""
     section = {**user_state.capture(state), "seed": torch.initial_seed(), "device": devices.in_use()}
     streams = {**randomness.capture_host(), "cuda_rng_state": devices.get_rng_state(), "rng_tracker_states": {}}
-    parallel = {
-        "tp_rank": 0,
-        "pp_rank": 0,
-        "dp_rank": team.rank,
-        "tp_degree": 1,
-        "pp_degree": 1,
-        "dp_degree": team.size,
-    }
-    return {"rng_state": [streams], "parallel_state": {**parallel, "global_rank": team.rank}, SECTION: section}
+    parallel = {"tp_rank": 0, "pp_rank": 0, "dp_rank": rank, "tp_degree": 1, "pp_degree": 1, "dp_degree": world}
+    return {"rng_state": [streams], "parallel_state": {**parallel, "global_rank": rank}, SECTION: section}
 
 
 class RunState:
@@ -68,7 +62,8 @@ class RunState:
         if unclaimed and not self._team.rank:
             log.warning(
                 "%s has state for %s, which is not restored: pass the objects in state=.",
-                *(self._checkpoint.location, ", ".join(unclaimed)),
+                self._checkpoint.location,
+                ", ".join(unclaimed),
             )
 
     def restore(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ..errors import CheckpointError, Mismatch, UsageError, human_size, log, some
+from ..errors import CheckpointError, Mismatch, UsageError, log, some, throughput
 from ..layout.assignment import Copies, Duty, Report, assign
 from ..storage import commit, tracker
 from ..storage.archives import Payload
@@ -231,16 +231,9 @@ class Saver:
             self._tidying.start()
         if manifest and not team.rank:
             seconds, size = time.perf_counter() - started, sum(entry.size for entry in manifest.files)
+            speed = throughput(size, seconds)
             log.info(
-                "Saved iteration %d to %s: %s in %.2f s (%s/s), pause %.2f s",
-                *(
-                    iteration,
-                    transaction.folder,
-                    human_size(size),
-                    seconds,
-                    human_size(size / seconds),
-                    pause or seconds,
-                ),
+                "Saved iteration %d to %s: %s, pause %.2f s", iteration, transaction.folder, speed, pause or seconds
             )
         return str(transaction.folder)
 

@@ -111,7 +111,10 @@ class Checkpoint:
                 log.warning(
                     "%s: the tied weights %s and %s differ, so both are kept. A model that ties them holds only %s; "
                     "untie them to keep what the run trained.",
-                    *(self.location, original, copy, original),
+                    self.location,
+                    original,
+                    copy,
+                    original,
                 )
         return found
 

@@ -10,16 +10,16 @@ from ..errors import UsageError, log
 from ..layout.catalogue import EMA, MODEL
 from ..storage.locations import Location
 from .checkpoint import Checkpoint
-from .dcp_export import export_dcp
+from .dcp.export import export_dcp
 from .discovery import DCP, FULL, HF, folders, format_of
 from .exporting import Export, Options, Progress
 from .full import ENDINGS, export_full
-from .hf_export import export_hf
-from .layerzero_export import export_layerzero
-from .megatron_export import export_megatron
+from .hf.export import export_hf
+from .layerzero.export import export_layerzero
+from .megatron.export import export_megatron
 from .opening import advising, open_offline
 from .publishing import check_destination, publish
-from .torch_dist_export import export_torch_dist
+from .torch_dist.export import export_torch_dist
 
 _EXPORTERS: dict[str, Callable[[Checkpoint, Options], Export]] = {
     "megatron": export_megatron,

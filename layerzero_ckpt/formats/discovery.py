@@ -135,7 +135,10 @@ def _current(
             if later is not None and warn:
                 log.warning(
                     "%s names %s, though %s is later. To take that, use %s.",
-                    *(root / tracker.NAME, folder.name, tracker.folder_name(later), flag.format(later)),
+                    root / tracker.NAME,
+                    folder.name,
+                    tracker.folder_name(later),
+                    flag.format(later),
                 )
             return found
         if found.format == UNFINISHED and warn:

@@ -17,7 +17,7 @@ from ..storage.values import encode
 from .checkpoint import Checkpoint
 from .discovery import FULL
 from .exporting import Export, Options, Progress, payloads, select, size_of, unprefixed
-from .megatron_names import impl_of
+from .megatron.names import impl_of
 from .plain import EXTRA_STATE, PlainCheckpoint, is_empty, label_records
 from .safetensors_file import check_storable, is_storable, read_safetensors, write_safetensors
 

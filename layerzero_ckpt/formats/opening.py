@@ -11,14 +11,14 @@ from ..errors import CheckpointError, CorruptCheckpoint, Mismatch, log
 from ..storage.locations import Location, PathLike, locate
 from . import discovery
 from .checkpoint import Checkpoint
-from .dcp import DcpCheckpoint
+from .dcp.reading import DcpCheckpoint
 from .discovery import Found
 from .full import open_full
-from .hf import open_hf
-from .layerzero import LayerZeroCheckpoint
-from .megatron import MegatronCheckpoint
-from .mindspeed import open_mindspeed
-from .torch_dist import TorchDistCheckpoint
+from .hf.reading import open_hf
+from .layerzero.reading import LayerZeroCheckpoint
+from .megatron.reading import MegatronCheckpoint
+from .mindspeed.reading import open_mindspeed
+from .torch_dist.reading import TorchDistCheckpoint
 
 _READERS: dict[str, Callable[[Location], Checkpoint]] = {
     discovery.OURS: LayerZeroCheckpoint,

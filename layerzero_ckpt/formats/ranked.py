@@ -181,10 +181,7 @@ class RankedCheckpoint(Checkpoint, ABC):
                 for name in names.get(key, ()):
                     state = saved["state"].get(key, {})
                     values = {k: v for k, v in state.items() if name not in self.tensors.get(part_of(k), ())}
-                    yield (
-                        name,
-                        SavedParam(values, group, identity, about.get("kind"), about.get("attributes", {})),
-                    )
+                    yield name, SavedParam(values, group, identity, about.get("kind"), about.get("attributes", {}))
 
     def problems(self) -> Iterator[str]:
         for rank in range(len(self.disks)):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from ..errors import CheckpointError, log
 from ..storage.rank_file import file_name
-from . import discovery, mindspeed
+from . import discovery
 from .discovery import Found
-from .mindspeed_file import MindSpeedFile
+from .mindspeed.files import MindSpeedFile
+from .mindspeed.reading import ranks_in
 from .opening import open_found
 
 
@@ -15,7 +16,7 @@ def all_problems(found: Found) -> list[str]:
         checkpoint = open_found(found)
     except CheckpointError as error:
         problems = str(error).splitlines()
-        for rank in mindspeed.ranks_in(found.location) if found.format == discovery.MINDSPEED else ():
+        for rank in ranks_in(found.location) if found.format == discovery.MINDSPEED else ():
             try:  # each of these files has checksums of its own, whatever ails the others
                 problems += MindSpeedFile(found.location / file_name(rank)).problems()
             except CheckpointError as damage:

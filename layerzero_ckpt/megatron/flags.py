@@ -9,7 +9,7 @@ from unittest import mock
 
 from ..engine.retention import KeepEvery, KeepLast, Policy
 from ..formats import discovery, opening
-from ..formats.mindspeed_file import MindSpeedFile
+from ..formats.mindspeed.files import MindSpeedFile
 from ..storage.locations import locate
 from ..storage.rank_file import file_name
 from ..storage.values import decode
@@ -45,10 +45,8 @@ def around_add_args(original: Callable[..., Any], parser: argparse.ArgumentParse
 
 
 def policies(args: Any, options: versions.Options) -> list[Policy]:
-    last, intervals = (
-        getattr(args, "layerzero_keep_last", None),
-        (getattr(args, "layerzero_keep_every", None), options.save_retain_interval),
-    )
+    last = getattr(args, "layerzero_keep_last", None)
+    intervals = (getattr(args, "layerzero_keep_every", None), options.save_retain_interval)
     return [*([KeepLast(last)] if last else ()), *(KeepEvery(k) for k in intervals if k)]
 
 
@@ -68,7 +66,7 @@ def around_load_args(original: Callable[..., Any], args: Any, load_arg: str = "l
                 saved, iteration = checkpoint.args, checkpoint.iteration
         state = {"iteration": iteration or 0, "checkpoint_version": 3.0}
         if saved is not None:
-            state["args"] = versions.with_defaults(saved)
+            state["args"] = versions.without_inert(saved)
     with mock.patch.object(
         versions.checkpointing(), "_load_base_checkpoint", lambda *_, **__: (state, path, False, None)
     ):

@@ -69,6 +69,7 @@ class Job:
         self.resumed: dict[str, Identity | None] = {}  # by root
         self.deferred_load: Callable[..., Any] | None = None
         self.in_setup = False
+        self.finetune_is_implied = False  # by a start from --pretrained-checkpoint, and not by the user's flag
         self.resumed_streams: tuple[int, dict[str, Any]] | None = None  # with the consumed samples at the resume
         self._savers: dict[str, Saver] = {}
         self._placers: weakref.WeakKeyDictionary[nn.Module, adapter.MegatronPlacer] = weakref.WeakKeyDictionary()
@@ -108,11 +109,8 @@ class Job:
         """A step of all ranks, since a stage's layer numbers depend on the stages before it."""
         if self.team.everyone(all(chunk in self._placers for chunk in chunks)):
             return
-        here, first, size = (
-            position(),
-            mpu.get_pipeline_model_parallel_rank(),
-            mpu.get_pipeline_model_parallel_world_size(),
-        )
+        here = position()
+        first, size = mpu.get_pipeline_model_parallel_rank(), mpu.get_pipeline_model_parallel_world_size()
 
         def survey() -> dict[int, list[str]]:
             for number, chunk in enumerate(chunks):

@@ -84,7 +84,7 @@ def load_layerzero_checkpoint(
         raise Mismatch(
             f"{locate(ckpt_dir)} holds no checkpoint. Correct ckpt_load_path, or remove it to start a new run."
         )
-    if getattr(versions.get_args(), "layerzero_pretrained", False):  # not asked for by the user, and not of this path
+    if this.finetune_is_implied:  # that was meant for the pretrained checkpoint, not for this one
         versions.get_args().finetune, options = False, dataclasses.replace(options, finetune=False)
     return _load(this, found, options, {"restore_training_state": True}, models, optimizer, opt_param_scheduler)
 
@@ -116,7 +116,7 @@ def _choose(this: job.Job, options: Options, call: dict[str, Any], *, quiet: boo
             )
         if not this.team.rank:
             log.info("There is no checkpoint in --load: fine-tuning from %s.", found.location)
-        versions.get_args().layerzero_pretrained = not options.finetune
+        this.finetune_is_implied = not options.finetune
         versions.note_finetune(call)
         return found, dataclasses.replace(options, finetune=True)
     if found is None and not quiet:

@@ -9,7 +9,7 @@ from ..engine.finding import Opened, advising
 from ..engine.loading import Load, OptimizerState, same_layout
 from ..engine.matching import Rules
 from ..errors import Mismatch, log
-from ..formats import megatron_names
+from ..formats.megatron.names import real_vocabulary, spellings
 from ..formats.ranked import RankedCheckpoint
 from ..storage.tracker import RELEASE
 from . import training_state, versions
@@ -32,7 +32,7 @@ _KEYS = (
 def _spellings(name: str) -> list[str]:
     """MindSpeed-MM's video models save and load their `predictor` alone."""
     bare = name.removeprefix("predictor.")
-    return [*megatron_names.spellings(name), *([bare, *megatron_names.spellings(bare)] if bare != name else ())]
+    return [*spellings(name), *([bare, *spellings(bare)] if bare != name else ())]
 
 
 def resume(
@@ -49,7 +49,7 @@ def resume(
     training = versions.restores_training_state(call)
     full = training and options.load_optim and not fresh
     ranked = isinstance(checkpoint, RankedCheckpoint)
-    own_rank = team.rank if ranked and same_layout(checkpoint, job.layout()) else None
+    own_rank = team.rank if same_layout(checkpoint, job.layout()) else None
 
     def check(saved: dict[str, Any]) -> dict[str, Any]:
         absent = {}
@@ -72,7 +72,7 @@ def resume(
         if own_rank is None:
             saved = team.first(lambda: check(checkpoint.values(*_KEYS)))
         else:
-            saved = team.each(lambda: check({**checkpoint.values(*_KEYS, rank=own_rank)}))
+            saved = team.each(lambda: check(checkpoint.values(*_KEYS, rank=own_rank)))
     excused = ["*"] if call.get("strict") is False else getattr(args, "layerzero_allow_missing", [])
     rules = Rules(STEP_FLAG, "--no-load-optim", "--layerzero-allow-missing GLOB", excused, _spellings)
     rules.group_options, rules.strict_extra_state = _GROUP_OPTIONS, False
@@ -100,7 +100,8 @@ def resume(
         if training and not fresh and own_rank is not None and saved.get("rerun_state"):
             training_state.restore_rerun(saved["rerun_state"])
         if options.load_rng and not fresh:
-            if own_rank is not None and (streams := training_state.own_streams(saved["rng_state"])):
+            exact = own_rank is not None and "rng_state" in saved
+            if exact and (streams := training_state.own_streams(saved["rng_state"])):
                 training_state.restore_streams(streams)
                 job.resumed_streams = versions.progress().consumed_train_samples, streams
                 return
@@ -125,7 +126,7 @@ def resume(
 
 def _rows_in_use(saved_args: Any) -> int | None:
     """Without the saved tokenizer's size, this job's stands in for it."""
-    found: int | None = megatron_names.real_vocabulary(saved_args) if saved_args else None
+    found: int | None = real_vocabulary(saved_args) if saved_args else None
     return found or versions.args_to_save().get("layerzero_vocab_size")
 
 

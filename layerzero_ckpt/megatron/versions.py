@@ -180,8 +180,8 @@ def notify(path: str, *arguments: Any, **options: Any) -> Any:
     return hook(*arguments, **options)
 
 
-def with_defaults(saved: argparse.Namespace) -> argparse.Namespace:
-    """Arguments of any version, as this version's --use-checkpoint-args expects them."""
+def without_inert(saved: argparse.Namespace) -> argparse.Namespace:
+    """So that --use-checkpoint-args keeps the job's own value where the saved one is of an unknown class."""
     return argparse.Namespace(**{key: value for key, value in vars(saved).items() if type(value).__name__ != "Inert"})
 
 

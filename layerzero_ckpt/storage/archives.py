@@ -70,14 +70,8 @@ class _Pickler(pickle.Pickler):
         if not isinstance(value, Payload):
             return NotImplemented
         self.payloads.append(value)
-        fields = (
-            _StorageOf(len(self.payloads) - 1, value),
-            0,
-            value.shape,
-            dense_strides(value.shape),
-            False,
-            _NO_HOOKS,
-        )
+        storage = _StorageOf(len(self.payloads) - 1, value)
+        fields = (storage, 0, value.shape, dense_strides(value.shape), False, _NO_HOOKS)
         if value.dtype in _STORAGE_CLASSES:
             return torch._utils._rebuild_tensor_v2, fields
         return torch._utils._rebuild_tensor_v3, (*fields, value.dtype)

@@ -104,10 +104,8 @@ def read(label: str, stored: Stored) -> torch.Tensor:
 def slabs(label: str, stored: Stored, elements: int | None = None) -> Iterator[torch.Tensor]:
     """The tensor in row-major order as flat slabs of bounded size. Each is valid until the next is taken."""
     elements = elements or _SLAB // stored.dtype.itemsize
-    buffer, whole = (
-        torch.empty(min(elements, stored.numel), dtype=stored.dtype, device="cpu"),
-        Shard.whole(stored.shape),
-    )
+    buffer = torch.empty(min(elements, stored.numel), dtype=stored.dtype, device="cpu")
+    whole = Shard.whole(stored.shape)
     for start in range(0, stored.numel, elements):
         shard = whole.narrow(start, min(start + elements, stored.numel))
         fill([Request(label, stored, shard, buffer[: shard.numel])])

@@ -80,18 +80,8 @@ class ZipWriter:
 
         wide = [value for value in (size, size, header_at) if value >= _SEE_64]
         extra = struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
-        fields = (
-            crc,
-            min(size, _SEE_64),
-            min(size, _SEE_64),
-            len(raw),
-            len(extra),
-            0,
-            0,
-            0,
-            0,
-            min(header_at, _SEE_64),
-        )
+        narrow = min(size, _SEE_64)
+        fields = (crc, narrow, narrow, len(raw), len(extra), 0, 0, 0, 0, min(header_at, _SEE_64))
         self._directory.append(_CENTRAL.pack(b"PK\1\2", _VERSION, _VERSION, _FLAGS, 0, 0, _DATE, *fields) + raw + extra)
         return Written(offset, size, crcs)
 

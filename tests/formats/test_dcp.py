@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import layerzero_ckpt
-from layerzero_ckpt.formats import dcp_files
+from layerzero_ckpt.formats.dcp import files as dcp_files
 from tests.formats.support import assert_same, convert, flip, full, load, refused, sample, truth
 from tests.rigs.ranks import run_ranks
 

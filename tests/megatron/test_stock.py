@@ -40,6 +40,15 @@ def test_a_sharded_job_starts_from_stock_weights(megatron, unbroken, stock, wrap
     assert_same_state(run.state(0), unbroken().run.state(3), ["model"])
 
 
+@pytest.mark.parametrize("layout", ["", "--data-parallel-random-init"])
+@pytest.mark.parametrize("form", ["torch", "torch_dist"])
+def test_a_sharded_job_takes_over_the_random_streams_of_a_stock_run(megatron, tmp_path, form, layout):
+    flags = f"--ckpt-format {form} {layout}"
+    saved = megatron.pretrain(f"{flags} --save {tmp_path} --save-interval 3 --exit-interval 3", patches=False)
+    resumed = megatron.pretrain(f"--fsdp 1 {flags} --load {tmp_path} --no-load-optim", hook=only_setup)
+    assert [rank.draws[3] for rank in resumed.ranks] == [rank.draws[3] for rank in saved.ranks]
+
+
 def test_a_stock_checkpoint_as_the_pretrained_one(megatron, unbroken, stock, tmp_path):
     root, flags = stock
     layout = TP2 if "torch_dist" in flags else ""

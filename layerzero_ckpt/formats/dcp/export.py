@@ -10,16 +10,16 @@ import torch
 from optim_state.groups import SavedParam
 from optim_state.habits import is_portable
 
-from ..errors import Unsupported, log, some
-from ..layout.catalogue import EMA, MODEL
-from ..layout.shards import Shard
-from ..storage.archives import Payload
-from ..storage.stored import Stored
-from .checkpoint import Checkpoint
-from .dcp_files import SUPERSEDED, DcpWriter
-from .exporting import Export, Options, cast, select, unprefixed
-from .full import module_extra_state
-from .ranked import state_key_of
+from ...errors import Unsupported, log, some
+from ...layout.catalogue import EMA, MODEL
+from ...layout.shards import Shard
+from ...storage.archives import Payload
+from ...storage.stored import Stored
+from ..checkpoint import Checkpoint
+from ..exporting import Export, Options, cast, select, unprefixed
+from ..full import module_extra_state
+from ..ranked import state_key_of
+from .files import SUPERSEDED, DcpWriter
 
 # dcp.load asks for every option of the live optimizer, and Megatron's Adam has few of torch's.
 _ADAMW = {

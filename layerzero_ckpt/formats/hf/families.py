@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from .hf_rules import Config, Family, Join, Rule
+from .rules import Config, Family, Join, Rule
 
 UNTIED = "untied"  # a setting of ours: the opposite of tie_word_embeddings
 _ATTENTION, _MLP = "decoder.layers.#.self_attention.", "decoder.layers.#.mlp."

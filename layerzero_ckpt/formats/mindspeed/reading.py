@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
-from ..errors import CorruptCheckpoint
-from ..layout.boxes import Box
-from ..layout.catalogue import EMA, MODEL
-from ..layout.shards import Shard
-from ..storage.commit import RANK_FILE
-from ..storage.locations import Location
-from ..storage.manifest import parsing
-from ..storage.rank_file import SECTION, file_name
-from ..storage.stored import Extent, Stored
-from ..storage.values import decode
-from .discovery import MINDSPEED
-from .mindspeed_file import MindSpeedFile, Summary
-from .mindspeed_layout import Survey, survey
-from .ranked import RankedCheckpoint
+from ...errors import CorruptCheckpoint
+from ...layout.boxes import Box
+from ...layout.catalogue import EMA, MODEL
+from ...layout.shards import Shard
+from ...storage.commit import RANK_FILE
+from ...storage.locations import Location
+from ...storage.manifest import parsing
+from ...storage.rank_file import SECTION, file_name
+from ...storage.stored import Extent, Stored
+from ...storage.values import decode
+from ..discovery import MINDSPEED
+from ..ranked import RankedCheckpoint
+from .files import MindSpeedFile, Summary
+from .layout import Survey, survey
 
 
 def ranks_in(folder: Location) -> list[int]:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..errors import Mismatch, some
-from ..storage.stored import Stored, concatenate
+from ...errors import Mismatch, some
+from ...storage.stored import Stored, concatenate
 
 Config = dict[str, Any]
 

@@ -11,20 +11,20 @@ import torch
 
 from optim_state.groups import SavedParam, same
 
-from ..errors import CorruptCheckpoint, Unsupported
-from ..layout.catalogue import MODEL
-from ..layout.stages import split_expert
-from ..storage.archives import Archive
-from ..storage.locations import Location
-from ..storage.manifest import parsing, read_json
-from ..storage.stored import Stored, concatenate
-from ..storage.values import decode
-from .dcp_files import DcpFiles, unstack
-from .discovery import TORCH_DIST
-from .megatron_names import LOCAL, TE, respell, respell_expert
-from .megatron_state import adopt, arguments_of, place_of, sizes_of
-from .plain import EXTRA_STATE, PlainCheckpoint, is_empty
-from .ranked import part_of
+from ...errors import CorruptCheckpoint, Unsupported
+from ...layout.catalogue import MODEL
+from ...layout.stages import split_expert
+from ...storage.archives import Archive
+from ...storage.locations import Location
+from ...storage.manifest import parsing, read_json
+from ...storage.stored import Stored, concatenate
+from ...storage.values import decode
+from ..dcp.files import DcpFiles, unstack
+from ..discovery import TORCH_DIST
+from ..megatron.names import LOCAL, TE, respell, respell_expert
+from ..megatron.state import adopt, arguments_of, place_of, sizes_of
+from ..plain import EXTRA_STATE, PlainCheckpoint, is_empty
+from ..ranked import part_of
 
 CONFIG, COMMON = "metadata.json", "common.pt"
 _COMMON_KEY = "common_state/shard_0_1"

@@ -8,17 +8,17 @@ import math
 from collections.abc import Container, Iterable
 from typing import Any
 
-from ..errors import Mismatch, log, some
-from ..layout import stages
-from ..storage.archives import write_archive
-from ..storage.locations import Location
-from ..storage.stored import Stored
-from .checkpoint import Checkpoint
-from .exporting import Export, Options, Progress, Writer, as_save_root, payloads, size_of, unprefixed
-from .megatron import FILE
-from .megatron_layout import Split, end_of, rank_folder, split_of
-from .megatron_model import MegatronModel
-from .megatron_names import EMBEDDING, OUTPUT, is_vocabulary
+from ...errors import Mismatch, log, some
+from ...layout import stages
+from ...storage.archives import write_archive
+from ...storage.locations import Location
+from ...storage.stored import Stored
+from ..checkpoint import Checkpoint
+from ..exporting import Export, Options, Progress, Writer, as_save_root, payloads, size_of, unprefixed
+from .layout import Split, end_of, rank_folder, split_of
+from .model import MegatronModel
+from .names import EMBEDDING, OUTPUT, is_vocabulary
+from .reading import FILE
 
 
 def export_megatron(checkpoint: Checkpoint, options: Options) -> Export:

@@ -7,12 +7,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import Mismatch, log, some
-from ..layout.stages import count_layers
-from ..storage.stored import Stored
-from .hf_families import GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, UNTIED, WAN
-from .hf_rules import Config, Family
-from .megatron_names import EMBEDDING, LOCAL, OUTPUT
+from ...errors import Mismatch, log, some
+from ...layout.stages import count_layers
+from ...storage.stored import Stored
+from ..megatron.names import EMBEDDING, LOCAL, OUTPUT
+from .families import GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, UNTIED, WAN
+from .rules import Config, Family
 
 _LAYER = "decoder.layers.0."
 _POSITIONS = "embedding.position_embeddings.weight"

@@ -5,15 +5,16 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from ..errors import Mismatch, Unsupported, UsageError, log
-from ..storage import reader
-from ..storage.stored import Stored
-from ..storage.tracker import RELEASE, Tag
-from ..storage.values import plain_args
-from .checkpoint import Checkpoint
-from .exporting import Options, select
-from .hf import as_described, require_family
-from .megatron_names import (
+from ...errors import Mismatch, Unsupported, UsageError, log
+from ...storage import reader
+from ...storage.stored import Stored
+from ...storage.tracker import RELEASE, Tag
+from ...storage.values import plain_args
+from ..checkpoint import Checkpoint
+from ..exporting import Options, select
+from ..hf.reading import as_described, require_family
+from ..plain import EXTRA_STATE
+from .names import (
     EMBEDDING,
     LOCAL,
     OUTPUT,
@@ -24,8 +25,7 @@ from .megatron_names import (
     respell,
     respell_expert,
 )
-from .megatron_state import HF_CONFIG
-from .plain import EXTRA_STATE
+from .state import HF_CONFIG
 
 _UNSET = (
     *(

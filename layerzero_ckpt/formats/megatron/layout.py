@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..storage.stored import Stored, concatenate
-from .megatron_names import is_vocabulary
+from ...storage.stored import Stored, concatenate
+from .names import is_vocabulary
 
 
 class Split(NamedTuple):

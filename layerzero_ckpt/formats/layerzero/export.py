@@ -13,24 +13,24 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import Unsupported, log
-from ..layout.boxes import is_dense
-from ..layout.catalogue import EMA, MODEL, Catalogue, Listed, Placement
-from ..layout.cuts import Cut
-from ..layout.shards import Shard
-from ..storage import manifest as manifests
-from ..storage.archives import Payload
-from ..storage.builders import Inert
-from ..storage.locations import Location
-from ..storage.manifest import FileEntry, Identity, Manifest, encode_catalogue, parsing
-from ..storage.rank_file import SECTION, Item, RankFile, file_name, write_rank_file
-from ..storage.stored import Stored, Strided
-from ..storage.values import encode, plain_args, transform
-from .checkpoint import Checkpoint
-from .dcp_export import whole_optimizer
-from .exporting import Export, Options, Progress, Writer, as_save_root, constant, size_of
-from .megatron_state import HF_CONFIG
-from .ranked import RankedCheckpoint, state_key_of
+from ...errors import Unsupported, log
+from ...layout.boxes import is_dense
+from ...layout.catalogue import EMA, MODEL, Catalogue, Listed, Placement
+from ...layout.cuts import Cut
+from ...layout.shards import Shard
+from ...storage import manifest as manifests
+from ...storage.archives import Payload
+from ...storage.builders import Inert
+from ...storage.locations import Location
+from ...storage.manifest import FileEntry, Identity, Manifest, encode_catalogue, parsing
+from ...storage.rank_file import SECTION, Item, RankFile, file_name, write_rank_file
+from ...storage.stored import Stored, Strided
+from ...storage.values import encode, plain_args, transform
+from ..checkpoint import Checkpoint
+from ..dcp.export import whole_optimizer
+from ..exporting import Export, Options, Progress, Writer, as_save_root, constant, size_of
+from ..megatron.state import HF_CONFIG
+from ..ranked import RankedCheckpoint, state_key_of
 
 _Document = dict[str, Any]
 _Shards = dict[tuple[str, str], tuple[Shard, Stored]]  # by name and part

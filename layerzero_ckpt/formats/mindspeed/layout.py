@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import CorruptCheckpoint, Mismatch, Unsupported, some
-from ..layout import stages
-from ..layout.assignment import Copies, Holding, Report, assign
-from ..layout.catalogue import Catalogue
-from ..layout.shards import Shard, tensor_parallel
-from ..storage.builders import DTYPES
-from .mindspeed_file import Local, Summary
+from ...errors import CorruptCheckpoint, Mismatch, Unsupported, some
+from ...layout import stages
+from ...layout.assignment import Copies, Holding, Report, assign
+from ...layout.catalogue import Catalogue
+from ...layout.shards import Shard, tensor_parallel
+from ...storage.builders import DTYPES
+from .files import Local, Summary
 
 _OUTPUT, _EMBEDDING = "output_layer.weight", "embedding.word_embeddings.weight"
 

@@ -6,17 +6,17 @@ import json
 import re
 from collections import defaultdict
 
-from ..errors import Mismatch
-from ..layout import stages
-from ..layout.boxes import Shape
-from ..storage.archives import write_archive
-from .checkpoint import Checkpoint
-from .dcp_files import DcpWriter
-from .exporting import Export, Options, Writer, as_save_root, constant
-from .megatron_model import MegatronModel
-from .megatron_names import LOCAL, TE, respell, respell_expert
-from .plain import EXTRA_STATE
-from .torch_dist import COMMON, CONFIG
+from ...errors import Mismatch
+from ...layout import stages
+from ...layout.boxes import Shape
+from ...storage.archives import write_archive
+from ..checkpoint import Checkpoint
+from ..dcp.files import DcpWriter
+from ..exporting import Export, Options, Writer, as_save_root, constant
+from ..megatron.model import MegatronModel
+from ..megatron.names import LOCAL, TE, respell, respell_expert
+from ..plain import EXTRA_STATE
+from .reading import COMMON, CONFIG
 
 _BACKENDS = {
     "sharded_backend": "torch_dist",

@@ -8,17 +8,17 @@ from typing import Any
 
 from optim_state.groups import SavedParam
 
-from ..errors import CorruptCheckpoint, some
-from ..layout.catalogue import EMA, MODEL
-from ..storage.locations import Location
-from ..storage.manifest import parsing
-from ..storage.stored import Stored
-from ..storage.values import decode
-from .dcp_files import METADATA, DcpFiles
-from .discovery import DCP
-from .megatron_names import impl_of
-from .plain import EXTRA_STATE, PlainCheckpoint, is_empty
-from .ranked import part_of
+from ...errors import CorruptCheckpoint, some
+from ...layout.catalogue import EMA, MODEL
+from ...storage.locations import Location
+from ...storage.manifest import parsing
+from ...storage.stored import Stored
+from ...storage.values import decode
+from ..discovery import DCP
+from ..megatron.names import impl_of
+from ..plain import EXTRA_STATE, PlainCheckpoint, is_empty
+from ..ranked import part_of
+from .files import METADATA, DcpFiles
 
 _Path = tuple[Any, ...]
 _MODEL_KEYS = ("model", "model_state_dict", "model_state", "state_dict", "module")

@@ -7,23 +7,23 @@ import json
 import re
 from collections import Counter
 
-from ..errors import Mismatch, log, some
-from ..layout.catalogue import MODEL
-from ..storage import reader
-from ..storage.locations import Location
-from ..storage.manifest import parsing
-from ..storage.stored import Stored
-from .checkpoint import Checkpoint
-from .discovery import HF
-from .exporting import Export, Options, Progress, Writer, constant, payloads, select, size_of
-from .hf import CONFIG, in_our_names, open_native, read_config, require_family
-from .hf_families import FAMILIES, GPT2, WAN, family_of
-from .hf_rules import Config, Family
-from .hf_settings import arguments, complete, guess_family, language_settings, wan_settings, with_tying
-from .megatron_model import untie, vocabulary
-from .megatron_names import EMBEDDING, LOCAL, OUTPUT, respell
-from .megatron_state import HF_CONFIG
-from .safetensors_file import check_storable, write_safetensors
+from ...errors import Mismatch, log, some
+from ...layout.catalogue import MODEL
+from ...storage import reader
+from ...storage.locations import Location
+from ...storage.manifest import parsing
+from ...storage.stored import Stored
+from ..checkpoint import Checkpoint
+from ..discovery import HF
+from ..exporting import Export, Options, Progress, Writer, constant, payloads, select, size_of
+from ..megatron.model import untie, vocabulary
+from ..megatron.names import EMBEDDING, LOCAL, OUTPUT, respell
+from ..megatron.state import HF_CONFIG
+from ..safetensors_file import check_storable, write_safetensors
+from .families import FAMILIES, GPT2, WAN, family_of
+from .reading import CONFIG, in_our_names, open_native, read_config, require_family
+from .rules import Config, Family
+from .settings import arguments, complete, guess_family, language_settings, wan_settings, with_tying
 
 _SHARD_BYTES = 5 * 10**9
 _WEIGHT_FILES = r"(model|diffusion_pytorch_model|pytorch_model)(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"

@@ -13,18 +13,18 @@ import torch
 from optim_state.habits import EMA_KEY
 from optim_state.names import clean
 
-from ..errors import CorruptCheckpoint, Mismatch
-from ..layout.boxes import Shape, is_dense
-from ..layout.catalogue import EMA, MODEL
-from ..storage.archives import Archive
-from ..storage.builders import Inert, checked_shape
-from ..storage.locations import Location
-from ..storage.manifest import parsing
-from ..storage.rank_file import SECTION
-from ..storage.reader import scratch_buffer
-from ..storage.stored import Extent, Strided
-from ..storage.values import plain_args
-from .ranked import part_of
+from ...errors import CorruptCheckpoint, Mismatch
+from ...layout.boxes import Shape, is_dense
+from ...layout.catalogue import EMA, MODEL
+from ...storage.archives import Archive
+from ...storage.builders import Inert, checked_shape
+from ...storage.locations import Location
+from ...storage.manifest import parsing
+from ...storage.rank_file import SECTION
+from ...storage.reader import scratch_buffer
+from ...storage.stored import Extent, Strided
+from ...storage.values import plain_args
+from ..ranked import part_of
 
 RNG_KEYS = ("random_rng_state", "np_rng_state", "torch_rng_state", "cuda_rng_state", "rng_tracker_states")
 _UNIT = "_zero3_wrapped_module."

@@ -7,22 +7,22 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import CorruptCheckpoint, Mismatch, Unsupported, some
-from ..layout.catalogue import MODEL
-from ..storage import reader
-from ..storage.archives import Archive
-from ..storage.locations import Location
-from ..storage.manifest import parsing, read_json
-from ..storage.stored import Stored
-from .checkpoint import Checkpoint
-from .discovery import HF
-from .hf_families import FAMILIES, WAN, family_of
-from .hf_rules import Config, Family
-from .hf_settings import arguments, complete, guess_family, with_tying
-from .megatron_names import LOCAL, impl_of
-from .megatron_state import HF_CONFIG
-from .plain import PlainCheckpoint, label_records
-from .safetensors_file import read_safetensors
+from ...errors import CorruptCheckpoint, Mismatch, Unsupported, some
+from ...layout.catalogue import MODEL
+from ...storage import reader
+from ...storage.archives import Archive
+from ...storage.locations import Location
+from ...storage.manifest import parsing, read_json
+from ...storage.stored import Stored
+from ..checkpoint import Checkpoint
+from ..discovery import HF
+from ..megatron.names import LOCAL, impl_of
+from ..megatron.state import HF_CONFIG
+from ..plain import PlainCheckpoint, label_records
+from ..safetensors_file import read_safetensors
+from .families import FAMILIES, WAN, family_of
+from .rules import Config, Family
+from .settings import arguments, complete, guess_family, with_tying
 
 CONFIG = "config.json"
 _HEAD = "lm_head.weight"

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..errors import CorruptCheckpoint
-from ..storage import manifest as manifests
-from ..storage.locations import Location
-from ..storage.manifest import Manifest, decode_catalogue
-from ..storage.rank_file import RankFile, check_size
-from .discovery import OURS
-from .ranked import RankedCheckpoint
+from ...errors import CorruptCheckpoint
+from ...storage import manifest as manifests
+from ...storage.locations import Location
+from ...storage.manifest import Manifest, decode_catalogue
+from ...storage.rank_file import RankFile, check_size
+from ..discovery import OURS
+from ..ranked import RankedCheckpoint
 
 
 class LayerZeroCheckpoint(RankedCheckpoint):

@@ -7,23 +7,24 @@ import re
 from collections import Counter, defaultdict
 from typing import Any
 
-from ..errors import CorruptCheckpoint, Mismatch, Unsupported, some
-from ..layout import stages
-from ..layout.catalogue import EMA, MODEL
-from ..storage import reader
-from ..storage.archives import Archive
-from ..storage.locations import Location
-from ..storage.manifest import parsing
-from ..storage.stored import Stored
-from ..storage.values import decode
-from .discovery import MEGATRON
-from .megatron_layout import rank_folder, split_of
-from .megatron_names import EMBEDDING, OUTPUT
-from .megatron_state import adopt, arguments_of, place_of, sizes_of
-from .plain import EXTRA_STATE, PlainCheckpoint, is_empty, label_records
+from ...errors import CorruptCheckpoint, Mismatch, Unsupported, some
+from ...layout import stages
+from ...layout.catalogue import EMA, MODEL
+from ...storage import reader
+from ...storage.archives import Archive
+from ...storage.locations import Location
+from ...storage.manifest import parsing
+from ...storage.stored import Stored
+from ...storage.values import decode
+from ..discovery import MEGATRON
+from ..plain import EXTRA_STATE, PlainCheckpoint, is_empty, label_records
+from .layout import rank_folder, split_of
+from .names import EMBEDDING, OUTPUT
+from .state import adopt, arguments_of, place_of, sizes_of
 
 FILE = "model_optim_rng.pt"
 _FOLDER = re.compile(r"mp_rank_([0-9]{2,4})(?:_([0-9]{3,4}))?(?:_([0-9]{3,4}))?")
+_PACKED = re.compile(r"experts\.(weight[12]|linear_fc[12]\.weight)$")
 _RUN = ("seed", "world_size", "num_layers", "hidden_size", "consumed_train_samples", "lr", "save", "padded_vocab_size")
 _Rank = tuple[int, int, int]  # tp, pp, ep
 
@@ -47,8 +48,8 @@ class MegatronCheckpoint(PlainCheckpoint):
     def values(self, *keys: str, rank: int = 0) -> dict[str, Any]:
         found = super().values(*keys)
         tp_rank, pp_rank, _ = place_of(self, rank)
-        own = next((each for at, each in self._documents.items() if at[:2] == (tp_rank, pp_rank)), {})
-        if "rng_state" in keys and "rng_state" in own:
+        own = self._documents.get((tp_rank, pp_rank, 0), {})
+        if "rng_state" in keys and "rng_state" in own and self._sizes["ep"] == 1:  # expert ranks have their own
             found["rng_state"] = decode(own["rng_state"], "rng_state")
         return found
 
@@ -158,11 +159,7 @@ class MegatronCheckpoint(PlainCheckpoint):
         tp, ep = self._sizes["tp"], self._sizes["ep"]
         found = self._joined([self._document(rank, stage, None)[key] for rank in range(tp)], experts=False)
         names = list(self._document(0, stage, None)[key])
-        if tp * ep > 1 and (
-            packed := [
-                n for n in names if re.search(r"experts\.(weight[12]|linear_fc[12]\.weight)$", n) and "shared_" not in n
-            ]
-        ):
+        if tp * ep > 1 and (packed := [name for name in names if _PACKED.search(name) and "shared_" not in name]):
             raise Unsupported(
                 f"{self.location}: {packed[0]} packs several experts. Save with --ckpt-format torch_dist."
             )

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 from typing import Any, NamedTuple
 
-from ..storage.archives import Archive
-from ..storage.values import decode
-from .megatron_names import impl_of
-from .plain import PlainCheckpoint
+from ...storage.archives import Archive
+from ...storage.values import decode
+from ..plain import PlainCheckpoint
+from .names import impl_of
 
 HF_CONFIG = "hf_config"  # our addition: config.json of the Hugging Face folder that the weights came from
 _KEPT = ("args", "opt_param_scheduler", "num_floating_point_operations_so_far", "checkpoint_version", HF_CONFIG)

@@ -11,20 +11,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import CheckpointError, CorruptCheckpoint, Unsupported
-from ..layout.boxes import Box, Shape, is_dense
-from ..layout.cuts import Cut
-from ..layout.shards import Shard
-from ..storage import limits
-from ..storage.archives import Archive, ArchiveWriter, Payload
-from ..storage.builders import checked_shape
-from ..storage.locations import Location
-from ..storage.manifest import parsing
-from ..storage.stored import Stored, Stretch, Strided
-from ..storage.unpickle import unpickle
-from ..storage.zips import refuse_placeholder
-from .exporting import Progress, Writer
-from .plain import archive_problems
+from ...errors import CheckpointError, CorruptCheckpoint, Unsupported
+from ...layout.boxes import Box, Shape, is_dense
+from ...layout.cuts import Cut
+from ...layout.shards import Shard
+from ...storage import limits
+from ...storage.archives import Archive, ArchiveWriter, Payload
+from ...storage.builders import checked_shape
+from ...storage.locations import Location
+from ...storage.manifest import parsing
+from ...storage.stored import Stored, Stretch, Strided
+from ...storage.unpickle import unpickle
+from ...storage.zips import refuse_placeholder
+from ..exporting import Progress, Writer
+from ..plain import archive_problems
 
 METADATA = ".metadata"
 SUPERSEDED = r"__[0-9]+_[0-9]+\.distcp"

@@ -1,0 +1,1 @@
+"""Megatron's `torch` format, and the names and arguments that its other format shares."""
