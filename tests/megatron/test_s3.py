@@ -19,4 +19,4 @@ def test_a_job_saves_prunes_and_resumes_on_s3(megatron, unbroken, bucket):  # no
     flags = f"--save '{bucket.url}' --load '{bucket.url}' --save-interval 2 --async-save --layerzero-keep-last 1"
     megatron.pretrain(f"{flags} --exit-interval 3", hook=hook)
     assert_exact_resume(megatron.pretrain(flags, hook=hook), unbroken().run)
-    assert {key.partition("/")[0] for key in bucket.keys() if "model_" in key} == {"iter_0000006"}  # noqa: SIM118
+    assert {key.partition("/")[0] for key in bucket.objects() if "model_" in key} == {"iter_0000006"}
