@@ -18,7 +18,7 @@ from . import measure, report, scale
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--folder", help="on the disk to measure; default: the temporary folder")
 parser.add_argument("--chart", default="benchmark.png")
-parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--rounds", type=int, default=5, help="three times as many for saves and conversions")
 parser.add_argument("--layers", type=int, default=8, help="about 190 MB each")
 parser.add_argument("--steps", type=int, default=150, help="of the training loop around one save")
 parser.add_argument("--device", default="cpu", help="cpu, cuda or npu; two devices are needed")
@@ -68,7 +68,7 @@ def growth(folder):
     print(report.table([*header, "files it opens", "sent to each rank"], rows))
 
 
-print(f"{os.cpu_count()} cores ({platform.machine()}), torch {torch.__version__}, medians of {options.rounds} rounds\n")
+print(f"{os.cpu_count()} cores ({platform.machine()}), torch {torch.__version__}, medians\n")
 with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
     for name, section in (("peers", peers), ("scale", growth)):
         if options.only in (None, name):

@@ -14,6 +14,8 @@ from tests.rigs.plain import cli
 from .peers import Dcp, MemoryCopy, Ours, RawWrite, Safetensors, TorchSave, TunedDcp
 from .workload import Job, extra_memory, files, fsync, set_cache, timed
 
+WRITE_ROUNDS = 3  # times the usual number: the time that a disk takes to flush varies widely
+
 
 def empty(folder):
     """Freeing blocks is slow, so it is finished before the clock starts."""
@@ -38,7 +40,7 @@ def home(folder, kind, world=None):
 def saves(folder, options):
     job, times = Job(options.layers, options.device), defaultdict(list)
     methods = [kind(job, home(folder, kind)) for kind in (Ours, TorchSave, Dcp, Safetensors, RawWrite)]
-    for method in turns(methods, options.rounds):
+    for method in turns(methods, WRITE_ROUNDS * options.rounds):
         empty(method.folder)
         times["save", method.name].append(timed(method.save))
         set_cache(method.folder, warm=False)
@@ -115,7 +117,8 @@ def conversions(folder, options):
         set_cache(folder, warm=False)
         times[f"{case} memory", name].append(extra_memory(lambda: times[case, name].append(timed(work))))
 
-    for name, work in turns([(Ours.name, ours), ("load and concatenate", load_and_concatenate)], options.rounds):
+    methods = [(Ours.name, ours), ("load and concatenate", load_and_concatenate)]
+    for name, work in turns(methods, WRITE_ROUNDS * options.rounds):
         measure("convert", name, work)
     with Checkpointer(folder / "huge") as saver:
         saver.save(1, torch.nn.ParameterList([torch.ones(options.layers << 25)]))

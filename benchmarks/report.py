@@ -1,5 +1,6 @@
 """The tables and the chart."""
 
+import operator
 from statistics import median
 
 OURS = "layerzero-ckpt"
@@ -59,12 +60,18 @@ def targets(results):
     )
 
 
+def spread(seconds):
+    ordered = sorted(seconds)
+    return f"{median(ordered):.2f} s ({ordered[0]:.2f} to {ordered[-1]:.2f})"
+
+
 def lost_time(results):
+    """Each loop against the loop without a save of the same round."""
     names = [name for case, name in results[1] if case == "loop" and name != "no save"]
     rows = [
-        [n, *(f"{median(t['loop', n]) - median(t['loop', 'no save']):.2f} s" for t in results.values())] for n in names
+        [n, *(spread(map(operator.sub, t["loop", n], t["loop", "no save"])) for t in results.values())] for n in names
     ]
-    rows.append(["(the loop without a save)", *(f"{median(t['loop', 'no save']):.2f} s" for t in results.values())])
+    rows.append(["(the loop without a save)", *(spread(t["loop", "no save"]) for t in results.values())])
     return table(["training time lost for each save", "1 rank", "2 ranks"], rows)
 
 
