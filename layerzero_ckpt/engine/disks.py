@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import uuid
 from contextlib import suppress
 
 from ..errors import StorageError
+from ..storage.commit import probe_name
 from ..storage.locations import Location
 from .team import Team
 
 
 def find_disks(team: Team, root: Location) -> list[int]:
     """For each rank, the lowest rank that sees the same files."""
-    with suppress(StorageError):  # a job that saves here may take the marks for litter, but only after its first save
-        return _probe(team, root)
-    return _probe(team, root)
-
-
-def _probe(team: Team, root: Location) -> list[int]:
-    folder = root / f".probe.{team.first(lambda: uuid.uuid4().hex)}"
+    folder = root / team.first(probe_name)
 
     def leave_mark() -> None:
         try:
@@ -29,7 +23,7 @@ def _probe(team: Team, root: Location) -> list[int]:
 
     def lowest() -> int:
         if team.rank not in (ranks := [int(name) for name in folder.entries() if name.isdigit()]):
-            raise StorageError(f"A file written into {folder} has vanished. Is another job saving into {root}?")
+            raise StorageError(f"A file written into {folder} has vanished. Is something else clearing {root}?")
         return min(ranks)
 
     try:

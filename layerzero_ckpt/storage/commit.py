@@ -9,6 +9,8 @@ from __future__ import annotations
 import os
 import re
 import threading
+import time
+import uuid
 import weakref
 from dataclasses import replace
 
@@ -26,7 +28,8 @@ UNFINISHED = ".unfinished"
 _SAVE_ID = re.compile(r"[0-9a-f]{32}")
 _SIBLING = re.compile(r"\.(iter_[0-9]+|release)\.([0-9a-f]{32})\.(saving|replaced)")
 _TEMPORARY = re.compile(rf"\.{re.escape(TRACKER)}\.[0-9a-f]{{16}}\.tmp")
-_PROBE = re.compile(r"\.probe\.[0-9a-f]{32}")
+_PROBE = re.compile(r"\.probe\.([0-9]{1,12})\.[0-9a-f]{32}")
+_PROBE_SECONDS = 24 * 3600  # a younger one may belong to a job that is starting, on a node with another clock
 
 
 class _Process:
@@ -42,6 +45,15 @@ class _Process:
 
 
 _process = _Process()
+
+
+def probe_name() -> str:
+    """For the folder in which a starting job's ranks leave their marks."""
+    return f".probe.{int(time.time())}.{uuid.uuid4().hex}"
+
+
+def _is_abandoned_probe(name: str) -> bool:
+    return bool((found := _PROBE.fullmatch(name)) and int(found[1]) < time.time() - _PROBE_SECONDS)
 
 
 def siblings(root: Location, state: str) -> list[tuple[Tag, Location]]:
@@ -126,7 +138,7 @@ def clear_leftovers(root: Location, *, look_inside: bool) -> None:
     for _, workplace in siblings(root, "saving"):
         workplace.remove()
     for name, entry in root.entries().items():
-        if _TEMPORARY.fullmatch(name) or (look_inside and _PROBE.fullmatch(name)):
+        if _TEMPORARY.fullmatch(name) or _is_abandoned_probe(name):
             (root / name).remove()
         elif look_inside and entry.is_folder and tag_of(name) is not None:
             _finish_clearing(root / name)

@@ -97,6 +97,7 @@ def test_a_write_that_fails_leaves_the_earlier_output_whole(tmp_path):
 
 
 @pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.slow
 def test_urls_serve_as_source_and_destination(name, tmp_path):
     url, to = f"memory://{tmp_path.name}/{name}", f"--to {TARGETS[name]}"
     try:

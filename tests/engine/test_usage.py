@@ -242,6 +242,17 @@ def test_late_tidying_spares_a_save_that_this_process_has_begun(tmp_path):
     assert workplace.exists()
 
 
+def test_tidying_spares_the_marks_of_a_starting_job_and_clears_old_ones(tmp_path):
+    starting, abandoned = tmp_path / commit.probe_name(), tmp_path / f".probe.1700000000.{'a' * 32}"
+    for folder in (starting, abandoned):
+        folder.mkdir()
+        (folder / "0").touch()
+    with Checkpointer(tmp_path) as saver:
+        saver.save(1, two_layers())
+    assert (starting / "0").exists()
+    assert not abandoned.exists()
+
+
 def test_a_new_run_beside_a_renamed_checkpoint_names_it(tmp_path, caplog):
     with Checkpointer(tmp_path / "old") as saver:
         Path(saver.save(1, two_layers())).rename(tmp_path / "best")

@@ -9,7 +9,7 @@ LETTERS = [folder.name[0] for folder in sorted(SAMPLES.iterdir()) if folder.name
 HARM = {"d": "tied weights", "o": "decoder.layers.3.", "p": "equal slices", "t": "matched by position"}
 
 
-@pytest.mark.parametrize("letter", LETTERS)
+@pytest.mark.parametrize("letter", [x if x in "adegi" else pytest.param(x, marks=pytest.mark.slow) for x in LETTERS])
 def test_every_sample_converts_to_its_truth(letter, tmp_path):
     with layerzero_ckpt.open(sample(letter)) as checkpoint:
         parts = checkpoint.parts

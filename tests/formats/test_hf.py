@@ -271,6 +271,7 @@ def test_diffusers_loads_the_wan_export_strictly(image, tmp_path, monkeypatch):
     assert all(back.config[key] == value for key, value in {**sizes, **image}.items())
 
 
+@pytest.mark.slow
 def test_another_head_on_a_known_family_converts_under_its_own_names(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}

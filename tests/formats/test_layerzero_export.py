@@ -12,7 +12,7 @@ def contents(source):
         return {part: {n: checkpoint.read(n, part) for n in checkpoint.names(part)} for part in checkpoint.parts}
 
 
-@pytest.mark.parametrize("letter", LETTERS)
+@pytest.mark.parametrize("letter", [x if x in "ag" else pytest.param(x, marks=pytest.mark.slow) for x in LETTERS])
 def test_an_upgraded_sample_keeps_every_part_and_each_ranks_own_state(letter, tmp_path):
     convert(sample(letter), tmp_path, "--to layerzero")
     before, after = contents(sample(letter)), contents(tmp_path)
