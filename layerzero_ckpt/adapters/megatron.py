@@ -124,6 +124,7 @@ class MegatronPlacer:
         self._experts: dict[str, int] = {}
         self._gated: set[str] = set()
         self._ties: dict[str, str] = {}
+        self._unused: set[str] = set()
         self._known: dict[tuple[str, Shape], Place] = {}
         for module, _, prefix in walk(chunk):
             fields = vars(module)
@@ -135,6 +136,8 @@ class MegatronPlacer:
                 self._gated.add(f"{prefix}linear_fc1")
             if fields.get("share_embeddings_and_output_weights") and not fields.get("pre_process", True):
                 self._ties[f"{prefix}output_layer.weight"] = prefix + _EMBEDDING
+                if fields.get("mtp_process"):  # this stage has a copy of the embedding, and that serves as the head
+                    self._unused.add(f"{prefix}output_layer.weight")
 
     def __call__(self, name: str, shape: Shape) -> Place:
         if (name, shape) not in self._known:
@@ -161,10 +164,8 @@ class MegatronPlacer:
             shape, region = self._packed(name, local, dim=1 if packed[1] == "1" else 0)
         elif position.ep[1] > 1 and not getattr(param, "allreduce", True):
             raise Unsupported(f"{name} is expert-parallel, but its name has no expert number. Use EP 1.")
-        padded = name.endswith(_VOCABULARY)
-        return Place(
-            global_name, shape, region, replicas, Copies.SHOULD_AGREE, self._stage, padded, self._ties.get(name)
-        )
+        padded, tie, unused = name.endswith(_VOCABULARY), self._ties.get(name), name in self._unused
+        return Place(global_name, shape, region, replicas, Copies.SHOULD_AGREE, self._stage, padded, tie, unused)
 
     def _packed(self, name: str, local: Shape, dim: int) -> tuple[Shape, Shard]:
         """The legacy grouped GEMM keeps a rank's experts one after another in the memory of one matrix."""

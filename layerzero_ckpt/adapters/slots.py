@@ -26,6 +26,7 @@ class Place(NamedTuple):
     stage: int = 0
     padded: bool = False  # dimension 0 is a vocabulary, padded to suit the layout
     tied_to: str | None = None
+    unused: bool = False  # the model allocates it and never reads it, so it is not saved
 
 
 Placer = Callable[[str, Shape], Place]  # from the unwrapped name and shape on this rank

@@ -25,11 +25,11 @@ class Opened(NamedTuple):
     found: Found
 
 
-def find_together(team: Team, source: Location, iteration: int | None, flag: str) -> Found | None:
+def find_together(team: Team, source: Location, iteration: int | None, flag: str, *, warn: bool = True) -> Found | None:
     """Rank 0 chooses."""
 
     def choose() -> tuple[str | None, str, int | str | None] | None:
-        found = discovery.find(source, iteration, flag)
+        found = discovery.find(source, iteration, flag, warn=warn)
         return found and (found.location.name if found.root else None, found.format, found.tag)
 
     if (choice := team.first(choose)) is None:

@@ -11,7 +11,6 @@ import torch
 from ..adapters.slots import Live, Slot
 from ..errors import Mismatch, log, some, throughput
 from ..formats.checkpoint import Checkpoint, natural
-from ..formats.discovery import MINDSPEED
 from ..layout.assignment import Report, assign
 from ..layout.catalogue import EMA, MODEL
 from ..storage import reader
@@ -65,13 +64,14 @@ class Load:
 
     def _plan(self, optimizer: Any, wanted: OptimizerState, ema_from_weights: bool) -> tuple[Findings, Report]:
         findings, rules, main = Findings(), self._rules, self._main
-        found = ((slot, matching.match(slot, self._checkpoints, rules, findings)) for slot in self._live.slots)
-        matches = {slot: match for slot, match in found if match}
+        matches = {}
+        for slot in self._live.slots:
+            sources = self._checkpoints if rules.base_flag or slot.ignored else [main]
+            if match := matching.match(slot, sources, rules, findings):
+                matches[slot] = match
+            elif slot.ignored and not rules.excuses(slot.name):
+                findings.warning("These ignored parameters are not stored, and stay as the script set them", slot.name)
         self._weights = [(slot, match, MODEL) for slot, match in matches.items()]
-        if not self._live.is_layerzero and main.format != MINDSPEED:  # LayerZeRO3 never saves them
-            for slot in self._live.slots:
-                if slot.ignored and slot not in matches and not rules.excuses(slot.name):
-                    findings.warning("These ignored parameters are not stored, and stay as they are", slot.name)
         # An average that is allowed to be missing starts from the stored weight.
         trained = {slot.name for slot in self._live.slots if slot.trainable and not rules.excuses(slot.name)}
         for slot in self._ema.slots if self._ema else ():

@@ -26,7 +26,7 @@ class Rules:
     vocabulary: int | None = None  # rows of a padded tensor that the checkpoint really uses
     group_options: Collection[str] | None = None  # the options of parameter groups to restore; None for all
     strict_extra_state: bool = True
-    base_flag: str | None = None
+    base_flag: str | None = None  # without one, later sources give only ignored parameters
 
     def excuses(self, name: str) -> bool:
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.allow_missing)
@@ -105,7 +105,8 @@ def match(
             findings.problem("of another kind of dtype", f"{label}: {stored.dtype} stored, {dtype} in the model")
         elif dtype.itemsize <= stored.dtype.itemsize:
             findings.warning(f"Values are rounded from {stored.dtype} to {dtype}", label)
-    for alias in slot.aliases:
+    untied = slot.place.tied_to and found.name not in found.checkpoint.ties  # known copies may have drifted apart
+    for alias in (*slot.aliases, *([slot.place.tied_to] if untied else ())):
         if alias in tensors and not reader.equal(alias, stored, tensors[alias]):
             findings.problem(
                 "one tensor in the model, but different ones in the checkpoint", f"{found.name} and {alias}"

@@ -51,11 +51,8 @@ class Snapshot:
         self._values, self._section = values, dict(values.get(SECTION, {}))
         # A single LayerZeRO3 keeps MindSpeed's names, so that MindSpeed's own tools still read the file.
         self._wrapped = live.is_layerzero and len({slot.key for slot in live.slots}) == len(live.slots)
-        self._slots = [
-            slot
-            for slot in live.slots
-            if not (slot.ignored and live.is_layerzero) and (slot.trainable or slot.param is None or not only_trainable)
-        ]
+        wanted = (slot for slot in live.slots if slot.trainable or slot.param is None or not only_trainable)
+        self._slots = [slot for slot in wanted if not slot.place.unused and not (slot.ignored and live.is_layerzero)]
         for slot in self._slots:
             self._add(slot, MODEL, slot.data)
         self._extra_keys = [key for key, _ in live.extra_state.values()]

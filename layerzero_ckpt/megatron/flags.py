@@ -9,6 +9,7 @@ from unittest import mock
 
 from ..engine.retention import KeepEvery, KeepLast, Policy
 from ..formats import discovery, opening
+from ..formats.discovery import Found
 from ..formats.mindspeed.files import MindSpeedFile
 from ..storage.locations import locate
 from ..storage.rank_file import file_name
@@ -50,13 +51,31 @@ def policies(args: Any, options: versions.Options) -> list[Policy]:
     return [*([KeepLast(last)] if last else ()), *(KeepEvery(k) for k in intervals if k)]
 
 
+def or_non_persistent(
+    found: Found | None, options: versions.Options, find: Callable[[str], Found | None]
+) -> Found | None:
+    """The later of this checkpoint in --load and the non-persistent one."""
+
+    def number(each: Found) -> int:
+        return each.tag if isinstance(each.tag, int) else -1
+
+    wanted = options.non_persistent_ckpt_type == "global" and options.ckpt_step is None
+    passing = find(root) if wanted and (root := options.non_persistent_root(options.load)) else None
+    return passing if passing and (found is None or number(passing) >= number(found)) else found
+
+
 def around_load_args(original: Callable[..., Any], args: Any, load_arg: str = "load", *rest: Any, **named: Any) -> Any:
     """--use-checkpoint-args. Megatron still chooses which arguments to take; we only fetch them."""
     if (path := getattr(args, load_arg)) is None:
         return original(args, load_arg, *rest, **named)
-    step = getattr(args, "ckpt_step", None) if load_arg == "load" else None
+
+    def find(root: str, step: int | None = None) -> Found | None:
+        return discovery.find(locate(root), step, STEP_FLAG, warn=False)
+
+    options = versions.options(args=args)
+    found = or_non_persistent(find(path, options.ckpt_step), options, find) if load_arg == "load" else find(path)
     state: dict[str, Any] | None = None
-    if found := discovery.find(locate(path), step, STEP_FLAG, warn=False):
+    if found:
         with opening.advising(found, STEP_FLAG):
             if found.format == discovery.MINDSPEED:  # one file is enough, and there is no process group to share more
                 document = MindSpeedFile(found.location / file_name(0)).document

@@ -147,7 +147,8 @@ def _virtual_stage(number: int | None) -> Iterator[None]:
 def _layer_offsets(reports: list[dict[int, list[str]]]) -> dict[int, Counter[str]]:
     names = dict(sorted(item for report in reports for item in report.items()))
     seen = Counter(name for each in names.values() for name in set(each) if not stages.split_layer(name))
-    repeated = [name for name, count in seen.items() if count > 1]
+    # Under multi-token prediction, Megatron keeps the stages' embeddings equal.
+    repeated = [name for name, count in seen.items() if count > 1 and not name.endswith("word_embeddings.weight")]
     if numbered := [name for name in repeated if re.search(r"\.[0-9]+\.[^.]+\.", name)]:
         raise Unsupported(
             f"Several pipeline stages have {some(numbered)}, and their layers cannot be told apart. "

@@ -14,9 +14,8 @@ from ..errors import Mismatch, log
 from ..formats.discovery import Found
 from ..storage.locations import locate
 from . import job, patching, setup, stock, versions
-from .flags import STEP_FLAG
+from .flags import STEP_FLAG, or_non_persistent
 from .resume import resume
-from .save import non_persistent_root
 from .versions import Options
 
 Progress = tuple[int, float]  # the iteration and the FLOP count
@@ -55,7 +54,7 @@ def around_load(
         return 0, 0
 
     if stock.megatron_should_load(this.team, found, options, ddp_model, this.layout(), too_early=too_early):
-        with stock.refusing_gaps(this.team, found), stock.delegating(found) as extra:
+        with stock.refusing_gaps(this.team, found), stock.delegating(found, options, call) as extra:
             progress = original(ddp_model, optimizer, opt_param_scheduler, *arguments, **{**named, **extra})
         if preferred:  # it only supplies ignored modules, as under MindSpeed alone
             versions.set_progress(0, 0, dict.fromkeys(versions.COUNTERS, 0))
@@ -105,10 +104,7 @@ def _choose(this: job.Job, options: Options, call: dict[str, Any], *, quiet: boo
     if quiet:  # ckpt_load_path is resumed, and --ckpt-step is meant for that
         options = dataclasses.replace(options, ckpt_step=None)
     found = find(options.load, options.ckpt_step) if not options.pretrained_checkpoint or find(options.load) else None
-    if options.non_persistent_ckpt_type == "global" and options.ckpt_step is None:
-        passing = find(non_persistent_root(options, options.load))
-        if passing and (found is None or _number(passing) >= _number(found)):
-            found = passing
+    found = or_non_persistent(found, options, find)
     if found is None and options.pretrained_checkpoint:
         if (found := find(options.pretrained_checkpoint, options.ckpt_step)) is None:
             raise Mismatch(
@@ -129,10 +125,6 @@ def _choose(this: job.Job, options: Options, call: dict[str, Any], *, quiet: boo
     if options.finetune:
         versions.note_finetune(call)
     return found, options
-
-
-def _number(found: Found) -> int:
-    return found.tag if isinstance(found.tag, int) else -1
 
 
 def _yaml_path(args: Any) -> str | None:

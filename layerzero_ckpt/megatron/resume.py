@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from ..engine.finding import Opened, advising
+from ..adapters.slots import Live
+from ..engine import matching
+from ..engine.finding import Opened, advising, find_together, open_together
 from ..engine.loading import Load, OptimizerState, same_layout
 from ..engine.matching import Rules
-from ..errors import Mismatch, log
+from ..engine.team import Team
+from ..errors import Mismatch, Unsupported, log
+from ..formats.discovery import Found
 from ..formats.megatron.names import real_vocabulary, spellings
 from ..formats.ranked import RankedCheckpoint
+from ..storage.locations import locate
 from ..storage.tracker import RELEASE
 from . import training_state, versions
 from .flags import STEP_FLAG
@@ -66,6 +72,14 @@ def resume(
             )
         if full and scheduler is not None:
             training_state.check_scheduler(scheduler, saved["opt_param_scheduler"])
+        if changed := _changed_arguments(saved.get("args"), args):
+            if not fresh:
+                raise Mismatch(
+                    f"{checkpoint.location} was trained with {changed}. Nothing was changed. Correct the flag, or pass "
+                    "--finetune to take the weights all the same."
+                )
+            if not team.rank:
+                log.warning("%s was trained with %s.", checkpoint.location, changed)
         return saved
 
     with advising(team, found, STEP_FLAG):
@@ -83,7 +97,8 @@ def resume(
     job.place(chunks)
     live = team.each(lambda: job.describe(chunks, optimizer, loading=True))
     wanted: OptimizerState = "all" if full else "ema" if training and not fresh else "none"
-    Load(team, [opened], rules, live, optimizer, wanted, own_rank=own_rank).run()
+    sources = [opened, *_bases(team, opened, options, live, rules)]
+    Load(team, sources, rules, live, optimizer, wanted, own_rank=own_rank).run()
 
     iteration = 0 if fresh else checkpoint.iteration or 0
     flops = saved.get("num_floating_point_operations_so_far") or 0
@@ -122,6 +137,30 @@ def resume(
     if iteration:
         versions.notify("ft_integration.on_checkpoint_loaded", is_local_chkpt=False)
     return iteration, flops
+
+
+def _changed_arguments(saved: Any, args: Any) -> str:
+    """Those that Megatron holds fixed, and that no name or shape would show."""
+    names = ("num_attention_heads", *(["tokenizer_type"] if getattr(args, "vocab_file", None) else ()))
+    values = ((name, getattr(saved, name, None), getattr(args, name, None)) for name in names)
+    return ", and ".join(
+        f"--{name.replace('_', '-')} {then}, not {now}" for name, then, now in values if then and now and then != now
+    )
+
+
+def _bases(team: Team, main: Opened, options: Options, live: Live, rules: Rules) -> Iterator[Opened]:
+    """LayerZero's frozen `ignored_modules` are not saved. They come from where the run's first start took them."""
+    if team.everyone(all(matching.find(slot, [main.checkpoint], rules) for slot in live.slots if slot.ignored)):
+        return
+    for path in filter(None, (options.load, options.pretrained_checkpoint)):
+        with suppress(Unsupported, Mismatch):  # the load then warns that they stay as they are
+            found = find_together(team, locate(path), None, STEP_FLAG, warn=False)
+            if found and not _same_run(found, main.found):
+                yield open_together(team, found, None, STEP_FLAG)
+
+
+def _same_run(one: Found, other: Found) -> bool:
+    return str(one.root or one.location) in (str(other.location), str(other.location.parent))
 
 
 def _rows_in_use(saved_args: Any) -> int | None:

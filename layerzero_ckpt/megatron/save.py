@@ -25,10 +25,6 @@ def get_checkpoint_name(checkpoints_path: str, iteration: int, release: bool = F
     return os.path.join(checkpoints_path, folder, file_name(dist.get_rank() if dist.is_initialized() else 0))
 
 
-def non_persistent_root(options: versions.Options, root: str | None) -> str | None:
-    return options.non_persistent_global_ckpt_dir or (root and os.path.join(root, "non_persistent"))
-
-
 def in_place_of_save(displaced: Callable[..., Any], *arguments: Any, **named: Any) -> None:
     save_checkpoint(*arguments, **named)
 
@@ -51,7 +47,7 @@ def save_checkpoint(
     if call.get("adapter_key_filter"):
         raise Unsupported("save_checkpoint's adapter_key_filter is not supported: every parameter is saved.")
     passing = call.get("non_persistent_ckpt")
-    if not (root := non_persistent_root(options, options.save) if passing else options.save):
+    if not (root := options.non_persistent_root(options.save) if passing else options.save):
         raise UsageError("There is nowhere to save: pass --save.")
     saver = this.saver(root, [KeepLast(1)] if passing else flags.policies(args, options))
     metrics = versions.notify("on_save_checkpoint_start", options.async_save)

@@ -30,6 +30,7 @@ from ..formats.discovery import Found
 from ..storage import reader, tracker
 from ..storage.archives import Archive
 from ..storage.builders import BUILDERS, DTYPES, STORAGES
+from ..storage.locations import locate
 from . import patching, versions
 from .flags import STEP_FLAG
 from .versions import Options
@@ -132,8 +133,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 @contextmanager
-def delegating(found: Found) -> Iterator[dict[str, Any]]:
-    """Gives further arguments for Megatron's loader."""
+def delegating(found: Found, options: Options, call: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Gives further arguments for Megatron's loader, which must take the very checkpoint that we chose and verified."""
     global _delegating
     real_load, guarded = torch.load, types.ModuleType("pickle")
     vars(guarded).update(Unpickler=_Unpickler, load=lambda file, **options: _Unpickler(file, **options).load())
@@ -141,12 +142,22 @@ def delegating(found: Found) -> Iterator[dict[str, Any]]:
     def load(*arguments: Any, **options: Any) -> Any:
         return real_load(*arguments, **{**options, "weights_only": False, "pickle_module": guarded})
 
-    # 0.21 would believe a stale latest_train_state.pt over the tracker.
-    takes_step = "ckpt_step" in inspect.signature(patching.megatrons("load_checkpoint")).parameters
+    # It expands neither ~ nor file://, and up to 0.18 reads the distributed optimizer from the tracker's iteration.
+    root, step = str(found.root), found.tag if isinstance(found.tag, int) else None
+    is_base = options.finetune and options.pretrained_checkpoint and str(locate(options.pretrained_checkpoint)) == root
+    load_dir, pretrained = (None, root) if is_base else (root, None)
+    choice: dict[str, Any] = {"ckpt_step": step, "pretrained_checkpoint": pretrained, "non_persistent_ckpt_type": None}
+    flags: dict[str, Any] = {**choice, call.get("load_arg", "load"): load_dir}
+    known = inspect.signature(patching.megatrons("load_checkpoint")).parameters  # 0.21 takes the choice from there
     _delegating = True
     try:
-        with mock.patch.object(torch, "load", load), mock.patch.object(pickle, "load", guarded.load):
-            yield {"ckpt_step": found.tag} if takes_step and isinstance(found.tag, int) else {}
+        with (
+            mock.patch.object(torch, "load", load),
+            mock.patch.object(pickle, "load", guarded.load),
+            mock.patch.multiple(versions.get_args(), create=True, **flags),
+            mock.patch.object(versions.checkpointing(), "read_metadata", lambda _: (step or 0, step is None)),
+        ):
+            yield {name: value for name, value in (choice | {"load_dir": load_dir}).items() if name in known}
     finally:
         _delegating = False
 

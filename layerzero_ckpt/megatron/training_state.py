@@ -54,7 +54,8 @@ def derive_streams(iteration: int) -> None:
         torch.cuda.manual_seed(randomness.derived_seed(*origin, name, tp_rank))
         states[name] = torch.cuda.get_rng_state()
     versions.set_tracker_states(states)
-    randomness.seed_host(randomness.derived_seed(*origin, "host"))
+    # CP ranks work on the same samples, so what a script draws for those on the host must agree too.
+    randomness.seed_host(randomness.derived_seed(*origin[:3], mpu.get_data_parallel_rank(), "host"))
     torch.cuda.manual_seed(randomness.derived_seed(*origin, "device"))
 
 
@@ -91,6 +92,8 @@ def restore_scheduler(scheduler: Any, saved: dict[str, Any]) -> None:
     scheduler.load_state_dict(saved)
     for group, key in followers:  # a group's own limits win over the scheduler's, so they move with it
         group[key] = getattr(scheduler, key)
+    if scheduler.override_opt_param_scheduler and versions.override_rewinds_scheduler():
+        scheduler.num_steps = versions.progress().consumed_train_samples
     scheduler.step(increment=0)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import inspect
+import os
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -72,6 +73,9 @@ class Options:
     non_persistent_global_ckpt_dir: str | None = None
     override_ckpt_iteration: int | None = None
 
+    def non_persistent_root(self, root: str | None) -> str | None:
+        return self.non_persistent_global_ckpt_dir or (root and os.path.join(root, "non_persistent"))
+
 
 def options(call: Mapping[str, Any] | None = None, args: Any = None) -> Options:
     """The job's flags, with what 0.21 lets a single call override. Pass `args` while they are still being parsed."""
@@ -107,6 +111,11 @@ def named_arguments(
 def restores_training_state(call: Mapping[str, Any]) -> bool:
     """0.21 loads only weights and RNG state unless the caller asks for more."""
     return bool(call.get("restore_training_state", release() < (0, 21)))
+
+
+def override_rewinds_scheduler() -> bool:
+    """Whether --override-opt_param-scheduler also sets the scheduler's position from the consumed samples."""
+    return release() >= (0, 20)
 
 
 def note_finetune(call: Mapping[str, Any]) -> None:

@@ -130,7 +130,7 @@ def test_ignored_parameters_that_are_not_loaded_are_named(tmp_path):
             saver.load(model)
         return "\n".join(messages)
 
-    assert "stay as they are: 0.weight, 0.bias" in run_ranks(1, run, 30)[0]
+    assert "stay as the script set them: 0.weight, 0.bias" in run_ranks(1, run, 30)[0]
 
 
 def test_groups_of_different_ranks_keep_their_own_options(tmp_path):

@@ -8,8 +8,10 @@ import torch
 
 from tests.megatron.support import (
     DISTOPT,
+    PP2,
     TP2,
     TRACKER,
+    UNTIED,
     assert_exact_resume,
     assert_same_state,
     iterations,
@@ -99,6 +101,34 @@ def test_the_scheduler_flags(megatron, unbroken):
     assert rate("") == (saved["lr"], saved["weight_decay"])
     assert rate("--lr 0.5 --weight-decay 0.3 --use-checkpoint-opt_param-scheduler") == rate("")
     assert rate("--lr 0.5 --weight-decay 0.3 --override-opt_param-scheduler") == ([pytest.approx(0.25)], [0, 0.3])
+
+
+def test_the_override_puts_the_scheduler_where_stock_megatron_does(megatron, tmp_path):
+    def rate(patches):
+        flags = f"--load {tmp_path}/{patches} --save {tmp_path}/{patches} --save-interval 100 --ckpt-format torch"
+        megatron.pretrain(f"{flags} --exit-interval 2", 1, patches=patches)
+        megatron.pretrain(f"{flags} --exit-interval 3 --no-load-optim", 1, patches=patches)  # its scheduler lags
+        run = megatron.pretrain(f"{flags} --override-opt_param-scheduler", 1, patches=patches, hook=only_setup)
+        return run.ranks[0].facts[3]["lr"]
+
+    assert rate(True) == rate(False)
+
+
+def test_another_number_of_heads_is_refused_though_all_shapes_fit(megatron, unbroken):
+    flags = f"--load {unbroken().halfway} --num-attention-heads 8"
+    assert "--num-attention-heads 4, not 8" in refusal(megatron, flags)
+    assert "--num-attention-heads 4, not 8" in megatron.pretrain(f"{flags} --finetune", 1, hook=only_setup).log
+
+
+def test_untied_weights_are_refused_by_a_pipeline_that_ties_them(megatron, unbroken):
+    message = refusal(megatron, f"--load {unbroken(UNTIED).halfway} {PP2}")
+    assert "output_layer.weight and embedding.word_embeddings.weight" in message
+
+
+def test_use_checkpoint_args_finds_a_non_persistent_checkpoint(megatron, unbroken, tmp_path):
+    shutil.copytree(unbroken().halfway, tmp_path / "non_persistent")
+    flags = f"--load {tmp_path} --non-persistent-ckpt-type global --use-checkpoint-args --swiglu"
+    assert_same_state(megatron.pretrain(flags, 1, hook=only_setup).state(3), unbroken().run.state(3), ["model"])
 
 
 def test_another_schedule_without_those_flags_is_refused(megatron, unbroken):

@@ -150,6 +150,8 @@ def test_dp2_resumes_on_cp2(servers, mindspeed, unbroken_on):
     server = servers(PATCHES_LAST, "--context-parallel-size 2 --context-parallel-algo ulysses_cp_algo --use-flash-attn")
     resumed = server.pretrain(f"--load {base.halfway}", 4, hook=job.only_setup)
     assert_same_state(resumed.state(3), base.run.state(3))
+    host = [rank.draws[3]["python"] for rank in resumed.ranks]
+    assert host[0] == host[1] != host[2] == host[3]  # CP ranks share their samples
 
 
 def test_local_names_load_into_transformer_engine_layers(servers, mindspeed, unbroken_on):
@@ -256,6 +258,25 @@ def test_a_parent_module_that_overrides_state_dict(mindspeed, tmp_path):
         name = "predictor.patch.weight"
         assert torch.equal(checkpoint.read(name), base.run.state(6)["model"][name])
         assert "ae.weight" not in checkpoint.names()
+
+
+def test_frozen_ignored_modules_come_from_the_base_at_every_start(mindspeed, tmp_path):
+    def frozen_weight(flags, **yaml):
+        run = mindspeed.pretrain(f"{UNTIED} {flags}", yaml={"ignored_modules": ["ae"], **yaml}, hook=use_video_model)
+        return run.state(run.steps[-1])["model"]["ae.weight"], run
+
+    base, root, marked = tmp_path / "base.pt", tmp_path / "run", torch.full((4, 1), 0.25)
+    fresh, run = frozen_weight("--exit-interval 1")
+    torch.save({**run.state(0)["model"], "ae.weight": marked, "batches_seen": torch.tensor(0)}, base)
+    flags = f"--pretrained-checkpoint {base} --load {root} --save {root} --save-interval 100"
+    for more, steps in (("--exit-interval 1", [1]), ("--exit-interval 2", [2])):
+        found, run = frozen_weight(f"{flags} {more}")
+        assert (run.steps, found.tolist()) == (steps, marked.tolist())
+    found, run = frozen_weight(f"--load {base} --ckpt-step 1 --exit-interval 2", ckpt_load_path=root)
+    assert (run.steps, found.tolist()) == ([2], marked.tolist())
+    found, run = frozen_weight(f"--load {root} --exit-interval 3")
+    assert torch.equal(found, fresh)
+    assert "stay as the script set them: ae.weight" in run.log
 
 
 def repatch(job):

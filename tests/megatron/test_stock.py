@@ -1,12 +1,23 @@
 """Megatron's own checkpoints still load under --load, and a run can move over from them in the same folder."""
 
+import functools
 import os
 import shutil
 
 import pytest
 import torch
 
-from tests.megatron.support import PARTS, TP2, TRACKER, assert_exact_resume, assert_same_state, iterations, refusal
+from tests.megatron.support import (
+    DISTOPT,
+    PARTS,
+    TP2,
+    TRACKER,
+    assert_exact_resume,
+    assert_same_state,
+    iterations,
+    refusal,
+)
+from tests.megatron.test_resume import older_megatron  # noqa: F401
 from tests.rigs.job import only_setup
 
 
@@ -54,6 +65,25 @@ def test_a_stock_checkpoint_as_the_pretrained_one(megatron, unbroken, stock, tmp
     layout = TP2 if "torch_dist" in flags else ""
     run = megatron.pretrain(f"{layout} {flags} --load {tmp_path} --pretrained-checkpoint {root}", hook=only_setup)
     assert_same_state(run.state(0), unbroken().run.state(3), ["model"])
+
+
+def set_home(job, folder):
+    os.environ["HOME"] = str(folder)
+
+
+@pytest.mark.parametrize("how", ["--load ~/{name}", "--load file://{root}", "--pretrained-checkpoint ~/{name}/"])
+def test_megatron_is_given_the_folder_that_the_path_means(megatron, unbroken, stock, how):
+    root, flags = stock
+    flags += f" {how.format(name=root.name, root=root)} --finetune --exit-interval 1"
+    run = megatron.pretrain(flags, 1, hook=functools.partial(set_home, folder=root.parent))
+    assert_same_state(run.state(0), unbroken().run.state(3), ["model"])
+
+
+def test_ckpt_step_also_chooses_the_distributed_optimizers_file(older_megatron, tmp_path):  # noqa: F811
+    flags = f"--ckpt-format torch --bf16 {DISTOPT}"
+    saved = older_megatron.pretrain(f"{flags} --save {tmp_path} --save-interval 3", 1, patches=False)
+    resumed = older_megatron.pretrain(f"{flags} --load {tmp_path} --ckpt-step 3", 1, hook=only_setup)
+    assert_same_state(resumed.state(3), saved.state(3))
 
 
 class MakesAFolder:

@@ -139,8 +139,12 @@ class MegatronCheckpoint(PlainCheckpoint):
             step = self._args["num_layers"] // len(order)
             offsets = [Counter(dict.fromkeys(count, number * step)) for number, count in enumerate(counts)]
         tensors = self.tensors.setdefault(part, {})
+        tied = not self._args.get("untie_embeddings_and_output_weights", True)
         for (each, stage), shift in zip(order, offsets):
-            for local, stored in self._stage(each, stage).items():
+            held = self._stage(each, stage)
+            if tied and self._args.get("mtp_num_layers") and EMBEDDING in held:
+                held.pop(OUTPUT, None)  # never trained: the stage's copy of the embedding serves as the head
+            for local, stored in held.items():
                 name = stages.shift_layer(local, shift)
                 if name in tensors and not reader.equal(name, stored, tensors[name]):
                     raise Unsupported(f"{self.location}: stages have different {name}, and cannot be told apart.")
@@ -149,7 +153,7 @@ class MegatronCheckpoint(PlainCheckpoint):
                 for name, value in self._document(0, stage, None)[each].items():
                     if name.endswith(EXTRA_STATE) and isinstance(value, Stored) and not is_empty(value):
                         self.extras[stages.shift_layer(name, shift)] = value
-        if not self._args.get("untie_embeddings_and_output_weights", True):
+        if tied:
             for name in tensors:
                 if name.endswith(OUTPUT) and (original := name.removesuffix(OUTPUT) + EMBEDDING) in tensors:
                     self.ties[name] = original
