@@ -10,7 +10,7 @@ once() {
     wanted=$({ echo "$PWD $*"; cat pyproject.toml requirements/pins.txt; } | cksum)
     if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
         echo "Installing $*" >&2
-        "$python" -m pip install --quiet "$@"
+        "$python" -m pip install --quiet "$@" || return
         echo "$wanted" > "$stamp"
     fi
 }
