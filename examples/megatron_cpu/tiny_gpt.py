@@ -107,8 +107,11 @@ def _configuration():
     from megatron.training import argument_utils
 
     args = arguments.parse_and_validate_args()
-    if not hasattr(global_vars, "set_run_config"):
-        return {"cfg_container": argument_utils.pretrain_cfg_container_from_args(args)}
-    config = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
-    global_vars.set_run_config(config)
+    typed = hasattr(training.PretrainConfigContainer, "finalize")
+    model = [argument_utils.gpt_config_from_args(args)] if typed else []
+    config = argument_utils.pretrain_cfg_container_from_args(args, *model)
+    if hasattr(global_vars, "set_run_config"):
+        global_vars.set_run_config(config)
+        if not typed:  # 0.20 leaves this to the script too
+            global_vars.initialize_runtime_services(args, training=True)
     return {"cfg_container": config}

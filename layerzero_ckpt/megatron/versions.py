@@ -109,8 +109,8 @@ def named_arguments(
 
 
 def restores_training_state(call: Mapping[str, Any]) -> bool:
-    """0.21 loads only weights and RNG state unless the caller asks for more."""
-    return bool(call.get("restore_training_state", release() < (0, 21)))
+    """From 0.20 a load takes only weights and RNG state, unless the caller asks for more."""
+    return bool(call.get("restore_training_state", release() < (0, 20)))
 
 
 def override_rewinds_scheduler() -> bool:
@@ -196,7 +196,7 @@ def without_inert(saved: argparse.Namespace) -> argparse.Namespace:
 
 def missing_checkpoint_status() -> int:
     """The exit status of --exit-on-missing-checkpoint."""
-    return int(release() >= (0, 21))
+    return int(release() >= (0, 20))
 
 
 def release_in(package_info: str) -> tuple[int, int] | None:

@@ -31,7 +31,7 @@ def test_an_empty_folder_starts_a_new_run_and_says_so(megatron, unbroken, tmp_pa
 def test_exit_on_missing_checkpoint(megatron, tmp_path):
     run = megatron.pretrain(f"--load {tmp_path} --exit-on-missing-checkpoint")
     assert run.steps == []
-    assert [rank.exit_status for rank in run.ranks] == [int(megatron.version >= (0, 21))] * 2  # as stock does
+    assert [rank.exit_status for rank in run.ranks] == [int(megatron.version >= (0, 20))] * 2  # as stock does
 
 
 def test_ckpt_step_chooses_an_earlier_checkpoint(megatron, unbroken):

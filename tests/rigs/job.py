@@ -94,9 +94,10 @@ class Job:
 
 
 def counters():
+    from megatron.core import package_info
     from megatron.training import global_vars
 
-    return getattr(global_vars, "get_train_state", global_vars.get_args)()
+    return global_vars.get_train_state() if package_info.MINOR >= 21 else global_vars.get_args()
 
 
 def next_draws():

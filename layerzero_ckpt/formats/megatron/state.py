@@ -44,9 +44,10 @@ def adopt(checkpoint: PlainCheckpoint, document: dict[str, Any], sizes: dict[str
         checkpoint.saved["opt_param_scheduler"] = document["lr_scheduler"]
     if type(document.get("iteration")) is int:
         checkpoint.iteration = document["iteration"]
-    if (file := checkpoint.location / "train_state.pt").stat():  # from 0.21 on, the counters in args are stale
+    if (file := checkpoint.location / "train_state.pt").stat():
+        # From 0.21 the counters in args are stale. In 0.20 those in this file restart at each resume.
         state = decode(Archive(file).document, "the train state")
-        args.update((name, int(state[name])) for name in _COUNTERS if name in state)
+        args.update((name, max(int(state[name]), args.get(name) or 0)) for name in _COUNTERS if name in state)
     model = sizes["tp"] * sizes["pp"] * sizes["cp"]
     world = int(args.get("world_size") or model * sizes["ep"])
     checkpoint.about["layout"] = {"world_size": world, "dp": max(1, world // model), **sizes}
