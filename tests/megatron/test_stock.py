@@ -60,12 +60,12 @@ def test_a_sharded_job_takes_over_the_random_streams_of_a_stock_run(megatron, tm
     assert [rank.draws[3] for rank in resumed.ranks] == [rank.draws[3] for rank in saved.ranks]
 
 
-def test_the_samples_of_a_stock_run_that_was_itself_resumed_carry_over(megatron, unbroken, stock, tmp_path):
+def test_the_samples_of_a_stock_run_that_was_itself_resumed_carry_over(megatron, stock, tmp_path):
     root = shutil.copytree(stock[0], tmp_path / "root")
     flags = f"{stock[1]} --load {root}"
     megatron.pretrain(f"{flags} --save {root} --save-interval 4 --exit-interval 4", patches=False)
     run = megatron.pretrain(f"--fsdp 1 {flags} --no-load-optim", hook=only_setup)
-    assert run.ranks[0].facts[4]["train_samples"] == unbroken().run.ranks[0].facts[4]["train_samples"]
+    assert run.ranks[0].facts[4]["train_samples"] == 4 * 8
 
 
 def test_a_stock_checkpoint_as_the_pretrained_one(megatron, unbroken, stock, tmp_path):
