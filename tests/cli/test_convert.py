@@ -22,6 +22,8 @@ from tests.rigs.ranks import run_ranks
 FOLDERS = ["megatron", "torch-dist", "dcp", "hf", "layerzero"]
 TARGETS = {"out.pt": "full", "out.safetensors": "full", **{target: target for target in FOLDERS}}
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
@@ -97,7 +99,6 @@ def test_a_write_that_fails_leaves_the_earlier_output_whole(tmp_path):
 
 
 @pytest.mark.parametrize("name", TARGETS)
-@pytest.mark.slow
 def test_urls_serve_as_source_and_destination(name, tmp_path):
     url, to = f"memory://{tmp_path.name}/{name}", f"--to {TARGETS[name]}"
     try:
@@ -108,7 +109,6 @@ def test_urls_serve_as_source_and_destination(name, tmp_path):
         fsspec.filesystem("memory").rm(tmp_path.name, recursive=True)
 
 
-@pytest.mark.slow
 def test_s3_serves_as_source_and_destination(tmp_path, monkeypatch):
     settings = {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "EC2_METADATA_DISABLED": "true"}
     for name, value in {**settings, "DEFAULT_REGION": "us-east-1"}.items():
@@ -166,7 +166,6 @@ def large_model(folder):
     return folder
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_stays_bounded_through_every_format_with_a_tensor_of_1_gib(tmp_path):
     chain = {"a": "megatron --tp 2", "b": "torch-dist", "c": "layerzero", "d": "hf", "e": "dcp", "f.pt": "full"}
@@ -190,7 +189,6 @@ def test_memory_stays_bounded_through_every_format_with_a_tensor_of_1_gib(tmp_pa
     (tmp_path / "g.safetensors").unlink()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_conversion_publishes_nothing_and_the_next_clears_its_litter(number, tmp_path):
     source, output = large_model(tmp_path / "source"), tmp_path / "outputs/out.pt"
@@ -205,7 +203,6 @@ def test_a_stopped_conversion_publishes_nothing_and_the_next_clears_its_litter(n
     assert os.listdir(output.parent) == ["out.pt"]
 
 
-@pytest.mark.slow
 def test_mindspeeds_command_line_gives_what_mm_inference_loads(tmp_path):
     command = [sys.executable, "-m", "layerzero_ckpt.convert_to_megatron", "--for_release"]
     folders = ["--input_folder", sample("r") / "iter_0000003", "--output_folder", tmp_path]

@@ -19,6 +19,8 @@ from tests.rigs.ranks import run_ranks
 
 slow = pytest.mark.slow
 
+pytestmark = pytest.mark.slow
+
 
 def require_trainable(*kinds):
     if OLD_TORCH and "hsdp" in kinds:

@@ -15,6 +15,8 @@ from tests.rigs.plain import assert_same, flip_bit, job, train, whole
 from tests.rigs.ranks import run_ranks
 from tests.rigs.stamped import iterations, load, rank, save, stamped
 
+pytestmark = pytest.mark.slow
+
 
 def error_of(action):
     with pytest.raises(CheckpointError) as caught:
@@ -95,7 +97,6 @@ def test_an_exception_on_one_rank_is_raised_on_all(tmp_path):
     assert "rank 1: ZeroDivisionError" in saving and "rank 1: OSError: the data set is gone" in loading
 
 
-@pytest.mark.slow
 def test_a_rank_in_a_long_write_stops_when_another_fails(tmp_path):
     def run():
         model = torch.nn.ModuleDict({f"rank{rank()}": torch.nn.ParameterList(torch.zeros(1 << 20) for _ in range(60))})

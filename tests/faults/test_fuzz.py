@@ -29,6 +29,8 @@ ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 300))
 SAMPLE = Path(__file__).parents[1] / "data/mindspeed/m_npu27_pickle/iter_0000003"
 ODD = [None, True, -1, 0, 1, 7, 2**31, 2**70, 0.5, "", "x", "../x", [], [0], [[]], [[0], [1]], {}, {"a": 1}]
 
+pytestmark = pytest.mark.slow
+
 
 def mutated(data, rng, start=0):
     data = bytearray(data)
@@ -104,7 +106,6 @@ def test_unpickler(protocol):
             repr(unpickle(mutated(good, random.Random(seed)), "f"))
 
 
-@pytest.mark.slow
 def test_mindspeeds_pickle_with_a_valid_checksum(tmp_path):
     shutil.copytree(SAMPLE, tmp_path / "run")
     with zipfile.ZipFile(SAMPLE / "model_0.pt") as original:
@@ -133,7 +134,6 @@ BOMBS = {
 }
 
 
-@pytest.mark.slow
 def test_bombs_are_refused_under_a_memory_cap(tmp_path):
     def run():
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (1 << 30),) * 2)
