@@ -17,8 +17,6 @@ from layerzero_ckpt import Checkpointer, CheckpointError
 from tests.rigs.plain import OLD_TORCH, assert_same, job, train, whole
 from tests.rigs.ranks import run_ranks
 
-slow = pytest.mark.slow
-
 pytestmark = pytest.mark.slow
 
 
@@ -54,10 +52,10 @@ def resume(root, kind, dropout=0.0):
         ("ddp", 2),
         ("fsdp1", 2),
         ("fsdp2", 2),
-        *(
-            pytest.param(*case, marks=slow)
-            for case in [("compiled", 1), ("fsdp1_flat", 3), ("hsdp", 4), ("fsdp1_hybrid", 4)]
-        ),
+        ("compiled", 1),
+        ("fsdp1_flat", 3),
+        ("hsdp", 4),
+        ("fsdp1_hybrid", 4),
     ],
 )
 def test_same_layout_resumes_bit_for_bit_with_dropout(kind, world, tmp_path):
@@ -71,19 +69,14 @@ def test_same_layout_resumes_bit_for_bit_with_dropout(kind, world, tmp_path):
     [
         (("fsdp1", 2), ("fsdp2", 3)),
         (("fsdp2", 3), ("plain", 1)),
-        *(
-            pytest.param(*case, marks=slow)
-            for case in [
-                (("plain", 1), ("fsdp1", 3)),
-                (("ddp", 2), ("hsdp", 4)),
-                (("hsdp", 4), ("fsdp1_flat", 2)),
-                (("fsdp1_flat", 3), ("ddp", 2)),
-                (("fsdp2_tp", 4), ("fsdp1", 3)),
-                (("fsdp2", 2), ("fsdp2_tp", 4)),
-                (("fsdp1_hybrid", 4), ("compiled", 1)),
-                (("fsdp1", 2), ("fsdp2", 2)),
-            ]
-        ),
+        (("plain", 1), ("fsdp1", 3)),
+        (("ddp", 2), ("hsdp", 4)),
+        (("hsdp", 4), ("fsdp1_flat", 2)),
+        (("fsdp1_flat", 3), ("ddp", 2)),
+        (("fsdp2_tp", 4), ("fsdp1", 3)),
+        (("fsdp2", 2), ("fsdp2_tp", 4)),
+        (("fsdp1_hybrid", 4), ("compiled", 1)),
+        (("fsdp1", 2), ("fsdp2", 2)),
     ],
     ids=lambda case: f"{case[0]}x{case[1]}",
 )
@@ -122,7 +115,6 @@ def test_declared_replicas_are_written_once_and_evenly(tmp_path):
         assert BIG / 2 < (tmp_path / f"iter_0000001/model_{rank}.pt").stat().st_size < 1.02 * BIG / 2
 
 
-@slow
 def test_on_twice_the_ranks_each_reads_little_more_than_it_needs(tmp_path):
     run_ranks(2, lambda: save_big(tmp_path, "fsdp2"))
 
