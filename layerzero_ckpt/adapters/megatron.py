@@ -17,10 +17,10 @@ from ..layout import stages
 from ..layout.assignment import Copies
 from ..layout.boxes import Box, Shape
 from ..layout.shards import Shard, tensor_parallel
+from ..layout.stages import EMBEDDING, OUTPUT
 from .slots import Place
 
 _NOTE = "_layerzero_ckpt_regions"
-_EMBEDDING = "embedding.word_embeddings.weight"
 _VOCABULARY = ("word_embeddings.weight", "output_layer.weight", "output_layer.bias")
 _PACKED_EXPERTS = re.compile(r"experts\.weight([12])$")
 
@@ -135,9 +135,9 @@ class MegatronPlacer:
             if "linear_fc1" in module._modules and getattr(fields.get("config"), "gated_linear_unit", False):
                 self._gated.add(f"{prefix}linear_fc1")
             if fields.get("share_embeddings_and_output_weights") and not fields.get("pre_process", True):
-                self._ties[f"{prefix}output_layer.weight"] = prefix + _EMBEDDING
+                self._ties[prefix + OUTPUT] = prefix + EMBEDDING
                 if fields.get("mtp_process"):  # this stage has a copy of the embedding, and that serves as the head
-                    self._unused.add(f"{prefix}output_layer.weight")
+                    self._unused.add(prefix + OUTPUT)
 
     def __call__(self, name: str, shape: Shape) -> Place:
         if (name, shape) not in self._known:

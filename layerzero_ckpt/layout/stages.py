@@ -6,6 +6,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+# The weights that Megatron can tie: the first stage holds one, and the last stage the other.
+EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+
 _LAYER = re.compile(r"((?:[^.]+\.)*?\w*(?:layers|blocks)\.)([0-9]+)(\..+)")
 _EXPERT = re.compile(r"(.*\blocal_experts\.)([0-9]+)(\..+)|(.*\bexperts\.linear_fc[12]\.(?:weight|bias))([0-9]+)()")
 

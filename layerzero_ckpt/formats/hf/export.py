@@ -9,6 +9,7 @@ from collections import Counter
 
 from ...errors import Mismatch, log, some
 from ...layout.catalogue import MODEL
+from ...layout.stages import EMBEDDING, OUTPUT
 from ...storage import reader
 from ...storage.locations import Location
 from ...storage.manifest import parsing
@@ -17,7 +18,7 @@ from ..checkpoint import Checkpoint
 from ..discovery import HF
 from ..exporting import Export, Options, Progress, Writer, constant, payloads, select, size_of
 from ..megatron.model import untie, vocabulary
-from ..megatron.names import EMBEDDING, LOCAL, OUTPUT, respell
+from ..megatron.names import LOCAL, respell
 from ..megatron.state import HF_CONFIG
 from ..safetensors_file import check_storable, write_safetensors
 from .families import FAMILIES, GPT2, WAN, family_of

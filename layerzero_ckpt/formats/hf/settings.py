@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...errors import Mismatch, log, some
-from ...layout.stages import count_layers
+from ...layout.stages import EMBEDDING, OUTPUT, count_layers
 from ...storage.stored import Stored
-from ..megatron.names import EMBEDDING, LOCAL, OUTPUT
+from ..megatron.names import LOCAL
 from .families import GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, UNTIED, WAN
 from .rules import Config, Family
 

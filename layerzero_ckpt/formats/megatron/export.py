@@ -10,6 +10,7 @@ from typing import Any
 
 from ...errors import Mismatch, log, some
 from ...layout import stages
+from ...layout.stages import EMBEDDING, OUTPUT
 from ...storage.archives import write_archive
 from ...storage.locations import Location
 from ...storage.stored import Stored
@@ -17,7 +18,7 @@ from ..checkpoint import Checkpoint
 from ..exporting import Export, Options, Progress, Writer, as_save_root, payloads, size_of, unprefixed
 from .layout import Split, end_of, rank_folder, split_of
 from .model import MegatronModel
-from .names import EMBEDDING, OUTPUT, is_vocabulary
+from .names import is_vocabulary
 from .reading import FILE
 
 

@@ -6,6 +6,7 @@ import argparse
 from typing import Any
 
 from ...errors import Mismatch, Unsupported, UsageError, log
+from ...layout.stages import EMBEDDING, OUTPUT
 from ...storage import reader
 from ...storage.stored import Stored
 from ...storage.tracker import RELEASE, Tag
@@ -15,9 +16,7 @@ from ..exporting import Options, select
 from ..hf.reading import as_described, require_family
 from ..plain import EXTRA_STATE
 from .names import (
-    EMBEDDING,
     LOCAL,
-    OUTPUT,
     TE,
     impl_of,
     is_vocabulary,

@@ -7,7 +7,6 @@ import re
 from collections.abc import Collection, Iterable
 
 LOCAL, TE = "local", "transformer_engine"
-EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 
 # Transformer Engine fuses a norm into the linear layer that follows it.
 _NORMS = {

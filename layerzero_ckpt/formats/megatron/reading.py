@@ -10,6 +10,7 @@ from typing import Any
 from ...errors import CorruptCheckpoint, Mismatch, Unsupported, some
 from ...layout import stages
 from ...layout.catalogue import EMA, MODEL
+from ...layout.stages import EMBEDDING, OUTPUT
 from ...storage import reader
 from ...storage.archives import Archive
 from ...storage.locations import Location
@@ -19,7 +20,6 @@ from ...storage.values import decode
 from ..discovery import MEGATRON
 from ..plain import EXTRA_STATE, PlainCheckpoint, is_empty, label_records
 from .layout import rank_folder, split_of
-from .names import EMBEDDING, OUTPUT
 from .state import adopt, arguments_of, place_of, sizes_of
 
 FILE = "model_optim_rng.pt"

@@ -14,10 +14,9 @@ from ...layout import stages
 from ...layout.assignment import Copies, Holding, Report, assign
 from ...layout.catalogue import Catalogue
 from ...layout.shards import Shard, tensor_parallel
+from ...layout.stages import EMBEDDING, OUTPUT
 from ...storage.builders import DTYPES
 from .files import Local, Summary
-
-_OUTPUT, _EMBEDDING = "output_layer.weight", "embedding.word_embeddings.weight"
 
 
 @dataclass
@@ -74,7 +73,7 @@ def survey(files: Sequence[Summary]) -> Survey:
         local_names[file.parallel["pp_rank"]].update((stages.shift_layer(n, shift), n) for n in file.extra_state)
     if pp > 1 and not first.args["untie_embeddings_and_output_weights"]:
         for name in local_names[-1]:
-            if name.endswith(_OUTPUT) and (original := name.removesuffix(_OUTPUT) + _EMBEDDING) in local_names[0]:
+            if name.endswith(OUTPUT) and (original := name.removesuffix(OUTPUT) + EMBEDDING) in local_names[0]:
                 catalogue.ties[name] = original
 
     layout = {"world_size": len(files), "tp": tp, "pp": pp, "dp": dp, "cp": len(files) // (tp * pp * dp)}
