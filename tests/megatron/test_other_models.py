@@ -90,7 +90,8 @@ def test_the_head_that_multi_token_prediction_leaves_untrained_is_never_loaded(m
     model = f"{NO_DROPOUT} --position-embedding-type rope --ckpt-format torch"
     flags = f"{model} {PP2} --mtp-num-layers 1 --load {tmp_path}"
     whole = megatron.pretrain(f"{flags} --save {tmp_path} --save-interval 3", patches=patches, hook=predict_two_tokens)
-    assert megatron.pretrain(f"{flags} --ckpt-step 3", hook=predict_two_tokens).losses[6] == whole.losses[6]
+    resumed = megatron.pretrain(f"{flags} --ckpt-step 3", hook=predict_two_tokens)
+    assert resumed.losses == {step: whole.losses[step] for step in (4, 5, 6)}
     with layerzero_ckpt.open(tmp_path) as checkpoint:
         assert "output_layer.weight" not in checkpoint.names()
     if patches:
