@@ -1,4 +1,5 @@
 import functools
+import os
 from pathlib import Path
 
 import pytest
@@ -6,12 +7,22 @@ import pytest
 pytest.register_assert_rewrite("tests.megatron.support")
 
 from tests.megatron.support import Unbroken  # noqa: E402
+from tests.rigs.megatron import wheel_server  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if Path(__file__).parent in item.path.parents:
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="module")
+def older_megatron():
+    if "MEGATRON_VERSION" in os.environ:
+        pytest.skip("MEGATRON_VERSION chooses one version")
+    server = wheel_server("0.18.2")
+    yield server
+    server.close()
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import os
 import random
 
 import numpy
@@ -25,7 +24,6 @@ from tests.megatron.support import (
     loss_gap,
 )
 from tests.rigs import job
-from tests.rigs.megatron import wheel_server
 
 CASES = {
     "dp2": ("", 2),
@@ -44,15 +42,6 @@ MORE_CASES = {
     "fsdp1-pp2": (f"--fsdp 1 {PP2} --global-batch-size 4 --untie-embeddings-and-output-weights", 4),
     "weight-decay-schedule": ("--start-weight-decay 0.1 --end-weight-decay 0.5 --weight-decay-incr-style linear", 1),
 }
-
-
-@pytest.fixture(scope="module")
-def older_megatron():
-    if "MEGATRON_VERSION" in os.environ:
-        pytest.skip("MEGATRON_VERSION chooses one version")
-    server = wheel_server("0.18.2")
-    yield server
-    server.close()
 
 
 @pytest.mark.parametrize("case", CASES | MORE_CASES)

@@ -17,7 +17,6 @@ from tests.megatron.support import (
     iterations,
     refusal,
 )
-from tests.megatron.test_resume import older_megatron  # noqa: F401
 from tests.rigs.job import only_setup
 
 
@@ -87,7 +86,7 @@ def test_megatron_is_given_the_folder_that_the_path_means(megatron, unbroken, st
     assert_same_state(run.state(0), unbroken().run.state(3), ["model"])
 
 
-def test_ckpt_step_also_chooses_the_distributed_optimizers_file(older_megatron, tmp_path):  # noqa: F811
+def test_ckpt_step_also_chooses_the_distributed_optimizers_file(older_megatron, tmp_path):
     flags = f"--ckpt-format torch --bf16 {DISTOPT}"
     saved = older_megatron.pretrain(f"{flags} --save {tmp_path} --save-interval 3", 1, patches=False)
     resumed = older_megatron.pretrain(f"{flags} --load {tmp_path} --ckpt-step 3", 1, hook=only_setup)
