@@ -25,7 +25,7 @@ _FACTORIES = "tensor as_tensor empty zeros ones full arange eye rand randn randi
 
 def install():
     """Call once, before anything imports Megatron."""
-    _missing_modules()
+    missing_modules()
     _tell_megatron(torch.cuda, "device_count", 1)
     _tensor_type_names()
     device()
@@ -129,7 +129,7 @@ def collectives():
     dist.isend = dist.distributed_c10d.isend = isend
 
 
-def _missing_modules():
+def missing_modules():
     if not hasattr(typing, "override"):  # the one Python 3.12 feature that Megatron uses
         typing.override = lambda function: function
     if importlib.util.find_spec("triton") is None:  # imported by Megatron, but none of its kernels run here

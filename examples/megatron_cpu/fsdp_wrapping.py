@@ -1,6 +1,5 @@
 """Shards the model with PyTorch's FSDP in place of Megatron's DDP, much as MindSpeed does with LayerZeRO3."""
 
-import torch
 from megatron.core import mpu
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer
@@ -14,14 +13,14 @@ def flat_parameters(chunk, use_orig_params=True):
     return FullyShardedDataParallel(
         chunk,
         process_group=mpu.get_data_parallel_group(),
-        device_id=torch.device("cpu"),
+        device_id=next(chunk.parameters()).device,
         use_orig_params=use_orig_params,
         auto_wrap_policy=ModuleWrapPolicy({TransformerLayer}),
     )
 
 
 def dtensors(chunk):
-    mesh = DeviceMesh.from_group(mpu.get_data_parallel_group(), "cpu")
+    mesh = DeviceMesh.from_group(mpu.get_data_parallel_group(), next(chunk.parameters()).device.type)
     for layer in chunk.decoder.layers:
         fully_shard(layer, mesh=mesh)
     return fully_shard(chunk, mesh=mesh)

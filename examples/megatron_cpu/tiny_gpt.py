@@ -59,7 +59,7 @@ def build_model(pre_process=True, post_process=True, vp_stage=None, config=None,
 def model_inputs(tokens):
     length = tokens.shape[1]
     future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
-    return tokens.contiguous(), torch.arange(length).expand_as(tokens), future
+    return tokens.contiguous().cuda(), torch.arange(length).cuda().expand_as(tokens), future.cuda()
 
 
 def report(loss):
@@ -75,7 +75,7 @@ def forward_step(batches, model):
         report(loss.item())
         return loss.clone(), {"lm loss": loss.detach()}
 
-    return model(*model_inputs(batch[:, :-1]), labels=batch[:, 1:].contiguous()), loss_function
+    return model(*model_inputs(batch[:, :-1]), labels=batch[:, 1:].contiguous().cuda()), loss_function
 
 
 def main():

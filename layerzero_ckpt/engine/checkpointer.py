@@ -22,7 +22,7 @@ from ..layout.catalogue import EMA, MODEL
 from ..storage.locations import PathLike, locate
 from ..storage.rank_file import SECTION
 from ..storage.tracker import RELEASE
-from . import matching, user_state
+from . import devices, matching, user_state
 from .finding import Opened, advising, find_together, open_together
 from .loading import Load, OptimizerState, same_layout
 from .matching import Rules
@@ -130,8 +130,10 @@ class Checkpointer:
         iteration = operator.index(iteration) if hasattr(iteration, "__index__") else iteration
 
         def capture() -> Snapshot:
-            values = {"iteration": iteration, **capture_run(state, self._team.rank, self._team.size)}
             live = _describe(model, names, optimizer)
+            used = devices.working_on(slot.data for slot in live.slots)
+            devices.synchronize(used)  # counters are read here, ahead of the large tensors
+            values = {"iteration": iteration, **capture_run(state, self._team.rank, self._team.size, used)}
             averaged = None if ema is None else _describe(ema, names, is_ema=True)
             values[SECTION]["ema_counts"] = [int(count) for count in _ema_counters(ema)]
             if only_trainable:
@@ -201,7 +203,8 @@ class Checkpointer:
         if run and (optimizer is not None or state):
             run.warn_of_unclaimed(rules)
         fresh = weights_only and found is None
-        return Restored(0 if fresh else main.iteration or 0, team.each(run.restore) if run else {})
+        used = devices.working_on(slot.data for slot in live.slots)
+        return Restored(0 if fresh else main.iteration or 0, team.each(lambda: run.restore(used)) if run else {})
 
     def _open_base(self, base: PathLike, live: Live) -> Opened:
         location = self._team.each(lambda: locate(base, self._options if _same_scheme(base, self._root) else None))

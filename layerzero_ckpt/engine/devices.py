@@ -5,6 +5,7 @@ Under torch_npu's transfer_to_npu, `is_cuda` is true for NPU tensors; the device
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -37,19 +38,30 @@ def in_use() -> str:
     return "cpu"
 
 
-def get_rng_state() -> torch.Tensor | None:
-    return None if (kind := in_use()) == "cpu" else api(kind).get_rng_state()
+def current() -> list[torch.device]:
+    """The accelerator that this process has chosen, if it has started any."""
+    return [] if (kind := in_use()) == "cpu" else [torch.device(kind, api(kind).current_device())]
 
 
-def set_rng_state(state: torch.Tensor) -> None:
-    api(in_use()).set_rng_state(state)
+def working_on(tensors: Iterable[torch.Tensor]) -> list[torch.device]:
+    """The accelerators that hold these tensors. For offloaded ones the current, which may be copying into them."""
+    found = dict.fromkeys(tensor.device for tensor in tensors)
+    return [device for device in found if device.type != "cpu"] or current()
 
 
-def synchronize(tensors: Iterable[torch.Tensor]) -> None:
+def get_rng_states(devices: Iterable[torch.device]) -> list[torch.Tensor]:
+    return [api(device.type).get_rng_state(device) for device in devices]
+
+
+def set_rng_states(devices: Iterable[torch.device], states: Iterable[torch.Tensor]) -> None:
+    for device, state in zip(devices, states):
+        api(device.type).set_rng_state(state, device)
+
+
+def synchronize(devices: Iterable[torch.device]) -> None:
     """Wait for all streams: ZeRO wrappers and optimizers write on streams of their own."""
-    for device in {tensor.device for tensor in tensors}:
-        if device.type != "cpu":
-            api(device.type).synchronize(device)
+    for device in devices:
+        api(device.type).synchronize(device)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -97,14 +109,18 @@ class HostReader:
             yield as_bytes(self._buffer[: part.nbytes].view(part.dtype).view(part.shape).copy_(part))
 
 
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    """Always the same: the allocator keeps memory for each stream that has needed a temporary copy."""
+    return api(device.type).Stream(device)
+
+
 @contextmanager
 def side_streams(devices: Sequence[torch.device]) -> Iterator[None]:
-    """Copies to pinned memory that are issued inside have finished on exit."""
+    """Copies to pinned memory that are issued inside follow all earlier work, and have finished on exit."""
     with ExitStack() as stack:
-        streams = [api(device.type).Stream(device) for device in devices]
-        for device, stream in zip(devices, streams):
+        for device in devices:
             api(device.type).synchronize(device)
-            stack.enter_context(api(device.type).stream(stream))
+            stack.enter_context(api(device.type).stream(_side_stream(device)))
+            stack.callback(_side_stream(device).synchronize)
         yield
-        for stream in streams:
-            stream.record_event().synchronize()

@@ -153,7 +153,8 @@ class Load:
             reader.Request(f"{match.name} ({part})", match.source(slot, part), slot.shard, target)
             for slot, match, part, target in self._targets()
         ]
-        devices.synchronize(request.target for request in requests)
+        used = devices.working_on(request.target for request in requests)
+        devices.synchronize(used)
         plain = [devices.is_plain(request.target) for request in requests]
         size = reader.fill(
             (request for request, direct in zip(requests, plain) if direct), lambda _: self._team.check()
@@ -162,7 +163,7 @@ class Load:
             staged = torch.empty(request.target.shape, dtype=request.target.dtype, device="cpu")
             size += reader.fill([request._replace(target=staged)])
             request.target.copy_(staged)
-        devices.synchronize(request.target for request in requests)
+        devices.synchronize(used)
         return size
 
     @torch.no_grad()

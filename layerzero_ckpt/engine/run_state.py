@@ -17,12 +17,16 @@ from .matching import Rules
 from .team import Team
 
 _KEYS = ("state", "objects", "per_rank", "seed", "device")
+_MODEL_RNG = "model_rng_states"  # only for a model that is not on the current device alone
 
 
-def capture_run(state: Mapping[str, Any] | None, rank: int, world: int) -> dict[str, Any]:
-    """Under the keys that MindSpeed's files have."""
+def capture_run(state: Mapping[str, Any] | None, rank: int, world: int, used: list[torch.device]) -> dict[str, Any]:
+    """Under the keys that MindSpeed's files have. `used` are the model's accelerators."""
     section = {**user_state.capture(state), "seed": torch.initial_seed(), "device": devices.in_use()}
-    streams = {**randomness.capture_host(), "cuda_rng_state": devices.get_rng_state(), "rng_tracker_states": {}}
+    own = next(iter(devices.get_rng_states(devices.current())), None)
+    streams = {**randomness.capture_host(), "cuda_rng_state": own, "rng_tracker_states": {}}
+    if used != devices.current():
+        streams[_MODEL_RNG] = devices.get_rng_states(used)
     parallel = {"tp_rank": 0, "pp_rank": 0, "dp_rank": rank, "tp_degree": 1, "pp_degree": 1, "dp_degree": world}
     return {"rng_state": [streams], "parallel_state": {**parallel, "global_rank": rank}, SECTION: section}
 
@@ -66,7 +70,7 @@ class RunState:
                 ", ".join(unclaimed),
             )
 
-    def restore(self) -> dict[str, Any]:
+    def restore(self, used: list[torch.device]) -> dict[str, Any]:
         saved, rank = self._saved, self._team.rank
         origin = (saved.get("seed", 0), self._checkpoint.iteration, self._team.size)
         lost = set() if self._same else set(saved.get("per_rank", ()))
@@ -84,12 +88,9 @@ class RunState:
                 user_state.reseed(value, randomness.derived_seed(*origin, key, own, _content(stored[key])))
                 lost.add(key)
 
-        exact = "rng_state" in saved and saved.get("device", "cpu") == devices.in_use()
-        if exact:
-            randomness.restore_host(saved["rng_state"][0])
-            if devices.in_use() != "cpu":
-                devices.set_rng_state(saved["rng_state"][0]["cuda_rng_state"])
-        elif self._checkpoint.iteration is not None:
+        same_kind = "rng_state" in saved and saved.get("device", "cpu") == devices.in_use()
+        exact = same_kind and _restore_streams(saved["rng_state"][0], used)
+        if not exact and self._checkpoint.iteration is not None:
             randomness.seed_host(randomness.derived_seed(*origin, rank))
         if not rank and (lost or (not exact and self._checkpoint.iteration is not None)):
             streams = "" if exact else " Each rank gets new RNG streams, which follow from the seed and the iteration."
@@ -100,6 +101,17 @@ class RunState:
                 "%s was saved on another layout or kind of device.%s%s", self._checkpoint.location, streams, entries
             )
         return {key: value for key, value in stored.items() if key not in lost and key not in saved["objects"]}
+
+
+def _restore_streams(streams: dict[str, Any], used: list[torch.device]) -> bool:
+    """False if the model was on another number of devices."""
+    own = [streams["cuda_rng_state"]] if devices.current() else []
+    if len(models := streams.get(_MODEL_RNG, own)) != len(used):
+        return False
+    randomness.restore_host(streams)
+    devices.set_rng_states(devices.current(), own)
+    devices.set_rng_states(used, models)
+    return True
 
 
 def _content(value: Any) -> bytes:

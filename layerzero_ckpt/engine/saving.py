@@ -83,7 +83,7 @@ class Saver:
 
         def payloads() -> dict[int, Payload]:
             tensors = {number: snapshot.entries[number].tensor for number in self._mine}
-            devices.synchronize(tensors.values())
+            devices.synchronize(devices.working_on(tensors.values()))
             return {number: self._payload(t, functools.partial(reader.chunks, t)) for number, t in tensors.items()}
 
         return self._write(iteration, release, snapshot, payloads, about, started, None)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ..engine import devices
 from ..engine.retention import KeepLast
 from ..engine.snapshot import Snapshot
 from ..errors import Unsupported, UsageError
@@ -57,6 +58,7 @@ def save_checkpoint(
     versions.notify("maybe_save_dataloader_state", data, iteration, getattr(args, "dataloader_save", None))
 
     def capture() -> Snapshot:
+        devices.synchronize(devices.current())  # counters are read here, ahead of the large tensors
         live, arguments = this.describe(chunks, optimizer), versions.args_to_save()
         if not arguments.get("padded_vocab_size"):  # 0.21 leaves it unset
             arguments["padded_vocab_size"] = next((s.place.shape[0] for s in live.slots if s.place.padded), None)

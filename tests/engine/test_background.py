@@ -1,6 +1,5 @@
 """Background saves."""
 
-import os
 import threading
 
 import psutil
@@ -10,17 +9,9 @@ import torch.distributed as dist
 
 from layerzero_ckpt import Checkpointer, KeepLast
 from layerzero_ckpt.engine import saving
-from tests.rigs.plain import assert_same, job, train, whole
+from tests.rigs.plain import Gate, assert_same, job, train, whole
 from tests.rigs.ranks import run_ranks
 from tests.rigs.stamped import iterations, load, stamped
-
-
-class Gate:
-    """Holds every write back until it is opened."""
-
-    def __init__(self, patch=setattr):
-        self.open, real = threading.Event(), os.pwrite
-        patch(os, "pwrite", lambda *arguments: self.open.wait(60) and real(*arguments))
 
 
 def test_any_change_right_after_the_call_is_safe(tmp_path):
@@ -101,17 +92,3 @@ def test_extra_memory_is_one_copy_for_background_saves_and_bounded_for_plain_one
 
     ((plain, background),) = run_ranks(1, run)
     assert plain < 256 << 20 and 700 << 20 < background < (800 + 128) << 20
-
-
-@pytest.mark.accelerator
-@pytest.mark.parametrize("method", ["save", "save_async"])
-def test_tensors_and_the_generator_of_an_accelerator(method, tmp_path):
-    device = "npu" if hasattr(torch, "npu") and torch.npu.is_available() else "cuda"
-    model, other = (torch.nn.Conv2d(64, 64, 60).to(device, memory_format=torch.channels_last) for _ in range(2))
-    expected = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
-    with Checkpointer(tmp_path) as saver:
-        getattr(saver, method)(1, model)
-        model.weight.data.zero_()
-        draw = torch.rand(4, device=device)
-        saver.load(other)
-    assert_same((other.cpu().state_dict(), torch.rand(4, device=device)), (expected, draw))

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import pathlib
 import random
+import types
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from torch import nn
 
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError, PerRank
+from layerzero_ckpt.engine import devices
 from tests.rigs.plain import assert_same, job, train
 from tests.rigs.ranks import run_ranks
 
@@ -258,3 +260,31 @@ def test_lora_is_saved_alone_and_never_resumes_on_random_base_weights(tmp_path):
     assert_same(
         (other.state_dict(), loaded.state_dict()["state"]), (model.state_dict(), optimizer.state_dict()["state"])
     )
+
+
+def test_the_generators_of_the_models_devices_return_even_if_another_is_current(tmp_path, monkeypatch, caplog):
+    """As after model.to("cuda:3") without set_device. Generators on the host stand in for four devices."""
+    generators = [torch.Generator().manual_seed(index) for index in range(4)]
+    api = types.SimpleNamespace(
+        current_device=lambda: 0,
+        synchronize=lambda device: None,
+        get_rng_state=lambda device: generators[device.index].get_state(),
+        set_rng_state=lambda state, device: generators[device.index].set_state(state),
+    )
+    used = [torch.device("cuda", 3), torch.device("cuda", 1)]
+    monkeypatch.setattr(devices, "api", lambda kind: api)
+    monkeypatch.setattr(devices, "in_use", lambda: "cuda")
+    monkeypatch.setattr(devices, "working_on", lambda tensors: used)
+
+    def draws():
+        return [torch.rand(1, generator=generators[index]).item() for index in (0, 1, 3)]
+
+    model, _ = job()
+    with Checkpointer(tmp_path) as saver:
+        saver.save(1, model)
+        expected = draws()
+        saver.load(model)
+        assert draws() == expected and "new RNG streams" not in caplog.text
+        used.pop()
+        saver.load(model)
+        assert "new RNG streams" in caplog.text

@@ -108,7 +108,10 @@ def next_draws():
     python.setstate(random.getstate())
     legacy.set_state(numpy.random.get_state())
     states = {"cpu": torch.get_rng_state(), "device": torch.cuda.get_rng_state(), **get_cuda_rng_tracker().get_states()}
-    draws = {name: float(torch.rand(1, generator=torch.Generator().set_state(state))) for name, state in states.items()}
+    draws = {}
+    for name, state in states.items():
+        device = "cuda" if name != "cpu" and torch.cuda.is_initialized() else "cpu"
+        draws[name] = float(torch.rand(1, device=device, generator=torch.Generator(device).set_state(state)))
     return {**draws, "python": python.random(), "numpy": legacy.rand()}
 
 
@@ -131,7 +134,7 @@ def logits(model, input_ids):
     from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region as gather
 
     def forward(batches, chunk):
-        return chunk(*tiny_gpt.model_inputs(input_ids)), lambda output, non_loss_data: gather(output).float()
+        return chunk(*tiny_gpt.model_inputs(input_ids)), lambda output, non_loss_data: gather(output).float().cpu()
 
     for chunk in model:
         chunk.eval()

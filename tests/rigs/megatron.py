@@ -68,9 +68,12 @@ class Run:
 class Server:
     """Started at the first launch. `boot` lists modules to import and module:function to call, in order."""
 
+    device = "cpu"
+
     def __init__(self, version, boot=(BOOT_WHEEL,), path=(), argv=()):
         self.version = tuple(int(number) for number in version.split(".")[:2])
-        self._boot, self._path, self._argv = boot, path, argv
+        self._boot, self._path, self._argv = (*boot, *["tiny_gpt"] * (self.device == "cpu")), path, argv
+        self._environment = {}  # None removes a variable
         self._process = None
 
     def pretrain(self, flags="", world=2, *, patches=True, hook=None, timeout=120):
@@ -84,7 +87,7 @@ class Server:
 
     def call(self, world, function, *args, timeout=120):
         """Call an importable function on every rank; return the results and all ranks' output, or raise RanksFailed."""
-        request = (world, pickle.dumps(functools.partial(function, *args)), timeout)
+        request = (world, pickle.dumps(functools.partial(function, *args)), timeout, self.device)
         if self._process is None:
             self._start()
         try:
@@ -117,6 +120,7 @@ class Server:
         self._connection, theirs = Pipe()
         environment = {
             **os.environ,
+            **self._environment,
             "PYTHONPATH": os.pathsep.join(map(str, (ROOT, EXAMPLE, *self._path))),
             "PYTHONUNBUFFERED": "1",
             "TMPDIR": self._folder.name,
@@ -127,7 +131,7 @@ class Server:
             self._process = subprocess.Popen(
                 command,
                 cwd=self._folder.name,
-                env=environment,
+                env={key: value for key, value in environment.items() if value is not None},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -136,7 +140,7 @@ class Server:
             )
 
 
-def wheel_server(version=None, boot=(BOOT_WHEEL,)):
+def wheel_server(version=None, boot=(BOOT_WHEEL,), make=Server):
     """A server for that megatron-core wheel; by default the one that MEGATRON_VERSION names, or the installed one."""
     version = version or os.environ.get("MEGATRON_VERSION")
     try:
@@ -144,11 +148,11 @@ def wheel_server(version=None, boot=(BOOT_WHEEL,)):
     except metadata.PackageNotFoundError:
         pytest.skip("needs the megatron-core wheel")
     if version in (None, installed):
-        return Server(installed, boot)
+        return make(installed, boot)
     folder = ROOT / ".cache/megatron" / version
     if not folder.is_dir():
         pytest.fail(f"megatron-core {version} is not in {folder}: scripts/test and scripts/versions install it")
-    return Server(version, boot, path=[folder])
+    return make(version, boot, path=[folder])
 
 
 def sample_flags(name):

@@ -99,7 +99,7 @@ def _wrapper_groups(chunk):
 
 def _flat(tensor):
     tensor = tensor.detach()
-    return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).float().numpy().flatten()
+    return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).float().cpu().numpy().flatten()
 
 
 def merge(snapshots):

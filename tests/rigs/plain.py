@@ -3,6 +3,8 @@
 import contextlib
 import io
 import json
+import os
+import threading
 
 import torch
 import torch._dynamo  # optimizers import it lazily, which every forked rank would do again
@@ -53,6 +55,7 @@ class Net(nn.Module):
 
 def wrap(model, kind):
     world = dist.get_world_size() if dist.is_initialized() else 1
+    device = next(model.parameters()).device
     if kind == "ddp":
         return nn.parallel.DistributedDataParallel(model)
     if kind == "compiled":
@@ -60,15 +63,16 @@ def wrap(model, kind):
             model.blocks[i] = checkpoint_wrapper(block)
         return torch.compile(model, backend="eager")
     if kind.startswith("fsdp1"):
-        options = {"use_orig_params": kind != "fsdp1_flat", "device_id": torch.device("cpu")}
+        options = {"use_orig_params": kind != "fsdp1_flat", "device_id": device}
         if kind == "fsdp1_hybrid":
-            options.update(sharding_strategy=ShardingStrategy.HYBRID_SHARD, device_mesh=init_device_mesh("cpu", (2, 2)))
+            mesh = init_device_mesh(device.type, (2, 2))
+            options.update(sharding_strategy=ShardingStrategy.HYBRID_SHARD, device_mesh=mesh)
         return FullyShardedDataParallel(model, auto_wrap_policy=ModuleWrapPolicy({Block}), **options)
     if kind in ("fsdp2", "hsdp", "fsdp2_tp"):
         if OLD_TORCH:  # FSDP2 sums and divides when it is given factors
             _fsdp_collectives._get_gradient_divide_factors = lambda a, b, *_: (1.0, a.size() * (b.size() if b else 1))
         shape = (world,) if kind == "fsdp2" else (2, world // 2)
-        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner")[: len(shape)])
+        mesh = init_device_mesh(device.type, shape, mesh_dim_names=("outer", "inner")[: len(shape)])
         for block in model.blocks if kind == "fsdp2_tp" else ():
             parallelize_module(block, mesh["inner"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
         for module in (*model.blocks, model):
@@ -87,6 +91,7 @@ def train(model, optimizer, steps, first=0):
     losses = []
     for step in range(first, first + steps):
         tokens = torch.randint(11, (6,), generator=torch.Generator().manual_seed(step))
+        tokens = tokens.to(next(model.parameters()).device)
         loss = nn.functional.cross_entropy(model(tokens), tokens.roll(1))
         loss.backward()
         for each in optimizer if isinstance(optimizer, list) else [optimizer]:
@@ -99,11 +104,19 @@ def train(model, optimizer, steps, first=0):
 def whole(model, optimizer):
     weights, state = get_state_dict(model, optimizer, options=StateDictOptions(full_state_dict=True))
     parts = {"model": weights, **{key: {name: each[key] for name, each in state["state"].items()} for key in MOMENTS}}
-    return {part: {name: tensor.clone() for name, tensor in tensors.items()} for part, tensors in parts.items()}
+    return {part: {name: tensor.cpu().clone() for name, tensor in tensors.items()} for part, tensors in parts.items()}
 
 
 def assert_same(got, expected):
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+class Gate:
+    """Holds every write back until it is opened."""
+
+    def __init__(self, patch=setattr):
+        self.open, real = threading.Event(), os.pwrite
+        patch(os, "pwrite", lambda *arguments: self.open.wait(60) and real(*arguments))
 
 
 def flip_bit(path, needle=None, at=None):

@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 # After one rank fails, the others get this long to report their own error.
 _GRACE_SECONDS = 2.0
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 
 
 class RanksFailed(Exception):
@@ -34,10 +35,11 @@ class RanksFailed(Exception):
         return "\n".join(f"--- rank {rank} ---\n{text}" for rank, text in self.errors.items())
 
 
-def run_ranks(world: int, function: Callable[[], Any], timeout: float = 120) -> list[Any]:
+def run_ranks(world: int, function: Callable[[], Any], timeout: float = 120, device: str = "cpu") -> list[Any]:
     """Call `function()` on each of `world` ranks, with the default process group made; return the results by rank.
 
-    The ranks are forks, so `function` may be a closure. Its result must be picklable.
+    The ranks are forks, so `function` may be a closure. Its result must be picklable. With a `device`, the group
+    is NCCL's or HCCL's, and this process must not have used that device.
     """
     with tempfile.TemporaryDirectory(prefix="ranks-") as name:
         folder = Path(name)
@@ -49,7 +51,7 @@ def run_ranks(world: int, function: Callable[[], Any], timeout: float = 120) -> 
                 if pid := os.fork():
                     running[pid] = rank
                 else:
-                    _be_rank(rank, world, function, folder, timeout)
+                    _be_rank(rank, world, function, folder, timeout, device)
             errors = _wait(running, folder, timeout)
         finally:
             for pid in running:
@@ -87,7 +89,14 @@ def _wait(running: dict[int, int], folder: Path, timeout: float) -> dict[int, st
     return errors
 
 
-def _be_rank(rank: int, world: int, function: Callable[[], Any], folder: Path, timeout: float) -> NoReturn:
+def _take_device(api: Any, rank: int, world: int) -> None:
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
+    if world > api.device_count():  # NCCL lets ranks share a GPU if each has a host name of its own
+        os.environ["NCCL_HOSTID"] = f"rank{rank}"
+    api.set_device(rank % api.device_count())
+
+
+def _be_rank(rank: int, world: int, function: Callable[[], Any], folder: Path, timeout: float, device: str) -> NoReturn:
     status = 1
     try:
         faulthandler.register(signal.SIGUSR2, os.open(folder / f"stack{rank}", os.O_WRONLY | os.O_CREAT))
@@ -95,7 +104,9 @@ def _be_rank(rank: int, world: int, function: Callable[[], Any], folder: Path, t
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), GLOO_SOCKET_IFNAME="lo")
         store = dist.FileStore(str(folder / "store"), world)
         patience = datetime.timedelta(seconds=timeout + 10)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=patience)
+        if device != "cpu":
+            _take_device(getattr(torch, device), rank, world)
+        dist.init_process_group(_BACKENDS[device], store=store, rank=rank, world_size=world, timeout=patience)
         (folder / f"result{rank}").write_bytes(pickle.dumps(function()))
         # Leaving early would close sockets that a slower rank still reads from.
         while not all((folder / f"result{other}").exists() for other in range(world)):

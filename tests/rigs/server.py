@@ -26,7 +26,7 @@ def boot_wheel():
     importlib.import_module("fsdp_wrapping")
 
 
-def launch(world, call, timeout):
+def launch(world, call, timeout, device):
     with tempfile.TemporaryDirectory(prefix="launch-") as folder:
         log = Path(folder, "log")
         log.touch()
@@ -43,10 +43,11 @@ def launch(world, call, timeout):
             return result.getvalue()
 
         try:
-            results = run_ranks(world, rank, timeout)
+            results = run_ranks(world, rank, timeout, device)
         except RanksFailed as failure:
             return RanksFailed(failure.errors, log.read_text(errors="replace"))
-        preload(Path(folder, "modules0").read_text().split())
+        if device == "cpu":  # an import may start the driver, which no fork could use after that
+            preload(Path(folder, "modules0").read_text().split())
         return results, log.read_text(errors="replace")
 
 
@@ -67,7 +68,6 @@ def main(descriptor, steps):
         module = importlib.import_module(name)
         if function:
             getattr(module, function)()
-    importlib.import_module("tiny_gpt")
     gc.freeze()
     while True:
         try:
