@@ -9,6 +9,8 @@ import tempfile
 import warnings
 from pathlib import Path
 
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check starts the driver, which forked ranks cannot use
+
 import torch
 
 from tests.rigs.ranks import run_ranks
@@ -21,9 +23,11 @@ parser.add_argument("--chart", default="benchmark.png")
 parser.add_argument("--rounds", type=int, default=5, help="three times as many for saves and conversions")
 parser.add_argument("--layers", type=int, default=8, help="about 190 MB each")
 parser.add_argument("--steps", type=int, default=150, help="of the training loop around one save")
-parser.add_argument("--device", default="cpu", help="cpu, cuda or npu; two devices are needed")
+parser.add_argument("--device", default="cpu", help="cpu, cuda or npu; two ranks share a single device")
 parser.add_argument("--only", choices=["peers", "scale"])
 options = parser.parse_args()
+if options.device != "cpu":  # conversion and the tables on scale use no device
+    options.only = options.only or "peers"
 warnings.simplefilter("ignore")
 logging.getLogger("layerzero_ckpt").setLevel(logging.ERROR)
 
@@ -37,8 +41,10 @@ def peers(folder):
     for step in (measure.saves, measure.loads, measure.pauses):
         for world, times in results.items():
             times.update(on(world, step, folder, options))
-    results[1].update(on(1, measure.conversions, folder, options))
-    print(report.targets(results), report.lost_time(results), report.memory(results[1]), sep="\n", flush=True)
+    if options.device == "cpu":
+        results[1].update(on(1, measure.conversions, folder, options))
+        print(report.memory(results[1]))
+    print(report.targets(results), report.lost_time(results), sep="\n", flush=True)
     report.chart(results, options.chart)
 
 

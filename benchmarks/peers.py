@@ -97,7 +97,9 @@ class TunedDcp(Dcp):
         on_device = next(job.model.parameters()).device.type != "cpu"
         options = {"use_pinned_memory": on_device, "use_non_blocking_copy": on_device, "use_async_staging": False}
         self.stager = DefaultStager(StagingOptions(use_shared_memory=True, **options))
-        self.close = self.stager.close
+        # torch 2.11 closes this after each use, and fails at the second. Here it stays open, as in 2.13.
+        buffers = self.stager._state_dict_stager
+        self.close, buffers.close = buffers.close, lambda: None
 
     def start(self):
         return dcp.async_save(

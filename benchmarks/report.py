@@ -33,6 +33,10 @@ def ratio(value, faster):
     return f"{1 / value:.2f}x faster" if faster and value <= 1 else f"{value:.3f}x"
 
 
+def pair(ours, theirs):
+    return f"{ours * 1e3:.0f} / {theirs * 1e3:.0f} ms" if ours < 0.1 else f"{ours:.2f} / {theirs:.2f} s"
+
+
 def wording(most):
     return "no slower" if most == 1 else f"{1 / most:g}x faster" if most < 1 else f"within {most:g}x"
 
@@ -50,11 +54,12 @@ def targets(results):
                 row.append("")
                 continue
             ours, theirs = median(times[case, OURS]), median(times[peer_case, peer])
-            figures = f"{ours / 1e6:.1f} / {theirs / 1e6:.1f} MB" if case == "size" else f"{ours:.2f} / {theirs:.2f} s"
+            figures = f"{ours / 1e6:.1f} / {theirs / 1e6:.1f} MB" if case == "size" else pair(ours, theirs)
             row.append(
                 f"{figures}, {ratio(ours / theirs, faster)}{' **not met**' * bool(most and ours / theirs > most)}"
             )
-        rows.append(row)
+        if any(row[3:]):
+            rows.append(row)
     return table(
         ["", "against", "target", *(f"{world} rank{'s' * (world > 1)}: ours / theirs" for world in results)], rows
     )

@@ -20,7 +20,7 @@ class Job:
 
     def __init__(self, layers, device="cpu"):
         if device != "cpu":
-            devices.api(device).set_device(dist.get_rank())
+            devices.api(device).set_device(dist.get_rank() % devices.api(device).device_count())
         with torch.device("meta"):
             blocks = (nn.TransformerEncoderLayer(1024, 16, 4096) for _ in range(layers))
             self.model = nn.Sequential(nn.Embedding(3000 * layers, 1024), *blocks)
@@ -41,9 +41,10 @@ class Job:
             if not name.startswith("step."):
                 tensor.uniform_()
         self.nbytes = sum(tensor.nbytes for tensor in self.local.values())
+        self.synchronize()
 
     def synchronize(self):
-        devices.synchronize(self.local.values())
+        devices.synchronize(devices.current())
 
 
 def timed(work):
