@@ -19,9 +19,11 @@ class PendingSave:
         self._outcome: str | BaseException = ""
         self._work: Callable[[], str] | None = work
         self.seen = False  # whether the caller has been told the outcome
-        self._thread = threading.Thread(target=self._run, name="layerzero-save")
+        # Not Thread.join: before Python 3.13, a Ctrl-C during that makes the thread count as ended.
+        self._ended = threading.Event()
+        thread = threading.Thread(target=self._run, name="layerzero-save")
         _unseen.add(self)
-        self._thread.start()
+        thread.start()
 
     def _run(self) -> None:
         work, self._work = self._work, None
@@ -31,13 +33,14 @@ class PendingSave:
             _unseen.discard(self)
         except BaseException as error:
             self._outcome = error
+        del work  # and with it the job's tensors
+        self._ended.set()
 
     def done(self) -> bool:
-        return not self._thread.is_alive()
+        return self._ended.is_set()
 
     def result(self, timeout: float | None = None) -> str:
-        self._thread.join(timeout)
-        if not self.done():
+        if not self._ended.wait(timeout):
             raise TimeoutError("The save is still being written.")
         self.seen = True
         _unseen.discard(self)

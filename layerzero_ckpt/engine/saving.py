@@ -57,9 +57,9 @@ class Saver:
 
     def wait(self) -> None:
         """For the save in flight. Raises its error, unless the caller has seen it."""
-        pending, self._pending = self._pending, None
-        if pending and not pending.seen:
-            pending.result()
+        if self._pending and not self._pending.seen:
+            self._pending.result()
+        self._pending = None  # not earlier: after a Ctrl-C it is still writing from the staged copy
 
     def settle(self) -> None:
         """Wait until nothing in the root is changing."""

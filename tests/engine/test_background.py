@@ -1,5 +1,6 @@
 """Background saves."""
 
+import signal
 import threading
 
 import psutil
@@ -92,3 +93,22 @@ def test_extra_memory_is_one_copy_for_background_saves_and_bounded_for_plain_one
 
     ((plain, background),) = run_ranks(1, run)
     assert plain < 256 << 20 and 700 << 20 < background < (800 + 128) << 20
+
+
+def test_after_ctrl_c_during_a_wait_the_save_in_flight_is_still_waited_for(tmp_path):
+    def run():
+        with Checkpointer(tmp_path) as saver:
+            gate = Gate()
+            first = saver.save_async(1, stamped(1), state={"stamp": 1})
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            with pytest.raises(KeyboardInterrupt):
+                saver.save_async(2, stamped(2), state={"stamp": 2})
+            assert not first.done()
+            threading.Timer(0.2, gate.open.set).start()
+            saver.save_async(3, stamped(3), state={"stamp": 3})
+            assert first.done()
+
+    run_ranks(1, run)
+    assert iterations(tmp_path) == [1, 3]
+    assert [load(tmp_path, 1), load(tmp_path)] == [1, 3]
