@@ -22,6 +22,7 @@ from .slots import Live, Place, Placer, Slot, local_of
 
 AVERAGE = "AveragedModel"  # a wrapper around EMA weights, but an ordinary module inside a model
 _whole = functools.lru_cache(maxsize=4096)(Shard.whole)
+_select = functools.lru_cache(maxsize=4096)(Shard.select)
 
 
 def plain_placer(names: Mapping[str, str] | None) -> Placer:
@@ -130,7 +131,7 @@ class _Walker:
             slot = Slot(place, key, name, shape, place.region, local_of(source), source, self._replicas.get(identity))
             if dtensor.is_dtensor(source):
                 box, slot.replicas = dtensor.local_box(source, name)
-                slot.shard = place.region.select(box) if box and box.numel else NOTHING
+                slot.shard = _select(place.region, box) if box and box.numel else NOTHING
             slot.ignored = identity in self._ignored and not source.requires_grad
         _refuse_odd_tensor(slot)
         if is_buffer:

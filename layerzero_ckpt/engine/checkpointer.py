@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +29,8 @@ from .matching import Rules
 from .pending import PendingSave
 from .retention import Policy
 from .run_state import RunState, capture_run
-from .saving import Saver
-from .snapshot import Snapshot
+from .saving import Capture, Saver
+from .snapshot import Snapshot, Watcher
 from .team import Team
 
 Models = nn.Module | Sequence[nn.Module]
@@ -125,11 +125,11 @@ class Checkpointer:
         state: Any,
         names: Names,
         only_trainable: bool,
-    ) -> tuple[int, Callable[[], Snapshot], dict[str, Any]]:
+    ) -> tuple[int, Capture, dict[str, Any]]:
         self._require_open()
         iteration = operator.index(iteration) if hasattr(iteration, "__index__") else iteration
 
-        def capture() -> Snapshot:
+        def capture(watch: Watcher) -> Snapshot:
             live = _describe(model, names, optimizer)
             used = devices.working_on(slot.data for slot in live.slots)
             devices.synchronize(used)  # counters are read here, ahead of the large tensors
@@ -138,7 +138,7 @@ class Checkpointer:
             values[SECTION]["ema_counts"] = [int(count) for count in _ema_counters(ema)]
             if only_trainable:
                 _count_trained_as_trainable(live, optimizer)
-            return Snapshot(live, optimizer, values, ema=averaged, only_trainable=only_trainable)
+            return Snapshot(live, optimizer, values, ema=averaged, only_trainable=only_trainable, watch=watch)
 
         return iteration, capture, {"layout": {"world_size": self._team.size}}
 

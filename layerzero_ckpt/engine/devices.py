@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -115,12 +115,23 @@ def _side_stream(device: torch.device) -> Any:
     return api(device.type).Stream(device)
 
 
-@contextmanager
-def side_streams(devices: Sequence[torch.device]) -> Iterator[None]:
-    """Copies to pinned memory that are issued inside follow all earlier work, and have finished on exit."""
-    with ExitStack() as stack:
-        for device in devices:
-            api(device.type).synchronize(device)
-            stack.enter_context(api(device.type).stream(_side_stream(device)))
-            stack.callback(_side_stream(device).synchronize)
-        yield
+class SideStreams:
+    """Copies to pinned memory that run beside the caller, after all earlier work of their devices."""
+
+    def __init__(self) -> None:
+        self._busy: list[torch.device] = []
+
+    @contextmanager
+    def issuing(self, devices: Iterable[torch.device]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for device in devices:
+                if device not in self._busy:  # a second time, this would wait for our own copies
+                    synchronize([device])
+                    self._busy.append(device)
+                _side_stream(device).wait_stream(api(device.type).current_stream(device))
+                stack.enter_context(api(device.type).stream(_side_stream(device)))
+            yield
+
+    def wait(self) -> None:
+        while self._busy:
+            _side_stream(self._busy.pop()).synchronize()

@@ -27,10 +27,11 @@ from . import devices
 from .disks import find_disks
 from .pending import PendingSave
 from .retention import History, Policy
-from .snapshot import Snapshot
-from .staging import Staging
+from .snapshot import Entry, Snapshot, Watcher
+from .staging import Copy, Staging
 from .team import Team
 
+Capture = Callable[[Watcher], Snapshot]
 _Checksums = dict[tuple[Any, ...], int]
 
 
@@ -74,43 +75,47 @@ class Saver:
         finally:
             self._staging = Staging()
 
-    def save(
-        self, iteration: int, capture: Callable[[], Snapshot], about: dict[str, Any], *, release: bool = False
-    ) -> str:
+    def save(self, iteration: int, capture: Capture, about: dict[str, Any], *, release: bool = False) -> str:
         started = time.perf_counter()
-        snapshot = self._begin(iteration, capture)
+        snapshot = self._begin(iteration, lambda: capture(lambda entries: None))
         reader = devices.HostReader()
 
         def payloads() -> dict[int, Payload]:
-            tensors = {number: snapshot.entries[number].tensor for number in self._mine}
+            tensors = self._own(snapshot.entries)
             devices.synchronize(devices.working_on(tensors.values()))
             return {number: self._payload(t, functools.partial(reader.chunks, t)) for number, t in tensors.items()}
 
         return self._write(iteration, release, snapshot, payloads, about, started, None)
 
-    def save_async(self, iteration: int, capture: Callable[[], Snapshot], about: dict[str, Any]) -> PendingSave:
-        started = time.perf_counter()
-        snapshot = self._begin(iteration, capture)
-        tensors = [snapshot.entries[number].tensor for number in self._mine]
-        copies: list[list[torch.Tensor]] | Exception
+    def save_async(self, iteration: int, capture: Capture, about: dict[str, Any]) -> PendingSave:
+        started, copy = time.perf_counter(), Copy(self._staging)
         try:
-            copies = self._staging.copy(tensors)
-        except Exception as error:  # told to the others in the next step, so that nobody waits here
-            copies = error
-        forms = [(tensor.dtype, tensor.shape) for tensor in tensors]
+            # By the last save's plan, which nearly always holds.
+            snapshot = self._begin(iteration, lambda: capture(lambda entries: copy.start(self._own(entries))))
+            tensors = self._own(snapshot.entries)
+            forms = {number: (tensor.dtype, tensor.shape) for number, tensor in tensors.items()}
+            copies: dict[int, list[torch.Tensor]] | Exception
+            try:
+                copies = copy.finish(tensors)
+            except Exception as error:  # told to the others in the next step, so that nobody waits here
+                copies = error
+        finally:
+            copy.wait()
 
         def payloads() -> dict[int, Payload]:
             if isinstance(copies, Exception):
                 raise copies
-            made = (
-                Payload(*form, functools.partial(self._checked, map(as_bytes, parts)))
-                for form, parts in zip(forms, copies)
-            )
-            return dict(zip(self._mine, made))
+            return {
+                number: Payload(*form, functools.partial(self._checked, map(as_bytes, copies[number])))
+                for number, form in forms.items()
+            }
 
         pause = time.perf_counter() - started
         self._pending = PendingSave(lambda: self._write(iteration, False, snapshot, payloads, about, started, pause))
         return self._pending
+
+    def _own(self, entries: list[Entry]) -> dict[int, torch.Tensor]:
+        return {number: entries[number].tensor for number in self._mine if number < len(entries)}
 
     def _payload(self, tensor: torch.Tensor, chunks: Callable[[], Iterable[memoryview]]) -> Payload:
         return Payload(tensor.dtype, tensor.shape, lambda: self._checked(chunks()))

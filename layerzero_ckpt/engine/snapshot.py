@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import io
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +30,9 @@ class Entry(NamedTuple):
     tensor: torch.Tensor
 
 
+Watcher = Callable[[list[Entry]], None]  # is shown the entries so far, which are only ever added to
+
+
 class _Entries(list[int]):
     """An elementwise optimizer state, as positions in the snapshot's entries."""
 
@@ -44,6 +47,7 @@ class Snapshot:
         ema: Live | None = None,
         moments: bool = True,
         only_trainable: bool = False,
+        watch: Watcher = lambda entries: None,
     ) -> None:
         """`values` are further keys of the rank file, already encoded; those under SECTION join ours."""
         self.entries: list[Entry] = []
@@ -60,9 +64,11 @@ class Snapshot:
         self._section["extra_state"] = {
             name: encode(value, name) for name, value in extra.items() if not is_empty(value)
         }
+        watch(self.entries)
         self._capture_optimizer(live, optimizer)
         if ema is not None:
             self._capture_ema(live, ema)
+        watch(self.entries)
 
     def _add(self, slot: Slot, part: str, tensor: torch.Tensor) -> int:
         self.entries.append(Entry(slot, slot.holding(part, tensor.dtype), tensor))

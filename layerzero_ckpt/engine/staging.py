@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,37 +16,63 @@ _ALIGNMENT = 64
 
 
 class Staging:
-    def __init__(self) -> None:
-        self._slabs: list[torch.Tensor] = []
-        self._forms: list[tuple[Any, ...]] = []
-        self._views: list[list[torch.Tensor]] = []
+    """A place for each tensor, by its number in the snapshot."""
 
-    def copy(self, tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-        """Each tensor's content as contiguous host tensors, complete on return."""
-        forms = [(t.dtype, t.shape, t.stride(), t.is_conj(), t.device) for t in tensors]
-        with devices.side_streams(devices.working_on(tensors)):
-            if forms != self._forms:
-                self._lay_out(tensors)
-                self._forms = forms
-            for tensor, views in zip(tensors, self._views):
-                for view, part in zip(views, _parts(tensor), strict=True):
-                    view.copy_(part, non_blocking=True)
-        return self._views
+    def __init__(self) -> None:
+        self.forms: dict[int, tuple[Any, ...]] = {}
+        self.views: dict[int, list[torch.Tensor]] = {}
 
     @torch.inference_mode(False)  # the buffers outlive the caller's mode
-    def _lay_out(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._forms, self._views, self._slabs = [], [], []  # free the old copy first
-        pinned = any(tensor.device.type != "cpu" for tensor in tensors)
-        split = [[(part.shape, part.nbytes) for part in _parts(tensor)] for tensor in tensors]
-        left, at = sum(_aligned(size) for parts in split for _, size in parts), 0
-        for tensor, parts in zip(tensors, split):
-            self._views.append([])
+    def lay_out(self, tensors: Mapping[int, torch.Tensor]) -> None:
+        self.forms, self.views = {}, {}  # free the old copy first
+        pinned = any(tensor.device.type != "cpu" for tensor in tensors.values())
+        split = {number: [(part.shape, part.nbytes) for part in _parts(tensor)] for number, tensor in tensors.items()}
+        left, at, slab = sum(_aligned(size) for parts in split.values() for _, size in parts), 0, None
+        for number, parts in split.items():
+            views = self.views[number] = []
             for shape, size in parts:
-                if not self._slabs or at + size > len(self._slabs[-1]):
-                    self._slabs.append(devices.host_buffer(max(min(left, _SLAB), _ALIGNMENT), pinned=pinned))
-                    at = 0
-                self._views[-1].append(self._slabs[-1][at : at + size].view(tensor.dtype).view(shape))
+                if slab is None or at + size > len(slab):
+                    slab, at = devices.host_buffer(max(min(left, _SLAB), _ALIGNMENT), pinned=pinned), 0
+                views.append(slab[at : at + size].view(tensors[number].dtype).view(shape))
                 at, left = at + _aligned(size), left - _aligned(size)
+        self.forms = {number: _form(tensor) for number, tensor in tensors.items()}
+
+
+class Copy:
+    """One save's filling of the buffers. It starts early, so that a device copies while the rest is worked out."""
+
+    def __init__(self, staging: Staging) -> None:
+        self._staging, self._streams = staging, devices.SideStreams()
+        self._started: set[int] = set()
+
+    def start(self, tensors: Mapping[int, torch.Tensor]) -> None:
+        """With those that still fit their place of the last save."""
+        forms, views = self._staging.forms, self._staging.views
+        if fresh := {n: t for n, t in tensors.items() if n not in self._started and forms.get(n) == _form(t)}:
+            with self._streams.issuing(devices.working_on(fresh.values())):
+                for number, tensor in fresh.items():
+                    for view, part in zip(views[number], _parts(tensor), strict=True):
+                        view.copy_(part, non_blocking=True)
+            self._started.update(fresh)
+
+    def finish(self, tensors: Mapping[int, torch.Tensor]) -> dict[int, list[torch.Tensor]]:
+        """Each tensor's content as contiguous host tensors, complete on return."""
+        self.start(tensors)
+        if not self._started == tensors.keys() == self._staging.forms.keys():
+            self.wait()
+            self._staging.lay_out(tensors)
+            self._started.clear()
+            self.start(tensors)
+        self.wait()
+        return self._staging.views
+
+    def wait(self) -> None:
+        self._streams.wait()
+
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """All that decides how it is cut into parts."""
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.device
 
 
 def _parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

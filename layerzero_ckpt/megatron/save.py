@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ..engine import devices
 from ..engine.retention import KeepLast
-from ..engine.snapshot import Snapshot
+from ..engine.snapshot import Snapshot, Watcher
 from ..errors import Unsupported, UsageError
 from ..storage import tracker
 from ..storage.rank_file import SECTION, file_name
@@ -57,7 +57,7 @@ def save_checkpoint(
     data = call.get("train_data_iterator")
     versions.notify("maybe_save_dataloader_state", data, iteration, getattr(args, "dataloader_save", None))
 
-    def capture() -> Snapshot:
+    def capture(watch: Watcher) -> Snapshot:
         devices.synchronize(devices.current())  # counters are read here, ahead of the large tensors
         live, arguments = this.describe(chunks, optimizer), versions.args_to_save()
         if not arguments.get("padded_vocab_size"):  # 0.21 leaves it unset
@@ -74,7 +74,7 @@ def save_checkpoint(
         values["parallel_state"] = job.parallel_state()
         values["num_floating_point_operations_so_far"] = encode(num_floating_point_operations_so_far, "the FLOP count")
         values[SECTION] = {"dropped_args": dropped, "rerun_state": training_state.capture_rerun(data)}
-        return Snapshot(live, optimizer, values, moments=options.save_optim)
+        return Snapshot(live, optimizer, values, moments=options.save_optim, watch=watch)
 
     def on_durable() -> None:
         if this.team.rank == this.team.size - 1:

@@ -1,5 +1,6 @@
 """Background saves."""
 
+import argparse
 import signal
 import threading
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from layerzero_ckpt import Checkpointer, KeepLast
+from layerzero_ckpt import Checkpointer, CheckpointError, KeepLast
 from layerzero_ckpt.engine import saving
 from tests.rigs.plain import Gate, assert_same, job, train, whole
 from tests.rigs.ranks import run_ranks
@@ -111,4 +112,25 @@ def test_after_ctrl_c_during_a_wait_the_save_in_flight_is_still_waited_for(tmp_p
 
     run_ranks(1, run)
     assert iterations(tmp_path) == [1, 3]
-    assert [load(tmp_path, 1), load(tmp_path)] == [1, 3]
+    assert [load(tmp_path, iteration=1), load(tmp_path)] == [1, 3]
+
+
+@pytest.mark.parametrize("change", ["values", "strides", "dtype", "order", "fewer", "more"])
+def test_each_background_save_holds_its_own_tensors_whatever_the_last_one_copied(tmp_path, change):
+    """Copying starts by the last plan, and may have started in a save that then failed."""
+    model = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(3))
+    optimizer = torch.optim.SGD(model.parameters())
+    with Checkpointer(tmp_path) as saver:
+        saver.save_async(1, model)
+        optimizer.param_groups[0]["note"] = object()
+        with pytest.raises(CheckpointError, match="note"):
+            saver.save_async(2, model, optimizer)
+        model[0].weight.data.add_(1)
+        if change == "strides":
+            model[1].weight.data = model[1].weight.data.T
+        model[1].to(torch.bfloat16 if change == "dtype" else torch.float32)
+        layers = {"order": model[::-1], "fewer": model[:2], "more": [*model, torch.nn.Linear(4, 4)]}.get(change, model)
+        model = torch.nn.ModuleList(layers)
+        saver.save_async(3, model)
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        assert_same(torch.load(tmp_path / "iter_0000003/model_0.pt")["model"], model.state_dict())
