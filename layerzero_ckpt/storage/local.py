@@ -16,7 +16,7 @@ from ..errors import log
 from .locations import Entry, Location
 from .sink import PAGE, Sink
 
-_CHUNK = 4 << 20
+_CHUNK = 8 << 20
 _WORTH_DIRECT = 1 << 20
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 _REFUSED = (errno.EINVAL, errno.EOPNOTSUPP)
@@ -142,7 +142,7 @@ class LocalPath(Location):
 
 
 class _File:
-    workers = 6
+    workers = 8  # a deep queue: a disk that completes its requests in batches would idle while we refill a short one
     chunk_size = _CHUNK
 
     def __init__(self, path: LocalPath, size_hint: int) -> None:
