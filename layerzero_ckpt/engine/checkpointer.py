@@ -164,9 +164,8 @@ class Checkpointer:
         self._saver.settle()
         team = self._team
         globs = [allow_missing] if isinstance(allow_missing, str) else list(allow_missing)
-        rules = Rules(
-            _ITERATION, "weights_only=True, or no optimizer", "allow_missing=[glob]", globs, base_flag="base="
-        )
+        rules = Rules(_ITERATION, "weights_only=True, or no optimizer", "allow_missing=[glob]", globs)
+        rules.base_flag, rules.bases_give_all = "base=", True
         if iteration is not None and not hasattr(iteration, "__index__") and str(iteration) != RELEASE:
             raise UsageError(f"The iteration must be a whole number, not {iteration!r}.")
         found = find_together(team, self._root, iteration, _ITERATION)

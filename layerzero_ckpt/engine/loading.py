@@ -66,7 +66,7 @@ class Load:
         findings, rules, main = Findings(), self._rules, self._main
         matches = {}
         for slot in self._live.slots:
-            sources = self._checkpoints if rules.base_flag or slot.ignored else [main]
+            sources = self._checkpoints if rules.bases_give_all or slot.ignored else [main]
             if match := matching.match(slot, sources, rules, findings):
                 matches[slot] = match
             elif slot.ignored and not rules.excuses(slot.name):

@@ -26,7 +26,8 @@ class Rules:
     vocabulary: int | None = None  # rows of a padded tensor that the checkpoint really uses
     group_options: Collection[str] | None = None  # the options of parameter groups to restore; None for all
     strict_extra_state: bool = True
-    base_flag: str | None = None  # without one, later sources give only ignored parameters
+    base_flag: str | None = None
+    bases_give_all: bool = False  # otherwise later sources give only ignored parameters
 
     def excuses(self, name: str) -> bool:
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.allow_missing)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from ..adapters.slots import Live
@@ -153,10 +152,13 @@ def _bases(team: Team, main: Opened, options: Options, live: Live, rules: Rules)
     if team.everyone(all(matching.find(slot, [main.checkpoint], rules) for slot in live.slots if slot.ignored)):
         return
     for path in filter(None, (options.load, options.pretrained_checkpoint)):
-        with suppress(Unsupported, Mismatch):  # the load then warns that they stay as they are
+        try:
             found = find_together(team, locate(path), None, STEP_FLAG, warn=False)
             if found and not _same_run(found, main.found):
                 yield open_together(team, found, None, STEP_FLAG)
+        except (Unsupported, Mismatch) as error:  # the load then names those that stay as they are
+            if not team.rank:
+                log.warning("The ignored parameters cannot be taken from %s: %s", locate(path), error)
 
 
 def _same_run(one: Found, other: Found) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+import sys
 
 import pytest
 import torch
@@ -118,6 +119,26 @@ def test_another_number_of_heads_is_refused_though_all_shapes_fit(megatron, unbr
     flags = f"--load {unbroken().halfway} --num-attention-heads 8"
     assert "--num-attention-heads 4, not 8" in refusal(megatron, flags)
     assert "--num-attention-heads 4, not 8" in megatron.pretrain(f"{flags} --finetune", 1, hook=only_setup).log
+
+
+def use_other_tokenizer(job, vocab_file):
+    """After the tokenizer is built, which would need real vocabulary files."""
+    from megatron.training import get_args, training
+
+    real = training.setup_model_and_optimizer
+
+    def setup(*args, **kwargs):
+        get_args().tokenizer_type, get_args().vocab_file = "GPT2BPETokenizer", vocab_file
+        return real(*args, **kwargs)
+
+    training.setup_model_and_optimizer, job.after_setup = setup, sys.exit
+
+
+def test_another_tokenizer_is_refused_where_megatron_refuses_it(megatron, unbroken):
+    flags = f"--load {unbroken().halfway}"
+    message = refusal(megatron, flags, hook=functools.partial(use_other_tokenizer, vocab_file="vocab.json"))
+    assert "--tokenizer-type NullTokenizer, not GPT2BPETokenizer" in message
+    assert megatron.pretrain(flags, hook=functools.partial(use_other_tokenizer, vocab_file=None)).start == 3
 
 
 def test_untied_weights_are_refused_by_a_pipeline_that_ties_them(megatron, unbroken):

@@ -277,6 +277,10 @@ def test_frozen_ignored_modules_come_from_the_base_at_every_start(mindspeed, tmp
     found, run = frozen_weight(f"--load {root} --exit-interval 3")
     assert torch.equal(found, fresh)
     assert "stay as the script set them: ae.weight" in run.log
+    torch.save({"ae.weight": marked}, base, _use_new_zipfile_serialization=False)
+    found, run = frozen_weight(f"--pretrained-checkpoint {base} --load {root} --exit-interval 3")
+    assert torch.equal(found, fresh)
+    assert f"cannot be taken from {base}" in run.log and "before 1.6" in run.log
 
 
 def repatch(job):

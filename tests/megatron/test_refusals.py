@@ -63,7 +63,8 @@ def shard_across_tp_ranks(job):
     import fsdp_wrapping
 
     def wrap(chunk):
-        return fsdp_wrapping.FullyShardedDataParallel(chunk, device_id=torch.device("cpu"), use_orig_params=True)
+        device = next(chunk.parameters()).device
+        return fsdp_wrapping.FullyShardedDataParallel(chunk, device_id=device, use_orig_params=True)
 
     fsdp_wrapping.use(wrap)
 

@@ -81,9 +81,9 @@ def draw_by_rank(job):
         from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
         for _ in range(1 + torch.distributed.get_rank()):
-            random.random(), numpy.random.rand(), torch.rand(1), torch.nn.functional.dropout(torch.ones(1))
+            random.random(), numpy.random.rand(), torch.rand(1), torch.nn.functional.dropout(torch.ones(1).cuda())
             with get_cuda_rng_tracker().fork():
-                torch.nn.functional.dropout(torch.ones(1))
+                torch.nn.functional.dropout(torch.ones(1).cuda())
 
     job.after_step = draw
 

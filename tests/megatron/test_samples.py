@@ -99,6 +99,8 @@ def one_entry_for_each_dp_rank(file, rank):
 
 @pytest.mark.parametrize("form", [oldest_form, one_entry_for_each_dp_rank])
 def test_older_forms_of_the_scheduler_and_rng_entries(megatron, tmp_path, form):
+    if megatron.device != "cpu":
+        pytest.skip("the rewritten files hold the states of a CPU's generator")
     run = megatron.pretrain(flags_for("a_dp2", rewritten(tmp_path, form)), hook=only_setup)
     for seed, rank in zip((100, 101), run.ranks):
         expected = float(torch.rand(1, generator=torch.Generator().manual_seed(seed)))
