@@ -14,9 +14,8 @@ from contextlib import suppress
 
 from ..errors import log
 from .locations import Entry, Location
-from .sink import PAGE, Sink
+from .sink import DISK_CHUNK, DISK_WORKERS, PAGE, Sink
 
-_CHUNK = 8 << 20
 _WORTH_DIRECT = 1 << 20
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 _REFUSED = (errno.EINVAL, errno.EOPNOTSUPP)
@@ -142,8 +141,7 @@ class LocalPath(Location):
 
 
 class _File:
-    workers = 8  # a deep queue: a disk that completes its requests in batches would idle while we refill a short one
-    chunk_size = _CHUNK
+    chunk_size, workers = DISK_CHUNK, DISK_WORKERS
 
     def __init__(self, path: LocalPath, size_hint: int) -> None:
         self._path, self._direct = path, None

@@ -6,6 +6,7 @@ import mmap
 import queue
 import sys
 import threading
+from collections import deque
 from contextlib import suppress
 from types import TracebackType
 from typing import Protocol
@@ -13,8 +14,11 @@ from typing import Protocol
 import numpy as np
 
 PAGE = 4096
+# A deep queue: a disk that completes its requests in batches would idle while a short one is refilled.
+DISK_CHUNK, DISK_WORKERS = 8 << 20, 8
 _MADV_WIPEONFORK = 18
 _HOLDS_THE_GIL = 1 << 16  # below this size a plain copy is cheaper than handing the GIL over
+_spare: deque[memoryview] = deque(maxlen=DISK_WORKERS + 1)  # fresh pages cost more than the copy into them
 
 
 def page_aligned(size: int) -> memoryview:
@@ -46,7 +50,8 @@ class Sink:
     def __init__(self, target: Target) -> None:
         self.position = 0
         self._target = target
-        self._buffer = page_aligned(target.chunk_size)
+        self._buffers: list[memoryview] = []
+        self._buffer = self._another_buffer()
         self._free: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
         self._full: queue.SimpleQueue[tuple[int, memoryview] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -74,9 +79,18 @@ class Sink:
             thread = threading.Thread(target=self._work, name="layerzero-write", daemon=True)
             thread.start()
             self._threads.append(thread)
-            self._buffer = page_aligned(self._target.chunk_size)
+            self._buffer = self._another_buffer()
         else:
             self._buffer = self._free.get()
+
+    def _another_buffer(self) -> memoryview:
+        size = self._target.chunk_size
+        try:
+            buffer = _spare.pop() if size == DISK_CHUNK else page_aligned(size)
+        except IndexError:
+            buffer = page_aligned(size)
+        self._buffers.append(buffer)
+        return buffer
 
     def _work(self) -> None:
         while job := self._full.get():
@@ -107,3 +121,5 @@ class Sink:
         except BaseException:
             self._target.abandon()
             raise
+        # Only now: after an error, a thread may still be writing from them.
+        _spare.extend(buffer for buffer in self._buffers if len(buffer) == DISK_CHUNK)

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from layerzero_ckpt import Checkpointer, CheckpointError, KeepLast, PerRank
+from layerzero_ckpt.storage.sink import DISK_CHUNK
 from tests.rigs.plain import assert_same, flip_bit, job, train, whole
 from tests.rigs.ranks import run_ranks
 from tests.rigs.stamped import iterations, load, rank, save, stamped
@@ -113,7 +114,7 @@ def test_a_rank_in_a_long_write_stops_when_another_fails(tmp_path):
             return error_of(lambda: saver.save(1, model)), len(writes)
 
     (first, writes), (second, _) = run_ranks(2, run)
-    assert first == second and "rank 1: cannot write" in first and writes < 60
+    assert first == second and "rank 1: cannot write" in first and writes < (240 << 20) // DISK_CHUNK
 
 
 def test_damage_in_one_ranks_file_is_every_ranks_error(tmp_path):

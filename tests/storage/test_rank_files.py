@@ -4,12 +4,15 @@ import argparse
 import enum
 import pathlib
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer
+from layerzero_ckpt.storage.locations import locate
 from layerzero_ckpt.storage.values import plain_args
 from tests.rigs.stamped import load, save
 
@@ -81,3 +84,14 @@ def test_args_become_plain_and_lose_their_credentials():
         "eod_token": "</s>",
     }
     assert dropped == ["wandb_api_key", "callback"]
+
+
+def test_writers_that_run_at_once_and_reuse_their_buffers_keep_their_bytes_apart(tmp_path):
+    def write(number):
+        data = np.random.default_rng(number).bytes(100_000_000 - 12345 * number)  # longer than the queue
+        with locate(tmp_path / str(number)).create(len(data)) as sink:
+            sink.write(data)
+        return (tmp_path / str(number)).read_bytes() == data
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(write, range(4))) == [True] * 4
