@@ -7,6 +7,7 @@ import os
 import platform
 import tempfile
 import warnings
+from collections import defaultdict
 from pathlib import Path
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check starts the driver, which forked ranks cannot use
@@ -36,13 +37,23 @@ def on(world, function, *arguments, **named):
     return run_ranks(world, functools.partial(function, *arguments, **named), timeout=3600)[0]
 
 
+def conversions(folder):
+    on(1, measure.save_huge, folder, options)
+    methods, found = [("convert", report.OURS), ("convert", "load and concatenate")], defaultdict(list)
+    for case, name in (*measure.turns(methods, measure.WRITE_ROUNDS * options.rounds), ("huge", report.OURS)):
+        seconds, memory = on(1, measure.conversion, folder, case, name)
+        found[case, name].append(seconds)
+        found[f"{case} memory", name].append(memory)
+    return found
+
+
 def peers(folder):
     results = {1: {}, 2: {}}
     for step in (measure.saves, measure.loads, measure.pauses):
         for world, times in results.items():
             times.update(on(world, step, folder, options))
     if options.device == "cpu":
-        results[1].update(on(1, measure.conversions, folder, options))
+        results[1].update(conversions(folder))
         print(report.memory(results[1]))
     print(report.targets(results), report.lost_time(results), sep="\n", flush=True)
     report.chart(results, options.chart)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
+import layerzero_ckpt.formats.converting  # noqa: F401  before the clock starts
 from layerzero_ckpt import Checkpointer
 from tests.rigs.plain import cli
 
@@ -100,11 +101,17 @@ def pauses(folder, options):
     return times
 
 
-def conversions(folder, options):
-    """Of what two ranks saved, from a cold cache into a durable file."""
-    source, target, times = home(folder, Ours, 2), folder / "full/weights.safetensors", defaultdict(list)
+def save_huge(folder, options):
+    with Checkpointer(folder / "huge") as saver:
+        saver.save(1, torch.nn.ParameterList([torch.ones(options.layers << 25)]))
 
-    def ours(source=source):
+
+def conversion(folder, case, name):
+    """Seconds and extra memory, from a cold cache into a durable file. For a new process: it has no buffers yet."""
+    source = folder / "huge" if case == "huge" else home(folder, Ours, 2)
+    target, seconds = folder / "full/weights.safetensors", []
+
+    def ours():
         assert cli("convert", source, target)[0] == 0
 
     def load_and_concatenate():
@@ -112,15 +119,7 @@ def conversions(folder, options):
         save_file({name: torch.cat([rank[name] for rank in ranks]) for name in ranks[0]}, target)
         fsync(target)
 
-    def measure(case, name, work):
-        empty(target.parent)
-        set_cache(folder, warm=False)
-        times[f"{case} memory", name].append(extra_memory(lambda: times[case, name].append(timed(work))))
-
-    methods = [(Ours.name, ours), ("load and concatenate", load_and_concatenate)]
-    for name, work in turns(methods, WRITE_ROUNDS * options.rounds):
-        measure("convert", name, work)
-    with Checkpointer(folder / "huge") as saver:
-        saver.save(1, torch.nn.ParameterList([torch.ones(options.layers << 25)]))
-    measure("huge", Ours.name, lambda: ours(folder / "huge"))
-    return times
+    empty(target.parent)
+    set_cache(folder, warm=False)
+    memory = extra_memory(lambda: seconds.append(timed(ours if name == Ours.name else load_and_concatenate)))
+    return seconds[0], memory
