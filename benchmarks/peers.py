@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 from layerzero_ckpt import Checkpointer
+from layerzero_ckpt.storage.sink import DISK_CHUNK, DISK_WORKERS
 
 from .workload import fsync
 
@@ -108,10 +109,10 @@ class TunedDcp(Dcp):
 
 
 class RawWrite(Method):
-    """The disk's limit: the same number of bytes from one aligned buffer, with four threads and direct I/O."""
+    """The disk's limit: as many bytes from one aligned buffer, with direct I/O and a queue as deep as ours."""
 
     name = "raw direct write"
-    CHUNK = 8 << 20
+    CHUNK = DISK_CHUNK
 
     def __init__(self, job, folder):
         super().__init__(job, folder)
@@ -122,7 +123,7 @@ class RawWrite(Method):
     def save(self):
         fd = os.open(self.file, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
         os.posix_fallocate(fd, 0, self.job.nbytes)
-        with ThreadPoolExecutor(4) as pool:
+        with ThreadPoolExecutor(DISK_WORKERS) as pool:
             list(pool.map(lambda at: os.pwrite(fd, self.buffer, at), range(0, self.job.nbytes, self.CHUNK)))
         os.fsync(fd)
         os.close(fd)
