@@ -86,7 +86,8 @@ class Checkpointer:
         try:
             self._saver.close()
         finally:
-            self._team.close()
+            if not self._saver.busy:  # after Ctrl-C the save goes on, and needs the other ranks
+                self._team.close()
 
     def save(
         self,

@@ -12,6 +12,20 @@ from ..errors import log
 _unseen: set[PendingSave] = set()
 
 
+class Background:
+    """A thread that can be waited for again after Ctrl-C. Before Python 3.13, that ends Thread.join for good."""
+
+    def __init__(self, name: str, work: Callable[[], None]) -> None:
+        self.ended = threading.Event()
+        threading.Thread(target=self._run, args=(work,), name=name).start()
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        finally:
+            self.ended.set()
+
+
 class PendingSave:
     """A background save. `result()` waits until it is durable and gives its folder, or raises its error."""
 
@@ -19,11 +33,8 @@ class PendingSave:
         self._outcome: str | BaseException = ""
         self._work: Callable[[], str] | None = work
         self.seen = False  # whether the caller has been told the outcome
-        # Not Thread.join: before Python 3.13, a Ctrl-C during that makes the thread count as ended.
-        self._ended = threading.Event()
-        thread = threading.Thread(target=self._run, name="layerzero-save")
+        self._ended = Background("layerzero-save", self._run).ended
         _unseen.add(self)
-        thread.start()
 
     def _run(self) -> None:
         work, self._work = self._work, None
@@ -33,8 +44,6 @@ class PendingSave:
             _unseen.discard(self)
         except BaseException as error:
             self._outcome = error
-        del work  # and with it the job's tensors
-        self._ended.set()
 
     def done(self) -> bool:
         return self._ended.is_set()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..errors import Mismatch, log
+from ..errors import Mismatch, log, some
 from ..formats.checkpoint import Checkpoint
 from ..storage.rank_file import SECTION
 from ..storage.values import transform
@@ -17,7 +17,7 @@ from .matching import Rules
 from .team import Team
 
 _KEYS = ("state", "objects", "per_rank", "seed", "device")
-_MODEL_RNG = "model_rng_states"  # only for a model that is not on the current device alone
+_MODEL_RNG = "model_rng_states"
 
 
 def capture_run(state: Mapping[str, Any] | None, rank: int, world: int, used: list[torch.device]) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def capture_run(state: Mapping[str, Any] | None, rank: int, world: int, used: li
     section = {**user_state.capture(state), "seed": torch.initial_seed(), "device": devices.in_use()}
     own = next(iter(devices.get_rng_states(devices.current())), None)
     streams = {**randomness.capture_host(), "cuda_rng_state": own, "rng_tracker_states": {}}
-    if used != devices.current():
+    if used:  # not the current one, after model.to("cuda:3") without set_device
         streams[_MODEL_RNG] = devices.get_rng_states(used)
     parallel = {"tp_rank": 0, "pp_rank": 0, "dp_rank": rank, "tp_degree": 1, "pp_degree": 1, "dp_degree": world}
     return {"rng_state": [streams], "parallel_state": {**parallel, "global_rank": rank}, SECTION: section}
@@ -88,9 +88,10 @@ class RunState:
                 user_state.reseed(value, randomness.derived_seed(*origin, key, own, _content(stored[key])))
                 lost.add(key)
 
-        same_kind = "rng_state" in saved and saved.get("device", "cpu") == devices.in_use()
-        exact = same_kind and _restore_streams(saved["rng_state"][0], used)
-        if not exact and self._checkpoint.iteration is not None:
+        exact = "rng_state" in saved and saved.get("device", "cpu") == devices.in_use()
+        if exact:
+            _restore_streams(saved["rng_state"][0], used, randomness.derived_seed(*origin, rank))
+        elif self._checkpoint.iteration is not None:
             randomness.seed_host(randomness.derived_seed(*origin, rank))
         if not rank and (lost or (not exact and self._checkpoint.iteration is not None)):
             streams = "" if exact else " Each rank gets new RNG streams, which follow from the seed and the iteration."
@@ -103,15 +104,16 @@ class RunState:
         return {key: value for key, value in stored.items() if key not in lost and key not in saved["objects"]}
 
 
-def _restore_streams(streams: dict[str, Any], used: list[torch.device]) -> bool:
-    """False if the model was on another number of devices."""
+def _restore_streams(streams: dict[str, Any], used: list[torch.device], seed: int) -> None:
     own = [streams["cuda_rng_state"]] if devices.current() else []
-    if len(models := streams.get(_MODEL_RNG, own)) != len(used):
-        return False
+    models = streams.get(_MODEL_RNG, own if used == devices.current() else [])
+    if len(models) != len(used):
+        log.warning("This rank's model was saved from other devices than %s, so they get new RNG streams.", some(used))
+        torch.manual_seed(seed)  # on every device
+        models = []
     randomness.restore_host(streams)
     devices.set_rng_states(devices.current(), own)
     devices.set_rng_states(used, models)
-    return True
 
 
 def _content(value: Any) -> bytes:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime
 import functools
-import threading
 import time
 import uuid
 from collections import defaultdict
@@ -25,7 +24,7 @@ from ..storage.rank_file import Item, write_rank_file
 from ..storage.reader import as_bytes
 from . import devices
 from .disks import find_disks
-from .pending import PendingSave
+from .pending import Background, PendingSave
 from .retention import History, Policy
 from .snapshot import Entry, Snapshot, Watcher
 from .staging import Copy, Staging
@@ -49,7 +48,7 @@ class Saver:
         self._contents: dict[str, Any] = {}  # on rank 0
         self._sequence: int | None = None
         self._pending: PendingSave | None = None
-        self._tidying: threading.Thread | None = None
+        self._tidying: Background | None = None
         self._tidied = self._warned = False
 
     def prepare(self) -> None:
@@ -58,9 +57,16 @@ class Saver:
 
     def wait(self) -> None:
         """For the save in flight. Raises its error, unless the caller has seen it."""
-        if self._pending and not self._pending.seen:
-            self._pending.result()
-        self._pending = None  # not earlier: after a Ctrl-C it is still writing from the staged copy
+        try:
+            if self._pending and not self._pending.seen:
+                self._pending.result()
+        finally:
+            if self._pending and self._pending.seen:  # after Ctrl-C it is still writing, from the staged copy
+                self._pending = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._pending and not self._pending.done())
 
     def settle(self) -> None:
         """Wait until nothing in the root is changing."""
@@ -100,7 +106,8 @@ class Saver:
             except Exception as error:  # told to the others in the next step, so that nobody waits here
                 copies = error
         finally:
-            copy.wait()
+            with suppress(Exception):  # only after an error, which all ranks must hear in the same way
+                copy.wait()
 
         def payloads() -> dict[int, Payload]:
             if isinstance(copies, Exception):
@@ -232,8 +239,7 @@ class Saver:
         self.parent = identity
 
         if manifest:
-            self._tidying = threading.Thread(target=self._tidy, args=(transaction,), name="layerzero-prune")
-            self._tidying.start()
+            self._tidying = Background("layerzero-prune", lambda: self._tidy(transaction))
         if manifest and not team.rank:
             seconds, size = time.perf_counter() - started, sum(entry.size for entry in manifest.files)
             speed = throughput(size, seconds)
@@ -272,7 +278,7 @@ class Saver:
 
     def _join_tidying(self) -> None:
         if self._tidying:
-            self._tidying.join()
+            self._tidying.ended.wait()
 
     def _tidy(self, transaction: commit.Commit) -> None:
         """The save is already durable, so a failure here only leaves more on the disk."""

@@ -95,10 +95,14 @@ class Job:
 
     def finish_save(self) -> None:
         """Wait for the background save, and raise its error."""
-        in_flight, self.in_flight = self.in_flight, None
-        if in_flight:
-            in_flight[0].result()
-            in_flight[1]()
+        if self.in_flight:
+            pending, on_durable = self.in_flight
+            try:
+                pending.result()
+            finally:
+                if pending.seen:  # not after Ctrl-C
+                    self.in_flight = None
+            on_durable()
 
     def settle(self) -> None:
         self.finish_save()

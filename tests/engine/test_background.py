@@ -1,8 +1,11 @@
 """Background saves."""
 
 import argparse
+import gc
+import os
 import signal
 import threading
+import weakref
 
 import psutil
 import pytest
@@ -10,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from layerzero_ckpt import Checkpointer, CheckpointError, KeepLast
-from layerzero_ckpt.engine import saving
+from layerzero_ckpt.engine import devices, saving, staging
 from tests.rigs.plain import Gate, assert_same, job, train, whole
 from tests.rigs.ranks import run_ranks
 from tests.rigs.stamped import iterations, load, stamped
@@ -96,14 +99,63 @@ def test_extra_memory_is_one_copy_for_background_saves_and_bounded_for_plain_one
     assert plain < 256 << 20 and 700 << 20 < background < (800 + 128) << 20
 
 
+def ctrl_c():
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.5)
+    return pytest.raises(KeyboardInterrupt)
+
+
+def test_after_ctrl_c_during_close_the_save_and_the_pruning_still_end(tmp_path):
+    def run():
+        saver = Checkpointer(tmp_path, keep=[KeepLast(1)])
+        saver.save(1, stamped(1), state={"stamp": 1})
+        gate, may_delete, real = Gate(), threading.Event(), os.unlink
+        pending = saver.save_async(2, stamped(2), state={"stamp": 2})
+        os.unlink = lambda *arguments, **named: may_delete.wait(60) and real(*arguments, **named)
+        with ctrl_c():
+            saver.close()
+        gate.open.set()
+        pending.result()
+        if not dist.get_rank():
+            with ctrl_c():
+                saver.close()
+            threading.Timer(0.2, may_delete.set).start()
+            saver.close()
+            assert iterations(tmp_path) == [2]
+
+    run_ranks(2, run)
+
+
+def test_a_device_that_fails_during_the_copy_is_every_ranks_error(tmp_path):
+    def run():
+        with Checkpointer(tmp_path) as saver:
+            if dist.get_rank():
+                devices.SideStreams.wait = lambda self: 1 / 0
+            pending = saver.save_async(1, stamped(1))
+            with pytest.raises(CheckpointError, match="rank 1: ZeroDivisionError"):
+                pending.result()
+
+    run_ranks(2, run, timeout=30)
+
+
+def test_a_failed_save_does_not_keep_the_model_alive(tmp_path, monkeypatch):
+    model, saver = stamped(1), Checkpointer(tmp_path)
+    weight = weakref.ref(next(model.parameters()))
+    monkeypatch.setattr(os, "pwrite", lambda *arguments: 1 / 0)
+    saver.save_async(1, model)
+    with pytest.raises(CheckpointError):
+        saver.close()
+    del model
+    gc.collect()
+    assert weight() is None
+
+
 def test_after_ctrl_c_during_a_wait_the_save_in_flight_is_still_waited_for(tmp_path):
     def run():
         with Checkpointer(tmp_path) as saver:
             gate = Gate()
             first = saver.save_async(1, stamped(1), state={"stamp": 1})
-            signal.signal(signal.SIGALRM, signal.default_int_handler)
-            signal.setitimer(signal.ITIMER_REAL, 0.2)
-            with pytest.raises(KeyboardInterrupt):
+            with ctrl_c():
                 saver.save_async(2, stamped(2), state={"stamp": 2})
             assert not first.done()
             threading.Timer(0.2, gate.open.set).start()
@@ -116,8 +168,9 @@ def test_after_ctrl_c_during_a_wait_the_save_in_flight_is_still_waited_for(tmp_p
 
 
 @pytest.mark.parametrize("change", ["values", "strides", "dtype", "order", "fewer", "more"])
-def test_each_background_save_holds_its_own_tensors_whatever_the_last_one_copied(tmp_path, change):
+def test_each_background_save_holds_its_own_tensors_whatever_the_last_one_copied(tmp_path, change, monkeypatch):
     """Copying starts by the last plan, and may have started in a save that then failed."""
+    monkeypatch.setattr(staging, "_PART", 24)  # so that the strides decide how a tensor is cut
     model = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(3))
     optimizer = torch.optim.SGD(model.parameters())
     with Checkpointer(tmp_path) as saver:
