@@ -18,6 +18,9 @@ from ..storage.reader import as_bytes
 from ..storage.sink import page_aligned
 
 _CHUNK = 32 << 20
+# Still in the processor's cache when it is read again for its checksum. A background save takes large pieces instead:
+# each call waits for the GIL.
+_PIECE = 512 << 10
 _NPU_PLAIN_FORMATS = (0, 2, 30)  # NCHW, ND and NCDHW: memory in row-major order
 _NPU_ND = 2
 
@@ -101,12 +104,15 @@ class HostReader:
 
     def chunks(self, tensor: torch.Tensor) -> Iterator[memoryview]:
         for part in parts(tensor, _CHUNK // tensor.dtype.itemsize) if tensor.numel() else ():
-            if part.device.type == "cpu" and part.is_contiguous():
-                yield as_bytes(part)
-                continue
-            if self._buffer is None:
-                self._buffer = host_buffer(_CHUNK, pinned=part.device.type != "cpu")
-            yield as_bytes(self._buffer[: part.nbytes].view(part.dtype).view(part.shape).copy_(part))
+            data = as_bytes(self._on_host(part))
+            yield from (data[at : at + _PIECE] for at in range(0, len(data), _PIECE))
+
+    def _on_host(self, part: torch.Tensor) -> torch.Tensor:
+        if part.device.type == "cpu" and part.is_contiguous():
+            return part
+        if self._buffer is None:
+            self._buffer = host_buffer(_CHUNK, pinned=part.device.type != "cpu")
+        return self._buffer[: part.nbytes].view(part.dtype).view(part.shape).copy_(part)
 
 
 @functools.cache
