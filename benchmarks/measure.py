@@ -12,7 +12,7 @@ import layerzero_ckpt.formats.converting  # noqa: F401  before the clock starts
 from layerzero_ckpt import Checkpointer
 from tests.rigs.plain import cli
 
-from .peers import Dcp, MemoryCopy, Ours, RawWrite, Safetensors, TorchSave, TunedDcp
+from .peers import Dcp, DistinctRawWrite, MemoryCopy, Ours, RawWrite, Safetensors, TorchSave, TunedDcp
 from .workload import Job, extra_memory, files, fsync, set_cache, timed
 
 WRITE_ROUNDS = 3  # times the usual number: the time that a disk takes to flush varies widely
@@ -40,12 +40,14 @@ def home(folder, kind, world=None):
 
 def saves(folder, options):
     job, times = Job(options.layers, options.device), defaultdict(list)
-    methods = [kind(job, home(folder, kind)) for kind in (Ours, TorchSave, Dcp, Safetensors, RawWrite)]
+    kinds = (Ours, TorchSave, Dcp, Safetensors, RawWrite, DistinctRawWrite)
+    methods = [kind(job, home(folder, kind)) for kind in kinds]
     for method in turns(methods, WRITE_ROUNDS * options.rounds):
         empty(method.folder)
         times["save", method.name].append(timed(method.save))
         set_cache(method.folder, warm=False)
-    empty(methods[-1].folder)
+    for raw in methods[-2:]:
+        empty(raw.folder)
     total = torch.tensor(job.nbytes)
     dist.all_reduce(total)
     times["size", Ours.name] = [sum(file.stat().st_size for file in files(methods[0].folder))]

@@ -1,6 +1,6 @@
 """Each way to save and load, behind the same methods."""
 
-import mmap
+import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 from layerzero_ckpt import Checkpointer
-from layerzero_ckpt.storage.sink import DISK_CHUNK, DISK_WORKERS
+from layerzero_ckpt.storage.sink import DISK_CHUNK, DISK_WORKERS, page_aligned
 
 from .workload import fsync
 
@@ -112,21 +112,37 @@ class RawWrite(Method):
     """The disk's limit: as many bytes from one aligned buffer, with direct I/O and a queue as deep as ours."""
 
     name = "raw direct write"
-    CHUNK = DISK_CHUNK
 
     def __init__(self, job, folder):
         super().__init__(job, folder)
-        self.buffer = mmap.mmap(-1, self.CHUNK, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        self.buffer.madvise(mmap.MADV_HUGEPAGE)
-        self.buffer[:] = np.random.default_rng().bytes(self.CHUNK)
+        self.offsets = range(0, job.nbytes, DISK_CHUNK)
+        self.buffers = self.make_buffers()
+
+    def make_buffers(self):
+        return [_random_chunk()] * len(self.offsets)
 
     def save(self):
         fd = os.open(self.file, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
         os.posix_fallocate(fd, 0, self.job.nbytes)
         with ThreadPoolExecutor(DISK_WORKERS) as pool:
-            list(pool.map(lambda at: os.pwrite(fd, self.buffer, at), range(0, self.job.nbytes, self.CHUNK)))
+            list(pool.map(functools.partial(os.pwrite, fd), self.buffers, self.offsets))
         os.fsync(fd)
         os.close(fd)
+
+
+class DistinctRawWrite(RawWrite):
+    """Every byte comes from memory, as a checkpoint's must. A single buffer stays in the processor's cache."""
+
+    name = "raw write, no byte twice"
+
+    def make_buffers(self):
+        return [_random_chunk() for _ in self.offsets]
+
+
+def _random_chunk():
+    chunk = page_aligned(DISK_CHUNK)
+    chunk[:] = np.random.default_rng().bytes(DISK_CHUNK)
+    return chunk
 
 
 class MemoryCopy(Method):

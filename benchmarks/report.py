@@ -9,6 +9,7 @@ TARGETS = [
     ("save until durable", "save", "save", "torch.save", 1 / 1.8),
     ("", "save", "save", "DCP", 1 / 1.8),
     ("", "save", "save", "raw direct write", 1.15),
+    ("", "save", "save", "raw write, no byte twice", None),
     ("", "save", "save", "safetensors", None),
     ("pause of a background save", "pause", "pause", "memory copy", 1.25),
     ("", "pause", "pause", "DCP, reused stager", 1),
