@@ -28,6 +28,9 @@ class Place(NamedTuple):
     tied_to: str | None = None
     unused: bool = False  # the model allocates it and never reads it, so it is not saved
 
+    def holding(self, part: str, dtype: torch.dtype, shard: Shard, replicas: Hashable, copies: Copies) -> Holding:
+        return Holding(part, _name_of(dtype), dtype.itemsize, self.shape, shard, replicas, copies, self.stage)
+
 
 Placer = Callable[[str, Shape], Place]  # from the unwrapped name and shape on this rank
 
@@ -54,10 +57,7 @@ class Slot:
         return self.place.name
 
     def holding(self, part: str, dtype: torch.dtype) -> Holding:
-        place = self.place
-        return Holding(
-            part, _name_of(dtype), dtype.itemsize, place.shape, self.shard, self.replicas, self.copies, place.stage
-        )
+        return self.place.holding(part, dtype, self.shard, self.replicas, self.copies)
 
 
 @dataclass

@@ -4,34 +4,39 @@ from __future__ import annotations
 
 import datetime
 import functools
+import gc
 import time
 import uuid
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import CheckpointError, Mismatch, UsageError, log, some, throughput
-from ..layout.assignment import Copies, Duty, Report, assign
+from ..errors import CheckpointError, UsageError, log, some, throughput
 from ..storage import commit, tracker
-from ..storage.archives import Payload
 from ..storage.locations import Location
-from ..storage.manifest import FileEntry, Identity, Manifest, encode_catalogue
-from ..storage.rank_file import Item, write_rank_file
-from ..storage.reader import as_bytes
+from ..storage.manifest import FileEntry, Identity, Manifest
 from . import devices
 from .disks import find_disks
 from .pending import Background, PendingSave
+from .plan import Plan, Source
 from .retention import History, Policy
-from .snapshot import Entry, Snapshot, Watcher
+from .snapshot import Snapshot, Watcher
 from .staging import Copy, Staging
 from .team import Team
 
 Capture = Callable[[Watcher], Snapshot]
-_Checksums = dict[tuple[Any, ...], int]
+
+
+class _Taken(NamedTuple):
+    """All that a write needs. For a background save, nothing in it belongs to the live job."""
+
+    plan: Plan
+    values: dict[int, Any]
+    ema_in_optimizer: bool
+    source: Callable[[], Source]  # called within a step of the team, so that its error is every rank's
 
 
 class Saver:
@@ -42,10 +47,7 @@ class Saver:
         self.parent: Identity | None = None  # the save that this run last wrote or resumed from
         self._team, self._keep, self._history, self._staging = team, keep, History(root), Staging()
         self._disks: list[int] = []
-        self._signature: list[Any] | None = None
-        self._mine: list[int] = []  # the entries that this rank writes
-        self._compared: set[int] = set()
-        self._contents: dict[str, Any] = {}  # on rank 0
+        self._plan: Plan | None = None
         self._sequence: int | None = None
         self._pending: PendingSave | None = None
         self._tidying: Background | None = None
@@ -79,113 +81,82 @@ class Saver:
         try:
             self.settle()
         finally:
-            self._staging = Staging()
+            self._staging, self._plan = Staging(), None
 
     def save(self, iteration: int, capture: Capture, about: dict[str, Any], *, release: bool = False) -> str:
         started = time.perf_counter()
-        snapshot = self._begin(iteration, lambda: capture(lambda entries: None))
-        reader = devices.HostReader()
+        self.wait()
+        snapshot, plan = self._begin(iteration, lambda: capture(lambda tensors: None))
 
-        def payloads() -> dict[int, Payload]:
-            tensors = self._own(snapshot.entries)
-            devices.synchronize(devices.working_on(tensors.values()))
-            return {number: self._payload(t, functools.partial(reader.chunks, t)) for number, t in tensors.items()}
+        def source() -> Source:
+            reader = devices.HostReader()
+            devices.synchronize(devices.working_on(self._own(snapshot.tensors).values()))
+            return lambda number: reader.chunks(snapshot.tensors[number])
 
-        return self._write(iteration, release, snapshot, payloads, about, started, None)
+        taken = _Taken(plan, snapshot.values, snapshot.ema_in_optimizer, source)
+        return self._write(iteration, release, taken, about, started, None)
 
     def save_async(self, iteration: int, capture: Capture, about: dict[str, Any]) -> PendingSave:
-        started, copy = time.perf_counter(), Copy(self._staging)
+        started = time.perf_counter()
+        self.wait()
+        with _without_collections():
+            taken = self._stage(iteration, capture)
+        pause = time.perf_counter() - started
+        self._pending = PendingSave(lambda: self._write(iteration, False, taken, about, started, pause))
+        return self._pending
+
+    def _stage(self, iteration: int, capture: Capture) -> _Taken:
+        copy = Copy(self._staging)
         try:
             # By the last save's plan, which nearly always holds.
-            snapshot = self._begin(iteration, lambda: capture(lambda entries: copy.start(self._own(entries))))
-            tensors = self._own(snapshot.entries)
-            forms = {number: (tensor.dtype, tensor.shape) for number, tensor in tensors.items()}
-            copies: dict[int, list[torch.Tensor]] | Exception
+            snapshot, plan = self._begin(iteration, lambda: capture(lambda tensors: copy.start(self._own(tensors))))
+            copies: dict[int, list[memoryview]] | Exception
             try:
-                copies = copy.finish(tensors)
+                copies = copy.finish(self._own(snapshot.tensors))
             except Exception as error:  # told to the others in the next step, so that nobody waits here
                 copies = error
         finally:
             with suppress(Exception):  # only after an error, which all ranks must hear in the same way
                 copy.wait()
 
-        def payloads() -> dict[int, Payload]:
+        def source() -> Source:
             if isinstance(copies, Exception):
                 raise copies
-            return {
-                number: Payload(*form, functools.partial(self._checked, map(as_bytes, copies[number])))
-                for number, form in forms.items()
-            }
+            return copies.__getitem__
 
-        pause = time.perf_counter() - started
-        self._pending = PendingSave(lambda: self._write(iteration, False, snapshot, payloads, about, started, pause))
-        return self._pending
+        return _Taken(plan, snapshot.values, snapshot.ema_in_optimizer, source)
 
-    def _own(self, entries: list[Entry]) -> dict[int, torch.Tensor]:
-        return {number: entries[number].tensor for number in self._mine if number < len(entries)}
-
-    def _payload(self, tensor: torch.Tensor, chunks: Callable[[], Iterable[memoryview]]) -> Payload:
-        return Payload(tensor.dtype, tensor.shape, lambda: self._checked(chunks()))
+    def _own(self, tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+        mine, count = self._plan.mine if self._plan else [], len(tensors)
+        return {number: tensors[number] for number in mine if number < count}
 
     def _checked(self, chunks: Iterable[memoryview]) -> Iterator[memoryview]:
         for chunk in chunks:
             self._team.check()
             yield chunk
 
-    def _begin(self, iteration: int, capture: Callable[[], Snapshot]) -> Snapshot:
-        self.wait()
+    def _begin(self, iteration: int, capture: Callable[[], Snapshot]) -> tuple[Snapshot, Plan]:
         self.prepare()
-        taken: list[Any] = []
+        taken: list[Snapshot] = []
 
         def take() -> tuple[int, bool]:
             if type(iteration) is not int or iteration < 0:
                 raise UsageError(f"The iteration must be a whole number of at least 0, not {iteration!r}.")
-            snapshot = capture()
-            taken.extend((snapshot, snapshot.signature()))
-            return iteration, taken[1] != self._signature
+            taken.append(capture())
+            return iteration, self._plan is None or taken[0].outline != self._plan.outline
 
         def agree(results: list[tuple[int, bool]]) -> bool:
             if len(iterations := {number for number, _ in results}) > 1:
                 raise UsageError(f"The ranks are saving different iterations: {some(sorted(iterations))}.")
             return any(changed for _, changed in results)
 
-        changed = self._team.decide(take, agree)
-        snapshot: Snapshot = taken[0]
-        if changed:
-            self._signature = None
-            self._plan(snapshot)
-            self._signature = taken[1]
-        return snapshot
-
-    def _plan(self, snapshot: Snapshot) -> None:
-        """Done once for a run, unless some rank's tensors change."""
-
-        def share_out(reports: list[Report]) -> list[Duty]:
-            catalogue, duties = assign(reports, self._disks)
-            self._contents = encode_catalogue(catalogue)
-            return duties
-
-        report = snapshot.report()
-        duty = self._team.deal(lambda: report, share_out)
-        positions = {holding: position for position, holding in enumerate(report.holdings)}
-        only = {position: set(names) for position, names in duty.only.items()}
-        self._mine, self._compared = [], set()
-        for number, (slot, holding, _) in enumerate(snapshot.entries):
-            position = positions[holding]
-            if holding.shard.numel and (position not in only or slot.name in only[position]):
-                self._mine.append(number)
-                if position in duty.compare:
-                    self._compared.add(number)
+        if self._team.decide(take, agree):
+            self._plan = None  # also if the new one is refused
+        self._plan = self._plan or Plan(self._team, taken[0].outline, self._disks)
+        return taken[0], self._plan
 
     def _write(
-        self,
-        iteration: int,
-        release: bool,
-        snapshot: Snapshot,
-        make_payloads: Callable[[], dict[int, Payload]],
-        about: dict[str, Any],
-        started: float,
-        pause: float | None,
+        self, iteration: int, release: bool, taken: _Taken, about: dict[str, Any], started: float, pause: float | None
     ) -> str:
         team, tag = self._team, tracker.RELEASE if release else iteration
         leads = self._disks[team.rank] == team.rank
@@ -197,30 +168,22 @@ class Saver:
         transaction = commit.Commit(self.root, tag, identity.save_id)
         manifest: Manifest | None = None
 
-        def write() -> tuple[FileEntry, _Checksums, bool]:
-            payloads, entries = make_payloads(), snapshot.entries
-            items = [
-                Item(entries[i].slot.name, entries[i].holding.part, entries[i].holding.shard, p)
-                for i, p in payloads.items()
-            ]
-            entry, crcs = write_rank_file(
-                self.root / workplace, identity.save_id, team.rank, snapshot.document(payloads), items
+        def write() -> tuple[FileEntry, list[int], bool]:
+            source = taken.source()
+            entry, checksums = taken.plan.write(
+                self.root / workplace, identity.save_id, taken.values, lambda number: self._checked(source(number))
             )
-            compared = (
-                (item, entries[i].holding, crc) for i, item, crc in zip(payloads, items, crcs) if i in self._compared
-            )
-            checksums = {(*item[:3], holding.stage, holding.copies): crc for item, holding, crc in compared}
-            return entry._replace(disk=self._disks[team.rank]), checksums, snapshot.ema_in_optimizer
+            return entry._replace(disk=self._disks[team.rank]), checksums, taken.ema_in_optimizer
 
-        def conclude(results: list[tuple[FileEntry, _Checksums, bool]]) -> list[Manifest | None]:
-            self._compare([checksums for _, checksums, _ in results])
+        def conclude(results: list[tuple[FileEntry, list[int], bool]]) -> list[Manifest | None]:
+            self._warn_of_drift(taken.plan.compare([checksums for _, checksums, _ in results]))
             facts = {
                 **about,
                 **_provenance(),
-                "optimizer": snapshot.has_optimizer,
+                "optimizer": taken.plan.outline.has_optimizer,
                 "ema_in_optimizer": any(r[2] for r in results),
             }
-            made = Manifest(identity, self.parent, facts, [entry for entry, _, _ in results], self._contents)
+            made = Manifest(identity, self.parent, facts, [entry for entry, _, _ in results], taken.plan.contents)
             return [made if disk == rank else None for rank, disk in enumerate(self._disks)]
 
         try:
@@ -254,22 +217,8 @@ class Saver:
             self._sequence = max((save.identity.sequence for save in self._history.saves()), default=0)
         return max(self._sequence, self.parent.sequence if self.parent else 0)
 
-    def _compare(self, checksums: list[_Checksums]) -> None:
-        versions: dict[tuple[Any, ...], dict[int, int]] = defaultdict(dict)
-        for rank, found in enumerate(checksums):
-            for key, crc in found.items():
-                versions[key].setdefault(crc, rank)
-        differing: dict[Copies, list[str]] = defaultdict(list)
-        for (name, part, *_, copies), ranks in versions.items():
-            if len(ranks) > 1:
-                differing[copies].append(f"{name} ({part}) on ranks {some(ranks.values())}")
-        if wrong := differing[Copies.MUST_AGREE]:
-            raise Mismatch(
-                "Several ranks hold these tensors, with different values, and no wrapper declares how they belong "
-                "together. Keep them in sync (DDP does), or give each rank's its own name with names=.\n  "
-                + "\n  ".join(wrong)
-            )
-        if (drifted := differing[Copies.SHOULD_AGREE]) and not self._warned:
+    def _warn_of_drift(self, drifted: list[str]) -> None:
+        if drifted and not self._warned:
             self._warned = True
             log.warning(
                 "Copies that should be equal differ: %s. Each rank gets its own back; another layout takes the first.",
@@ -289,6 +238,18 @@ class Saver:
                 commit.delete_checkpoint(save.folder)
         except CheckpointError as error:
             log.warning("Could not clear old checkpoints: %s", error)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A snapshot's many objects die with it. Counted as survivors, they would set off a full garbage collection."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _provenance() -> dict[str, Any]:

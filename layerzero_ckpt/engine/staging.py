@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..storage.reader import as_bytes
 from . import devices
 
 # Pinned allocators round up to a power of two, so one big buffer could waste nearly as much again.
@@ -21,19 +22,22 @@ class Staging:
     def __init__(self) -> None:
         self.forms: dict[int, tuple[Any, ...]] = {}
         self.views: dict[int, list[torch.Tensor]] = {}
+        self.memory: dict[int, list[memoryview]] = {}  # of the views
 
     @torch.inference_mode(False)  # the buffers outlive the caller's mode
     def lay_out(self, tensors: Mapping[int, torch.Tensor]) -> None:
-        self.forms, self.views = {}, {}  # free the old copy first
+        self.forms, self.views, self.memory = {}, {}, {}  # free the old copy first
         pinned = any(tensor.device.type != "cpu" for tensor in tensors.values())
         split = {number: [(part.shape, part.nbytes) for part in _parts(tensor)] for number, tensor in tensors.items()}
         left, at, slab = sum(_aligned(size) for parts in split.values() for _, size in parts), 0, None
         for number, parts in split.items():
-            views = self.views[number] = []
+            self.views[number], self.memory[number] = [], []
             for shape, size in parts:
                 if slab is None or at + size > len(slab):
                     slab, at = devices.host_buffer(max(min(left, _SLAB), _ALIGNMENT), pinned=pinned), 0
-                views.append(slab[at : at + size].view(tensors[number].dtype).view(shape))
+                    memory = as_bytes(slab)
+                self.views[number].append(slab[at : at + size].view(tensors[number].dtype).view(shape))
+                self.memory[number].append(memory[at : at + size])
                 at, left = at + _aligned(size), left - _aligned(size)
         self.forms = {number: _form(tensor) for number, tensor in tensors.items()}
 
@@ -55,8 +59,8 @@ class Copy:
                         view.copy_(part, non_blocking=True)
             self._started.update(fresh)
 
-    def finish(self, tensors: Mapping[int, torch.Tensor]) -> dict[int, list[torch.Tensor]]:
-        """Each tensor's content as contiguous host tensors, complete on return."""
+    def finish(self, tensors: Mapping[int, torch.Tensor]) -> dict[int, list[memoryview]]:
+        """Each tensor's bytes, complete on return."""
         self.start(tensors)
         if not self._started == tensors.keys() == self._staging.forms.keys():
             self.wait()
@@ -64,7 +68,7 @@ class Copy:
             self._started.clear()
             self.start(tensors)
         self.wait()
-        return self._staging.views
+        return self._staging.memory
 
     def wait(self) -> None:
         self._streams.wait()

@@ -12,8 +12,8 @@ import torch
 from ..errors import Mismatch, log, some
 from ..layout.catalogue import MODEL
 from ..storage import reader, tracker
-from ..storage.archives import Payload
 from ..storage.locations import Location
+from ..storage.pickling import Payload
 from ..storage.stored import Stored
 from .checkpoint import Checkpoint
 

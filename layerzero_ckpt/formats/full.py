@@ -10,8 +10,9 @@ from optim_state.names import clean
 
 from ..errors import CorruptCheckpoint, Unsupported, UsageError, log, some
 from ..layout.catalogue import MODEL
-from ..storage.archives import Archive, Payload, write_archive
+from ..storage.archives import Archive, write_archive
 from ..storage.locations import Location
+from ..storage.pickling import Payload
 from ..storage.stored import Stored
 from ..storage.values import encode
 from .checkpoint import Checkpoint

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 import torch
 
 from ..errors import CorruptCheckpoint, Unsupported, some
-from ..storage.archives import Payload
 from ..storage.builders import DTYPES, checked_shape
 from ..storage.locations import Location
 from ..storage.manifest import parse_json, parsing
+from ..storage.pickling import Payload
 from ..storage.records import Record
 from ..storage.stored import Extent, Stored, Strided
 from ..storage.zips import refuse_placeholder

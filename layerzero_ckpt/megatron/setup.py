@@ -103,7 +103,7 @@ def _rehearse(this: job.Job, model: Any, optimizer: Any) -> None:
     this.place(model)
     try:
         this.team.decide(
-            lambda: Snapshot(this.describe(model, optimizer), optimizer, {}).report(),
+            lambda: Snapshot(this.describe(model, optimizer), optimizer, {}).outline.report(),
             lambda reports: bool(assign(reports, [0] * len(reports))),
         )
     except Mismatch as error:

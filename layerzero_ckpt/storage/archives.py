@@ -2,119 +2,50 @@
 
 from __future__ import annotations
 
-import io
-import math
-import pickle
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from ..errors import CorruptCheckpoint, Unsupported, log
-from ..layout.boxes import dense_strides
-from . import limits, reader
+from . import limits
 from .builders import STORAGES, Symbol
 from .locations import Location
+from .pickling import Payload, Pickled
 from .records import Record
 from .sink import Sink
-from .stored import Extent, Stored
+from .stored import Extent
 from .unpickle import unpickle
-from .zips import Written, ZipWriter, read_directory
-
-_STORAGE_CLASSES = {dtype: getattr(torch, name) for name, dtype in STORAGES.items()}
-_NO_HOOKS: OrderedDict[int, Any] = OrderedDict()
+from .zips import Frame, ZipWriter, frame_of, read_directory
 
 
-class Payload:
-    """A tensor to write, as a leaf of a document. One that appears twice is stored once."""
-
-    __slots__ = ("chunks", "dtype", "shape")
-
-    def __init__(self, dtype: torch.dtype, shape: Sequence[int], chunks: Callable[[], Iterable[memoryview]]) -> None:
-        self.dtype, self.shape, self.chunks = dtype, tuple(shape), chunks
-
-    @classmethod
-    def of_stored(cls, label: str, stored: Stored, on_progress: Callable[[int], None] | None = None) -> Payload:
-        def chunks() -> Iterator[memoryview]:
-            for slab in reader.slabs(label, stored):
-                yield reader.as_bytes(slab)
-                if on_progress:
-                    on_progress(slab.nbytes)
-
-        return cls(stored.dtype, stored.shape, chunks)
-
-    @classmethod
-    def of_tensor(cls, tensor: torch.Tensor) -> Payload:
-        """For a contiguous CPU tensor that will not change."""
-        return cls(tensor.dtype, tensor.shape, lambda: [reader.as_bytes(tensor)])
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+def frames_of(payloads: Sequence[Payload], at: int, first: int = 0) -> list[Frame]:
+    """For records numbered from `first` on, the first of which starts at `at`."""
+    frames: list[Frame] = []
+    for number, payload in enumerate(payloads, first):
+        frames.append(frame_of(f"archive/data/{number}", payload.nbytes, frames[-1].end if frames else at))
+    return frames
 
 
-class _StorageOf(NamedTuple):
-    number: int
-    payload: Payload
-
-
-class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, protocol=2)  # the one that torch.load(weights_only=True) reads
-        self.payloads: list[Payload] = []
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            value = Payload.of_tensor(value.detach().cpu().contiguous())
-        if not isinstance(value, Payload):
-            return NotImplemented
-        self.payloads.append(value)
-        storage = _StorageOf(len(self.payloads) - 1, value)
-        fields = (storage, 0, value.shape, dense_strides(value.shape), False, _NO_HOOKS)
-        if value.dtype in _STORAGE_CLASSES:
-            return torch._utils._rebuild_tensor_v2, fields
-        return torch._utils._rebuild_tensor_v3, (*fields, value.dtype)
-
-    def persistent_id(self, value: Any) -> Any:
-        if type(value) is not _StorageOf:
-            return None
-        number, payload = value
-        if kind := _STORAGE_CLASSES.get(payload.dtype):
-            return "storage", kind, str(number), "cpu", math.prod(payload.shape)
-        return "storage", torch.UntypedStorage, str(number), "cpu", payload.nbytes
+def write_pickle(archive: ZipWriter, pickled: bytes) -> tuple[int, int]:
+    """Gives its offset and its CRC."""
+    archive.add("archive/version", b"3\n")
+    archive.add("archive/byteorder", b"little")
+    return archive.add("archive/data.pkl", pickled)
 
 
 class ArchiveWriter:
     """Tensors first and metadata last, so that all metadata is one read from the end."""
 
     def __init__(self, document: Any) -> None:
-        buffer = io.BytesIO()
-        pickler = _Pickler(buffer)
-        pickler.dump(document)
-        self._pickled, self.payloads = buffer.getvalue(), pickler.payloads
-        if len(self._pickled) > limits.METADATA_BYTES // 2 or len(self.payloads) > limits.RECORDS - 10:
-            raise Unsupported(
-                f"{len(self.payloads)} tensors and {len(self._pickled)} bytes of other values are over the limit "
-                "for one file, and could not be read back. Keep large values in tensors or NumPy arrays."
-            )
-
-    @property
-    def size_hint(self) -> int:
-        return len(self._pickled) + sum(payload.nbytes for payload in self.payloads)
-
-    def write_tensors(self, archive: ZipWriter) -> list[Written]:
-        return [archive.add(f"archive/data/{i}", each.nbytes, each.chunks()) for i, each in enumerate(self.payloads)]
-
-    def write_pickle(self, archive: ZipWriter) -> Written:
-        for name, content in (("version", b"3\n"), ("byteorder", b"little")):
-            archive.add(f"archive/{name}", len(content), [content], framed=True)
-        return archive.add("archive/data.pkl", len(self._pickled), [self._pickled], framed=True)
+        pickled = Pickled(document)
+        self._pickled, self._payloads = pickled.fill({})[0], pickled.payloads
+        self.size_hint = len(self._pickled) + sum(payload.nbytes for payload in self._payloads)
 
     def write(self, sink: Sink) -> None:
         archive = ZipWriter(sink)
-        self.write_tensors(archive)
-        self.write_pickle(archive)
+        archive.add_all(frames_of(self._payloads, 0), (payload.chunks() for payload in self._payloads))
+        write_pickle(archive, self._pickled)
         archive.finish()
 
 

@@ -47,7 +47,7 @@ class Manifest:
     parent: Identity | None  # the save that this run last wrote or resumed from
     about: dict[str, Any]  # layout, time, samples, device, versions
     files: list[FileEntry]
-    contents: dict[str, Any]  # see encode_catalogue
+    contents: dict[str, Any] | bytes  # see encode_catalogue; for writing it may be JSON already
 
     def dumps(self) -> bytes:
         body = {
@@ -57,9 +57,9 @@ class Manifest:
             "parent": self.parent and self.parent._asdict(),
             "about": self.about,
             "files": [entry._asdict() for entry in self.files],
-            "contents": self.contents,
         }
-        text = _canonical(body)
+        contents = self.contents if isinstance(self.contents, bytes) else to_json(self.contents)
+        text = b'%b,"contents":%b}' % (to_json(body)[:-1], contents)
         if len(text) > limits.MANIFEST_BYTES - 100:
             raise Unsupported(f"The manifest would have {len(text)} bytes, over the limit of {limits.MANIFEST_BYTES}.")
         return text[:-1] + b',"crc":%d}\n' % crc32(text)
@@ -80,7 +80,7 @@ class Manifest:
             for entry in files:
                 folder.inside(entry.path, file)
                 _require(all(map(_is_count, entry[1:])) and entry.metadata <= entry.index_at <= entry.size, "a file")
-            if body.pop("crc") != crc32(_canonical(body)):
+            if body.pop("crc") != crc32(to_json(body)):
                 raise ValueError("checksum mismatch")
             _require(0 < len(files) <= limits.RANKS and isinstance(body["about"], dict), "the list of files")
             parent = body["parent"] and _identity(body["parent"])
@@ -193,7 +193,8 @@ def decode_catalogue(contents: Any, ranks: int, source: object) -> Catalogue:
         return catalogue
 
 
-def _canonical(body: Any) -> bytes:
+def to_json(body: Any) -> bytes:
+    """The one spelling that the manifest's CRC is of."""
     return json.dumps(body, separators=(",", ":")).encode()
 
 

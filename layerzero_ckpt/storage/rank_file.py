@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-import json
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,16 +14,17 @@ from zlib_ng.zlib_ng import crc32
 from ..errors import CheckpointError, CorruptCheckpoint
 from ..layout.shards import Shard
 from . import limits
-from .archives import ArchiveWriter, Payload, load_document
+from .archives import frames_of, load_document, write_pickle
 from .locations import Location
-from .manifest import VERSION, FileEntry, ShardTable, parse_json, parsing
+from .manifest import VERSION, FileEntry, ShardTable, parse_json, parsing, to_json
+from .pickling import Hole, Payload, Pickled
 from .reader import scratch_buffer
 from .records import Record, block_count
 from .stored import Extent
-from .zips import ZipWriter, read_directory
+from .zips import ZipWriter, frame_of, read_directory
 
 SECTION = "layerzero_ckpt"  # our key in the document, and the folder of our records in the zip
-_MARK = f"archive/{SECTION}/version"
+_MARK, _MARK_TEXT = f"archive/{SECTION}/version", b"%d" % VERSION
 _NAME_AT = 30  # of the first record, in any zip
 
 
@@ -49,44 +49,63 @@ def has_our_mark(file: Location) -> bool | None:
     return head[_NAME_AT:] == _MARK.encode()
 
 
+class RankFileWriter:
+    """Works out all that does not depend on the tensors' values and the document's holes, for any number of saves."""
+
+    def __init__(self, rank: int, document: dict[str, Any], items: Sequence[Item]) -> None:
+        self._rank = rank
+        identity = {"version": VERSION, "save_id": Hole("save_id"), "rank": rank}
+        self._pickled = Pickled({**document, SECTION: {**document.get(SECTION, {}), **identity}})
+        self.payloads = self._pickled.payloads
+        self._frames = frames_of(self.payloads, frame_of(_MARK, len(_MARK_TEXT), 0).end)
+        self._crc_ends = array("Q", itertools.accumulate(block_count(frame.size) for frame in self._frames))
+        numbers = {id(payload): number for number, payload in enumerate(self.payloads)}
+        table, shards = ShardTable(), {shard: i for i, shard in enumerate(dict.fromkeys(item.shard for item in items))}
+        parts: dict[str, dict[str, list[Any]]] = {}
+        for name, part, shard, payload in items:
+            columns = parts.setdefault(part, {"names": [], "records": [], "shards": []})
+            for column, value in zip(columns.values(), (name, numbers[id(payload)], shards[shard])):
+                column.append(value)
+        self._contents = to_json({"parts": parts, "shards": list(map(table.encode, shards)), "boxes": table.boxes})
+
+    def write(
+        self, folder: Location, save_id: str, values: Mapping[Any, Any], contents: Iterable[Iterable[memoryview]]
+    ) -> tuple[FileEntry, list[int]]:
+        """`contents` are the bytes of `payloads`. Durable on return. Gives the manifest's line, and their CRCs."""
+        pickled, more = self._pickled.fill({**values, "save_id": save_id})
+        size_hint = len(pickled) + sum(frame.size for frame in self._frames) + sum(each.nbytes for each in more)
+        with (folder / file_name(self._rank)).create(size_hint) as sink:
+            archive = ZipWriter(sink)
+            archive.add(_MARK, _MARK_TEXT)
+            crcs = archive.add_all(self._frames, contents)
+            further = frames_of(more, archive.position, len(self._frames))
+            crcs += archive.add_all(further, (payload.chunks() for payload in more))
+            metadata, frames_crc = archive.position, archive.take_frames_crc()
+            pickle_at, pickle_crc = write_pickle(archive, pickled)
+            crcs_at, _ = archive.add(f"archive/{SECTION}/checksums", crcs.tobytes())
+            index = {
+                "version": VERSION,
+                "save_id": save_id,
+                "rank": self._rank,
+                "frames_crc": frames_crc,
+                "pickle": (pickle_at, len(pickled), pickle_crc),
+                "checksums": (crcs_at, len(crcs) * crcs.itemsize),
+                "offsets": [frame.offset for frame in self._frames + further],
+                "sizes": [frame.size for frame in self._frames + further],
+            }
+            text = b"%b,%b" % (to_json(index)[:-1], self._contents[1:])
+            index_at, _ = archive.add(f"archive/{SECTION}/index.json", text)
+            archive.finish()
+        crc = archive.take_frames_crc()
+        entry = FileEntry(file_name(self._rank), archive.position, metadata, crc, index_at, len(text))
+        return entry, [crcs[end - 1] for end in self._crc_ends]
+
+
 def write_rank_file(
     folder: Location, save_id: str, rank: int, document: dict[str, Any], items: Sequence[Item]
-) -> tuple[FileEntry, list[int]]:
-    """Durable on return. Gives the file's line in the manifest, and each item's CRC."""
-    identity = {"version": VERSION, "save_id": save_id, "rank": rank}
-    writer = ArchiveWriter({**document, SECTION: {**document.get(SECTION, {}), **identity}})
-    numbers = {id(payload): number for number, payload in enumerate(writer.payloads)}
-    table, shards = ShardTable(), {shard: i for i, shard in enumerate(dict.fromkeys(item.shard for item in items))}
-    parts: dict[str, dict[str, list[Any]]] = {}
-    for name, part, shard, payload in items:
-        columns = parts.setdefault(part, {"names": [], "records": [], "shards": []})
-        for column, value in zip(columns.values(), (name, numbers[id(payload)], shards[shard])):
-            column.append(value)
-
-    with (folder / file_name(rank)).create(writer.size_hint) as sink:
-        archive = ZipWriter(sink)
-        archive.add(_MARK, 1, [b"%d" % VERSION], framed=True)
-        records = writer.write_tensors(archive)
-        metadata, frames_crc = archive.position, archive.take_frames_crc()
-        pickled = writer.write_pickle(archive)
-        crcs = b"".join(record.crcs.tobytes() for record in records)
-        checksums = archive.add(f"archive/{SECTION}/checksums", len(crcs), [crcs], framed=True)
-        index = {
-            **identity,
-            "frames_crc": frames_crc,
-            "pickle": (pickled.offset, pickled.size, pickled.crcs[-1]),
-            "checksums": (checksums.offset, checksums.size),
-            "offsets": [record.offset for record in records],
-            "sizes": [record.size for record in records],
-            "parts": parts,
-            "shards": [table.encode(shard) for shard in shards],
-            "boxes": table.boxes,
-        }
-        text = json.dumps(index, separators=(",", ":")).encode()
-        index_at = archive.add(f"archive/{SECTION}/index.json", len(text), [text], framed=True).offset
-        archive.finish()
-    entry = FileEntry(file_name(rank), archive.position, metadata, archive.take_frames_crc(), index_at, len(text))
-    return entry, [records[numbers[id(item.payload)]].crcs[-1] for item in items]
+) -> FileEntry:
+    writer = RankFileWriter(rank, document, items)
+    return writer.write(folder, save_id, {}, (payload.chunks() for payload in writer.payloads))[0]
 
 
 @functools.lru_cache(maxsize=256)

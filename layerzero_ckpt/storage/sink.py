@@ -58,14 +58,17 @@ class Sink:
         self._error: BaseException | None = None
 
     def write(self, data: bytes | memoryview) -> None:
-        view, chunk_size = memoryview(data), self._target.chunk_size
+        chunk_size, size = self._target.chunk_size, len(data)
+        at = self.position % chunk_size
+        if size < _HOLDS_THE_GIL and at + size < chunk_size:  # nearly every call, in a file of small tensors
+            self._buffer[at : at + size] = data
+            self.position += size
+            return
+        view = memoryview(data)
         while view:
             at = self.position % chunk_size
             size = min(len(view), chunk_size - at)
-            if size < _HOLDS_THE_GIL:
-                self._buffer[at : at + size] = view[:size]
-            else:
-                np.frombuffer(self._buffer, np.uint8, size, at)[:] = np.frombuffer(view, np.uint8, size)
+            np.frombuffer(self._buffer, np.uint8, size, at)[:] = np.frombuffer(view, np.uint8, size)
             view = view[size:]
             self.position += size
             if at + size == chunk_size:

@@ -71,7 +71,7 @@ def encode(value: Any, where: str, depth: int = 0) -> Any:
         return str(value)
     if depth > limits.NESTING // 3:
         raise Unsupported(f"{where} is nested more than {limits.NESTING // 3} levels deep, or contains itself.")
-    if kind in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_quantized:
+    if is_dense(value):
         return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     if kind in (list, tuple):
         return kind(encode(item, f"{where}[{i}]", depth + 1) for i, item in enumerate(value))
@@ -88,6 +88,12 @@ def encode(value: Any, where: str, depth: int = 0) -> Any:
         "Pass plain data (numbers, strings, containers, tensors, NumPy values), or an object with state_dict and "
         "load_state_dict."
     )
+
+
+def is_dense(value: Any) -> bool:
+    """Whether it is a tensor that is no more than its elements."""
+    plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return plain and value.layout == torch.strided and not value.is_quantized
 
 
 def _is_taggable(value: Any) -> bool:

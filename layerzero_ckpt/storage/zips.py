@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import struct
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
@@ -23,13 +23,43 @@ _END64 = struct.Struct("<4sQ2H2I4Q")
 _LOCATOR = struct.Struct("<4sIQI")
 _SEE_64 = 0xFFFFFFFF
 _VERSION, _FLAGS, _DATE = 45, 0x0808, 0x21  # zip64; UTF-8 names and the CRC after the data; 1980-01-01
+_CRC, _DESCRIPTOR = struct.Struct("<I"), b"PK\7\x08"
+# _CENTRAL, before and behind its CRC.
+_LISTING = struct.pack("<4s6H", b"PK\1\2", _VERSION, _VERSION, _FLAGS, 0, 0, _DATE)
+_LISTING_REST = struct.Struct("<2I5H2I")
 _PAGE_ALIGNED_FROM = 1 << 20  # smaller records are read with their neighbours, so padding them would only waste space
 
 
-class Written(NamedTuple):
-    offset: int
+class Frame(NamedTuple):
+    """All that describes a record but its CRC, so a file that is written again can use it again."""
+
+    header: bytes
+    offset: int  # of the data
     size: int
-    crcs: array[int]
+    block: int
+    descriptor: bytes  # the part behind the CRC
+    listing: bytes  # likewise, of its entry in the directory
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size + len(_DESCRIPTOR) + 4 + len(self.descriptor)
+
+
+def frame_of(name: str, size: int, at: int) -> Frame:
+    raw, large = name.encode(), size >= _SEE_64
+    extra = struct.pack("<2H2Q", 1, 16, 0, 0) if large else b""
+    padding = -(at + _LOCAL.size + len(raw) + len(extra) + 4) % (PAGE if size >= _PAGE_ALIGNED_FROM else 64)
+    extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
+    unknown = _SEE_64 if large else 0
+    header = _LOCAL.pack(b"PK\3\4", _VERSION, _FLAGS, 0, 0, _DATE, 0, unknown, unknown, len(raw), len(extra))
+    header += raw + extra
+
+    wide = [value for value in (size, size, at) if value >= _SEE_64]
+    extra = struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
+    narrow = min(size, _SEE_64)
+    listing = _LISTING_REST.pack(narrow, narrow, len(raw), len(extra), 0, 0, 0, 0, min(at, _SEE_64)) + raw + extra
+    descriptor = struct.pack("<2Q" if large else "<2I", size, size)
+    return Frame(header, at + len(header), size, block_size(size), descriptor, listing)
 
 
 class ZipWriter:
@@ -45,45 +75,49 @@ class ZipWriter:
         return self._sink.position - self._base
 
     def take_frames_crc(self) -> int:
-        """The CRC of all that was written since the last call, except the data of records with `framed` unset."""
+        """The CRC of all that was written since the last call, except the data that `add_all` was given."""
         crc, self._frames = self._frames, 0
         return crc
 
-    def _frame(self, data: bytes | memoryview) -> None:
+    def _frame(self, data: bytes) -> None:
         self._frames = crc32(data, self._frames)
         self._sink.write(data)
 
-    def add(self, name: str, size: int, chunks: Iterable[bytes | memoryview], *, framed: bool = False) -> Written:
-        raw, header_at, large = name.encode(), self.position, size >= _SEE_64
-        extra = struct.pack("<2H2Q", 1, 16, 0, 0) if large else b""
-        padding = -(header_at + _LOCAL.size + len(raw) + len(extra) + 4) % (PAGE if size >= _PAGE_ALIGNED_FROM else 64)
-        extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
-        unknown = _SEE_64 if large else 0
-        header = _LOCAL.pack(b"PK\3\4", _VERSION, _FLAGS, 0, 0, _DATE, 0, unknown, unknown, len(raw), len(extra))
-        self._frame(header + raw + extra)
+    def add(self, name: str, data: bytes) -> tuple[int, int]:
+        """A record of metadata. Gives its offset and its CRC."""
+        frame, crc = frame_of(name, len(data), self.position), crc32(data)
+        for piece in (frame.header, data, _DESCRIPTOR + _CRC.pack(crc) + frame.descriptor):
+            self._frame(piece)
+        self._directory.append(_LISTING + _CRC.pack(crc) + frame.listing)
+        return frame.offset, crc
 
-        offset, block, crcs, crc, done = self.position, block_size(size), array("I"), 0, 0
-        for chunk in chunks:
-            view, at = memoryview(chunk), 0
-            (self._frame if framed else self._sink.write)(view)
-            while at < len(view):
-                step = min(block - done % block, len(view) - at)
-                crc = crc32(view[at : at + step], crc)
-                at, done = at + step, done + step
-                if done % block == 0:
-                    crcs.append(crc)
-        if done != size:
-            raise ValueError(f"record {name} has {done} bytes, not the {size} announced")
-        if size % block or not size:
-            crcs.append(crc)
-        self._frame(struct.pack("<4sI2Q" if large else "<4s3I", b"PK\7\x08", crc, size, size))
+    def add_all(self, frames: Sequence[Frame], contents: Iterable[Iterable[memoryview]]) -> array[int]:
+        """Records of tensors. Gives the running CRC of each block.
 
-        wide = [value for value in (size, size, header_at) if value >= _SEE_64]
-        extra = struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
-        narrow = min(size, _SEE_64)
-        fields = (crc, narrow, narrow, len(raw), len(extra), 0, 0, 0, 0, min(header_at, _SEE_64))
-        self._directory.append(_CENTRAL.pack(b"PK\1\2", _VERSION, _VERSION, _FLAGS, 0, 0, _DATE, *fields) + raw + extra)
-        return Written(offset, size, crcs)
+        A background save holds the GIL in this loop, so it does as little as it can for each record.
+        """
+        if frames and frames[0].offset != self.position + len(frames[0].header):
+            raise ValueError("the records were laid out for another place in the file")
+        crcs, write, behind = array("I"), self._sink.write, b""
+        for (header, offset, size, block, descriptor, listing), chunks in zip(frames, contents, strict=True):
+            self._frame(behind + header)
+            crc = done = 0
+            for chunk in chunks:
+                write(chunk)
+                at, stop = 0, block - done % block
+                while stop <= len(chunk):
+                    crcs.append(crc := crc32(chunk[at:stop], crc))
+                    at, stop = stop, stop + block
+                crc, done = crc32(chunk[at:], crc), done + len(chunk)
+            if done != size:
+                raise ValueError(f"the record at {offset} has {done} bytes, not the {size} announced")
+            if size % block or not size:
+                crcs.append(crc)
+            packed = _CRC.pack(crc)
+            behind = _DESCRIPTOR + packed + descriptor
+            self._directory.append(_LISTING + packed + listing)
+        self._frame(behind)
+        return crcs
 
     def finish(self) -> None:
         start, count, directory = self.position, len(self._directory), b"".join(self._directory)

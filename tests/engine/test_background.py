@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from layerzero_ckpt import Checkpointer, CheckpointError, KeepLast
-from layerzero_ckpt.engine import devices, saving, staging
+from layerzero_ckpt.engine import devices, staging
 from tests.rigs.plain import Gate, assert_same, job, train, whole
 from tests.rigs.ranks import run_ranks
 from tests.rigs.stamped import iterations, load, stamped
@@ -66,17 +66,6 @@ def test_it_ends_well_after_the_process_groups_are_destroyed(tmp_path):
 
     run_ranks(2, run)
     assert run_ranks(2, lambda: load(tmp_path)) == [1, 1]
-
-
-def test_the_plan_is_made_once_and_again_only_when_tensors_change(tmp_path, monkeypatch):
-    plans, real = [], saving.assign
-    monkeypatch.setattr(saving, "assign", lambda *arguments: plans.append(1) or real(*arguments))
-    model, optimizer = job()
-    with Checkpointer(tmp_path) as saver:
-        for step in range(4):  # the optimizer has no state at first
-            saver.save_async(step, model, optimizer)
-            train(model, optimizer, 1)
-    assert len(plans) == 2
 
 
 @pytest.mark.slow

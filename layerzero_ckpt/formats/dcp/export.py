@@ -13,7 +13,7 @@ from optim_state.habits import is_portable
 from ...errors import Unsupported, log, some
 from ...layout.catalogue import EMA, MODEL
 from ...layout.shards import Shard
-from ...storage.archives import Payload
+from ...storage.pickling import Payload
 from ...storage.stored import Stored
 from ..checkpoint import Checkpoint
 from ..exporting import Export, Options, cast, select, unprefixed

@@ -16,10 +16,11 @@ from ...layout.boxes import Box, Shape, is_dense
 from ...layout.cuts import Cut
 from ...layout.shards import Shard
 from ...storage import limits
-from ...storage.archives import Archive, ArchiveWriter, Payload
+from ...storage.archives import Archive, ArchiveWriter
 from ...storage.builders import checked_shape
 from ...storage.locations import Location
 from ...storage.manifest import parsing
+from ...storage.pickling import Payload
 from ...storage.stored import Stored, Stretch, Strided
 from ...storage.unpickle import unpickle
 from ...storage.zips import refuse_placeholder

@@ -19,10 +19,10 @@ from ...layout.catalogue import EMA, MODEL, Catalogue, Listed, Placement
 from ...layout.cuts import Cut
 from ...layout.shards import Shard
 from ...storage import manifest as manifests
-from ...storage.archives import Payload
 from ...storage.builders import Inert
 from ...storage.locations import Location
 from ...storage.manifest import FileEntry, Identity, Manifest, encode_catalogue, parsing
+from ...storage.pickling import Payload
 from ...storage.rank_file import SECTION, Item, RankFile, file_name, write_rank_file
 from ...storage.stored import Stored, Strided
 from ...storage.values import encode, plain_args, transform
@@ -60,7 +60,7 @@ def export_layerzero(checkpoint: Checkpoint, options: Options) -> Export:
 
     def write_rank(rank: int, file: Location, progress: Progress) -> None:
         document, items = _with_payloads(*content(rank), progress)
-        entries.append(write_rank_file(file.parent, identity.save_id, rank, document, items)[0])
+        entries.append(write_rank_file(file.parent, identity.save_id, rank, document, items))
 
     def write_manifest(file: Location, progress: Progress) -> None:
         constant(Manifest(identity, None, about, entries, encode_catalogue(catalogue)).dumps())(file, progress)
