@@ -21,9 +21,9 @@ from . import measure, report, scale
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--folder", help="on the disk to measure; default: the temporary folder")
 parser.add_argument("--chart", default="benchmark.png")
-parser.add_argument("--rounds", type=int, default=5, help="three times as many for saves and conversions")
+parser.add_argument("--rounds", type=int, default=5, help="three times as many for saves, pauses and conversions")
 parser.add_argument("--layers", type=int, default=8, help="about 190 MB each")
-parser.add_argument("--steps", type=int, default=150, help="of the training loop around one save")
+parser.add_argument("--steps", type=int, default=15, help="of training, timed before and after each save")
 parser.add_argument("--device", default="cpu", help="cpu, cuda or npu; two ranks share a single device")
 parser.add_argument("--only", choices=["peers", "scale"])
 options = parser.parse_args()
@@ -40,7 +40,7 @@ def on(world, function, *arguments, **named):
 def conversions(folder):
     on(1, measure.save_huge, folder, options)
     methods, found = [("convert", report.OURS), ("convert", "load and concatenate")], defaultdict(list)
-    for case, name in (*measure.turns(methods, measure.WRITE_ROUNDS * options.rounds), ("huge", report.OURS)):
+    for case, name in (*measure.turns(methods, measure.MORE_ROUNDS * options.rounds), ("huge", report.OURS)):
         seconds, memory = on(1, measure.conversion, folder, case, name)
         found[case, name].append(seconds)
         found[f"{case} memory", name].append(memory)
@@ -49,7 +49,7 @@ def conversions(folder):
 
 def peers(folder):
     results = {1: {}, 2: {}}
-    for step in (measure.saves, measure.loads, measure.pauses):
+    for step in (measure.saves, measure.loads, measure.pauses, measure.small_tensors):
         for world, times in results.items():
             times.update(on(world, step, folder, options))
     if options.device == "cpu":

@@ -12,10 +12,10 @@ import layerzero_ckpt.formats.converting  # noqa: F401  before the clock starts
 from layerzero_ckpt import Checkpointer
 from tests.rigs.plain import cli
 
-from .peers import Dcp, DistinctRawWrite, MemoryCopy, Ours, RawWrite, Safetensors, TorchSave, TunedDcp
-from .workload import Job, extra_memory, files, fsync, set_cache, timed
+from .peers import Dcp, DistinctRawWrite, MemoryCopy, Ours, RawWrite, Safetensors, TorchSave, TunedDcp, finished
+from .workload import Job, Training, extra_memory, files, fsync, set_cache, timed
 
-WRITE_ROUNDS = 3  # times the usual number: the time that a disk takes to flush varies widely
+MORE_ROUNDS = 3  # times the usual number: the time of a flush, or of a copy, varies by more than the targets allow
 
 
 def empty(folder):
@@ -42,7 +42,7 @@ def saves(folder, options):
     job, times = Job(options.layers, options.device), defaultdict(list)
     kinds = (Ours, TorchSave, Dcp, Safetensors, RawWrite, DistinctRawWrite)
     methods = [kind(job, home(folder, kind)) for kind in kinds]
-    for method in turns(methods, WRITE_ROUNDS * options.rounds):
+    for method in turns(methods, MORE_ROUNDS * options.rounds):
         empty(method.folder)
         times["save", method.name].append(timed(method.save))
         set_cache(method.folder, warm=False)
@@ -67,39 +67,34 @@ def loads(folder, options):
 
 
 def pauses(folder, options):
-    job, times, waits = Job(options.layers, options.device), defaultdict(list), []
-    methods = [kind(job, folder / "background") for kind in (Ours, MemoryCopy, TunedDcp, Dcp)]
-    for method in turns(methods, options.rounds + 1):
-        empty(method.folder)
-        case = "pause" if times["first pause", method.name] else "first pause"
-        times[case, method.name].append(timed(lambda method=method: waits.append(method.start())))
-        waits.pop()()
+    job = Job(options.layers, options.device)
+    return _in_training(folder / "background", options, job, MORE_ROUNDS * options.rounds, ("pause", "lost"))
 
-    weight = torch.rand(96, 96, device=options.device, requires_grad=True)
 
-    def steps():
-        """Many small operations, as in eager training, so that a writer's use of the GIL shows."""
-        for _ in range(options.steps):
-            x = weight
-            for _ in range(200):
-                x = (x @ weight).tanh()
-            x.sum().backward()
-        job.synchronize()
+def small_tensors(folder, options):
+    """4,804 tensors in 19 MB: what is left is the cost of the metadata."""
+    job = Job(100, options.device, width=32)
+    return _in_training(folder / "background", options, job, options.rounds, ("small pause", "small lost"))
 
-    def with_background(method):
-        wait = method.start()
-        steps()
-        wait()
 
-    plain = [methods[0], TorchSave(job, folder / "background"), methods[3]]
-    cases = [(f"{m.name}, background", lambda m=m: with_background(m)) for m in (methods[0], *methods[2:])]
-    cases += [(m.name, lambda m=m: (m.save(), steps())) for m in plain]
-    for name, work in turns([("no save", steps), *cases], options.rounds):
-        empty(folder / "background")
-        times["loop", name].append(timed(work))
+def _in_training(folder, options, job, rounds, cases):
+    (pause, lost), times, pending = cases, defaultdict(list), []
+    ours, _, tuned, dcp = methods = [kind(job, folder) for kind in (Ours, MemoryCopy, TunedDcp, Dcp)]
+    for method in turns(methods, rounds + 1):
+        empty(folder)
+        case = pause if times[f"first {pause}", method.name] else f"first {pause}"
+        times[case, method.name].append(timed(lambda method=method: pending.append(method.start())))
+        pending.pop().result()
+
+    training = Training(job, options.device, options.steps)
+    starts = [(f"{m.name}, background", m.start) for m in (ours, tuned, dcp, RawWrite(job, folder))]
+    starts += [(m.name, lambda m=m: m.save() or finished()) for m in (ours, TorchSave(job, folder), dcp)]
+    for name, start in turns(starts, options.rounds):
+        empty(folder)
+        times[lost, name].append(training.lost_to(start))
     for method in methods:
         method.close()
-    empty(folder / "background")
+    empty(folder)
     return times
 
 

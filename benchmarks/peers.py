@@ -2,7 +2,7 @@
 
 import functools
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -16,7 +16,15 @@ from layerzero_ckpt.storage.sink import DISK_CHUNK, DISK_WORKERS, page_aligned
 from .workload import fsync
 
 
+def finished():
+    future = Future()
+    future.set_result(None)
+    return future
+
+
 class Method:
+    """`start` begins a background save, and gives its future."""
+
     def __init__(self, job, folder):
         self.job, self.folder = job, folder
         self.file = folder / f"rank{dist.get_rank()}"
@@ -41,7 +49,7 @@ class Ours(Method):
         self.saver.save(1, self.job.model, self.job.optimizer)
 
     def start(self):
-        return self.saver.save_async(1, self.job.model, self.job.optimizer).result
+        return self.saver.save_async(1, self.job.model, self.job.optimizer)
 
     def load(self):
         self.saver.load(self.job.model, self.job.optimizer)
@@ -80,7 +88,7 @@ class Dcp(Method):
         dcp.save(self.job.named, checkpoint_id=self.folder)  # which syncs its files
 
     def start(self):
-        return dcp.async_save(self.job.named, checkpoint_id=self.folder, process_group=self.group).result
+        return dcp.async_save(self.job.named, checkpoint_id=self.folder, process_group=self.group)
 
     def load(self):
         dcp.load(self.job.named, checkpoint_id=self.folder)
@@ -105,7 +113,7 @@ class TunedDcp(Dcp):
     def start(self):
         return dcp.async_save(
             self.job.named, checkpoint_id=self.folder, process_group=self.group, async_stager=self.stager
-        ).result
+        )
 
 
 class RawWrite(Method):
@@ -128,6 +136,13 @@ class RawWrite(Method):
             list(pool.map(functools.partial(os.pwrite, fd), self.buffers, self.offsets))
         os.fsync(fd)
         os.close(fd)
+
+    def start(self):
+        """What the writing alone takes from training, with no copy and no checksum."""
+        pool = ThreadPoolExecutor(1)
+        future = pool.submit(self.save)
+        pool.shutdown(wait=False)
+        return future
 
 
 class DistinctRawWrite(RawWrite):
@@ -158,4 +173,4 @@ class MemoryCopy(Method):
         for copy, tensor in zip(self.copies, self.job.local.values()):
             copy.copy_(tensor, non_blocking=True)
         self.job.synchronize()
-        return lambda: None
+        return finished()

@@ -1,6 +1,5 @@
 """The tables and the chart."""
 
-import operator
 from statistics import median
 
 OURS = "layerzero-ckpt"
@@ -15,6 +14,8 @@ TARGETS = [
     ("", "pause", "pause", "DCP, reused stager", 1),
     ("", "pause", "pause", "DCP", None),
     ("first pause", "first pause", "first pause", "DCP, reused stager", None),
+    ("pause, small tensors", "small pause", "small pause", "DCP, reused stager", None),
+    ("", "small pause", "small pause", "memory copy", None),
     ("load, cache cold", "cold", "cold", "torch.save", 1 / 1.5),
     ("", "cold", "cold", "DCP", 1 / 1.5),
     ("", "cold", "cold", "safetensors", None),
@@ -72,13 +73,10 @@ def spread(seconds):
 
 
 def lost_time(results):
-    """Each loop against the loop without a save of the same round."""
-    names = [name for case, name in results[1] if case == "loop" and name != "no save"]
-    rows = [
-        [n, *(spread(map(operator.sub, t["loop", n], t["loop", "no save"])) for t in results.values())] for n in names
-    ]
-    rows.append(["(the loop without a save)", *(spread(t["loop", "no save"]) for t in results.values())])
-    return table(["training time lost for each save", "1 rank", "2 ranks"], rows)
+    columns = [(case, world) for case in ("lost", "small lost") for world in results]
+    names = [name for case, name in results[1] if case == "lost"]
+    rows = [[name, *(spread(results[world][case, name]) for case, world in columns)] for name in names]
+    return table(["training time lost for each save", "1 rank", "2 ranks", "small tensors, 1 rank", "2 ranks"], rows)
 
 
 def memory(times):

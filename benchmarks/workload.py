@@ -18,12 +18,12 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 class Job:
     """A transformer with Adam's moments: 1.5 GB at 8 layers. Several ranks shard it with FSDP2."""
 
-    def __init__(self, layers, device="cpu"):
+    def __init__(self, layers, device="cpu", width=1024):
         if device != "cpu":
             devices.api(device).set_device(dist.get_rank() % devices.api(device).device_count())
         with torch.device("meta"):
-            blocks = (nn.TransformerEncoderLayer(1024, 16, 4096) for _ in range(layers))
-            self.model = nn.Sequential(nn.Embedding(3000 * layers, 1024), *blocks)
+            blocks = (nn.TransformerEncoderLayer(width, 16, 4 * width) for _ in range(layers))
+            self.model = nn.Sequential(nn.Embedding(3000 * layers * width // 1024, width), *blocks)
         if dist.get_world_size() > 1:
             fully_shard(self.model, mesh=init_device_mesh(device, (dist.get_world_size(),)))
         self.model.to_empty(device=device)
@@ -52,9 +52,50 @@ def timed(work):
     dist.barrier()
     started = time.perf_counter()
     work()
-    seconds = torch.tensor(time.perf_counter() - started)
+    return slowest(time.perf_counter() - started)
+
+
+def slowest(seconds):
+    seconds = torch.tensor(seconds)
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     return seconds.item()
+
+
+class Training:
+    """Steps of many small operations, as in eager training, so that a writer's use of the GIL shows."""
+
+    def __init__(self, job, device, steps):
+        self._job, self._steps, self._weight = job, steps, torch.rand(96, 96, device=device, requires_grad=True)
+
+    def _step(self):
+        x = self._weight
+        for _ in range(200):
+            x = (x @ self._weight).tanh()
+        x.sum().backward()
+        self._job.synchronize()
+
+    def _step_seconds(self):
+        dist.barrier()
+        started = time.perf_counter()
+        for _ in range(self._steps):
+            self._step()
+        return (time.perf_counter() - started) / self._steps
+
+    def lost_to(self, start):
+        """The time of a loop that runs while a save does, less that of as many steps just before and after it.
+
+        This machine's speed drifts, so a loop that is timed further away would tell little.
+        """
+        before, steps = self._step_seconds(), 0
+        dist.barrier()
+        started = time.perf_counter()
+        pending = start()
+        while not pending.done():
+            self._step()
+            steps += 1
+        pending.result()
+        seconds = time.perf_counter() - started
+        return slowest(seconds - steps * (before + self._step_seconds()) / 2)
 
 
 def files(path):
