@@ -108,7 +108,7 @@ class HostReader:
             yield from (data[at : at + _PIECE] for at in range(0, len(data), _PIECE))
 
     def _on_host(self, part: torch.Tensor) -> torch.Tensor:
-        if part.device.type == "cpu" and part.is_contiguous():
+        if part.device.type == "cpu" and part.is_contiguous() and not part.is_neg():
             return part
         if self._buffer is None:
             self._buffer = host_buffer(_CHUNK, pinned=part.device.type != "cpu")

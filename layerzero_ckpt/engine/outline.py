@@ -69,7 +69,7 @@ class Outline:
     state: dict[int, State] = field(default_factory=dict)
     values: dict[str, Hole] = field(default_factory=dict)  # further keys of the rank file,
     section: dict[str, Hole] = field(default_factory=dict)  # and of our section in it
-    param_groups: Hole | None = None
+    param_groups: list[dict[str, Hole | list[int]]] = field(default_factory=list)
 
     def holdings(self) -> Iterator[tuple[int, str, Holding]]:
         """The number and the name of each entry that is a part of a named tensor."""

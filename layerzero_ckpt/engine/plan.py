@@ -67,6 +67,7 @@ class Plan:
     def _file(self) -> tuple[RankFileWriter, list[int | None]]:
         """With the entry in each record. Made by the first write, so that a background save does not pause for it."""
         entries = self.outline.entries
+        # They have no content: each write brings its own.
         payloads = {number: Payload(entries[number].dtype, entries[number].shape, list) for number in self.mine}
         named = ((entries[number], payload) for number, payload in payloads.items())
         items = [Item(e.owner.place.name, e.part, e.owner.shard, payload) for e, payload in named if e.part is not None]

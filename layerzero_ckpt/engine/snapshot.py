@@ -71,7 +71,7 @@ class Snapshot:
 
     def _capture_optimizer(self, live: Live, optimizer: Any) -> dict[str, Any]:
         """Gives what belongs in our section."""
-        outline, groups = self.outline, []
+        outline = self.outline
         section: dict[str, Any] = {"optimizer_groups": []}
         for inner, options, params in groups_of(live, optimizer):
             keys = list(range(len(outline.trained), len(outline.trained) + len(params)))
@@ -84,10 +84,10 @@ class Snapshot:
                 section["ema_updates"] = int(inner.num_updates)
             if outline.has_optimizer:
                 own = {key: value for key, value in options.items() if key != "params"}
-                groups.append({**encode(own, "the optimizer's param_groups"), "params": keys})
+                holes = {key: self._hole(value) for key, value in encode(own, "the optimizer's param_groups").items()}
+                outline.param_groups.append({**holes, "params": keys})
                 attributes = encode(attributes_of(inner), "the optimizer")
                 section["optimizer_groups"].append({"kind": kind_of(inner), "attributes": attributes})
-        outline.param_groups = self._hole(groups)
         return section
 
     def _capture_state(self, state: Mapping[str, Any], param: torch.Tensor, slots: list[Slot]) -> State:
@@ -99,7 +99,7 @@ class Snapshot:
             if is_elementwise(key, value, param, first):
                 numbers = [self._add(self._owners[slot], part_of(key), share_of(value, slot)) for slot in slots]
                 found[key] = numbers[0] if first.window is None else numbers
-            elif is_dense(value) and value.numel() and not value.is_meta:
+            elif is_dense(value) and value.numel() and not value.is_meta:  # it has bytes to copy with the large ones
                 found[key] = self._add(self._owners[first], None, value)
             else:
                 plain = dtensor.pack(value, param) if dtensor.is_dtensor(value) else value

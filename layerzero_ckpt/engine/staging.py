@@ -23,23 +23,33 @@ class Staging:
         self.forms: dict[int, tuple[Any, ...]] = {}
         self.views: dict[int, list[torch.Tensor]] = {}
         self.memory: dict[int, list[memoryview]] = {}  # of the views
+        self._slabs: list[torch.Tensor] = []
+        self._pinned = False
 
     @torch.inference_mode(False)  # the buffers outlive the caller's mode
     def lay_out(self, tensors: Mapping[int, torch.Tensor]) -> None:
-        self.forms, self.views, self.memory = {}, {}, {}  # free the old copy first
         pinned = any(tensor.device.type != "cpu" for tensor in tensors.values())
+        spare = self._slabs if pinned == self._pinned else []
+        self.forms, self.views, self.memory, self._slabs, self._pinned = {}, {}, {}, [], pinned
         split = {number: [(part.shape, part.nbytes) for part in _parts(tensor)] for number, tensor in tensors.items()}
         left, at, slab = sum(_aligned(size) for parts in split.values() for _, size in parts), 0, None
         for number, parts in split.items():
             self.views[number], self.memory[number] = [], []
             for shape, size in parts:
                 if slab is None or at + size > len(slab):
-                    slab, at = devices.host_buffer(max(min(left, _SLAB), _ALIGNMENT), pinned=pinned), 0
+                    slab, at = self._another_slab(spare, max(min(left, _SLAB), _ALIGNMENT)), 0
                     memory = as_bytes(slab)
                 self.views[number].append(slab[at : at + size].view(tensors[number].dtype).view(shape))
                 self.memory[number].append(memory[at : at + size])
                 at, left = at + _aligned(size), left - _aligned(size)
         self.forms = {number: _form(tensor) for number, tensor in tensors.items()}
+
+    def _another_slab(self, spare: list[torch.Tensor], size: int) -> torch.Tensor:
+        """One of the last layout's if it will do, so that a change in one tensor does not allocate all again."""
+        if spare and len(spare[0]) < size:
+            spare.clear()  # before its successor is made; only the last is short
+        self._slabs.append(spare.pop(0) if spare else devices.host_buffer(size, pinned=self._pinned))
+        return self._slabs[-1]
 
 
 class Copy:

@@ -59,10 +59,10 @@ class Manifest:
             "files": [entry._asdict() for entry in self.files],
         }
         contents = self.contents if isinstance(self.contents, bytes) else to_json(self.contents)
-        text = b'%b,"contents":%b}' % (to_json(body)[:-1], contents)
+        text = join_json(to_json(body), b'{"contents":%b}' % contents)
         if len(text) > limits.MANIFEST_BYTES - 100:
             raise Unsupported(f"The manifest would have {len(text)} bytes, over the limit of {limits.MANIFEST_BYTES}.")
-        return text[:-1] + b',"crc":%d}\n' % crc32(text)
+        return join_json(text, to_json({"crc": crc32(text)})) + b"\n"
 
     @classmethod
     def read(cls, folder: Location) -> Manifest:
@@ -196,6 +196,11 @@ def decode_catalogue(contents: Any, ranks: int, source: object) -> Catalogue:
 def to_json(body: Any) -> bytes:
     """The one spelling that the manifest's CRC is of."""
     return json.dumps(body, separators=(",", ":")).encode()
+
+
+def join_json(first: bytes, second: bytes) -> bytes:
+    """One object with the keys of two that are not empty."""
+    return b"%b,%b" % (first[:-1], second[1:])
 
 
 def _identity(fields: Any) -> Identity:

@@ -69,11 +69,12 @@ class Pickled:
         pickler = _Pickler()
         self._pieces = pickler.dumps(document).split(_HOLE_BYTES)
         self._holes, self.payloads = pickler.holes, pickler.payloads
+        # A new list is pickled as EMPTY_LIST, PUT and the next free number.
+        self._objects = int.from_bytes(pickler.dumps([])[_BODY][2:], "little")
 
     def fill(self, values: Mapping[Any, Any]) -> tuple[bytes, list[Payload]]:
         """The whole pickle, and the tensors in these values. Their records follow those of `payloads`."""
-        pickler = _Pickler(len(self.payloads))
-        pickler.fast = True  # no memo: its entries would overwrite those that the pieces refer to
+        pickler = _HolePickler(len(self.payloads), self._objects)
         pieces = self._pieces[:1]
         for hole, piece in zip(self._holes, self._pieces[1:], strict=True):
             pieces += pickler.dumps(values[hole.key])[_BODY], piece
@@ -91,10 +92,14 @@ class _StorageOf(NamedTuple):
     payload: Payload
 
 
-class _Pickler(pickle.Pickler):
+class _Records:
+    """Makes a pickler refer to tensors as torch.save does."""
+
+    dump: Callable[[Any], None]
+
     def __init__(self, first_record: int = 0) -> None:
         self._file, self._first = io.BytesIO(), first_record
-        super().__init__(self._file, _PROTOCOL)
+        super().__init__(self._file, _PROTOCOL)  # type: ignore[call-arg]
         self.payloads: list[Payload] = []
         self.holes: list[Hole] = []
 
@@ -126,3 +131,20 @@ class _Pickler(pickle.Pickler):
         if kind := _STORAGE_CLASSES.get(payload.dtype):
             return "storage", kind, str(number), "cpu", math.prod(payload.shape)
         return "storage", torch.UntypedStorage, str(number), "cpu", payload.nbytes
+
+
+class _Pickler(_Records, pickle.Pickler):
+    pass
+
+
+class _HolePickler(_Records, pickle._Pickler):
+    """A pickle refers back to its objects by number, and only Python's own pickler can go on from another's."""
+
+    def __init__(self, first_record: int, first_object: int) -> None:
+        super().__init__(first_record)
+        self._first_object = first_object
+
+    def memoize(self: Any, value: Any) -> None:
+        number = self._first_object + len(self.memo)
+        self.write(self.put(number))
+        self.memo[id(value)] = number, value

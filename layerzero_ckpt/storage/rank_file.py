@@ -16,7 +16,7 @@ from ..layout.shards import Shard
 from . import limits
 from .archives import frames_of, load_document, write_pickle
 from .locations import Location
-from .manifest import VERSION, FileEntry, ShardTable, parse_json, parsing, to_json
+from .manifest import VERSION, FileEntry, ShardTable, join_json, parse_json, parsing, to_json
 from .pickling import Hole, Payload, Pickled
 from .reader import scratch_buffer
 from .records import Record, block_count
@@ -93,7 +93,7 @@ class RankFileWriter:
                 "offsets": [frame.offset for frame in self._frames + further],
                 "sizes": [frame.size for frame in self._frames + further],
             }
-            text = b"%b,%b" % (to_json(index)[:-1], self._contents[1:])
+            text = join_json(to_json(index), self._contents)
             index_at, _ = archive.add(f"archive/{SECTION}/index.json", text)
             archive.finish()
         crc = archive.take_frames_crc()

@@ -3,11 +3,14 @@
 import argparse
 import gc
 import io
+import os
+import pickle
 import pickletools
 import sys
 import threading
 import uuid
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +18,8 @@ import torch.distributed as dist
 from torch import nn
 
 from layerzero_ckpt import Checkpointer, CheckpointError
-from layerzero_ckpt.engine import plan
+from layerzero_ckpt.engine import devices, plan, staging
+from layerzero_ckpt.storage.pickling import Hole, Pickled
 from tests.rigs.plain import assert_same, cli, job, train
 from tests.rigs.ranks import run_ranks
 
@@ -46,16 +50,23 @@ def swap_blocks(run):
     blocks[0], blocks[1] = blocks[1], blocks[0]
 
 
+def freeze(run):
+    run["model"].gain.requires_grad_(False)
+    run.update(optimizer=None, only_trainable=True)
+
+
 CHANGES = {
     "nothing": lambda run: None,
     "a step": lambda run: train(run["model"], run["optimizer"], 1, 1),
     "the rate": lambda run: run["optimizer"].param_groups[0].update(lr=torch.tensor(0.5)),
+    "a new option": lambda run: run["optimizer"].param_groups[0].update(initial_lr=0.25),
     "a plain counter": lambda run: state_of(run).update(count=2),
     "a counter's type": lambda run: state_of(run).update(count=True),
     "a counter into a tensor": lambda run: state_of(run).update(count=torch.tensor(1)),
     "a tensor into a counter": lambda run: state_of(run).update(step=1),
     "a tensor's dtype": lambda run: state_of(run).update(step=torch.tensor(1, dtype=torch.int32)),
     "a tensor's shape": lambda run: state_of(run).update(factor=torch.ones(3, 2)),
+    "a lazily negated view": lambda run: state_of(run).update(step=torch.tensor(1 - 2j).conj().imag),
     "a list of tensors": lambda run: state_of(run).update(history=[torch.ones(70_000), torch.zeros(2)]),
     "a state's key": lambda run: state_of(run).update(other=state_of(run).pop("history")),
     "the parameters' order": lambda run: run["optimizer"].param_groups[0]["params"].reverse(),
@@ -68,7 +79,7 @@ CHANGES = {
     "state": lambda run: run.update(state={"seen": [torch.arange(9), "gain", "storage"] * 300}),
     "an average": lambda run: run.update(ema=job(seed=1)[0]),
     "no optimizer": lambda run: run.update(optimizer=None),
-    "frozen": lambda run: run.update(optimizer=None, only_trainable=not run["model"].gain.requires_grad_(False).grad),
+    "frozen": freeze,
 }
 
 
@@ -99,6 +110,56 @@ def test_a_later_save_has_the_bytes_of_a_first_one(change, method, tmp_path, mon
         saved, expected = found["optimizer"]["optimizer"], optimizer.state_dict()
         assert_same(saved["state"], expected["state"])
         assert repr(saved["param_groups"]) == repr([{**saved["param_groups"][0], **expected["param_groups"][0]}])
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp1_flat", "fsdp2"])
+def test_so_it_has_after_a_change_or_a_failure_on_one_rank(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(uuid, "uuid4", lambda: uuid.UUID(int=1))
+
+    def run():
+        (model, optimizer), rank = job(kind), dist.get_rank()
+        with Checkpointer(tmp_path / "later") as saver:
+            for step in range(4):
+                train(model, optimizer, 1, step)
+                state = next(iter(optimizer.state.values()))
+                if step == 1 and rank:
+                    state["own"] = torch.zeros(3, 3, 3)
+                if step > 1:
+                    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="rank 1"):
+                        if rank and step == 2:
+                            patch.setattr(os, "pwrite", lambda *arguments: 1 / 0)
+                        saver.save_async(step, model, optimizer, state={"odd": rank and step == 3 and run}).result()
+                with Checkpointer(tmp_path / str(step)) as fresh:
+                    first = fresh.save(step, model, optimizer)
+                pending = saver.save_async(step, model, optimizer)
+                state.get("own", state["step"]).add_(1)
+                later, first = (Path(folder, f"model_{rank}.pt") for folder in (pending.result(), first))
+                assert later.read_bytes() == first.read_bytes()
+
+    run_ranks(2, run)
+
+
+def test_a_value_that_occurs_many_times_is_stored_once(tmp_path):
+    """As the RNG state is, for each data-parallel rank, under --data-parallel-random-init."""
+    shared = {"key": list(range(1000)), "state": torch.ones(1000)}
+    pickled = Pickled({"first": Hole(0), "fixed": ["name", "name"], "second": Hole(1), "again": "name"})
+    (once, _), (often, tensors) = (pickled.fill({0: [shared] * count, 1: shared}) for count in (1, 1001))
+    assert len(tensors) == 1 and len(often) - len(once) < 6 * 1000
+    found = pickle.loads(pickled.fill({0: [shared["key"]] * 2, 1: shared["key"]})[0])
+    assert found == {"first": [shared["key"]] * 2, "fixed": ["name", "name"], "second": shared["key"], "again": "name"}
+
+
+def test_a_tensor_that_changes_its_form_keeps_the_buffers_of_the_others(tmp_path, monkeypatch):
+    sizes, real = [], devices.host_buffer
+    monkeypatch.setattr(staging, "_SLAB", 8192)
+    monkeypatch.setattr(devices, "host_buffer", lambda size, pinned: sizes.append(size) or real(size, pinned=pinned))
+    model = nn.ParameterList(torch.rand(2048) for _ in range(4))
+    with Checkpointer(tmp_path) as saver:
+        for step, last in enumerate([torch.rand(4, 4), torch.rand(4, 4).T, torch.rand(2000), torch.rand(1)]):
+            model[3] = last
+            saver.save_async(step, model).result()
+            assert_same(stored(tmp_path, step)["model"], model.state_dict())
+    assert sizes == [8192, 8192, 8192, 64, 8000]
 
 
 def test_the_plan_and_the_layout_are_made_once_and_again_only_when_tensors_change(tmp_path, monkeypatch):
