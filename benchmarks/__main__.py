@@ -60,20 +60,13 @@ def peers(folder):
 
 
 def growth(folder):
-    rows = []
+    rows, times = [], ("first save", "next save", "cold load")
     for tensors, elements in ((100, 1 << 19), (100, 10 << 19), (5000, 1024), (50_000, 1024)):
         runs = [on(1, scale.growth, folder, tensors, elements) for _ in range(min(options.rounds, 3))]
-        save, load, memory = (report.median(run[key] for run in runs) for key in ("save", "load", "save memory"))
-        rows.append(
-            [
-                tensors,
-                f"{tensors * elements * 4 / 1e6:.0f} MB",
-                f"{save:.2f} s",
-                f"{load:.2f} s",
-                f"{memory / 2**20:.0f} MiB",
-            ]
-        )
-    print(report.table(["tensors", "bytes", "first save", "cold load", "extra memory of the save"], rows))
+        *seconds, memory = (report.median(run[key] for run in runs) for key in (*times, "save memory"))
+        size = f"{tensors * elements * 4 / 1e6:.0f} MB"
+        rows.append([tensors, size, *(f"{each:.2f} s" for each in seconds), f"{memory / 2**20:.0f} MiB"])
+    print(report.table(["tensors", "bytes", *times, "extra memory of the saves"], rows))
     rows = []
     for name, flat in (("flat parameters", True), ("FSDP2", False)):
         run = on(1, scale.thousand_ranks, folder, flat=flat)

@@ -12,7 +12,19 @@ import layerzero_ckpt.formats.converting  # noqa: F401  before the clock starts
 from layerzero_ckpt import Checkpointer
 from tests.rigs.plain import cli
 
-from .peers import Dcp, DistinctRawWrite, MemoryCopy, Ours, RawWrite, Safetensors, TorchSave, TunedDcp, finished
+from .peers import (
+    Dcp,
+    DistinctRawWrite,
+    MemoryCopy,
+    Ours,
+    ProcessDcp,
+    RawWrite,
+    Safetensors,
+    TorchSave,
+    TunedDcp,
+    finished,
+    idle,
+)
 from .workload import Job, Training, extra_memory, files, fsync, set_cache, timed
 
 MORE_ROUNDS = 3  # times the usual number: the time of a flush, or of a copy, varies by more than the targets allow
@@ -79,7 +91,7 @@ def small_tensors(folder, options):
 
 def _in_training(folder, options, job, rounds, cases):
     (pause, lost), times, pending = cases, defaultdict(list), []
-    ours, _, tuned, dcp = methods = [kind(job, folder) for kind in (Ours, MemoryCopy, TunedDcp, Dcp)]
+    ours, _, *dcps = methods = [kind(job, folder) for kind in (Ours, MemoryCopy, ProcessDcp, TunedDcp, Dcp)]
     for method in turns(methods, rounds + 1):
         empty(folder)
         case = pause if times[f"first {pause}", method.name] else f"first {pause}"
@@ -87,9 +99,9 @@ def _in_training(folder, options, job, rounds, cases):
         pending.pop().result()
 
     training = Training(job, options.device, options.steps)
-    starts = [(f"{m.name}, background", m.start) for m in (ours, tuned, dcp, RawWrite(job, folder))]
-    starts += [(m.name, lambda m=m: m.save() or finished()) for m in (ours, TorchSave(job, folder), dcp)]
-    for name, start in turns(starts, options.rounds):
+    starts = [(f"{m.name}, background", m.start) for m in (ours, *dcps, RawWrite(job, folder))]
+    starts += [(m.name, lambda m=m: m.save() or finished()) for m in (ours, TorchSave(job, folder), dcps[-1])]
+    for name, start in turns([*starts, ("(a wait of 2 s, and no save)", idle)], options.rounds):
         empty(folder)
         times[lost, name].append(training.lost_to(start))
     for method in methods:

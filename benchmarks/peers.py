@@ -2,6 +2,8 @@
 
 import functools
 import os
+import socket
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +11,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint import _async_process_executor
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from layerzero_ckpt import Checkpointer
 from layerzero_ckpt.storage.sink import DISK_CHUNK, DISK_WORKERS, page_aligned
@@ -20,6 +24,18 @@ def finished():
     future = Future()
     future.set_result(None)
     return future
+
+
+def in_a_thread(work):
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(work)
+    pool.shutdown(wait=False)
+    return future
+
+
+def idle():
+    """As long as a save, and no work: what it seems to cost is the error of the measurement."""
+    return in_a_thread(lambda: time.sleep(2))
 
 
 class Method:
@@ -108,12 +124,38 @@ class TunedDcp(Dcp):
         self.stager = DefaultStager(StagingOptions(use_shared_memory=True, **options))
         # torch 2.11 closes this after each use, and fails at the second. Here it stays open, as in 2.13.
         buffers = self.stager._state_dict_stager
-        self.close, buffers.close = buffers.close, lambda: None
+        self._free, buffers.close = buffers.close, lambda: None
+
+    def close(self):
+        self._free()
+
+    def start(self, **more):
+        return dcp.async_save(
+            self.job.named, checkpoint_id=self.folder, process_group=self.group, async_stager=self.stager, **more
+        )
+
+
+class ProcessDcp(TunedDcp):
+    """Also with a writer in a process of its own, which has its own GIL, and with cached plans."""
+
+    name = "DCP, writer process"
+
+    def __init__(self, job, folder):
+        super().__init__(job, folder)
+        # Left to itself, DCP would open a store for its processes on every interface.
+        listener = socket.create_server(("127.0.0.1", 0))
+        ports = [listener.getsockname()[1]]
+        self._store = dist.TCPStore("127.0.0.1", ports[0], is_master=True, master_listen_fd=listener.detach())
+        dist.broadcast_object_list(ports)
+        os.environ.update(DCP_USE_PREFIX_STORE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(ports[0]))
 
     def start(self):
-        return dcp.async_save(
-            self.job.named, checkpoint_id=self.folder, process_group=self.group, async_stager=self.stager
-        )
+        planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+        return super().start(planner=planner, async_checkpointer_type=AsyncCheckpointerType.PROCESS)
+
+    def close(self):
+        _async_process_executor._CHECKPOINT_PROCESS = None  # which ends it: forked ranks run no exit handlers
+        super().close()
 
 
 class RawWrite(Method):
@@ -139,10 +181,7 @@ class RawWrite(Method):
 
     def start(self):
         """What the writing alone takes from training, with no copy and no checksum."""
-        pool = ThreadPoolExecutor(1)
-        future = pool.submit(self.save)
-        pool.shutdown(wait=False)
-        return future
+        return in_a_thread(self.save)
 
 
 class DistinctRawWrite(RawWrite):

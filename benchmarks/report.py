@@ -12,6 +12,7 @@ TARGETS = [
     ("", "save", "save", "safetensors", None),
     ("pause of a background save", "pause", "pause", "memory copy", 1.25),
     ("", "pause", "pause", "DCP, reused stager", 1),
+    ("", "pause", "pause", "DCP, writer process", 1),
     ("", "pause", "pause", "DCP", None),
     ("first pause", "first pause", "first pause", "DCP, reused stager", None),
     ("pause, small tensors", "small pause", "small pause", "DCP, reused stager", None),

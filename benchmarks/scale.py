@@ -25,9 +25,14 @@ def growth(folder, tensors, elements):
     found = {}
     empty(folder)
     with Checkpointer(folder) as saver:
-        found["save memory"] = extra_memory(lambda: found.update(save=timed(lambda: saver.save(1, model))))
+
+        def saves():
+            for step, key in enumerate(("first save", "next save")):
+                found[key] = timed(lambda step=step: saver.save(step, model))
+
+        found["save memory"] = extra_memory(saves)
         set_cache(folder, warm=False)
-        found["load"] = timed(lambda: saver.load(model))
+        found["cold load"] = timed(lambda: saver.load(model))
     empty(folder)
     return found
 

@@ -66,6 +66,7 @@ class Training:
 
     def __init__(self, job, device, steps):
         self._job, self._steps, self._weight = job, steps, torch.rand(96, 96, device=device, requires_grad=True)
+        self._step_seconds()  # the first steps are slower
 
     def _step(self):
         x = self._weight
