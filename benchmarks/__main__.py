@@ -17,6 +17,7 @@ import torch
 from tests.rigs.ranks import run_ranks
 
 from . import measure, report, scale
+from .peers import Ours, TunedDcp
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--folder", help="on the disk to measure; default: the temporary folder")
@@ -52,6 +53,11 @@ def peers(folder):
     for step in (measure.saves, measure.loads, measure.pauses, measure.small_tensors):
         for world, times in results.items():
             times.update(on(world, step, folder, options))
+    for world, times in results.items():
+        for kind in measure.turns([Ours, TunedDcp], options.rounds):
+            times.setdefault(("first pause", kind.name), []).append(
+                on(world, measure.first_pause, folder, options, kind)
+            )
     if options.device == "cpu":
         results[1].update(conversions(folder))
         print(report.memory(results[1]))

@@ -25,7 +25,7 @@ from .peers import (
     finished,
     idle,
 )
-from .workload import Job, Training, extra_memory, files, fsync, set_cache, timed
+from .workload import Job, Training, extra_memory, files, fsync, reclaim_memory, set_cache, timed
 
 MORE_ROUNDS = 3  # times the usual number: the time of a flush, or of a copy, varies by more than the targets allow
 
@@ -56,6 +56,7 @@ def saves(folder, options):
     methods = [kind(job, home(folder, kind)) for kind in kinds]
     for method in turns(methods, MORE_ROUNDS * options.rounds):
         empty(method.folder)
+        reclaim_memory(job.nbytes)
         times["save", method.name].append(timed(method.save))
         set_cache(method.folder, warm=False)
     for raw in methods[-2:]:
@@ -74,8 +75,26 @@ def loads(folder, options):
     cases = [(case, method) for case, group in (("cold", same), ("warm", same), ("other", other)) for method in group]
     for case, method in turns(cases, options.rounds):
         set_cache(method.folder, warm=case == "warm")
+        reclaim_memory(job.nbytes)
         times[case, method.name].append(timed(method.load))
     return times
+
+
+def pause_of(method):
+    pending = []
+    empty(method.folder)
+    reclaim_memory(method.job.nbytes)
+    seconds = timed(lambda: pending.append(method.start()))
+    pending[0].result()
+    return seconds
+
+
+def first_pause(folder, options, kind):
+    """For a new process, in which nothing is planned or allocated yet."""
+    method = kind(Job(options.layers, options.device), folder / "background")
+    seconds = pause_of(method)
+    method.close()
+    return seconds
 
 
 def pauses(folder, options):
@@ -90,19 +109,19 @@ def small_tensors(folder, options):
 
 
 def _in_training(folder, options, job, rounds, cases):
-    (pause, lost), times, pending = cases, defaultdict(list), []
+    (pause, lost), times = cases, defaultdict(list)
     ours, _, *dcps = methods = [kind(job, folder) for kind in (Ours, MemoryCopy, ProcessDcp, TunedDcp, Dcp)]
-    for method in turns(methods, rounds + 1):
-        empty(folder)
-        case = pause if times[f"first {pause}", method.name] else f"first {pause}"
-        times[case, method.name].append(timed(lambda method=method: pending.append(method.start())))
-        pending.pop().result()
+    for method in methods:
+        pause_of(method)  # the first is measured apart
+    for method in turns(methods, rounds):
+        times[pause, method.name].append(pause_of(method))
 
     training = Training(job, options.device, options.steps)
     starts = [(f"{m.name}, background", m.start) for m in (ours, *dcps, RawWrite(job, folder))]
     starts += [(m.name, lambda m=m: m.save() or finished()) for m in (ours, TorchSave(job, folder), dcps[-1])]
     for name, start in turns([*starts, ("(a wait of 2 s, and no save)", idle)], options.rounds):
         empty(folder)
+        reclaim_memory(job.nbytes)
         times[lost, name].append(training.lost_to(start))
     for method in methods:
         method.close()
@@ -130,5 +149,6 @@ def conversion(folder, case, name):
 
     empty(target.parent)
     set_cache(folder, warm=False)
+    reclaim_memory(sum(file.stat().st_size for file in files(source)))
     memory = extra_memory(lambda: seconds.append(timed(ours if name == Ours.name else load_and_concatenate)))
     return seconds[0], memory

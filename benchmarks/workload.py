@@ -4,6 +4,7 @@ import os
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -11,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from layerzero_ckpt.engine import devices
+from layerzero_ckpt.storage.sink import page_aligned
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -45,6 +47,15 @@ class Job:
 
     def synchronize(self):
         devices.synchronize(devices.current())
+
+
+def reclaim_memory(nbytes):
+    """Uses and frees twice as much, for a method that will need fresh pages for that many bytes.
+
+    A virtual machine may give its free memory to the host, and then takes seconds for each GB to get it back.
+    That would be charged by chance, and mostly to the peers, which allocate more than we do.
+    """
+    np.frombuffer(page_aligned(2 * nbytes), np.uint8)[::4096] = 1
 
 
 def timed(work):
