@@ -27,7 +27,7 @@ from .peers import (
 )
 from .workload import Job, Training, extra_memory, files, fsync, reclaim_memory, set_cache, timed
 
-MORE_ROUNDS = 3  # times the usual number: the time of a flush, or of a copy, varies by more than the targets allow
+MORE_ROUNDS = 3  # times the usual number: a flush, a copy or a garbage collection varies by more than a target allows
 
 
 def empty(folder):
@@ -73,7 +73,7 @@ def loads(folder, options):
     same = [kind(job, home(folder, kind)) for kind in (Ours, TorchSave, Dcp, Safetensors)]
     other = [kind(job, home(folder, kind, 3 - dist.get_world_size())) for kind in (Ours, Dcp)]
     cases = [(case, method) for case, group in (("cold", same), ("warm", same), ("other", other)) for method in group]
-    for case, method in turns(cases, options.rounds):
+    for case, method in turns(cases, MORE_ROUNDS * options.rounds):
         set_cache(method.folder, warm=case == "warm")
         reclaim_memory(job.nbytes)
         times[case, method.name].append(timed(method.load))
