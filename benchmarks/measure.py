@@ -1,4 +1,7 @@
-"""The measurements. Within each round the methods take turns, so that all meet the same disk and the same load."""
+"""The measurements. Within each round the methods take turns, so that all meet the same disk and the same load.
+
+A measurement runs on every rank, and returns a list of figures for each case and method.
+"""
 
 import os
 import shutil
@@ -8,7 +11,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
-import layerzero_ckpt.formats.converting  # noqa: F401  before the clock starts
+import layerzero_ckpt.convert.conversion  # noqa: F401  before the clock starts
 from layerzero_ckpt import Checkpointer
 from tests.rigs.plain import cli
 
@@ -18,22 +21,24 @@ from .peers import (
     MemoryCopy,
     Ours,
     ProcessDcp,
+    RawRead,
     RawWrite,
     Safetensors,
     TorchSave,
     TunedDcp,
-    finished,
+    Unchecked,
+    copy_directly,
     idle,
 )
-from .workload import Job, Training, extra_memory, files, fsync, reclaim_memory, set_cache, timed
+from .workload import ExtraMemory, Job, Training, files, fsync, reclaim_memory, set_cache, timed
 
-MORE_ROUNDS = 3  # times the usual number: a flush, a copy or a garbage collection varies by more than a target allows
+MORE_ROUNDS = 3  # times the usual number: a flush, a copy or a garbage collection varies a lot
 
 
 def empty(folder):
-    """Freeing blocks is slow, so it is finished before the clock starts."""
+    """Empty a folder. Freeing blocks is slow, so it is finished before the clock starts."""
     dist.barrier()
-    if not dist.get_rank():
+    if dist.get_rank() == 0:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         os.sync()
@@ -41,38 +46,46 @@ def empty(folder):
 
 
 def turns(methods, rounds):
+    """Yield every method in each round, with another one first each time."""
     for number in range(rounds):
-        at = number % len(methods)
-        yield from methods[at:] + methods[:at]
+        first = number % len(methods)
+        yield from methods[first:] + methods[:first]
 
 
-def home(folder, kind, world=None):
+def folder_of(folder, kind, world=None):
+    """Where one kind of method saves on this many ranks; by default on those that are running."""
     return folder / f"{kind.__name__}-{world or dist.get_world_size()}"
 
 
 def saves(folder, options):
-    job, times = Job(options.layers, options.device), defaultdict(list)
+    job = Job(options.layers, options.device)
+    times = defaultdict(list)
     kinds = (Ours, TorchSave, Dcp, Safetensors, RawWrite, DistinctRawWrite)
-    methods = [kind(job, home(folder, kind)) for kind in kinds]
+    methods = [kind(job, folder_of(folder, kind)) for kind in kinds]
     for method in turns(methods, MORE_ROUNDS * options.rounds):
         empty(method.folder)
         reclaim_memory(job.nbytes)
         times["save", method.name].append(timed(method.save))
         set_cache(method.folder, warm=False)
-    for raw in methods[-2:]:
-        empty(raw.folder)
+    for kind in (RawWrite, DistinctRawWrite):  # the other methods' files stay for `loads`
+        empty(folder_of(folder, kind))
     total = torch.tensor(job.nbytes)
     dist.all_reduce(total)
-    times["size", Ours.name] = [sum(file.stat().st_size for file in files(methods[0].folder))]
+    times["size", Ours.name] = [sum(file.stat().st_size for file in files(folder_of(folder, Ours)))]
     times["size", "unique bytes"] = [total.item()]
     return times
 
 
 def loads(folder, options):
-    job, times = Job(options.layers, options.device), defaultdict(list)
-    same = [kind(job, home(folder, kind)) for kind in (Ours, TorchSave, Dcp, Safetensors)]
-    other = [kind(job, home(folder, kind, 3 - dist.get_world_size())) for kind in (Ours, Dcp)]
-    cases = [(case, method) for case, group in (("cold", same), ("warm", same), ("other", other)) for method in group]
+    job = Job(options.layers, options.device)
+    times = defaultdict(list)
+    other_world = 2 if dist.get_world_size() == 1 else 1
+    same_layout = [kind(job, folder_of(folder, kind)) for kind in (Ours, TorchSave, Dcp, Safetensors)]
+    other_layout = [kind(job, folder_of(folder, kind, other_world)) for kind in (Ours, Dcp)]
+    cases = [("cold", method) for method in same_layout]
+    cases.append(("cold", RawRead(job, folder_of(folder, Ours))))
+    cases += [("warm", method) for method in same_layout]
+    cases += [("other", method) for method in other_layout]
     for case, method in turns(cases, MORE_ROUNDS * options.rounds):
         set_cache(method.folder, warm=case == "warm")
         reclaim_memory(job.nbytes)
@@ -81,6 +94,7 @@ def loads(folder, options):
 
 
 def pause_of(method):
+    """Return the seconds until a background save lets training go on. The save is finished afterwards."""
     pending = []
     empty(method.folder)
     reclaim_memory(method.job.nbytes)
@@ -99,30 +113,56 @@ def first_pause(folder, options, kind):
 
 def pauses(folder, options):
     job = Job(options.layers, options.device)
-    return _in_training(folder / "background", options, job, MORE_ROUNDS * options.rounds, ("pause", "lost"))
+    return _in_training(folder / "background", options, job, MORE_ROUNDS * options.rounds, "pause", "lost")
 
 
 def small_tensors(folder, options):
     """4,804 tensors in 19 MB: what is left is the cost of the metadata."""
     job = Job(100, options.device, width=32)
-    return _in_training(folder / "background", options, job, options.rounds, ("small pause", "small lost"))
+    return _in_training(folder / "background", options, job, options.rounds, "small pause", "small lost")
 
 
-def _in_training(folder, options, job, rounds, cases):
-    (pause, lost), times = cases, defaultdict(list)
-    ours, _, *dcps = methods = [kind(job, folder) for kind in (Ours, MemoryCopy, ProcessDcp, TunedDcp, Dcp)]
+def _in_training(folder, options, job, pause_rounds, pause_case, lost_case):
+    """Measure the pauses of background saves, and then the training time that each way of saving costs."""
+    times = defaultdict(list)
+    methods = [kind(job, folder) for kind in (Ours, MemoryCopy, ProcessDcp, TunedDcp, Dcp)]
+    ours, _, process_dcp, tuned_dcp, dcp = methods
     for method in methods:
         pause_of(method)  # the first is measured apart
-    for method in turns(methods, rounds):
-        times[pause, method.name].append(pause_of(method))
+    for method in turns(methods, pause_rounds):
+        times[pause_case, method.name].append(pause_of(method))
 
     training = Training(job, options.device, options.steps)
-    starts = [(f"{m.name}, background", m.start) for m in (ours, *dcps, RawWrite(job, folder))]
-    starts += [(m.name, lambda m=m: m.save() or finished()) for m in (ours, TorchSave(job, folder), dcps[-1])]
-    for name, start in turns([*starts, ("(a wait of 2 s, and no save)", idle)], options.rounds):
+    in_background = (ours, process_dcp, tuned_dcp, dcp, RawWrite(job, folder))
+    in_foreground = (ours, TorchSave(job, folder), dcp)
+    starts = [(f"{method.name}, background", method.start) for method in in_background]
+    starts += [(method.name, method.start_and_finish) for method in in_foreground]
+    starts.append(("(a wait of 2 s, and no save)", idle))
+    for name, start in turns(starts, options.rounds):
         empty(folder)
         reclaim_memory(job.nbytes)
-        times[lost, name].append(training.lost_to(start))
+        times[lost_case, name].append(training.lost_to(start))
+    for method in methods:
+        method.close()
+    empty(folder)
+    return times
+
+
+def replica_check(folder, options, layers, width):
+    """Saves and pauses under DDP, where every tensor is a replica, with the check and without."""
+    job = Job(layers, options.device, width, replicated=True)
+    times = defaultdict(list)
+    for kind in turns([Ours, Unchecked], options.rounds):
+        method = kind(job, folder)
+        times["first pause", kind.name].append(pause_of(method))
+        method.close()
+    methods = [kind(job, folder) for kind in (Ours, Unchecked)]
+    for method in methods:
+        pause_of(method)
+    for method in turns(methods, MORE_ROUNDS * options.rounds):
+        times["later pause", method.name].append(pause_of(method))
+        empty(folder)
+        times["later save", method.name].append(timed(method.save))
     for method in methods:
         method.close()
     empty(folder)
@@ -130,25 +170,36 @@ def _in_training(folder, options, job, rounds, cases):
 
 
 def save_huge(folder, options):
+    """Save one tensor of 128 MiB for each layer, for the conversion's case "huge"."""
     with Checkpointer(folder / "huge") as saver:
         saver.save(1, torch.nn.ParameterList([torch.ones(options.layers << 25)]))
 
 
 def conversion(folder, case, name):
     """Seconds and extra memory, from a cold cache into a durable file. For a new process: it has no buffers yet."""
-    source = folder / "huge" if case == "huge" else home(folder, Ours, 2)
-    target, seconds = folder / "full/weights.safetensors", []
+    source = folder / "huge" if case == "huge" else folder_of(folder, Ours, 2)
+    target = folder / "full/weights.safetensors"
 
     def ours():
         assert cli("convert", source, target)[0] == 0
 
     def load_and_concatenate():
         ranks = [torch.load(file, weights_only=False)["model"] for file in sorted(source.glob("iter_*/model_*.pt"))]
-        save_file({name: torch.cat([rank[name] for rank in ranks]) for name in ranks[0]}, target)
+        whole = {}
+        for name in ranks[0]:
+            whole[name] = torch.cat([shards[name] for shards in ranks])
+        save_file(whole, target)
         fsync(target)
 
+    def raw_copy():
+        copy_directly(first_file, target, weight_bytes)
+
+    first_file = min(source.glob("iter_*/model_*.pt"))
+    weight_bytes = sum(file.stat().st_size for file in files(source)) // 3  # the rest is Adam's two moments
+    methods = {Ours.name: ours, "load and concatenate": load_and_concatenate, "raw direct copy": raw_copy}
     empty(target.parent)
     set_cache(folder, warm=False)
     reclaim_memory(sum(file.stat().st_size for file in files(source)))
-    memory = extra_memory(lambda: seconds.append(timed(ours if name == Ours.name else load_and_concatenate)))
-    return seconds[0], memory
+    with ExtraMemory() as memory:
+        seconds = timed(methods[name])
+    return seconds, memory.peak

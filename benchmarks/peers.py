@@ -5,6 +5,7 @@ import os
 import socket
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import torch
@@ -15,12 +16,14 @@ from torch.distributed.checkpoint import _async_process_executor
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from layerzero_ckpt import Checkpointer
-from layerzero_ckpt.storage.sink import DISK_CHUNK, DISK_WORKERS, page_aligned
+from layerzero_ckpt.io.sink import DISK_CHUNK, DISK_WORKERS, page_aligned
+from layerzero_ckpt.save.replicas import ReplicaCheck
 
 from .workload import fsync
 
 
 def finished():
+    """Return a future that is already done."""
     future = Future()
     future.set_result(None)
     return future
@@ -39,14 +42,20 @@ def idle():
 
 
 class Method:
-    """`start` begins a background save, and gives its future."""
+    """A subclass has some of `save`, `load` and `start`, which begins a background save and returns its future."""
 
     def __init__(self, job, folder):
-        self.job, self.folder = job, folder
+        self.job = job
+        self.folder = folder
         self.file = folder / f"rank{dist.get_rank()}"
 
     def close(self):
         pass
+
+    def start_and_finish(self):
+        """A plain save, in the form of `start`."""
+        self.save()
+        return finished()
 
     def fill(self, loaded):
         for name, tensor in self.job.local.items():
@@ -59,7 +68,9 @@ class Ours(Method):
     def __init__(self, job, folder):
         super().__init__(job, folder)
         self.saver = Checkpointer(folder)
-        self.close = self.saver.close
+
+    def close(self):
+        self.saver.close()
 
     def save(self):
         self.saver.save(1, self.job.model, self.job.optimizer)
@@ -69,6 +80,24 @@ class Ours(Method):
 
     def load(self):
         self.saver.load(self.job.model, self.job.optimizer)
+
+
+class Unchecked(Ours):
+    """Ours without the comparison of replicas, to show what that costs."""
+
+    name = "without the check"
+
+    def save(self):
+        with _no_replica_check():
+            super().save()
+
+    def start(self):
+        with _no_replica_check():
+            return super().start()
+
+
+def _no_replica_check():
+    return mock.patch.multiple(ReplicaCheck, sample=lambda *_: {}, compare_all=lambda *_: frozenset())
 
 
 class TorchSave(Method):
@@ -124,7 +153,8 @@ class TunedDcp(Dcp):
         self.stager = DefaultStager(StagingOptions(use_shared_memory=True, **options))
         # torch 2.11 closes this after each use, and fails at the second. Here it stays open, as in 2.13.
         buffers = self.stager._state_dict_stager
-        self._free, buffers.close = buffers.close, lambda: None
+        self._free = buffers.close
+        buffers.close = lambda: None
 
     def close(self):
         self._free()
@@ -193,6 +223,40 @@ class DistinctRawWrite(RawWrite):
         return [_random_chunk() for _ in self.offsets]
 
 
+class RawRead(Method):
+    """The disk's limit for a load: this rank's file of ours, with direct I/O, into buffers that nobody reads."""
+
+    name = "raw direct read"
+
+    def load(self):
+        (file,) = self.folder.glob(f"iter_*/model_{dist.get_rank()}.pt")
+        read_directly(file, file.stat().st_size)
+
+
+def read_directly(file, size, then=lambda buffer, offset: None):
+    """Read the start of a file in several threads. Each calls `then` with what it has just read."""
+
+    def work(first):
+        buffer = page_aligned(DISK_CHUNK)
+        for offset in range(first * DISK_CHUNK, size, DISK_WORKERS * DISK_CHUNK):
+            os.preadv(fd, [buffer], offset)
+            then(buffer, offset)
+
+    fd = os.open(file, os.O_RDONLY | os.O_DIRECT)
+    with ThreadPoolExecutor(DISK_WORKERS) as pool:
+        list(pool.map(work, range(DISK_WORKERS)))
+    os.close(fd)
+
+
+def copy_directly(source, target, size):
+    """The disk's limit for a conversion: read as many bytes, and make them durable in another file."""
+    fd = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+    os.posix_fallocate(fd, 0, size)
+    read_directly(source, size, functools.partial(os.pwrite, fd))
+    os.fsync(fd)
+    os.close(fd)
+
+
 def _random_chunk():
     chunk = page_aligned(DISK_CHUNK)
     chunk[:] = np.random.default_rng().bytes(DISK_CHUNK)
@@ -206,7 +270,9 @@ class MemoryCopy(Method):
 
     def __init__(self, job, folder):
         super().__init__(job, folder)
-        self.copies = [torch.zeros(t.shape, pin_memory=t.device.type != "cpu") for t in job.local.values()]
+        self.copies = []
+        for tensor in job.local.values():
+            self.copies.append(torch.zeros(tensor.shape, pin_memory=tensor.device.type != "cpu"))
 
     def start(self):
         for copy, tensor in zip(self.copies, self.job.local.values()):

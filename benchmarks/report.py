@@ -1,71 +1,89 @@
-"""The tables and the chart."""
+"""The tables and the chart of docs/performance.md."""
 
 from statistics import median
+from typing import NamedTuple
 
 OURS = "layerzero-ckpt"
-# What, our case, the peer's case and name, and the most that our time or size may be as a share of the peer's.
-TARGETS = [
-    ("save until durable", "save", "save", "torch.save", 1 / 1.8),
-    ("", "save", "save", "DCP", 1 / 1.8),
-    ("", "save", "save", "raw direct write", 1.15),
-    ("", "save", "save", "raw write, no byte twice", None),
-    ("", "save", "save", "safetensors", None),
-    ("pause of a background save", "pause", "pause", "memory copy", 1.25),
-    ("", "pause", "pause", "DCP, reused stager", 1),
-    ("", "pause", "pause", "DCP, writer process", 1),
-    ("", "pause", "pause", "DCP", None),
-    ("first pause", "first pause", "first pause", "DCP, reused stager", None),
-    ("pause, small tensors", "small pause", "small pause", "DCP, reused stager", None),
-    ("", "small pause", "small pause", "memory copy", None),
-    ("load, cache cold", "cold", "cold", "torch.save", 1 / 1.5),
-    ("", "cold", "cold", "DCP", 1 / 1.5),
-    ("", "cold", "cold", "safetensors", None),
-    ("load, cache warm", "warm", "warm", "DCP", 1),
-    ("load on another layout, cold", "other", "cold", OURS, 1.5),
-    ("", "other", "other", "DCP", 1),
-    ("convert to a full checkpoint", "convert", "convert", "load and concatenate", 1 / 2),
-    ("size on disk", "size", "size", "unique bytes", 1.02),
-]
+
+
+class Comparison(NamedTuple):
+    """One table: a case that was measured, and the methods whose times stand beside ours."""
+
+    title: str
+    case: str
+    peers: tuple[str, ...]
+    limits: tuple[str, ...] = ()  # methods that do only what no checkpoint can avoid
+
+
+_RAW_WRITES = ("raw direct write", "raw write, no byte twice")
+COMPARISONS = (
+    Comparison("save until durable", "save", ("safetensors", "torch.save", "DCP"), _RAW_WRITES),
+    Comparison(
+        "pause of a background save", "pause", ("DCP, writer process", "DCP, reused stager", "DCP"), ("memory copy",)
+    ),
+    Comparison("first pause", "first pause", ("DCP, reused stager",)),
+    Comparison("pause, small tensors", "small pause", ("DCP, reused stager",), ("memory copy",)),
+    Comparison("load, cache cold", "cold", ("safetensors", "torch.save", "DCP"), ("raw direct read",)),
+    Comparison("load, cache warm", "warm", ("DCP",)),
+    Comparison("load on another layout, cold", "other", ("DCP",)),
+    Comparison("convert to a full checkpoint", "convert", ("load and concatenate",), ("raw direct copy",)),
+)
 
 
 def table(header, rows):
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows)) + "\n"
+    """Return a Markdown table."""
+    lines = []
+    for row in (header, ["---"] * len(header), *rows):
+        cells = " | ".join(map(str, row))
+        lines.append(f"| {cells} |\n")
+    return "".join(lines)
 
 
-def ratio(value, faster):
-    return f"{1 / value:.2f}x faster" if faster and value <= 1 else f"{value:.3f}x"
+def ranks(world):
+    return "1 rank" if world == 1 else f"{world} ranks"
 
 
-def pair(ours, theirs):
-    return f"{ours * 1e3:.0f} / {theirs * 1e3:.0f} ms" if ours < 0.1 else f"{ours:.2f} / {theirs:.2f} s"
+def duration(seconds):
+    return f"{seconds * 1e3:.0f} ms" if seconds < 0.1 else f"{seconds:.2f} s"
 
 
-def wording(most):
-    return "no slower" if most == 1 else f"{1 / most:g}x faster" if most < 1 else f"within {most:g}x"
+def method_label(case, method):
+    """Return a method's name in a table or the chart: what torch.save wrote, torch.load reads."""
+    return "torch.load" if (case, method) == ("cold", "torch.save") else method
 
 
-def targets(results):
+def time_cell(times, case, method):
+    """Return a method's median time and, for another method than ours, that time as a multiple of ours."""
+    seconds = median(times[case, method])
+    if method == OURS:
+        return duration(seconds)
+    ratio = seconds / median(times[case, OURS])
+    return f"{duration(seconds)} ({ratio:.2f}x)"
+
+
+def comparison_table(comparison, results):
+    case = comparison.case
+    measured = {world: times for world, times in results.items() if (case, OURS) in times}
     rows = []
-    for what, case, peer_case, peer, most in TARGETS:
-        faster = most is None or most <= 1
-        name = {OURS: "the same layout", "torch.save": "torch.save + fsync" if case == "save" else "torch.load"}.get(
-            peer, peer
-        )
-        row = [what, name, wording(most) if most else ""]
-        for times in results.values():
-            if (case, OURS) not in times:
-                row.append("")
-                continue
-            ours, theirs = median(times[case, OURS]), median(times[peer_case, peer])
-            figures = f"{ours / 1e6:.1f} / {theirs / 1e6:.1f} MB" if case == "size" else pair(ours, theirs)
-            row.append(
-                f"{figures}, {ratio(ours / theirs, faster)}{' **not met**' * bool(most and ours / theirs > most)}"
-            )
-        if any(row[3:]):
-            rows.append(row)
-    return table(
-        ["", "against", "target", *(f"{world} rank{'s' * (world > 1)}: ours / theirs" for world in results)], rows
-    )
+    for method in (OURS, *comparison.peers, *comparison.limits):
+        label = method_label(case, method)
+        if method in comparison.limits:
+            label = f"limit: {label}"
+        rows.append([label, *(time_cell(times, case, method) for times in measured.values())])
+    return table([comparison.title, *map(ranks, measured)], rows)
+
+
+def comparisons(results):
+    """Return a table for each comparison that was measured. `results` maps a number of ranks to its times."""
+    measured = [comparison for comparison in COMPARISONS if (comparison.case, OURS) in results[1]]
+    return "\n".join(comparison_table(comparison, results) for comparison in measured)
+
+
+def sizes(results):
+    rows = []
+    for label, method in ((OURS, OURS), ("limit: unique bytes", "unique bytes")):
+        rows.append([label, *(f"{times['size', method][0] / 1e6:.1f} MB" for times in results.values())])
+    return table(["size on disk", *map(ranks, results)], rows)
 
 
 def spread(seconds):
@@ -76,15 +94,19 @@ def spread(seconds):
 def lost_time(results):
     columns = [(case, world) for case in ("lost", "small lost") for world in results]
     names = [name for case, name in results[1] if case == "lost"]
-    rows = [[name, *(spread(results[world][case, name]) for case, world in columns)] for name in names]
+    rows = []
+    for name in names:
+        cells = [spread(results[world][case, name]) for case, world in columns]
+        rows.append([name, *cells])
     return table(["training time lost for each save", "1 rank", "2 ranks", "small tensors, 1 rank", "2 ranks"], rows)
 
 
 def memory(times):
     cases = {"convert memory": "the checkpoint above", "huge memory": "one huge tensor"}
-    rows = [
-        [cases[case], name, f"{max(sizes) / 2**20:.0f} MiB"] for (case, name), sizes in times.items() if case in cases
-    ]
+    rows = []
+    for (case, name), peaks in times.items():
+        if case in cases:
+            rows.append([cases[case], name, f"{max(peaks) / 2**20:.0f} MiB"])
     return table(["converting", "with", "peak memory above the imports"], rows)
 
 
@@ -98,10 +120,17 @@ def chart(results, path):
     figure, grid = pyplot.subplots(len(results), len(cases), figsize=(13, 4.6), layout="constrained")
     for (world, times), row in zip(results.items(), grid):
         for (case, title), axes in zip(cases.items(), row):
-            bars = sorted(((median(t), name) for (c, name), t in times.items() if c == case), reverse=True)
-            names = [name.replace("save", "load") if case == "cold" else name for _, name in bars]
-            colours = ["#c0392b" if name == OURS else "#aab2b9" for name in names]
-            axes.bar_label(axes.barh(names, [seconds for seconds, _ in bars], color=colours), fmt="%.2f s", padding=3)
-            axes.set(title=f"{title}, {world} rank{'s' * (world > 1)}", xticks=[], xlim=(0, 1.2 * bars[0][0]))
-            axes.spines[["top", "right", "bottom"]].set_visible(False)
+            draw_bars(axes, times, case, f"{title}, {ranks(world)}")
     figure.savefig(path, dpi=90)
+
+
+def draw_bars(axes, times, case, title):
+    """Draw a bar for each method's median time in one case, with the fastest at the top."""
+    medians = {name: median(seconds) for (own_case, name), seconds in times.items() if own_case == case}
+    names = sorted(medians, key=medians.get, reverse=True)
+    labels = [method_label(case, name) for name in names]
+    colours = ["#c0392b" if name == OURS else "#aab2b9" for name in names]
+    bars = axes.barh(labels, [medians[name] for name in names], color=colours)
+    axes.bar_label(bars, fmt="%.2f s", padding=3)
+    axes.set(title=title, xticks=[], xlim=(0, 1.2 * max(medians.values())))
+    axes.spines[["top", "right", "bottom"]].set_visible(False)

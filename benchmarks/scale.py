@@ -1,40 +1,41 @@
 """Growth with bytes, with tensors, and with ranks."""
 
+import math
 import pickle
 import time
 
 import torch
 
 from layerzero_ckpt import Checkpointer
-from layerzero_ckpt.layout.assignment import Holding, Report, assign
-from layerzero_ckpt.layout.boxes import Box
-from layerzero_ckpt.layout.shards import Shard
-from layerzero_ckpt.storage.locations import locate
-from layerzero_ckpt.storage.manifest import FileEntry, Identity, Manifest, decode_catalogue, encode_catalogue
+from layerzero_ckpt.formats.metadata import SaveIdentity
+from layerzero_ckpt.formats.native.manifest import FileEntry, Manifest, decode_index, encode_index
+from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.sharding.assignment import LocalPlan, WriteItem, assign
+from layerzero_ckpt.sharding.boxes import Box
+from layerzero_ckpt.sharding.shards import Shard
 
 from .measure import empty
-from .workload import extra_memory, set_cache, timed
+from .workload import ExtraMemory, set_cache, timed
 
 PARTS = ("model", "exp_avg", "exp_avg_sq")
 
 
 def growth(folder, tensors, elements):
-    model = torch.nn.ModuleList(
-        torch.nn.ParameterList(torch.rand(elements) for _ in range(10)) for _ in range(tensors // 10)
-    )
-    found = {}
+    """Time two saves and a cold load of a model of equal tensors, ten to a module."""
+    model = torch.nn.ModuleList()
+    for _ in range(tensors // 10):
+        model.append(torch.nn.ParameterList(torch.rand(elements) for _ in range(10)))
+    results = {}
     empty(folder)
     with Checkpointer(folder) as saver:
-
-        def saves():
-            for step, key in enumerate(("first save", "next save")):
-                found[key] = timed(lambda step=step: saver.save(step, model))
-
-        found["save memory"] = extra_memory(saves)
+        with ExtraMemory() as memory:
+            results["first save"] = timed(lambda: saver.save(0, model))
+            results["next save"] = timed(lambda: saver.save(1, model))
+        results["save memory"] = memory.peak
         set_cache(folder, warm=False)
-        found["cold load"] = timed(lambda: saver.load(model))
+        results["cold load"] = timed(lambda: saver.load(model))
     empty(folder)
-    return found
+    return results
 
 
 def units_of_70b():
@@ -46,53 +47,78 @@ def units_of_70b():
         "o": (8192, 8192),
         "norm1": (8192,),
         "norm2": (8192,),
+        "gate": (28672, 8192),
+        "up": (28672, 8192),
+        "down": (8192, 28672),
     }
-    layer.update(gate=(28672, 8192), up=(28672, 8192), down=(8192, 28672))
     yield {"embedding": (128256, 8192), "norm": (8192,), "head": (128256, 8192)}
-    yield from ({f"layers.{i}.{name}": shape for name, shape in layer.items()} for i in range(80))
+    for number in range(80):
+        yield {f"layers.{number}.{name}": shape for name, shape in layer.items()}
 
 
-def shards_of(rank, world, *, flat):
+def flat_shards(rank, world):
+    """Yield each tensor's name, shape and this rank's shard, where each unit is flattened and cut evenly."""
     for unit in units_of_70b():
-        share, at = -(-sum(Box.whole(shape).numel for shape in unit.values()) // world), 0
+        share = math.ceil(sum(map(math.prod, unit.values())) / world)
+        start = rank * share  # of this rank's range, counted from the tensor's first element
         for name, shape in unit.items():
-            whole = Box.whole(shape)
-            if flat:
-                start, stop = (min(max(edge * share - at, 0), whole.numel) for edge in (rank, rank + 1))
-                yield name, shape, Shard.of(whole).narrow(start, stop)
-            else:
-                start, stop = (min(edge * -(-shape[0] // world), shape[0]) for edge in (rank, rank + 1))
-                yield name, shape, Shard.of(whole.along(0, start, stop - start))
-            at += whole.numel
+            whole = Shard.whole(shape)
+            yield name, shape, whole.narrow(max(start, 0), min(start + share, whole.numel))
+            start -= whole.numel
+
+
+def row_shards(rank, world):
+    """The same where each tensor is cut by its rows, as FSDP2 does."""
+    for unit in units_of_70b():
+        for name, shape in unit.items():
+            share = math.ceil(shape[0] / world)
+            start = min(rank * share, shape[0])
+            stop = min(start + share, shape[0])
+            yield name, shape, Shard.of(Box.whole(shape).along(0, start, stop - start))
+
+
+def local_plan(shards):
+    items = []
+    for part in PARTS:
+        items += [(name, WriteItem(part, "float32", 4, shape, shard)) for name, shape, shard in shards]
+    return LocalPlan.of(items)
+
+
+def ranks_to_read(index, shards):
+    """The ranks whose files hold some of these shards."""
+    ranks = set()
+    for part in PARTS:
+        for name, _, shard in shards:
+            sharding, holders = index.tensors[part][name].locations
+            for piece in shard.pieces():
+                ranks.update(holders[overlap.shard][0] for overlap in sharding.plan(piece.box))
+    return ranks
 
 
 def thousand_ranks(folder, *, flat, world=1024):
     """Rank 0's work at the first save, then one rank's plan for a resume on 1,536 ranks of the other wrapper."""
-    messages = []
-    for rank in range(world):
-        held = list(shards_of(rank, world, flat=flat))
-        named = ((name, Holding(part, "float32", 4, shape, shard)) for part in PARTS for name, shape, shard in held)
-        messages.append(pickle.dumps(Report.of(named)))
+    saved_shards = flat_shards if flat else row_shards
+    resumed_shards = row_shards if flat else flat_shards
+    messages = [pickle.dumps(local_plan(list(saved_shards(rank, world)))) for rank in range(world)]
 
     started = time.perf_counter()
-    catalogue, duties = assign([pickle.loads(message) for message in messages], [0] * world)
-    answers = [pickle.dumps(duty) for duty in duties]
+    index, assignments = assign([pickle.loads(message) for message in messages], [0] * world)
+    answers = [pickle.dumps(assignment) for assignment in assignments]
     entries = [FileEntry(f"model_{rank}.pt", 1 << 30, 1 << 29, 0, 1 << 29, 1) for rank in range(world)]
-    text = Manifest(Identity("0" * 32, 1, 1), None, {}, entries, encode_catalogue(catalogue)).dumps()
-    planned = time.perf_counter()
+    manifest = Manifest(SaveIdentity("0" * 32, 1, 1), None, {}, entries, encode_index(index)).dumps()
+    save_seconds = time.perf_counter() - started
 
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "manifest.json").write_bytes(text)
-    wanted, opened, resumed = list(shards_of(700, 3 * world // 2, flat=not flat)), set(), time.perf_counter()
-    stored = decode_catalogue(Manifest.read(locate(folder)).contents, world, "the manifest")
-    for part in PARTS:
-        for name, _, shard in wanted:
-            cut, holders = stored.tensors[part][name].placement
-            opened.update(holders[hit.shard][0] for piece in shard.pieces() for hit in cut.plan(piece.box))
+    (folder / "manifest.json").write_bytes(manifest)
+    wanted = list(resumed_shards(rank=700, world=3 * world // 2))
+    started = time.perf_counter()
+    stored_index = decode_index(Manifest.read(locate(folder)).contents, world, "the manifest")
+    ranks = ranks_to_read(stored_index, wanted)
+    plan_seconds = time.perf_counter() - started
     return {
-        "check and manifest": planned - started,
-        "plan": time.perf_counter() - resumed,
-        "manifest bytes": len(text),
-        "files": len(opened),
-        "largest answer": max(map(len, answers)),
+        "check and manifest": save_seconds,
+        "plan": plan_seconds,
+        "manifest bytes": len(manifest),
+        "files": len(ranks),
+        "largest assignment": max(map(len, answers)),
     }

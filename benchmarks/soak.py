@@ -6,6 +6,7 @@ returned to its caller.
 """
 
 import argparse
+import functools
 import itertools
 import json
 import logging
@@ -25,6 +26,7 @@ from tests.rigs.ranks import RanksFailed, run_ranks
 
 
 def content(serial):
+    """This rank's model in the save with this serial number."""
     generator = torch.Generator().manual_seed(2 * serial + dist.get_rank())
     tensors = (torch.rand(size, generator=generator) for size in (1_500_000, 70_000, 3))
     return torch.nn.ModuleDict({f"rank{dist.get_rank()}": torch.nn.ParameterList(tensors)})
@@ -37,7 +39,7 @@ def note(file, line):
 
 def kill_me_in(seconds):
     victim = os.getpid()
-    if not os.fork():
+    if os.fork() == 0:
         time.sleep(seconds)
         if os.getppid() == victim:
             os.kill(victim, signal.SIGKILL)
@@ -50,23 +52,26 @@ def check_resume(saver, folder, acknowledged):
     serial = restored.state["serial"] if restored else 0
     assert serial >= acknowledged, f"save {acknowledged} was acknowledged, but {serial} came back"
     assert all(map(torch.equal, model.parameters(), content(serial).parameters())), f"save {serial} came back wrong"
-    if not dist.get_rank():
+    if dist.get_rank() == 0:
         note(folder / "resumed", "the last acknowledged save" if serial == acknowledged else "a later save")
     return restored.iteration if restored else 0
 
 
 def life(folder, number, seed, acknowledged, *, mortal):
+    """Resume, and then if `mortal` save until one of the ranks is killed."""
     rng = random.Random(f"{seed} {number}")
     with Checkpointer(folder / "run", keep=[KeepLast(2)]) as saver:
         iteration = check_resume(saver, folder, acknowledged)
         dist.barrier()
         if not mortal:
             return
-        victim, delay = rng.randrange(2), rng.uniform(0, 0.3)
+        victim = rng.randrange(2)
+        delay = rng.uniform(0, 0.3)
         if dist.get_rank() == victim:
             kill_me_in(delay)
         for serial in itertools.count(1000 * number + 1):
-            iteration += rng.random() < 0.7
+            if rng.random() < 0.7:  # otherwise the same iteration is saved again
+                iteration += 1
             if rng.random() < 0.5:
                 saver.save(iteration, content(serial), state={"serial": serial})
             else:
@@ -81,12 +86,14 @@ def soak(folder, kills, seed):
     try:
         for number in range(kills + 1):
             serials = set(map(int, (folder / "acknowledged").read_text().split()))
+            next_life = functools.partial(life, folder, number, seed, max(serials, default=0), mortal=number < kills)
             try:
-                run_ranks(2, lambda n=number, s=serials: life(folder, n, seed, max(s, default=0), mortal=n < kills), 60)
+                run_ranks(2, next_life, timeout=60)
             except RanksFailed as failure:
                 if not all("SIGKILL" in text or "lost contact" in text for text in failure.errors.values()):
                     raise
-                killed += any("SIGKILL" in text for text in failure.errors.values())
+                if any("SIGKILL" in text for text in failure.errors.values()):
+                    killed += 1
     finally:
         logging.getLogger("layerzero_ckpt").setLevel(logging.NOTSET)
     resumed = Counter((folder / "resumed").read_text().splitlines())

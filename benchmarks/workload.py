@@ -11,26 +11,34 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from layerzero_ckpt.engine import devices
-from layerzero_ckpt.storage.sink import page_aligned
+from layerzero_ckpt.io.sink import page_aligned
+from layerzero_ckpt.runtime import devices
+from optim_state import torch_private
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Job:
-    """A transformer with Adam's moments: 1.5 GB at 8 layers. Several ranks shard it with FSDP2."""
+    """A transformer with Adam's moments: 1.5 GB at 8 layers. Several ranks shard it with FSDP2, or use DDP.
 
-    def __init__(self, layers, device="cpu", width=1024):
+    Attributes:
+        named: All tensors by name, as DCP takes them.
+        local: This rank's part of each, as the other peers take them.
+        nbytes: The size of those parts.
+    """
+
+    def __init__(self, layers, device="cpu", width=1024, replicated=False):
         if device != "cpu":
             devices.api(device).set_device(dist.get_rank() % devices.api(device).device_count())
         with torch.device("meta"):
             blocks = (nn.TransformerEncoderLayer(width, 16, 4 * width) for _ in range(layers))
-            self.model = nn.Sequential(nn.Embedding(3000 * layers * width // 1024, width), *blocks)
-        if dist.get_world_size() > 1:
+            vocabulary = 3000 * layers * width // 1024
+            self.model = nn.Sequential(nn.Embedding(vocabulary, width), *blocks)
+        if dist.get_world_size() > 1 and not replicated:
             fully_shard(self.model, mesh=init_device_mesh(device, (dist.get_world_size(),)))
         self.model.to_empty(device=device)
         self.optimizer = torch.optim.AdamW(self.model.parameters())
-        self.named = {}  # as DCP takes it
+        self.named = {}
         for name, param in self.model.named_parameters():
             self.optimizer.state[param] = {
                 "step": torch.tensor(9.0),
@@ -38,10 +46,14 @@ class Job:
             }
             self.named[f"model.{name}"] = param.detach()
             self.named.update((f"{key}.{name}", value) for key, value in self.optimizer.state[param].items())
-        self.local = {name: getattr(tensor, "_local_tensor", tensor) for name, tensor in self.named.items()}
+        self.local = {name: torch_private.local_tensor(tensor) for name, tensor in self.named.items()}
         for name, tensor in self.local.items():
             if not name.startswith("step."):
                 tensor.uniform_()
+        if replicated:
+            for tensor in self.local.values():
+                dist.broadcast(tensor, 0)
+            self.model = nn.parallel.DistributedDataParallel(self.model)
         self.nbytes = sum(tensor.nbytes for tensor in self.local.values())
         self.synchronize()
 
@@ -76,7 +88,9 @@ class Training:
     """Steps of many small operations, as in eager training, so that a writer's use of the GIL shows."""
 
     def __init__(self, job, device, steps):
-        self._job, self._steps, self._weight = job, steps, torch.rand(96, 96, device=device, requires_grad=True)
+        self._job = job
+        self._steps = steps
+        self._weight = torch.rand(96, 96, device=device, requires_grad=True)
         self._step_seconds()  # the first steps are slower
 
     def _step(self):
@@ -98,7 +112,8 @@ class Training:
 
         This machine's speed drifts, so a loop that is timed further away would tell little.
         """
-        before, steps = self._step_seconds(), 0
+        step_before = self._step_seconds()
+        steps = 0
         dist.barrier()
         started = time.perf_counter()
         pending = start()
@@ -107,11 +122,12 @@ class Training:
             steps += 1
         pending.result()
         seconds = time.perf_counter() - started
-        return slowest(seconds - steps * (before + self._step_seconds()) / 2)
+        undisturbed_step = (step_before + self._step_seconds()) / 2
+        return slowest(seconds - steps * undisturbed_step)
 
 
-def files(path):
-    return [file for file in ([path] if Path(path).is_file() else Path(path).rglob("*")) if Path(file).is_file()]
+def files(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
 
 
 def fsync(path):
@@ -119,25 +135,32 @@ def fsync(path):
         os.fsync(file.fileno())
 
 
-def set_cache(path, *, warm):
-    """Puts all files under the path into the page cache, or drops them from it."""
-    for name in files(path) if not dist.get_rank() else ():
-        with open(name, "rb", buffering=0) as file:
-            if not warm:
+def set_cache(folder, *, warm):
+    """Puts all files under the folder into the page cache, or drops them from it."""
+    if dist.get_rank() != 0:
+        return
+    for path in files(folder):
+        with open(path, "rb", buffering=0) as file:
+            if warm:
+                while file.read(16 << 20):
+                    pass
+            else:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            while warm and file.read(16 << 20):
-                pass
 
 
-def extra_memory(work):
-    """Peak resident memory above that at the start, mapped files included."""
+class ExtraMemory:
+    """After its `with` block, `peak` is the most resident memory above that at the start, mapped files included."""
 
-    def status(key):
-        return next(
-            int(line.split()[1]) << 10 for line in Path("/proc/self/status").read_text().splitlines() if key in line
-        )
+    def __enter__(self):
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        self._before = _process_memory("VmRSS")
+        return self
 
-    Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
-    work()
-    return status("VmHWM") - before
+    def __exit__(self, *exception):
+        self.peak = _process_memory("VmHWM") - self._before
+
+
+def _process_memory(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    _, kibibytes, _ = next(line for line in lines if line.startswith(field)).split()
+    return int(kibibytes) * 1024

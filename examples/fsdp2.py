@@ -15,7 +15,8 @@ from torch.distributed.fsdp import fully_shard
 
 from layerzero_ckpt import Checkpointer, KeepLast
 
-root, steps = sys.argv[1], int(sys.argv[2])
+root = sys.argv[1]
+last_step = int(sys.argv[2])
 logging.basicConfig(level=logging.INFO, format="%(message)s")
 dist.init_process_group("gloo")
 
@@ -27,9 +28,10 @@ scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100)
 data = torch.Generator().manual_seed(1)
 state = {"scheduler": scheduler, "data": data}
 
-with Checkpointer(root, keep=[KeepLast(2)]) as saver:
-    restored = saver.load(model, optimizer, state=state)
-    for step in range(restored.iteration + 1 if restored else 1, steps + 1):
+with Checkpointer(root, keep=[KeepLast(2)]) as checkpointer:
+    restored = checkpointer.load(model, optimizer, state=state)
+    steps_done = restored.iteration if restored else 0
+    for step in range(steps_done + 1, last_step + 1):
         batch = torch.randn(24, 16, generator=data).chunk(dist.get_world_size())[dist.get_rank()]
         loss = nn.functional.mse_loss(model(batch), batch.sum(1, keepdim=True))
         loss.backward()
@@ -37,8 +39,9 @@ with Checkpointer(root, keep=[KeepLast(2)]) as saver:
         optimizer.zero_grad()
         scheduler.step()
         if step % 10 == 0:
-            saver.save_async(step, model, optimizer, state=state)
-            dist.all_reduce(total := loss.detach())
+            checkpointer.save_async(step, model, optimizer, state=state)
+            total = loss.detach()
+            dist.all_reduce(total)
             if dist.get_rank() == 0:
                 print(f"step {step}: loss {total / dist.get_world_size():.6f}")
 

@@ -4,23 +4,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .engine.checkpointer import Checkpointer
-    from .engine.retention import KeepEvery, KeepLast
-    from .engine.user_state import PerRank
-    from .errors import CheckpointError, CorruptCheckpoint
-    from .formats.opening import open_checkpoint as open
+    from layerzero_ckpt.checkpointer import Checkpointer
+    from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint
+    from layerzero_ckpt.formats.registry import open_checkpoint as open
+    from layerzero_ckpt.runtime.user_state import PerRank
+    from layerzero_ckpt.save.retention import KeepEvery, KeepLast
 
 __all__ = ["CheckpointError", "Checkpointer", "CorruptCheckpoint", "KeepEvery", "KeepLast", "PerRank", "open"]
 
 # Lazy, so that `import patches` and `--help` do not import torch.
 _HOMES = {
-    "Checkpointer": ("engine.checkpointer", "Checkpointer"),
+    "Checkpointer": ("checkpointer", "Checkpointer"),
     "CheckpointError": ("errors", "CheckpointError"),
     "CorruptCheckpoint": ("errors", "CorruptCheckpoint"),
-    "KeepEvery": ("engine.retention", "KeepEvery"),
-    "KeepLast": ("engine.retention", "KeepLast"),
-    "PerRank": ("engine.user_state", "PerRank"),
-    "open": ("formats.opening", "open_checkpoint"),
+    "KeepEvery": ("save.retention", "KeepEvery"),
+    "KeepLast": ("save.retention", "KeepLast"),
+    "PerRank": ("runtime.user_state", "PerRank"),
+    "open": ("formats.registry", "open_checkpoint"),
 }
 
 

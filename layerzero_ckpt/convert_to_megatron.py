@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from .cli.convert import unwinding_on_sigterm
-from .cli.output import guarded, progress, say, show_warnings
-from .errors import UsageError
+from layerzero_ckpt.cli.convert import unwinding_on_sigterm
+from layerzero_ckpt.cli.output import guarded, progress, say, show_warnings
+from layerzero_ckpt.errors import UsageError
 
 _DEFAULT_PREFIX = "predictor"
 
@@ -29,34 +29,55 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--for_release", action="store_true", help="write release/, with the counters at zero")
     parser.add_argument("--ema_model", action="store_true", help="take the EMA weights as the model")
     parser.add_argument("--force", action="store_true", help="overwrite an earlier output of the same iteration")
+    parser.add_argument(
+        "--take-first-copy",
+        nargs="+",
+        default=[],
+        metavar="GLOB",
+        help="tensors of which the ranks saved different copies",
+    )
+    parser.add_argument("--allow-partial", action="store_true", help="write a partial checkpoint without its base")
     return parser
 
 
-def _run(given: argparse.Namespace) -> None:
-    from .formats.checkpoint import Checkpoint
-    from .formats.converting import convert
-    from .formats.exporting import Options
-    from .storage.locations import locate
-    from .storage.tracker import RELEASE, folder_name
+def _prefix_to_remove(requested: str | None, names: Iterable[str]) -> str | None:
+    """Scripts pass MindSpeed's default for any model, so that one prefix is removed only if the names have it."""
+    prefix = _DEFAULT_PREFIX if requested is None else requested.rstrip(".")
+    is_present = any(name.startswith(f"{prefix}.") for name in names)
+    if prefix in ("", _DEFAULT_PREFIX) and not is_present:
+        return None
+    return prefix
 
-    if min(given.target_tp, given.target_pp) < 1:
+
+def _run(arguments: argparse.Namespace) -> None:
+    from layerzero_ckpt.convert.completeness import Remedies
+    from layerzero_ckpt.convert.conversion import convert
+    from layerzero_ckpt.formats.checkpoint import Checkpoint
+    from layerzero_ckpt.formats.export_plan import ExportOptions
+    from layerzero_ckpt.formats.tracker import RELEASE, folder_name
+    from layerzero_ckpt.io.locations import locate
+
+    if min(arguments.target_tp, arguments.target_pp) < 1:
         raise UsageError("--target_tp and --target_pp must be at least 1.")
-    output = locate(given.output_folder)
+    output = locate(arguments.output_folder)
 
-    def adjust(checkpoint: Checkpoint, options: Options) -> Options:
+    def adjust(checkpoint: Checkpoint, options: ExportOptions) -> ExportOptions:
         # Scripts collect several iterations in one folder, so only the same iteration counts as overwriting.
-        folder = output / folder_name(RELEASE if options.release else checkpoint.iteration or RELEASE)
-        if folder.stat() and not given.force:
-            raise UsageError(f"{folder} already exists. Pass --force to overwrite it.")
-        prefix = _DEFAULT_PREFIX if given.prefix is None else given.prefix.rstrip(".")
-        present = any(name.startswith(f"{prefix}.") for name in checkpoint.tensors["model"])
-        return dataclasses.replace(options, prefix=prefix if present or prefix not in ("", _DEFAULT_PREFIX) else None)
+        tag: int | str = RELEASE
+        if checkpoint.iteration and not options.release:
+            tag = checkpoint.iteration
+        folder = output / folder_name(tag)
+        if folder.stat() and not arguments.force:
+            raise UsageError(f"{folder} already exists.", remedy="Pass --force to overwrite it.")
+        return dataclasses.replace(options, prefix=_prefix_to_remove(arguments.prefix, checkpoint.tensors["model"]))
 
-    part = "ema" if given.ema_model else None
-    options = Options(part=part, tp=given.target_tp, pp=given.target_pp, ep=1, release=given.for_release)
+    part = "ema" if arguments.ema_model else None
+    options = ExportOptions(
+        part=part, tp=arguments.target_tp, pp=arguments.target_pp, ep=1, release=arguments.for_release
+    )
     with unwinding_on_sigterm():
         _, export = convert(
-            locate(given.input_folder),
+            locate(arguments.input_folder),
             output,
             "megatron",
             options,
@@ -65,14 +86,16 @@ def _run(given: argparse.Namespace) -> None:
             force=True,
             progress=functools.partial(progress, "Converting"),
             adjust=adjust,
+            remedies=Remedies(None, arguments.allow_partial, arguments.take_first_copy),
         )
     say(f"Wrote {output}: {export.tensors} tensors.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    given = _parser().parse_args(argv)
+    """Convert as the arguments say, by default those of `sys.argv`. An error exits with status 1 or 2."""
+    arguments = _parser().parse_args(argv)
     show_warnings()
-    guarded(_run)(given)
+    guarded(_run)(arguments)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,11 @@
-"""What users are told: the exceptions, the logger, and the wording of lists and sizes."""
+"""The exceptions. All but `InternalError` are `CheckpointError`s."""
 
-import logging
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
-log = logging.getLogger("layerzero_ckpt")
-
-
-class CheckpointError(Exception):
-    """A save, load or conversion failed. The message names the cause and the remedy."""
+from optim_state.errors import CheckpointError as CheckpointError
+from optim_state.errors import Unsupported as Unsupported
+from optim_state.errors import UsageError as UsageError
 
 
 class CorruptCheckpoint(CheckpointError):
@@ -18,32 +16,31 @@ class Mismatch(CheckpointError):
     """The checkpoint is whole, but lacks what was asked for or does not fit the job."""
 
 
-class Unsupported(CheckpointError):
-    """A model, optimizer, value or format that cannot be served without risk of a wrong result."""
-
-
 class StorageError(CheckpointError):
     """The file system or the object store refused an operation."""
 
 
-class UsageError(CheckpointError, ValueError):
-    """An argument that cannot work, whatever the files hold."""
+class InternalError(RuntimeError):
+    """A bug in layerzero-ckpt, met by some rank and raised on all, so that none waits for the others.
+
+    It is no `CheckpointError`: nothing in the job or in its files is known to be wrong.
+
+    Attributes:
+        rank_tracebacks: The traceback of each rank that met the bug.
+    """
+
+    def __init__(self, message: str, rank_tracebacks: Mapping[int, str] | None = None) -> None:
+        super().__init__(message)
+        self.rank_tracebacks = dict(rank_tracebacks or {})
 
 
-def some(items: Iterable[object], limit: int = 8) -> str:
-    """A list for a one-line message."""
-    texts = [str(item) for item in items]
-    more = f" and {len(texts) - limit} more" if len(texts) > limit else ""
-    return ", ".join(texts[:limit]) + more
-
-
-def human_size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.2f} TiB"
-
-
-def throughput(size: int, seconds: float) -> str:
-    return f"{human_size(size)} in {seconds:.2f} s ({human_size(size / seconds)}/s)"
+@contextmanager
+def treat_as_corrupt(file: object) -> Iterator[None]:
+    """Report whatever goes wrong while stored metadata is taken apart as damage to that file."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, ArithmeticError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise CorruptCheckpoint(f"{file}: the metadata is damaged or malformed ({cause}).") from error

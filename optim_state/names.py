@@ -3,71 +3,92 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from torch import nn
 
-from layerzero_ckpt.errors import Unsupported
-
-from .wrappers import held_tensors, inner_optimizers
+from optim_state import torch_private
+from optim_state.errors import Unsupported
+from optim_state.protocols import OptimizerLike, is_a
+from optim_state.torch_private import flat_handle
+from optim_state.wrappers import inner_optimizers, main_params_of
 
 WRAPPER_PIECES = frozenset(("_fsdp_wrapped_module", "_zero3_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"))
 # These keep the model in an attribute called `module`, a name that models also use for themselves.
 _MODULE_WRAPPERS = ("DistributedDataParallel", "DataParallel", "Float16Module", "_BaseDataParallel")
 
 
-def is_a(value: object, *class_names: str) -> bool:
-    """isinstance by name, for classes of packages that may be absent."""
-    return any(base.__name__ in class_names for base in type(value).__mro__)
-
-
 def clean(name: str) -> str:
+    """A dotted name without the pieces that FSDP1, LayerZeRO3, activation checkpointing and torch.compile add."""
     return ".".join(piece for piece in name.split(".") if piece not in WRAPPER_PIECES)
 
 
 def is_wrapper_child(parent: nn.Module, child: str, also: Sequence[str] = ()) -> bool:
+    """Whether `child` is the attribute in which a wrapper keeps what it wraps. `also` is as for `walk`."""
     return child in WRAPPER_PIECES or (child == "module" and is_a(parent, *_MODULE_WRAPPERS, *also))
 
 
 def walk(
-    module: nn.Module, raw: str = "", prefix: str = "", also: Sequence[str] = ()
+    module: nn.Module, raw_prefix: str = "", prefix: str = "", also: Sequence[str] = ()
 ) -> Iterator[tuple[nn.Module, str, str]]:
-    """Each module with its prefix as wrapped and as unwrapped. A shared module comes once for each path.
+    """Goes through a module and all below it, parents first. A shared module comes once for each path.
 
-    `also` names further classes that count as wrappers.
+    Args:
+        module: Where to start.
+        raw_prefix: The module's prefix with the wrappers' pieces.
+        prefix: Its prefix without them.
+        also: The names of further classes that wrap a model in an attribute called `module`.
+
+    Yields:
+        Each module, its `raw_prefix` and its `prefix`. One that is not empty ends in a dot.
     """
-    yield module, raw, prefix
-    for name, child in module._modules.items():
+    yield module, raw_prefix, prefix
+    for name, child in torch_private.child_modules(module).items():
         if child is not None:
-            inner = prefix if is_wrapper_child(module, name, also) else f"{prefix}{name}."
-            yield from walk(child, f"{raw}{name}.", inner, also)
+            child_prefix = prefix if is_wrapper_child(module, name, also) else f"{prefix}{name}."
+            yield from walk(child, f"{raw_prefix}{name}.", child_prefix, also)
 
 
-def flat_handle(module: nn.Module) -> Any:
-    """The flat-parameter handle of an FSDP1 or LayerZeRO3 unit, or None."""
-    handle = vars(module).get("_handle")
-    return handle if hasattr(handle, "flat_param") else None
+def key_to_fqn(model: nn.Module | Sequence[nn.Module], optimizer: OptimizerLike) -> dict[int, list[str]]:
+    """Names the parameters behind the keys of `optimizer.state_dict()["state"]`.
 
+    Args:
+        model: The model, wrapped or not, or a list of the modules that the optimizer trains.
+        optimizer: The optimizer. If there are several, the keys of each run on from those of the one before.
 
-def key_to_fqn(model: nn.Module | Sequence[nn.Module], optimizer: Any) -> dict[int, list[str]]:
-    """For each key of `optimizer.state_dict()["state"]`, the names of the parameters behind it.
+    Returns:
+        For each key, the names without wrapper pieces. There is one, except for an FSDP1 flat parameter.
 
-    A list has one name, except for an FSDP1 flat parameter. The keys of several optimizers run on from each other.
+    Raises:
+        UsageError: `optimizer` is no optimizer.
+        Unsupported: The optimizer trains a tensor that is not in the model, or is of a kind that is not known.
     """
-    names: dict[int, list[str]] = {}
-    for chunk in [model] if isinstance(model, nn.Module) else model:
-        for module, _, prefix in walk(chunk):
-            if handle := flat_handle(module):
-                flat = handle.flat_param
-                fqns = [prefix + clean(fqn) for fqn in flat._fqns]
-                names[id(flat)] = fqns
-                names.update((id(param), [fqn]) for param, fqn in zip(flat._params or (), fqns))
-            for name, param in module._parameters.items():
-                names.setdefault(id(param), [prefix + name])
-    for identity, held in held_tensors(optimizer).items():
-        if identity in names:
-            names[id(held.tensor)] = names[identity]
-    params = [p for inner in inner_optimizers(optimizer) for group in inner.param_groups for p in group["params"]]
-    if strangers := [key for key, param in enumerate(params) if id(param) not in names]:
-        raise Unsupported(f"The optimizer's parameters {strangers} are not in the model. Pass every module it trains.")
+    names = _names_by_id([model] if isinstance(model, nn.Module) else model)
+    for param_id, main_param in main_params_of(optimizer).items():
+        if param_id in names:
+            names[id(main_param.tensor)] = names[param_id]
+    params = []
+    for inner in inner_optimizers(optimizer):
+        for group in inner.param_groups:
+            params.extend(group["params"])
+    unknown_keys = [key for key, param in enumerate(params) if id(param) not in names]
+    if unknown_keys:
+        raise Unsupported(
+            f"The optimizer's parameters {unknown_keys} are not in the model.", remedy="Pass every module it trains."
+        )
     return {key: list(names[id(param)]) for key, param in enumerate(params)}
+
+
+def _names_by_id(models: Sequence[nn.Module]) -> dict[int, list[str]]:
+    names: dict[int, list[str]] = {}
+    for model in models:
+        for module, _, prefix in walk(model):
+            handle = flat_handle(module)
+            if handle:
+                flat = handle.flat_param
+                joined_names = [prefix + clean(name) for name in torch_private.flat_parameter_names(flat)]
+                names[id(flat)] = joined_names
+                for original, name in zip(torch_private.flat_parameter_originals(flat), joined_names):
+                    names[id(original)] = [name]
+            for name, param in torch_private.own_parameters(module).items():
+                names.setdefault(id(param), [prefix + name])
+    return names

@@ -3,74 +3,115 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, ValuesView
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 
-from layerzero_ckpt.errors import Unsupported, UsageError
+from optim_state import torch_private
+from optim_state.errors import Unsupported, UsageError
+from optim_state.protocols import OptimizerLike, is_a
 
 
-class Held(NamedTuple):
-    """What the optimizer trains in place of a parameter: all of it, or its flat range from `start` on."""
+class MainParam(NamedTuple):
+    """What the optimizer trains in place of one of the model's parameters."""
 
     tensor: torch.Tensor
-    start: int | None = None
+    start: int | None = None  # where in the flattened parameter it begins; None if it stands for all of it
 
 
-def members(optimizer: Any) -> Iterator[Any]:
-    """The optimizers in a list, a dict or a chain, still wrapped."""
-    if isinstance(optimizer, Mapping | ValuesView):
-        optimizer = list(optimizer.values() if isinstance(optimizer, Mapping) else optimizer)
-    chained = optimizer if isinstance(optimizer, list | tuple) else getattr(optimizer, "chained_optimizers", None)
-    if chained is not None:
-        for member in chained:
-            yield from members(member)
-    elif optimizer is not None and not getattr(optimizer, "is_stub_optimizer", False):
+class _GroupAttributes(NamedTuple):
+    """Two parallel lists of groups in a Megatron optimizer."""
+
+    params: str
+    masters: str
+    is_sharded: bool  # whether a master is only this rank's flat range of its parameter
+
+
+_MEGATRON_GROUPS = (
+    _GroupAttributes("float16_groups", "fp32_from_float16_groups", is_sharded=False),
+    _GroupAttributes("model_float16_groups", "shard_fp32_from_float16_groups", is_sharded=True),
+    _GroupAttributes("model_fp32_groups", "shard_fp32_groups", is_sharded=True),
+)
+
+
+def members(optimizer: OptimizerLike | None) -> Iterator[Any]:
+    """The single optimizers in a list, a dict or a chain, still wrapped. Megatron's stubs are left out.
+
+    Raises:
+        UsageError: The argument, or an item of it, is plainly no optimizer.
+    """
+    if optimizer is None:
+        return
+    if isinstance(optimizer, Mapping):
+        optimizer = optimizer.values()
+    is_collection = isinstance(optimizer, list | tuple | ValuesView)
+    items: Any = optimizer if is_collection else getattr(optimizer, "chained_optimizers", None)
+    if items is not None:
+        for item in items:
+            yield from members(item)
+    elif not getattr(optimizer, "is_stub_optimizer", False):
         if not hasattr(optimizer, "__dict__"):
             raise UsageError(f"The optimizer must be one, or a list or dict of them, not a {type(optimizer).__name__}.")
         yield optimizer
 
 
-def inner_optimizers(optimizer: Any) -> list[torch.optim.Optimizer]:
-    found = []
-    for member in members(optimizer):
-        while (inner := vars(member).get("optimizer")) is not None:
-            member = inner
-        if not isinstance(member, torch.optim.Optimizer):
-            raise Unsupported(f"{type(member).__name__} is not a torch.optim.Optimizer, nor a known wrapper of one.")
-        if vars(member).get("_overlap_with_ddp") or any(
-            isinstance(value, torch.optim.Optimizer) and value.state is not stepper_of(member).state
-            for value in vars(member).values()
-        ):
-            raise Unsupported(
-                f"{type(member).__name__} keeps state in a second optimizer inside it, which would be lost. "
-                "If its state_dict() is complete, pass it as state={'optimizer': PerRank(...)} instead."
-            )
-        found.append(member)
-    return found
+def inner_optimizers(optimizer: OptimizerLike | None) -> list[torch.optim.Optimizer]:
+    """For each of the optimizer's `members`, the torch optimizer inside all its wrappers.
+
+    Raises:
+        UsageError: The argument is plainly no optimizer.
+        Unsupported: A member has no torch optimizer inside, or has state in a second one.
+    """
+    return [_unwrap(member) for member in members(optimizer)]
+
+
+def _unwrap(member: object) -> torch.optim.Optimizer:
+    while vars(member).get("optimizer") is not None:
+        member = vars(member)["optimizer"]
+    if not isinstance(member, torch.optim.Optimizer):
+        raise Unsupported(f"{type(member).__name__} is not a torch.optim.Optimizer, nor a known wrapper of one.")
+    if torch_private.overlaps_with_ddp(member) or _has_second_optimizer(member):
+        raise Unsupported(
+            f"{type(member).__name__} keeps state in a second optimizer inside it, which would be lost.",
+            remedy="If its state_dict() is complete, pass it as state={'optimizer': PerRank(...)} instead.",
+        )
+    return member
+
+
+def _has_second_optimizer(optimizer: torch.optim.Optimizer) -> bool:
+    nested = [value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer)]
+    return any(other.state is not stepper_of(optimizer).state for other in nested)
 
 
 def stepper_of(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """What holds the state. A ZeroRedundancyOptimizer has all the groups, and another inside for this rank's share."""
-    is_zero = any(base.__name__ == "ZeroRedundancyOptimizer" for base in type(optimizer).__mro__)
-    return cast(torch.optim.Optimizer, vars(optimizer)["optim"]) if is_zero else optimizer
+    """The optimizer that holds the state: this one, or the one that a ZeroRedundancyOptimizer has for this rank."""
+    if is_a(optimizer, "ZeroRedundancyOptimizer"):
+        local: torch.optim.Optimizer = vars(optimizer)["optim"]
+        return local
+    return optimizer
 
 
-def held_tensors(optimizer: Any) -> dict[int, Held]:
-    """By id of the model's parameter, for those that Megatron's optimizers train through another tensor."""
-    found = {}
+def main_params_of(optimizer: OptimizerLike | None) -> dict[int, MainParam]:
+    """The masters of the parameters that Megatron's optimizers train through another tensor, by the parameter's id.
+
+    Raises:
+        Unsupported: The optimizer keeps its masters where they cannot be read.
+    """
+    main_params = {}
     for member in members(optimizer):
-        fields = vars(member)
-        for params, masters in (
-            ("float16_groups", "fp32_from_float16_groups"),
-            ("model_float16_groups", "shard_fp32_from_float16_groups"),
-            ("model_fp32_groups", "shard_fp32_groups"),
-        ):
-            for group, master_group in zip(fields.get(params, ()), fields.get(masters, ())):
-                for param, master in zip(group, master_group, strict=True):
-                    if master is None:
-                        raise Unsupported("The optimizer keeps no fp32 master weights that can be read.")
-                    ranged = params.startswith("model_")
-                    start = member._get_model_param_range_map(param)["param"].start if ranged else None
-                    found[id(param)] = Held(master, start)
-    return found
+        for attributes in _MEGATRON_GROUPS:
+            main_params.update(_main_params_in(member, attributes))
+    return main_params
+
+
+def _main_params_in(wrapper: Any, attributes: _GroupAttributes) -> dict[int, MainParam]:
+    main_params = {}
+    param_groups = vars(wrapper).get(attributes.params, ())
+    master_groups = vars(wrapper).get(attributes.masters, ())
+    for params, masters in zip(param_groups, master_groups):
+        for param, master in zip(params, masters, strict=True):
+            if master is None:
+                raise Unsupported("The optimizer keeps no fp32 master weights that can be read.")
+            start = wrapper._get_model_param_range_map(param)["param"].start if attributes.is_sharded else None
+            main_params[id(param)] = MainParam(master, start)
+    return main_params

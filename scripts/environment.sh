@@ -43,3 +43,43 @@ install_for_tests() {
     install_packages tests --editable ".[dev,s3,hf]" build einops pandas regex scipy six types-PyYAML
     install_other_megatron 0.18.2
 }
+
+# Exports the four source folders of the Ascend stack, or says which are missing and fails.
+find_ascend_sources() {
+    local sources=${ASCEND_SOURCES:-$HOME/ascend} folder status=0
+    export MINDSPEED=${MINDSPEED:-$sources/MindSpeed}
+    export MINDSPEED_MM=${MINDSPEED_MM:-$sources/MindSpeed-MM}
+    export MINDSPEED_LLM=${MINDSPEED_LLM:-$sources/MindSpeed-LLM}
+    export MEGATRON=${MEGATRON:-$sources/Megatron-LM}
+    for folder in "$MINDSPEED" "$MINDSPEED_MM" "$MINDSPEED_LLM" "$MEGATRON"; do
+        if [ ! -d "$folder" ]; then
+            echo "There is no source folder $folder. docs/versions.md says what belongs there." >&2
+            status=1
+        fi
+    done
+    return $status
+}
+
+# Python 3.10, torch 2.7.1 and what both programs import, in .cache/ascend and first on PATH.
+install_ascend_stack() {
+    local home wanted
+    mkdir -p .cache
+    home="$(cd .cache && pwd -P)/ascend"
+    wanted=$(cat requirements/ascend*.txt | cksum)
+    if [ "$(cat "$home/.installed" 2>/dev/null)" != "$wanted" ]; then
+        if ! command -v micromamba > /dev/null; then
+            echo "This needs micromamba, which installs Python 3.10 and torch 2.7.1 for the CPU." >&2
+            exit 2
+        fi
+        echo "Installing the Ascend stack in $home" >&2
+        rm -rf "$home"
+        micromamba create --quiet --yes --no-pyc --prefix "$home/python" --channel conda-forge \
+            --file requirements/ascend-conda.txt
+        local install=("$home/python/bin/python" -m pip install --quiet --no-deps --no-compile)
+        "${install[@]}" --requirement requirements/ascend.txt
+        "${install[@]}" --requirement requirements/ascend-llm.txt --target "$home/llm"
+        echo "$wanted" > "$home/.installed"
+    fi
+    export PATH="$home/python/bin:$PATH" MINDSPEED_LLM_PACKAGES="$home/llm" PYTHONPYCACHEPREFIX="$home/bytecode"
+    unset PYTHONDONTWRITEBYTECODE
+}

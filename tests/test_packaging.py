@@ -46,6 +46,7 @@ def test_the_patches_and_the_conversion_work(kind, sources, tmp_path):
     assert [Path(file).parents[1] for file in run(sys.executable, "-c", script, **away).split()] == [
         tmp_path / "site"
     ] * 3
+    assert (tmp_path / "site/layerzero_ckpt/models/megatron/harmless_arguments.txt").is_file()
     run(tmp_path / "site/bin/layerzero-ckpt", "convert", SAMPLE, "out.safetensors", **away)
     name = "decoder.final_layernorm.weight"
     assert load_file(tmp_path / "out.safetensors")[name].equal(

@@ -15,7 +15,8 @@ class AdamW(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure=None):
         for group in self.param_groups:
-            step = group["step"] = group.get("step", 0) + 1
+            step = group.get("step", 0) + 1
+            group["step"] = step
             beta1, beta2 = group["betas"]
             for param in group["params"]:
                 if param.grad is None:

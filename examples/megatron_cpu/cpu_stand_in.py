@@ -20,14 +20,16 @@ import torch.distributed.fsdp
 CPU = torch.device("cpu")
 # Apart from the CPU's generator, so that restoring that one cannot hide a lost device state.
 DEVICE_GENERATOR = torch.Generator()
-_FACTORIES = "tensor as_tensor empty zeros ones full arange eye rand randn randint empty_like zeros_like ones_like"
+_FACTORIES = """
+    tensor as_tensor empty zeros ones full arange eye rand randn randint empty_like zeros_like ones_like full_like
+"""
 
 
 def install():
     """Call once, before anything imports Megatron."""
     missing_modules()
     _tell_megatron(torch.cuda, "device_count", 1)
-    _tensor_type_names()
+    tensor_type_names()
     device()
     generator()
     collectives()
@@ -64,7 +66,7 @@ def device():
         setattr(torch, name, _on_host(getattr(torch, name)))
     torch.Tensor.new_empty = _on_host(torch.Tensor.new_empty)
     real_to = _on_host(torch.Tensor.to)
-    torch.Tensor.to = lambda self, *args, **kwargs: real_to(self, *map(_host, args), **kwargs)
+    torch.Tensor.to = lambda self, *args, **kwargs: real_to(self, *map(host, args), **kwargs)
     torch.Tensor.cuda = torch.Tensor.pin_memory = lambda self, *args, **kwargs: self
     torch.Tensor.record_stream = nothing
 
@@ -91,42 +93,48 @@ def generator():
         module.manual_seed = module.manual_seed_all = lambda seed: DEVICE_GENERATOR.manual_seed(int(seed))
     torch.cuda.default_generators = collections.defaultdict(lambda: DEVICE_GENERATOR)
     torch.cuda._lazy_call = lambda function, **kwargs: function()
+    torch.nn.functional.dropout = drawing_on_device(torch.nn.functional.dropout)
+    torch.nn.init.normal_ = drawing_on_device(torch.nn.init.normal_)
 
-    def on_device(real):
-        @functools.wraps(real)
-        def draw(*args, **kwargs):
-            host_state = torch.get_rng_state()
-            torch.set_rng_state(DEVICE_GENERATOR.get_state())
-            try:
-                return real(*args, **kwargs)
-            finally:
-                DEVICE_GENERATOR.set_state(torch.get_rng_state())
-                torch.set_rng_state(host_state)
 
-        return draw
+def drawing_on_device(real):
+    @functools.wraps(real)
+    def draw(*args, **kwargs):
+        host_state = torch.get_rng_state()
+        torch.set_rng_state(DEVICE_GENERATOR.get_state())
+        try:
+            return real(*args, **kwargs)
+        finally:
+            DEVICE_GENERATOR.set_state(torch.get_rng_state())
+            torch.set_rng_state(host_state)
 
-    torch.nn.functional.dropout = on_device(torch.nn.functional.dropout)
-    torch.nn.init.normal_ = on_device(torch.nn.init.normal_)
+    return draw
 
 
 def collectives():
     dist = torch.distributed
-    real_exchange, real_send, sent = dist.all_to_all_single, dist.isend, []
+    real_exchange = dist.all_to_all_single
+    real_send = dist.isend
+    sent = []
 
     def all_to_all_single(output, input, output_split_sizes=None, input_split_sizes=None, **kwargs):
-        sizes = (None if s is None else [int(n) for n in s] for s in (output_split_sizes, input_split_sizes))
-        return real_exchange(output, input, *sizes, **kwargs)
+        return real_exchange(output, input, _as_ints(output_split_sizes), _as_ints(input_split_sizes), **kwargs)
 
     def isend(tensor, *args, **kwargs):
         # gloo reads the buffer late and forgets a send whose handle is dropped; NCCL's streams hide both.
         if not _megatron_is_calling():
             return real_send(tensor, *args, **kwargs)
         copy = tensor.detach().clone()
-        sent.append((copy, real_send(copy, *args, **kwargs)))
-        return sent[-1][1]
+        handle = real_send(copy, *args, **kwargs)
+        sent.append((copy, handle))
+        return handle
 
     dist.all_to_all_single = all_to_all_single
     dist.isend = dist.distributed_c10d.isend = isend
+
+
+def _as_ints(sizes):
+    return None if sizes is None else [int(size) for size in sizes]
 
 
 def missing_modules():
@@ -139,7 +147,7 @@ def missing_modules():
         sys.modules.update({"triton": triton, "triton.language": triton.language})
 
 
-def _tensor_type_names():
+def tensor_type_names():
     """Megatron's optimizers compare Tensor.type() with the names of CUDA types."""
     real = torch.Tensor.type
 
@@ -153,7 +161,7 @@ def _tensor_type_names():
 
 
 def _megatron_is_calling():
-    return sys._getframe(2).f_globals.get("__name__", "").startswith("megatron.")
+    return sys._getframe(2).f_globals.get("__name__", "").startswith(("megatron.", "mindspeed"))
 
 
 def _tell_megatron(owner, name, answer):
@@ -167,7 +175,7 @@ def _tell_megatron(owner, name, answer):
     setattr(owner, name, ask)
 
 
-def _host(device):
+def host(device):
     named = isinstance(device, str | torch.device) and str(device).startswith(("cuda", "npu"))
     return CPU if named or type(device) is int else device
 
@@ -176,7 +184,7 @@ def _on_host(real):
     @functools.wraps(real)
     def make(*args, **kwargs):
         if "device" in kwargs:
-            kwargs["device"] = _host(kwargs["device"])
+            kwargs["device"] = host(kwargs["device"])
         kwargs.pop("pin_memory", None)
         return real(*args, **kwargs)
 

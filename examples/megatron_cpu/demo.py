@@ -1,5 +1,6 @@
 """Train, save, stop, resume, compare with an unbroken run, and convert. scripts/demo runs this."""
 
+import collections
 import os
 import re
 import statistics
@@ -23,27 +24,31 @@ def run_module(*words):
 
 
 def train(title, *flags):
-    """For each step that ran, the losses of both ranks."""
+    """Run the job with these flags. Return, for each step that ran, the losses of both ranks."""
     flags = ["--fsdp", "1", *map(str, flags)]
     print(f"\n{title}\n$ torchrun --nproc-per-node 2 -m patches {SCRIPT.name} {' '.join(flags)}", flush=True)
     log = run_module(*TORCHRUN.split(), "--local-addr", "127.0.0.1", "-m", "patches", SCRIPT, *flags)
     for line in dict.fromkeys(re.findall(r"(?:\[layerzero-ckpt\] |:layerzero_ckpt:)(.*)", log)):
         print(f"  {line}")
-    first, second = ([float(loss) for loss in re.findall(rf"rank {rank} exact loss (\S+)", log)] for rank in (0, 1))
-    return [first[at : at + MICROBATCHES] + second[at : at + MICROBATCHES] for at in range(0, len(first), MICROBATCHES)]
+    by_step = collections.defaultdict(list)
+    for rank in (0, 1):
+        for number, loss in enumerate(re.findall(rf"rank {rank} exact loss (\S+)", log)):
+            by_step[number // MICROBATCHES].append(float(loss))
+    return list(by_step.values())
 
 
 def main(folder):
-    root, full = folder / "ckpt", folder / "full.safetensors"
+    root = folder / "ckpt"
+    full = folder / "full.safetensors"
     saving = ("--save", root, "--load", root, "--save-interval", 3)
     unbroken = train("1. Six steps without a break: dropout on, the model sharded over two ranks")
     before = train("2. The same job, stopped after step 3", *saving, "--exit-interval", 3)
     after = train("3. Started again", *saving)
 
     print(f"\n{'step':<6}{'unbroken':<22}stopped and resumed")
-    for step, (expected, found) in enumerate(zip(unbroken, before + after), 1):
-        print(f"{step:<6}{statistics.fmean(expected)!r:<22}{statistics.fmean(found)!r}")
-    if (len(before), len(after)) != (3, 3) or before + after != unbroken:
+    for step, (expected, resumed) in enumerate(zip(unbroken, before + after), 1):
+        print(f"{step:<6}{statistics.fmean(expected)!r:<22}{statistics.fmean(resumed)!r}")
+    if len(before) != 3 or len(after) != 3 or before + after != unbroken:
         sys.exit("The resumed run differs from the unbroken one.")
     print("The losses are equal, bit for bit.")
 

@@ -1,81 +1,114 @@
-"""DTensors: FSDP2, HSDP and PyTorch's tensor parallelism."""
+"""DTensors: FSDP2, HSDP and PyTorch's tensor parallelism. Their package is slow to import, so it is done late."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
-from typing import Any
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 
-from ..errors import Unsupported
-from ..layout.boxes import Box, dense_strides
+from layerzero_ckpt.errors import Unsupported
+from layerzero_ckpt.sharding.boxes import Box, dense_strides
+from optim_state import torch_private
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Placement
+
+# The words of a packed DTensor.
 _TAG = "dtensor"
+_SAME_AS_PARAM = "same"
+_REPLICATE = "replicate"
 
 
-def is_dtensor(tensor: object) -> bool:
+def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
+    """isinstance, without the import."""
     return type(tensor).__name__ == "DTensor"
 
 
-def local_box(tensor: Any, name: str) -> tuple[Box | None, Hashable]:
-    """This rank's box, and a value that it shares with the ranks that hold replicas of it."""
+def is_cut_like(tensor: DTensor, param: torch.Tensor) -> bool:
+    """Whether each rank has the same box of both."""
+    return is_dtensor(param) and tensor.shape == param.shape and tensor.placements == param.placements
+
+
+def local_box(tensor: DTensor, name: str) -> tuple[Box | None, Hashable]:
+    """This rank's box, and a value that it shares with the ranks that hold replicas of it. None outside the mesh.
+
+    Raises:
+        Unsupported: It holds partial sums, or its local shape does not follow from its placements.
+    """
     box, replicas = _local_box(tensor.shape, tensor.device_mesh, tensor.placements)
     if any(placement.is_partial() for placement in tensor.placements):
-        raise Unsupported(f"{name} holds partial sums. Redistribute it to Shard or Replicate first.")
-    if box and box.numel != tensor._local_tensor.numel():
-        raise Unsupported(
-            f"{name}: the local shape {list(tensor._local_tensor.shape)} does not follow from {tensor.placements}."
-        )
+        raise Unsupported(f"{name} holds partial sums.", remedy="Redistribute it to Shard or Replicate first.")
+    local = torch_private.local_tensor(tensor)
+    if box and box.numel != local.numel():
+        raise Unsupported(f"{name}: the local shape {list(local.shape)} does not follow from {tensor.placements}.")
     return box, replicas
 
 
-@functools.lru_cache(maxsize=4096)
-def _local_box(shape: torch.Size, mesh: Any, placements: Any) -> tuple[Box | None, Hashable]:
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    if mesh.get_coordinate() is None:
-        return None, None
-    for i, placement in enumerate(placements):
-        # A strided shard is one box only under the later cuts that FSDP2 sets it for.
-        later = [
-            mesh.size(j)
-            for j in range(i + 1, len(placements))
-            if getattr(placements[j], "dim", None) == getattr(placement, "dim", -1)
-        ]
-        if getattr(placement, "split_factor", 1) not in (1, int(torch.tensor(later, device="cpu").prod())):
-            raise Unsupported(
-                f"The placements {placements} give a rank several separate slices, which is not supported."
-            )
-    size, offset = compute_local_shape_and_global_offset(shape, mesh, placements)
-    return Box(tuple(map(int, offset)), tuple(map(int, size))), int(mesh.mesh.min())
-
-
-def pack(tensor: Any, param: Any) -> dict[str, Any]:
+def pack(tensor: DTensor, param: DTensor) -> dict[str, object]:
     """A DTensor in an optimizer's state that is not cut like its parameter, as plain values."""
-    placements: list[str | int] = []
-    for placement, usual in zip(tensor.placements, param.placements):
-        if placement == usual or placement.is_replicate():
-            placements.append("same" if placement == usual else "replicate")
-        elif type(placement).__name__ == "Shard":
-            placements.append(placement.dim)
-        else:
-            raise Unsupported(f"Optimizer state with the placement {placement} cannot be saved.")
-    return {_TAG: tensor._local_tensor, "shape": tensor.shape, "placements": placements}
+    placements = [_pack_placement(own, of_param) for own, of_param in zip(tensor.placements, param.placements)]
+    return {_TAG: torch_private.local_tensor(tensor), "shape": tensor.shape, "placements": placements}
 
 
 def is_packed(value: object) -> bool:
+    """Whether `pack` has made this."""
     return isinstance(value, dict) and _TAG in value
 
 
-def unpack(packed: dict[str, Any], param: Any) -> torch.Tensor:
-    from torch.distributed.tensor import DTensor, Replicate, Shard
+def unpack(packed: Mapping[str, Any], param: DTensor) -> torch.Tensor:
+    """The inverse of `pack`, on the parameter's device."""
+    from torch.distributed.tensor import DTensor
 
     pairs = zip(packed["placements"], param.placements, strict=True)
-    placements = [
-        usual if kind == "same" else Replicate() if kind == "replicate" else Shard(kind) for kind, usual in pairs
-    ]
+    placements = [_unpack_placement(stored, of_param) for stored, of_param in pairs]
+    local = packed[_TAG].to(param.device)
     shape = packed["shape"]
-    return DTensor.from_local(
-        packed[_TAG].to(param.device), param.device_mesh, placements, shape=shape, stride=dense_strides(shape)
-    )
+    return DTensor.from_local(local, param.device_mesh, placements, shape=shape, stride=dense_strides(shape))
+
+
+@functools.lru_cache(maxsize=4096)
+def _local_box(shape: torch.Size, mesh: DeviceMesh, placements: Sequence[Placement]) -> tuple[Box | None, Hashable]:
+    if mesh.get_coordinate() is None:
+        return None, None
+    _refuse_scattered_shards(mesh, placements)
+    size, offset = torch_private.local_shape_and_offset(shape, mesh, placements)
+    lowest_rank = int(mesh.mesh.min())
+    return Box(offset, size), lowest_rank
+
+
+def _refuse_scattered_shards(mesh: DeviceMesh, placements: Sequence[Placement]) -> None:
+    """A strided shard is one box only under the later cuts of its dimension that FSDP2 sets it for."""
+    cut_dims = [getattr(placement, "dim", None) for placement in placements]
+    for axis, placement in enumerate(placements):
+        later_axes = [later for later in range(axis + 1, len(placements)) if cut_dims[later] == cut_dims[axis]]
+        later_cuts = math.prod(mesh.size(later) for later in later_axes)
+        if getattr(placement, "split_factor", 1) not in (1, later_cuts):
+            raise Unsupported(
+                f"The placements {placements} give a rank several separate slices, which is not supported."
+            )
+
+
+def _pack_placement(placement: Placement, of_param: Placement) -> str | int:
+    from torch.distributed.tensor import Shard
+
+    if placement == of_param:
+        return _SAME_AS_PARAM
+    if placement.is_replicate():
+        return _REPLICATE
+    if type(placement) is Shard:
+        return placement.dim
+    raise Unsupported(f"Optimizer state with the placement {placement} cannot be saved.")
+
+
+def _unpack_placement(stored: str | int, of_param: Placement) -> Placement:
+    from torch.distributed.tensor import Replicate, Shard
+
+    if stored == _SAME_AS_PARAM:
+        return of_param
+    if stored == _REPLICATE:
+        return Replicate()
+    return Shard(int(stored))

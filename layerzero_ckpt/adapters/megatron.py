@@ -1,33 +1,33 @@
-"""Where a Megatron model's tensors belong under tensor, pipeline and expert parallelism."""
+"""Where a live Megatron model's tensors belong under tensor, pipeline and expert parallelism."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from optim_state.names import clean, flat_handle, is_a, is_wrapper_child, walk
+from layerzero_ckpt.adapters.local_tensor import GlobalTensorSpec
+from layerzero_ckpt.adapters.megatron_regions import Region, declared_regions
+from layerzero_ckpt.errors import Unsupported
+from layerzero_ckpt.models.megatron import experts
+from layerzero_ckpt.models.megatron.names import EMBEDDING, OUTPUT
+from layerzero_ckpt.models.megatron.stages import StageLayers
+from layerzero_ckpt.models.megatron.tensor_parallel import FC1, GATED_SECTIONS
+from layerzero_ckpt.models.megatron.vocabulary import may_be_padded
+from layerzero_ckpt.sharding.assignment import ReplicaPolicy
+from layerzero_ckpt.sharding.boxes import Box, Shape
+from layerzero_ckpt.sharding.shards import Shard, tensor_parallel
+from optim_state import torch_private
+from optim_state.names import clean, is_wrapper_child, walk
+from optim_state.protocols import is_a
 
-from ..errors import Unsupported
-from ..layout import stages
-from ..layout.assignment import Copies
-from ..layout.boxes import Box, Shape
-from ..layout.shards import Shard, tensor_parallel
-from ..layout.stages import EMBEDDING, OUTPUT
-from .slots import Place
-
-_NOTE = "_layerzero_ckpt_regions"
-_VOCABULARY = ("word_embeddings.weight", "output_layer.weight", "output_layer.bias")
-_PACKED_EXPERTS = re.compile(r"experts\.weight([12])$")
-
-Regions = dict[str, tuple[Shape, Shard]]
+_REGIONS_ATTRIBUTE = "_layerzero_ckpt_regions"
+_UNSET_DIM = -1  # Megatron's `partition_dim` of a parameter that has none
 
 
-class Position(NamedTuple):
+class ParallelPosition(NamedTuple):
     """A rank and the size of its group, in each kind of model parallelism."""
 
     tp: tuple[int, int]
@@ -36,143 +36,187 @@ class Position(NamedTuple):
 
     @property
     def cuts_tensors(self) -> bool:
-        return self.tp[1] > 1 or self.expert_tp[1] > 1
+        """Whether any tensor is cut for tensor parallelism."""
+        _, tp_size = self.tp
+        _, expert_tp_size = self.expert_tp
+        return tp_size > 1 or expert_tp_size > 1
 
 
 def unwrapped(chunk: nn.Module) -> nn.Module:
-    while inner := next((child for name, child in chunk._modules.items() if is_wrapper_child(chunk, name)), None):
-        chunk = inner
+    """The model inside a chunk's wrappers, such as DDP and Float16Module."""
+    for name, child in torch_private.child_modules(chunk).items():
+        if child and is_wrapper_child(chunk, name):
+            return unwrapped(child)
     return chunk
 
 
 def is_flattened(chunk: nn.Module) -> bool:
-    return any(flat_handle(module) or is_a(module, "FSDPModule") for module in chunk.modules())
+    """Whether FSDP or LayerZeRO3 has taken over any of a chunk's parameters."""
+    return any(torch_private.flat_handle(module) or is_a(module, "FSDPModule") for module in chunk.modules())
 
 
 def note_regions(chunk: nn.Module) -> None:
-    """Ask the model's own sharded_state_dict(), which works only until a wrapper flattens the parameters."""
+    """Keep on the model what its sharded_state_dict() says, which works only until a wrapper flattens the parameters.
+
+    Raises:
+        Unsupported: A tensor is cut in a way that cannot be followed.
+    """
     model = unwrapped(chunk)
-    if _NOTE in vars(model) or is_flattened(model):
-        return
-    regions: Regions = {}
-    for module, prefix in _describers(model, "", True):
-        for name, entry in module.sharded_state_dict(prefix=prefix).items():
-            if isinstance(getattr(entry, "data", None), torch.Tensor) and not name.endswith("_extra_state"):
-                shape, shard = _region(name, entry)
-                if clean(name) not in regions or shape != tuple(entry.data.shape):
-                    regions[clean(name)] = shape, shard
-    vars(model)[_NOTE] = regions
+    if _REGIONS_ATTRIBUTE not in vars(model) and not is_flattened(model):
+        vars(model)[_REGIONS_ATTRIBUTE] = declared_regions(model)
 
 
-def _describers(module: nn.Module, prefix: str, unasked: bool) -> Iterator[tuple[Any, str]]:
-    """Megatron takes all below a plain module for replicated, so parallel layers down there are asked themselves."""
-    able = hasattr(module, "sharded_state_dict")
-    if able and unasked:
-        yield module, prefix
-    for name, child in module.named_children():
-        own_list = able and isinstance(child, nn.ModuleList) and name in ("layers", "local_experts")
-        if own_list:
-            for index, item in child.named_children():
-                yield from _describers(item, f"{prefix}{name}.{index}.", False)
-        else:
-            yield from _describers(child, f"{prefix}{name}.", not able)
-
-
-def _region(name: str, entry: Any) -> tuple[Shape, Shard]:
-    """A factory cuts the local tensor into parts, each of its own whole; these wholes are stacked."""
-    parts = entry.build() if hasattr(entry, "build_fn") else [entry]
-    local, boxes, at = tuple(entry.data.shape), [], 0
-    starts: dict[str, int] = {}
-    shape: Shape = ()
-    for part in parts.values() if isinstance(parts, dict) else parts:
-        skip = getattr(part, "prepend_axis_num", 0)
-        in_order = (
-            getattr(part, "data", None) is not None
-            and part.data.is_contiguous()
-            and (part.data.storage_offset() == entry.data.storage_offset() + at)
-        )
-        if part is not entry and not (in_order and tuple(part.data.shape[1:]) == local[1:]):
-            raise Unsupported(f"{name} is cut in a way that cannot be followed (its parts are not ranges of rows).")
-        whole, box = tuple(part.global_shape[skip:]), Box(tuple(part.global_offset[skip:]), tuple(part.data.shape))
-        if not local:
-            return (), Shard.whole(())
-        if part.key not in starts:
-            starts[part.key] = shape[0] if shape else 0
-            shape = (starts[part.key] + whole[0], *whole[1:])
-        boxes.append(box.along(0, starts[part.key] + box.offset[0], box.shape[0]))
-        at += box.numel
-    if at != entry.data.numel():
-        raise Unsupported(f"{name} is cut in a way that cannot be followed (its parts do not add up to it).")
-    return shape, Shard.whole(shape) if shape == local else Shard.of(*boxes)
-
-
-def parameters(chunk: nn.Module) -> Iterator[tuple[str, Any]]:
-    """By unwrapped name, whatever state a flat wrapper is in."""
+def parameters(chunk: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """A chunk's parameters with their unwrapped names, whatever state a flat wrapper is in."""
     for module, _, prefix in walk(chunk):
-        if handle := flat_handle(module):
-            flat = handle.flat_param
-            yield from zip((prefix + clean(fqn) for fqn in flat._fqns), flat._params or [flat] * len(flat._fqns))
-        yield from ((prefix + n, p) for n, p in module._parameters.items() if p is not None and not hasattr(p, "_fqns"))
+        handle = torch_private.flat_handle(module)
+        if handle:
+            names = torch_private.flat_parameter_names(handle.flat_param)
+            originals = torch_private.flat_parameter_originals(handle.flat_param)
+            for index, name in enumerate(names):
+                yield prefix + clean(name), originals[index] if originals else handle.flat_param
+        for name, param in torch_private.own_parameters(module).items():
+            if param is not None and not torch_private.is_flat_parameter(param):
+                yield prefix + name, param
 
 
-class MegatronPlacer:
-    def __init__(self, chunk: nn.Module, position: Position, stage: int, counted: Counter[str]) -> None:
-        """`counted` has the layers of earlier stages, for stacks whose layers do not know their own numbers."""
-        self._position, self._stage, self._layers = position, stage, Counter(counted)
-        self._regions: Regions = vars(unwrapped(chunk)).get(_NOTE, {})
-        self._params = dict(reversed(list(parameters(chunk))))
-        self._experts: dict[str, int] = {}
-        self._gated: set[str] = set()
+def rotary_embedding(chunk: nn.Module) -> dict[str, object] | None:
+    """The frequencies and the interpolation factor of a language model's RoPE, or None if they cannot be read.
+
+    A script need not pass the model every flag that it was given, so the arguments do not tell.
+    """
+    rotary = getattr(unwrapped(chunk), "rotary_pos_emb", None)
+    frequencies = getattr(rotary, "inv_freq", None)
+    if not isinstance(frequencies, torch.Tensor) or frequencies.is_meta or frequencies.dtype != torch.float32:
+        return None
+    return {"frequencies": frequencies.tolist(), "interpolation": getattr(rotary, "seq_len_interpolation_factor", None)}
+
+
+class MegatronSpecResolver:
+    """The `SpecResolver` of one model chunk: from a tensor's own name and shape to its place in the whole model.
+
+    Args:
+        chunk: The model chunk, wrapped or not.
+        position: This rank's place in each kind of model parallelism.
+        stage: The chunk's place in the schedule's order.
+        layers: The numbers that the chunk's layers have in the whole model.
+    """
+
+    def __init__(self, chunk: nn.Module, position: ParallelPosition, stage: int, layers: StageLayers) -> None:
+        self._position = position
+        self._stage = stage
+        self._layers = layers
+        self._declared: dict[str, Region] = vars(unwrapped(chunk)).get(_REGIONS_ATTRIBUTE, {})
+        self._params: dict[str, nn.Parameter] = {}
+        for name, param in parameters(chunk):
+            self._params.setdefault(name, param)
+        self._first_expert: dict[str, int] = {}  # by the prefix of a layer's experts
+        self._gated_modules: set[str] = set()
+        self._described_by_module: set[str] = set()
         self._ties: dict[str, str] = {}
         self._unused: set[str] = set()
-        self._known: dict[tuple[str, Shape], Place] = {}
+        self._specs: dict[tuple[str, Shape], GlobalTensorSpec] = {}
         for module, _, prefix in walk(chunk):
-            fields = vars(module)
-            if "layer_number" in fields and (found := re.fullmatch(r"(.*\bdecoder\.layers\.)([0-9]+)\.", prefix)):
-                self._layers[found[1]] = fields["layer_number"] - 1 - int(found[2])
-            if fields.get("local_expert_indices"):
-                self._experts[prefix] = fields["local_expert_indices"][0]
-            if "linear_fc1" in module._modules and getattr(fields.get("config"), "gated_linear_unit", False):
-                self._gated.add(f"{prefix}linear_fc1")
-            if fields.get("share_embeddings_and_output_weights") and not fields.get("pre_process", True):
-                self._ties[prefix + OUTPUT] = prefix + EMBEDDING
-                if fields.get("mtp_process"):  # this stage has a copy of the embedding, and that serves as the head
-                    self._unused.add(prefix + OUTPUT)
+            self._inspect(module, prefix)
 
-    def __call__(self, name: str, shape: Shape) -> Place:
-        if (name, shape) not in self._known:
-            self._known[name, shape] = self._place(name, shape)
-        return self._known[name, shape]
+    def __call__(self, name: str, shape: Shape) -> GlobalTensorSpec:
+        """The spec of the tensor with this unwrapped name. Raises `Unsupported` if it cannot be placed."""
+        if (name, shape) not in self._specs:
+            self._specs[name, shape] = self._resolve(name, shape)
+        return self._specs[name, shape]
 
-    def _place(self, name: str, local: Shape) -> Place:
-        position, param = self._position, self._params.get(name)
-        owner = next((prefix for prefix in self._experts if name.startswith(f"{prefix}experts.")), None)
-        rank, size = position.tp if owner is None else position.expert_tp
+    def _inspect(self, module: nn.Module, prefix: str) -> None:
+        attributes = vars(module)
+        if _describes_own_weights(module):
+            self._described_by_module.update((f"{prefix}weight", f"{prefix}bias"))
+        if attributes.get("local_expert_indices"):
+            self._first_expert[f"{prefix}experts."] = attributes["local_expert_indices"][0]
+        has_gates = getattr(attributes.get("config"), "gated_linear_unit", False)
+        if has_gates and FC1 in torch_private.child_modules(module):
+            self._gated_modules.add(prefix + FC1)
+        if attributes.get("share_embeddings_and_output_weights") and not attributes.get("pre_process", True):
+            self._ties[prefix + OUTPUT] = prefix + EMBEDDING
+            if attributes.get("mtp_process"):  # see models/megatron/ties.py
+                self._unused.add(prefix + OUTPUT)
+
+    def _resolve(self, name: str, local_shape: Shape) -> GlobalTensorSpec:
+        first_expert = self._first_expert_of(name)
+        region = self._tensor_parallel_region(name, local_shape, is_expert=first_expert is not None)
         replicas = 0
-        if name in self._regions:
-            shape, region = self._regions[name]
-        elif getattr(param, "tensor_model_parallel", False):
-            stride = 2 if name.rpartition(".")[0] in self._gated else getattr(param, "partition_stride", 1)
-            shape, region = tensor_parallel(local, getattr(param, "partition_dim", -1), rank, size, stride)
-        else:  # nothing says that TP ranks keep it equal
-            shape, region, replicas = local, Shard.whole(local), position.tp[0]
+        if region is None:  # nothing says that TP ranks keep it equal, so each rank's is a copy of its own
+            region = Region(local_shape, Shard.whole(local_shape))
+            replicas, _ = self._position.tp
 
-        global_name = stages.shift_layer(name, self._layers)
-        if owner is not None and stages.split_expert(name):
-            global_name = stages.shift_expert(global_name, self._experts[owner])
-        elif packed := _PACKED_EXPERTS.search(name):
-            shape, region = self._packed(name, local, dim=1 if packed[1] == "1" else 0)
-        elif position.ep[1] > 1 and not getattr(param, "allreduce", True):
-            raise Unsupported(f"{name} is expert-parallel, but its name has no expert number. Use EP 1.")
-        padded, tie, unused = name.endswith(_VOCABULARY), self._ties.get(name), name in self._unused
-        return Place(global_name, shape, region, replicas, Copies.SHOULD_AGREE, self._stage, padded, tie, unused)
+        global_name = self._layers.global_name(name)
+        packed_dim = experts.legacy_packed_dim(name)
+        _, ep_size = self._position.ep
+        if first_expert is not None and experts.split_expert(name):
+            global_name = experts.shift_expert(global_name, first_expert)
+        elif packed_dim is not None:
+            region = self._packed_region(name, local_shape, packed_dim)
+        elif ep_size > 1 and not getattr(self._params.get(name), "allreduce", True):
+            raise Unsupported(f"{name} is expert-parallel, but its name has no expert number.", remedy="Use EP 1.")
+        return GlobalTensorSpec(
+            global_name,
+            region.whole_shape,
+            region.shard,
+            replicas,
+            ReplicaPolicy.SHOULD_AGREE,
+            stage=self._stage,
+            padded=may_be_padded(name),
+            tied_to=self._ties.get(name),
+            unused=name in self._unused,
+        )
 
-    def _packed(self, name: str, local: Shape, dim: int) -> tuple[Shape, Shard]:
+    def _first_expert_of(self, name: str) -> int | None:
+        """For a tensor of a layer's experts, the number that this rank's first expert has in the whole model."""
+        for prefix, number in self._first_expert.items():
+            if name.startswith(prefix):
+                return number
+        return None
+
+    def _tensor_parallel_region(self, name: str, local_shape: Shape, *, is_expert: bool) -> Region | None:
+        """By the model's sharded_state_dict(), or else by the parameter's marks. None if neither has the tensor."""
+        param = self._params.get(name)
+        marked_dim = _marked_dim(param, local_shape)
+        declared = self._declared.get(name)
+        if declared is not None:
+            # Megatron's default sharded_state_dict() calls a module's own parameters whole, whatever their marks say.
+            is_whole_by_default = declared.whole_shape == local_shape and name not in self._described_by_module
+            if marked_dim == _UNSET_DIM or not is_whole_by_default:
+                return declared
+        if not getattr(param, "tensor_model_parallel", False):
+            return None
+        rank, size = self._position.expert_tp if is_expert else self._position.tp
+        is_gated = name.rpartition(".")[0] in self._gated_modules
+        sections = GATED_SECTIONS if is_gated else getattr(param, "partition_stride", 1)
+        return Region(*tensor_parallel(local_shape, marked_dim, rank, size, sections))
+
+    def _packed_region(self, name: str, local_shape: Shape, dim: int) -> Region:
         """The legacy grouped GEMM keeps a rank's experts one after another in the memory of one matrix."""
-        if self._position.expert_tp[1] > 1:
+        _, expert_tp_size = self._position.expert_tp
+        if expert_tp_size > 1:
             raise Unsupported(
-                f"{name} packs several experts, which cannot be placed under TP. Drop --moe-grouped-gemm."
+                f"{name} packs several experts, which cannot be placed under TP.", remedy="Drop --moe-grouped-gemm."
             )
-        (rank, size), box = self._position.ep, Box.whole(local)
-        shape = box.along(dim, 0, local[dim] * size).shape
-        return shape, Shard.whole(shape).narrow(rank * box.numel, (rank + 1) * box.numel)
+        ep_rank, ep_size = self._position.ep
+        local = Box.whole(local_shape)
+        whole_shape = local.along(dim, 0, local_shape[dim] * ep_size).shape
+        start = ep_rank * local.numel
+        return Region(whole_shape, Shard.whole(whole_shape).narrow(start, start + local.numel))
+
+
+def _marked_dim(param: nn.Parameter | None, shape: Shape) -> int:
+    """The dimension that Megatron's marks on a parameter say is cut for tensor parallelism, or `_UNSET_DIM`."""
+    if not getattr(param, "tensor_model_parallel", False):
+        return _UNSET_DIM
+    dim: int = getattr(param, "partition_dim", _UNSET_DIM)
+    if dim >= 0:
+        return dim
+    return 0 if len(shape) == 1 else _UNSET_DIM
+
+
+def _describes_own_weights(module: nn.Module) -> bool:
+    """Whether a layer has its own sharded_state_dict(). Transformer Engine marks even a duplicated layer's weight."""
+    method = getattr(type(module), "sharded_state_dict", None)
+    return method is not None and not method.__qualname__.startswith("MegatronModule.")

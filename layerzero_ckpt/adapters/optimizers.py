@@ -1,4 +1,4 @@
-"""A live optimizer's state, sorted into what is cut like the parameters and what is not."""
+"""A live optimizer's groups, and its state sorted into what is cut like the parameters and what is not."""
 
 from __future__ import annotations
 
@@ -8,66 +8,106 @@ from typing import Any, NamedTuple
 
 import torch
 
-from optim_state.habits import is_portable
-from optim_state.wrappers import inner_optimizers, stepper_of
-
-from ..errors import Unsupported, some
-from . import dtensor
-from .slots import Live, Slot, local_of
-
-_EXTRA_KEYS: dict[type, list[str]] = {}
-
-
-class Group(NamedTuple):
-    optimizer: torch.optim.Optimizer
-    options: dict[str, Any]
-    params: list[tuple[torch.Tensor, list[Slot]]]  # several slots only for an FSDP1 flat parameter
+from layerzero_ckpt.adapters import composite_state, dtensor
+from layerzero_ckpt.adapters.local_tensor import LocalModelState, LocalTensor
+from layerzero_ckpt.errors import Unsupported
+from layerzero_ckpt.messages import format_list
+from optim_state import torch_private
+from optim_state.adapter import OptimizerAdapter
+from optim_state.protocols import OptimizerLike
+from optim_state.state_spec import has_stepped, is_portable
+from optim_state.wrappers import inner_optimizers
 
 
-def groups_of(live: Live, optimizer: Any) -> Iterator[Group]:
-    slots = defaultdict(list)
-    for slot in live.slots:
-        slots[id(slot.param)].append(slot)
-    taken: set[int] = set()
-    for inner in inner_optimizers(optimizer):
+class TrainedParam(NamedTuple):
+    """A member of a parameter group, and the model's tensors that it stands for."""
+
+    param: torch.Tensor
+    tensors: list[LocalTensor]  # several only for an FSDP1 flat parameter
+
+
+class ParamGroup(NamedTuple):
+    """One parameter group of a live optimizer."""
+
+    adapter: OptimizerAdapter
+    options: dict[str, Any]  # the group itself, as torch keeps it
+    params: list[TrainedParam]
+    wrapped: torch.optim.Optimizer  # what has the groups; `optimizer` is inside it only under ZeroRedundancyOptimizer
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """The optimizer that keeps this group's state."""
+        return self.adapter.optimizer
+
+    @property
+    def wrapper(self) -> object:
+        """What the job calls step() on."""
+        return self.adapter.wrapper
+
+    def tensors(self) -> Iterator[LocalTensor]:
+        """The model's tensors that this group trains."""
+        for trained in self.params:
+            yield from trained.tensors
+
+
+def groups_of(model: LocalModelState, optimizer: OptimizerLike | None) -> Iterator[ParamGroup]:
+    """The groups of all optimizers inside this one.
+
+    Raises:
+        Unsupported: A group has a tensor that the model lacks, or that another group has too.
+    """
+    tensors_of: dict[int, list[LocalTensor]] = defaultdict(list)
+    for tensor in model.tensors:
+        tensors_of[id(tensor.param)].append(tensor)
+    in_earlier_groups: set[int] = set()
+    for adapter, inner in zip(model.optimizer_adapters, inner_optimizers(optimizer), strict=True):
         for options in inner.param_groups:
-            if strangers := [list(param.shape) for param in options["params"] if id(param) not in slots]:
+            params = options["params"]
+            unknown_shapes = [list(param.shape) for param in params if id(param) not in tensors_of]
+            if unknown_shapes:
                 raise Unsupported(
                     f"{type(inner).__name__} trains tensors that are not parameters of the model, with shapes "
-                    f"{some(strangers)}. Pass every module that it trains, and make it after wrapping the model."
+                    f"{format_list(unknown_shapes)}.",
+                    remedy="Pass every module that it trains, and make it after wrapping the model.",
                 )
-            if shared := [slots[id(param)][0].name for param in options["params"] if id(param) in taken]:
+            trained_twice = [tensors_of[id(param)][0].name for param in params if id(param) in in_earlier_groups]
+            if trained_twice:
                 raise Unsupported(
-                    f"Two optimizers train {some(shared)}. Pass the second as state={{...: PerRank(...)}}."
+                    f"Two optimizers train {format_list(trained_twice)}.",
+                    remedy="Pass the second as state={...: PerRank(...)}.",
                 )
-            taken.update(map(id, options["params"]))
-            yield Group(stepper_of(inner), options, [(param, slots[id(param)]) for param in options["params"]])
+            in_earlier_groups.update(map(id, params))
+            yield ParamGroup(adapter, options, [TrainedParam(param, tensors_of[id(param)]) for param in params], inner)
 
 
-def is_elementwise(key: str, value: Any, param: Any, slot: Slot) -> bool:
-    if not isinstance(value, torch.Tensor) or key == "step" or (not value.ndim and is_portable(key, value)):
+def with_stepped_as_trainable(model: LocalModelState, optimizer: OptimizerLike | None) -> LocalModelState:
+    """The model's state with each parameter that was stepped and then frozen counted as trainable."""
+    stepped = []
+    for group in groups_of(model, optimizer):
+        for param, tensors in group.params:
+            if has_stepped(group.optimizer.state.get(param)):
+                stepped += [tensor._replace(trainable=True) for tensor in tensors if not tensor.trainable]
+    return model.with_tensors(stepped)
+
+
+def is_elementwise(key: str, state: object, param: torch.Tensor, tensor: LocalTensor) -> bool:
+    """Whether this state of a parameter has one value for each of its elements, as Adam's moments do."""
+    if not isinstance(state, torch.Tensor) or key == "step":
         return False
-    if dtensor.is_dtensor(value):
-        return bool(value.shape == param.shape and getattr(value, "placements") == param.placements)  # noqa: B009
-    return value.layout == torch.strided and value.shape in (local_of(param).shape, slot.data.shape)
+    if not state.ndim and is_portable(key, state):
+        return False
+    if type(state) is torch.Tensor and state.shape == tensor.data.shape:  # the usual case, so it comes early
+        return state.layout == torch.strided
+    if composite_state.is_composite(torch_private.local_tensor(state)):
+        return False
+    if dtensor.is_dtensor(state):
+        return dtensor.is_cut_like(state, param)
+    return state.layout == torch.strided and state.shape in (torch_private.local_tensor(param).shape, tensor.data.shape)
 
 
-def share_of(state: torch.Tensor, slot: Slot) -> torch.Tensor:
-    """The part of an elementwise state that belongs to this slot."""
-    local = local_of(state)
-    return local if slot.window is None else local[slot.window : slot.window + slot.shard.numel]
-
-
-def attributes_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """What an optimizer's own state_dict() has beyond state and groups."""
-    kind = type(optimizer)
-    if kind not in _EXTRA_KEYS:
-        overrides = kind.state_dict is not torch.optim.Optimizer.state_dict
-        keys = [key for key in optimizer.state_dict() if key not in ("state", "param_groups")] if overrides else []
-        if unknown := [key for key in keys if key not in vars(optimizer)]:
-            raise Unsupported(
-                f"{kind.__name__}.state_dict() has {some(unknown)}, which cannot be restored by name. "
-                "Pass it as state={'optimizer': PerRank(...)} instead."
-            )
-        _EXTRA_KEYS[kind] = keys
-    return {key: getattr(optimizer, key) for key in _EXTRA_KEYS[kind]}
+def share_of(state: torch.Tensor, tensor: LocalTensor) -> torch.Tensor:
+    """The part of an elementwise state that belongs to this tensor of the model."""
+    local = torch_private.local_tensor(state)
+    if tensor.flat_offset is None:
+        return local
+    return local[tensor.flat_offset : tensor.flat_offset + tensor.shard.numel]

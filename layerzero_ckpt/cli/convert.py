@@ -1,4 +1,4 @@
-"""layerzero-ckpt convert"""
+"""layerzero-ckpt convert: write a checkpoint in another format or layout."""
 
 import enum
 import functools
@@ -12,14 +12,18 @@ from typing import Annotated
 
 import typer
 
-from ..errors import UsageError, human_size
-from .output import ITERATION_FLAG, Iteration, Json, Source, progress, say, say_json
+from layerzero_ckpt.cli.output import ITERATION_FLAG, Iteration, Json, Source, progress, say, say_json
+from layerzero_ckpt.errors import UsageError
+from layerzero_ckpt.messages import human_size
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
-_MEGATRON, _HF = "For --to megatron", "For --to hf"
+_SIZE = re.compile(r"(?P<number>[0-9]{1,18}(?:\.[0-9]+)?) ?(?:(?P<prefix>[KMGT])(?P<binary>I?))?B?")
+_SIZE_EXPONENTS = {None: 0, "K": 1, "M": 2, "G": 3, "T": 4}
 
 
-class Target(str, enum.Enum):
+class OutputFormat(str, enum.Enum):
+    """The values of --to."""
+
     FULL = "full"
     MEGATRON = "megatron"
     TORCH_DIST = "torch-dist"
@@ -28,59 +32,84 @@ class Target(str, enum.Enum):
     LAYERZERO = "layerzero"
 
 
-class Impl(str, enum.Enum):
+class TransformerImpl(str, enum.Enum):
+    """The values of --transformer-impl: Megatron's two sets of layer names."""
+
     LOCAL = "local"
-    TE = "transformer_engine"
+    TRANSFORMER_ENGINE = "transformer_engine"
 
 
-def _degree(kind: str) -> object:
-    return typer.Option(min=1, help=f"The {kind}-parallel size; by default the source's.", rich_help_panel=_MEGATRON)
+def _parallel_size_option(kind: str) -> object:
+    return typer.Option(min=1, metavar="N", help=f"For megatron: the {kind}-parallel size; by default the source's.")
 
 
 def run(
     source: Source,
     destination: Annotated[str, typer.Argument(metavar="DEST", help="A .safetensors or .pt file, or a folder.")],
-    to: Annotated[Target, typer.Option(help="The format to write.")] = Target.FULL,
-    part: Annotated[str | None, typer.Option(help="model, ema, or an optimizer state such as exp_avg.")] = None,
+    to: Annotated[OutputFormat, typer.Option(help="The format to write.")] = OutputFormat.FULL,
+    part: Annotated[
+        str | None, typer.Option(metavar="NAME", help="model, ema, or an optimizer state such as exp_avg.")
+    ] = None,
     iteration: Iteration = None,
-    prefix: Annotated[str | None, typer.Option(help="Remove this prefix from the names.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="bf16, fp16, fp32 or fp64; by default as stored.")] = None,
+    prefix: Annotated[str | None, typer.Option(metavar="NAME", help="Remove this prefix from the names.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="bf16, fp16, fp32 or fp64; by default as stored.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Overwrite an earlier output.")] = False,
-    tp: Annotated[int | None, _degree("tensor")] = None,
-    pp: Annotated[int | None, _degree("pipeline")] = None,
-    ep: Annotated[int | None, _degree("expert")] = None,
+    tp: Annotated[int | None, _parallel_size_option("tensor")] = None,
+    pp: Annotated[int | None, _parallel_size_option("pipeline")] = None,
+    ep: Annotated[int | None, _parallel_size_option("expert")] = None,
     release: Annotated[
-        bool, typer.Option("--release", help="Write release/, which starts a new run.", rich_help_panel=_MEGATRON)
+        bool, typer.Option("--release", help="For megatron and torch-dist: write release/, which starts a new run.")
     ] = False,
     transformer_impl: Annotated[
-        Impl | None, typer.Option(help="How to spell names; by default as the source.", rich_help_panel=_MEGATRON)
+        TransformerImpl | None,
+        typer.Option(help="For megatron and torch-dist: whose layer names to write; by default the source's."),
     ] = None,
     like: Annotated[
         str | None, typer.Option(metavar="DIR", help="A Hugging Face folder to take settings and tokenizer files from.")
     ] = None,
     max_shard_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="The most in one file; by default 5GB.", rich_help_panel=_HF)
+        str | None, typer.Option(metavar="SIZE", help="For hf: the most in one file; by default 5GB.")
     ] = None,
     vocab_size: Annotated[
-        int | None, typer.Option(min=1, help="The tokenizer's size, where the source does not record it.")
+        int | None, typer.Option(min=1, metavar="N", help="The tokenizer's size, where the source does not record it.")
+    ] = None,
+    ignore_argument: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME,...", help="For hf: export as if the run had not set these arguments."),
+    ] = None,
+    base: Annotated[
+        str | None, typer.Option(metavar="PATH", help="The base model that has what a partial checkpoint left out.")
+    ] = None,
+    allow_partial: Annotated[
+        bool, typer.Option("--allow-partial", help="Write a partial checkpoint without its base.")
+    ] = False,
+    take_first_copy: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Where ranks saved different copies of these tensors, take the first."),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a checkpoint in another format or layout, in one process and bounded memory."""
+    """Write a checkpoint in another format or layout. It takes one process and bounded memory."""
     if dtype is not None and dtype not in (*_DTYPES, *_DTYPES.values()):
         raise UsageError(f"--dtype {dtype} is not one of {', '.join(_DTYPES)}.")
-    shard_size = None if max_shard_size is None else _size(max_shard_size)
+    shard_size = None if max_shard_size is None else _parse_size(max_shard_size)
 
     import torch
 
-    from ..formats.converting import convert
-    from ..formats.exporting import Options
-    from ..storage.locations import locate
+    from layerzero_ckpt.convert.completeness import Remedies
+    from layerzero_ckpt.convert.conversion import convert
+    from layerzero_ckpt.formats.export_plan import ExportOptions
+    from layerzero_ckpt.io.locations import locate
 
-    options = Options(
+    torch_dtype = None
+    if dtype:
+        torch_dtype = getattr(torch, _DTYPES.get(dtype, dtype))
+    options = ExportOptions(
         part=part,
         prefix=(prefix or "").rstrip(".") or None,
-        dtype=getattr(torch, _DTYPES.get(dtype, dtype)) if dtype else None,
+        dtype=torch_dtype,
         tp=tp,
         pp=pp,
         ep=ep,
@@ -89,8 +118,10 @@ def run(
         like=None if like is None else locate(like),
         max_shard_size=shard_size,
         vocab_size=vocab_size,
+        ignore_argument=_argument_names(ignore_argument or []),
     )
-    output, bar = locate(destination), functools.partial(progress, "Converting")
+    output = locate(destination)
+    base_location = None if base is None else locate(base)
     with unwinding_on_sigterm():
         checkpoint, export = convert(
             locate(source),
@@ -100,32 +131,54 @@ def run(
             iteration=iteration,
             flag=ITERATION_FLAG,
             force=force,
-            progress=bar,
+            progress=functools.partial(progress, "Converting"),
+            remedies=Remedies(base_location, allow_partial, take_first_copy or ()),
         )
     if as_json:
-        origin = {"source": str(checkpoint.location), "format": checkpoint.format, "iteration": checkpoint.iteration}
-        written = {"tensors": export.tensors, "bytes": export.nbytes, "files": [p or output.name for p in export.files]}
-        say_json({**origin, "destination": str(output), "to": to.value, **written})
+        say_json(
+            {
+                "source": str(checkpoint.location),
+                "format": checkpoint.format,
+                "iteration": checkpoint.iteration,
+                "destination": str(output),
+                "to": to.value,
+                "tensors": export.tensors,
+                "bytes": export.nbytes,
+                "files": [path or output.name for path in export.files],
+            }
+        )
     else:
         say(f"Wrote {output}: {export.tensors} tensors, {human_size(export.nbytes)}, from {checkpoint.location}.")
 
 
-def _size(text: str) -> int:
-    found = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([KMGT])(I?))?B?", text.strip().upper())
-    size = int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " ")) if found else 0
+def _argument_names(option_values: list[str]) -> tuple[str, ...]:
+    """Split the values of --ignore-argument into names as `args` spell them: `--my-flag` becomes `my_flag`."""
+    words = ",".join(option_values).split(",")
+    names = (word.strip().removeprefix("--").replace("-", "_") for word in words)
+    return tuple(name for name in names if name)
+
+
+def _parse_size(text: str) -> int:
+    """Return the number of bytes in a size such as 5GB or 2GiB."""
+    match = _SIZE.fullmatch(text.strip().upper())
+    size = 0
+    if match:
+        base = 1024 if match["binary"] else 1000
+        unit = base ** _SIZE_EXPONENTS[match["prefix"]]
+        size = int(float(match["number"]) * unit)
     if size < 1:
-        raise UsageError(f"--max-shard-size {text} is not a size. Write it like 5GB, 500MB or 2GiB.")
+        raise UsageError(f"--max-shard-size {text} is not a size.", remedy="Write it like 5GB, 500MB or 2GiB.")
     return size
 
 
 @contextmanager
 def unwinding_on_sigterm() -> Iterator[None]:
-    """A scheduler's time limit then leaves no half-written output behind."""
-    if threading.current_thread() is not threading.main_thread():
+    """Turn SIGTERM into `SystemExit`, so that a scheduler's time limit leaves no half-written output behind."""
+    if threading.current_thread() is not threading.main_thread():  # only the main thread may set a handler
         yield
         return
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGTERM, previous_handler)

@@ -1,73 +1,121 @@
-"""layerzero-ckpt diff"""
+"""layerzero-ckpt diff: compare the tensors of two checkpoints."""
 
-import fnmatch
-from typing import Annotated, Any
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
-from ..errors import Mismatch, log, some
-from .output import Json, say, say_json, say_table
+from layerzero_ckpt.cli.output import Json, Pattern, matches, say, say_json, say_table
+from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.messages import format_list, log, natural_sort_key
 
-_FLAG = "the folder of iteration {}"
+if TYPE_CHECKING:
+    from layerzero_ckpt.formats.checkpoint import Checkpoint
+    from layerzero_ckpt.tensors.lazy import LazyTensor
+
+_ITERATION_FLAG = "the folder of iteration {}"
+
+
+class _Row(NamedTuple):
+    """The comparison of one tensor. The names of the fields are keys in the JSON output."""
+
+    name: str
+    part: str
+    max_abs_diff: float | None  # None if one side lacks the tensor, or has it in another shape
+    equal: bool
+    note: str
 
 
 def run(
     first: Annotated[str, typer.Argument(metavar="A", help="A checkpoint in any format.")],
     second: Annotated[str, typer.Argument(metavar="B", help="Another.")],
-    pattern: Annotated[str, typer.Argument(metavar="[GLOB]", help="Only the tensors whose names match.")] = "*",
-    part: Annotated[list[str] | None, typer.Option(help="A part to compare. Default: all that both have.")] = None,
-    tolerance: Annotated[float, typer.Option(min=0, help="The largest difference that still counts as equal.")] = 0.0,
+    pattern: Pattern = "*",
+    part: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A part to compare; by default all that both have.")
+    ] = None,
+    tolerance: Annotated[
+        float, typer.Option(min=0, metavar="X", help="The largest difference that still counts as equal.")
+    ] = 0.0,
     as_json: Json = False,
 ) -> None:
     """Compare two checkpoints of any layouts and formats. Exit status 1 if they differ."""
-    from ..formats import measuring, opening
-    from ..formats.checkpoint import natural
-    from ..storage.locations import locate
+    from layerzero_ckpt.formats import registry
+    from layerzero_ckpt.io.locations import locate
 
-    a, b = (opening.open_offline(locate(source), None, _FLAG)[0] for source in (first, second))
-    # A Hugging Face folder has two sets of names: Megatron's, and its own.
-    views = [(x, y) for x in (a, a.native or a) for y in (b, b.native or b)]
-    a, b = min(views, key=lambda pair: len(pair[0].tensors["model"].keys() ^ pair[1].tensors["model"].keys()))
-    if not part and (alone := sorted({*a.parts} ^ {*b.parts})):
-        log.warning("Not compared, since only one of the two has them: %s.", some(alone))
-    rows: list[dict[str, Any]] = []
-    for each in part or [name for name in a.parts if name in b.parts]:
-        ours, theirs = ({name: side.stored(name, each) for name in side.names(each)} for side in (a, b))
-        for own, other in ((ours, theirs), (theirs, ours)):  # one side may list a tied tensor under one name only
-            twins = {id(stored): other[name] for name, stored in own.items() if name in other}
-            other.update({name: twins[id(t)] for name, t in own.items() if name not in other and id(t) in twins})
-        for name in sorted(ours.keys() | theirs.keys(), key=natural):
-            if name != pattern and not fnmatch.fnmatchcase(name, pattern):
-                continue
-            difference, note = None, f"only in {'A' if name in ours else 'B'}"
-            if name in ours and name in theirs:
-                x, y = ours[name], theirs[name]
-                note = f"shape {list(x.shape)} against {list(y.shape)}"
-                if x.shape == y.shape:
-                    difference = measuring.largest_difference(f"{name} ({each})", x, y)
-                    note = "" if x.dtype == y.dtype else f"{x.dtype} against {y.dtype}"
-            equal = difference is not None and difference <= tolerance
-            rows.append({"name": name, "part": each, "max_abs_diff": difference, "equal": equal, "note": note})
+    a = registry.open_offline(locate(first), None, _ITERATION_FLAG).checkpoint
+    b = registry.open_offline(locate(second), None, _ITERATION_FLAG).checkpoint
+    a, b = _under_matching_names(a, b)
+    rows: list[_Row] = []
+    for compared_part in part or _common_parts(a, b):
+        rows.extend(_compare_part(a, b, compared_part, pattern, tolerance))
     if not rows:
         raise Mismatch(f"No tensor matches {pattern!r}, so nothing was compared.")
-    differing = sum(not row["equal"] for row in rows)
+    differing = len([row for row in rows if not row.equal])
     if as_json:
-        say_json(
-            {
-                "equal": not differing,
-                "tolerance": tolerance,
-                "compared": len(rows),
-                "differing": differing,
-                "tensors": rows,
-            }
-        )
+        totals = {"equal": not differing, "tolerance": tolerance, "compared": len(rows), "differing": differing}
+        say_json({**totals, "tensors": [row._asdict() for row in rows]})
     else:
-        if shown := [row for row in rows if row["max_abs_diff"] or row["note"]]:
-            gaps = ("" if row["max_abs_diff"] is None else f"{row['max_abs_diff']:.6g}" for row in shown)
-            say_table(
-                ("name", "part", "largest difference", ""),
-                ((r["name"], r["part"], gap, r["note"]) for r, gap in zip(shown, gaps)),
-            )
-        say(f"{differing} of {len(rows)} tensors differ" + (f" by more than {tolerance:g}." if tolerance else "."))
+        _say_differences(rows)
+        ending = f" by more than {tolerance:g}." if tolerance else "."
+        say(f"{differing} of {len(rows)} tensors differ{ending}")
     if differing:
         raise SystemExit(1)
+
+
+def _under_matching_names(a: Checkpoint, b: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
+    """A Hugging Face folder has two sets of names, Megatron's and its own. Return the pair that agrees best."""
+
+    def unmatched_names(pair: tuple[Checkpoint, Checkpoint]) -> int:
+        one, other = pair
+        return len(one.tensors["model"].keys() ^ other.tensors["model"].keys())
+
+    pairs = itertools.product((a, a.under_own_names or a), (b, b.under_own_names or b))
+    return min(pairs, key=unmatched_names)
+
+
+def _common_parts(a: Checkpoint, b: Checkpoint) -> list[str]:
+    one_sided = sorted(set(a.parts) ^ set(b.parts))
+    if one_sided:
+        log.warning("Not compared, since only one of the two has them: %s.", format_list(one_sided))
+    return [part for part in a.parts if part in b.parts]
+
+
+def _compare_part(a: Checkpoint, b: Checkpoint, part: str, pattern: str, tolerance: float) -> Iterator[_Row]:
+    from layerzero_ckpt.tensors import statistics
+
+    in_a = {name: a.lazy_tensor(name, part) for name in a.names(part)}
+    in_b = {name: b.lazy_tensor(name, part) for name in b.names(part)}
+    in_b.update(_missing_aliases(in_a, in_b))
+    in_a.update(_missing_aliases(in_b, in_a))
+    for name in sorted(in_a.keys() | in_b.keys(), key=natural_sort_key):
+        if not matches(name, pattern):
+            continue
+        one = in_a.get(name)
+        other = in_b.get(name)
+        if one is None or other is None:
+            yield _Row(name, part, None, equal=False, note="only in B" if one is None else "only in A")
+        elif one.shape != other.shape:
+            yield _Row(name, part, None, equal=False, note=f"shape {list(one.shape)} against {list(other.shape)}")
+        else:
+            difference = statistics.largest_difference(f"{name} ({part})", one, other)
+            note = "" if one.dtype == other.dtype else f"{one.dtype} against {other.dtype}"
+            yield _Row(name, part, difference, equal=difference <= tolerance, note=note)
+
+
+def _missing_aliases(own: dict[str, LazyTensor], other: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """Where `own` has a tensor under two names and `other` under one, return other's tensor under the second."""
+    counterparts = {tensor: other[name] for name, tensor in own.items() if name in other}
+    return {name: counterparts[tensor] for name, tensor in own.items() if name not in other and tensor in counterparts}
+
+
+def _say_differences(rows: list[_Row]) -> None:
+    table = []
+    for row in rows:
+        if row.max_abs_diff or row.note:
+            difference = "" if row.max_abs_diff is None else f"{row.max_abs_diff:.6g}"
+            table.append((row.name, row.part, difference, row.note))
+    if table:
+        say_table(("name", "part", "largest difference", ""), table)

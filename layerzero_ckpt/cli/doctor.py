@@ -1,64 +1,101 @@
-"""layerzero-ckpt doctor"""
+"""layerzero-ckpt doctor: check that this machine can save and load."""
+
+from __future__ import annotations
 
 import os
 import platform
 import sys
 from importlib import metadata, util
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..errors import human_size
-from .output import Json, say, say_json
+from layerzero_ckpt.cli.output import Json, say, say_json
+from layerzero_ckpt.messages import throughput
+
+if TYPE_CHECKING:
+    from layerzero_ckpt.cli.trial import TrialResult
 
 _PACKAGES = ("layerzero-ckpt", "torch", "torch-npu", "numpy", "megatron-core", "mindspeed", "fsspec", "s3fs")
+_MIB = 1 << 20
 
 
 def run(
-    folder: Annotated[str, typer.Argument(help="Where checkpoints are going to be saved: a folder or a URL.")] = ".",
-    size: Annotated[int, typer.Option(min=1, help="MiB of tensors for each rank.")] = 256,
+    folder: Annotated[
+        str, typer.Argument(metavar="[FOLDER]", help="Where checkpoints are going to be saved: a folder or a URL.")
+    ] = ".",
+    size: Annotated[int, typer.Option(min=1, metavar="MIB", help="MiB of tensors for each rank.")] = 256,
     as_json: Json = False,
 ) -> None:
     """Report versions and the device, then really save and load there. Works under torchrun too."""
-    from ..engine.trial import run_trial
+    from layerzero_ckpt.cli.trial import run_trial
 
-    versions = {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
-    report: dict[str, Any] = {"versions": versions, "patches": _patches()}
-    speaks = os.environ.get("RANK", "0") == "0"
-    if speaks and not as_json:  # before the trial, so that it is there if that fails
-        say("\n".join(f"{name + ':':17}{version or 'not installed'}" for name, version in versions.items()))
-        say("\n".join(f"{'patches:':17}{line}" for line in report["patches"]))
-    report.update(trial := run_trial(folder, size << 20))
-    if speaks and as_json:
-        say_json(report)
-    elif speaks:
-        say(f"{'device:':17}{trial['device']}, {trial['ranks']} rank(s) on {trial['file_systems']} file system(s)")
-        for step, seconds in trial["seconds"].items():
-            rate = human_size(trial["bytes"] / seconds)
-            say(f"{step.replace('_', ' ') + ':':17}{human_size(trial['bytes'])} in {seconds:.2f} s ({rate}/s)")
-        say("Everything came back bit for bit.")
+    versions: dict[str, str | None] = {"python": platform.python_version()}
+    versions.update({package: installed_version(package) for package in _PACKAGES})
+    patches = _describe_patches()
+    is_first_rank = os.environ.get("RANK", "0") == "0"
+    if is_first_rank and not as_json:  # before the trial, so that it is there if that fails
+        for package, version in versions.items():
+            _say_field(package, version or "not installed")
+        for patch in patches:
+            _say_field("patches", patch)
+
+    trial = run_trial(folder, size * _MIB)
+    if not is_first_rank:
+        return
+    if as_json:
+        say_json({"versions": versions, "patches": patches, **trial._asdict()})
+    else:
+        _say_trial(trial)
 
 
-def _version(package: str) -> str | None:
+def installed_version(package: str) -> str | None:
+    """Return the version of an installed distribution without importing it, or None if it is not installed."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
 
 
-def _patches() -> list[str]:
-    """Looks at the files: importing Megatron needs a device, and importing MindSpeed patches it."""
-    from ..megatron import versions
+def _say_field(label: str, value: str) -> None:
+    say(f"{label + ':':17}{value}")
 
+
+def _say_trial(trial: TrialResult) -> None:
+    _say_field("device", f"{trial.device}, {trial.ranks} rank(s) on {trial.file_systems} file system(s)")
+    for step, seconds in trial.seconds.items():
+        _say_field(step.replace("_", " "), throughput(trial.bytes, seconds))
+    say("Everything came back bit for bit.")
+
+
+def _describe_patches() -> list[str]:
+    """Say what would be patched, from the files alone: importing Megatron needs a device, and MindSpeed patches it."""
     lines = []
-    folders = [os.path.join(path or ".", "megatron") for path in sys.path]
-    folders += list(getattr(util.find_spec("megatron"), "submodule_search_locations", None) or ())
-    if home := next((path for path in folders if os.path.isfile(f"{path}/training/checkpointing.py")), None):
-        found = versions.release_in(f"{home}/core/package_info.py")
-        if found and versions.OLDEST <= found <= versions.NEWEST:
-            lines.append(f"Megatron {found[0]}.{found[1]}: save_checkpoint and load_checkpoint would be replaced")
-        else:
-            lines.append(f"Megatron {'.'.join(map(str, found or '?'))} is not supported: a job would stop at set-up")
+    megatron_folder = _find_megatron()
+    if megatron_folder:
+        lines.append(_describe_megatron(megatron_folder))
     if util.find_spec("mindspeed"):
         lines.append("MindSpeed: LayerZero's save and load would be replaced")
     return lines or ["none would apply: megatron.training is not on the path"]
+
+
+def _find_megatron() -> str | None:
+    """Return the folder of the `megatron` package that has the training code."""
+    folders = [os.path.join(path or ".", "megatron") for path in sys.path]
+    spec = util.find_spec("megatron")
+    if spec and spec.submodule_search_locations:
+        folders.extend(spec.submodule_search_locations)
+    for folder in folders:
+        if os.path.isfile(f"{folder}/training/checkpointing.py"):
+            return folder
+    return None
+
+
+def _describe_megatron(folder: str) -> str:
+    from layerzero_ckpt.megatron import versions
+
+    release = versions.release_in(f"{folder}/core/package_info.py")
+    number = ".".join(map(str, release)) if release else "?"
+    if release and versions.OLDEST <= release <= versions.NEWEST:
+        return f"Megatron {number}: save_checkpoint and load_checkpoint would be replaced"
+    return f"Megatron {number} is not supported: a job would stop at set-up"

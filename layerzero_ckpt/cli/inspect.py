@@ -1,32 +1,39 @@
-"""layerzero-ckpt inspect"""
+"""layerzero-ckpt inspect: show what is in a checkpoint."""
 
 from __future__ import annotations
 
-import fnmatch
-import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.text import Text
 
-from ..errors import Mismatch, human_size
-from .listing import describe_layout
-from .output import ITERATION_FLAG, Iteration, Json, Source, printable, say, say_json, say_table
+from layerzero_ckpt.cli.listing import describe_layout
+from layerzero_ckpt.cli.output import (
+    ITERATION_FLAG,
+    Iteration,
+    Json,
+    Pattern,
+    Source,
+    matches,
+    say,
+    say_json,
+    say_table,
+)
+from layerzero_ckpt.cli.picture import StoredPiece, draw
+from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.messages import human_size
 
 if TYPE_CHECKING:
-    from ..formats.checkpoint import Checkpoint
-
-_COLOURS = ("red", "green", "yellow", "blue", "magenta", "cyan")
-_SYMBOLS = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
-_ROWS, _COLUMNS = 16, 64
+    from layerzero_ckpt.formats.checkpoint import Checkpoint
 
 
 def run(
     source: Source,
-    pattern: Annotated[str, typer.Argument(metavar="[GLOB]", help="Only the tensors whose names match.")] = "*",
+    pattern: Pattern = "*",
     iteration: Iteration = None,
-    part: Annotated[str, typer.Option(help="model, ema, or an optimizer state such as exp_avg.")] = "model",
+    part: Annotated[
+        str, typer.Option(metavar="NAME", help="model, ema, or an optimizer state such as exp_avg.")
+    ] = "model",
     stats: Annotated[bool, typer.Option("--stats", help="Read the tensors: norms, and NaN and Inf counts.")] = False,
     picture: Annotated[
         bool, typer.Option("--picture", help="Draw which rank holds which part of each tensor.")
@@ -34,72 +41,96 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Show a checkpoint's layout, parts, versions and tensors."""
-    from ..formats import measuring, opening
-    from ..storage.locations import locate
+    from layerzero_ckpt.formats import registry
+    from layerzero_ckpt.io.locations import locate
 
-    checkpoint, found = opening.open_offline(locate(source), iteration, ITERATION_FLAG)
-    tensors = []
-    with opening.advising(found, ITERATION_FLAG):
-        for name in checkpoint.names(part):
-            if name == pattern or fnmatch.fnmatchcase(name, pattern):
-                stored = checkpoint.stored(name, part)
-                row = {"name": name, "shape": list(stored.shape), "dtype": str(stored.dtype).removeprefix("torch.")}
-                measured = measuring.statistics(f"{name} ({part})", stored) if stats else {}
-                tensors.append({**row, **measured, **({"pieces": _pieces(checkpoint, name, part)} if picture else {})})
+    checkpoint, ref = registry.open_offline(locate(source), iteration, ITERATION_FLAG)
+    with registry.with_recovery_hint(ref, ITERATION_FLAG):
+        names = [name for name in checkpoint.names(part) if matches(name, pattern)]
+        tensors = [_describe_tensor(checkpoint, name, part, stats=stats, picture=picture) for name in names]
     if not tensors and pattern != "*":
-        raise Mismatch(f"No tensor in part {part!r} of {checkpoint.location} matches {pattern!r}. Try '*{pattern}*'.")
-    sizes = {
-        each: sum({id(s): s.nbytes for s in checkpoint.tensors[each].values()}.values()) for each in checkpoint.parts
-    }
-    head = {"path": str(checkpoint.location), "format": checkpoint.format, "iteration": checkpoint.iteration}
-    head.update({key: checkpoint.about.get(key) for key in ("layout", "samples", "created", "versions")})
+        raise Mismatch(
+            f"No tensor in part {part!r} of {checkpoint.location} matches {pattern!r}.", remedy=f"Try '*{pattern}*'."
+        )
+    summary = _summary(checkpoint)
     if as_json:
-        say_json({**head, "parts": sizes, "part": part, "tensors": tensors})
+        say_json({**summary, "part": part, "tensors": tensors})
         return
-    head.update(
-        layout=describe_layout(head["layout"]), parts=", ".join(f"{p} ({human_size(n)})" for p, n in sizes.items())
-    )
-    if isinstance(head["versions"], dict):
-        head["versions"] = ", ".join(f"{package} {version}" for package, version in head["versions"].items())
-    say("\n".join(f"{key + ':':11}{value}" for key, value in head.items() if value not in (None, "")) + "\n")
-    columns = [key for key in (tensors[0] if tensors else ()) if key != "pieces"]
-    say_table(columns, ([f"{row[c]:.6g}" if isinstance(row[c], float) else row[c] for c in columns] for row in tensors))
-    for tensor in tensors if picture else ():
-        _draw(tensor)
+    _say_summary(summary)
+    _say_tensors(tensors)
+    if picture:
+        for tensor in tensors:
+            draw(tensor["name"], tensor["shape"], tensor["pieces"])
 
 
-def _pieces(checkpoint: Checkpoint, name: str, part: str) -> list[dict[str, Any]]:
-    from ..formats.ranked import RankedCheckpoint
+def _summary(checkpoint: Checkpoint) -> dict[str, Any]:
+    metadata = checkpoint.metadata
+    return {
+        "path": str(checkpoint.location),
+        "format": checkpoint.format,
+        "iteration": checkpoint.iteration,
+        "layout": metadata.layout.to_json() if metadata.layout else None,
+        "samples": metadata.samples,
+        "created": metadata.created,
+        "versions": metadata.versions,
+        "parts": {part: _size_of_part(checkpoint, part) for part in checkpoint.parts},
+    }
+
+
+def _size_of_part(checkpoint: Checkpoint, part: str) -> int:
+    distinct_tensors = set(checkpoint.tensors[part].values())  # one with several names counts once
+    return sum(tensor.nbytes for tensor in distinct_tensors)
+
+
+def _describe_tensor(checkpoint: Checkpoint, name: str, part: str, *, stats: bool, picture: bool) -> dict[str, Any]:
+    from layerzero_ckpt.tensors import statistics
+    from layerzero_ckpt.tensors.dtypes import dtype_name
+
+    tensor = checkpoint.lazy_tensor(name, part)
+    dtype = dtype_name(tensor.dtype)
+    description: dict[str, Any] = {"name": name, "shape": list(tensor.shape), "dtype": dtype}
+    if stats:
+        description.update(statistics.statistics(f"{name} ({part})", tensor))
+    if picture:
+        description["pieces"] = _stored_pieces(checkpoint, name, part)
+    return description
+
+
+def _stored_pieces(checkpoint: Checkpoint, name: str, part: str) -> list[StoredPiece]:
+    from layerzero_ckpt.formats.native.ranked import RankedCheckpoint
 
     if not isinstance(checkpoint, RankedCheckpoint):
         raise Mismatch(
             f"--picture needs one file for each rank, but {checkpoint.location} has the format {checkpoint.format}."
         )
-    cut, holders = checkpoint.catalogue.tensors[part][checkpoint.catalogue.aliases.get(name, name)].placement
-    pairs = ((piece.box, ranks) for shard, ranks in zip(cut.shards, holders) for piece in shard.pieces())
-    return [{"offset": list(box.offset), "shape": list(box.shape), "ranks": list(ranks)} for box, ranks in pairs]
+    stored_name = checkpoint.index.aliases.get(name, name)
+    sharding, holders = checkpoint.index.tensors[part][stored_name].locations
+    pieces = []
+    for shard, ranks in zip(sharding.shards, holders):
+        for box, _ in shard.pieces():
+            pieces.append(StoredPiece(offset=list(box.offset), shape=list(box.shape), ranks=list(ranks)))
+    return pieces
 
 
-def _draw(tensor: dict[str, Any]) -> None:
-    """Rows are the first dimension, columns all others flattened; each cell shows the element at its centre."""
-    import numpy as np
+def _say_summary(summary: Mapping[str, Any]) -> None:
+    in_words = dict(summary)
+    in_words["layout"] = describe_layout(summary["layout"])
+    in_words["parts"] = ", ".join(f"{part} ({human_size(size)})" for part, size in summary["parts"].items())
+    if isinstance(summary["versions"], dict):
+        in_words["versions"] = ", ".join(f"{package} {version}" for package, version in summary["versions"].items())
+    for key, value in in_words.items():
+        if value not in (None, ""):
+            say(f"{key + ':':11}{value}")
+    say("")
 
-    if not (pieces := tensor["pieces"]) or not (shape := tensor["shape"]):
-        return
-    height, width = (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, shape[0])
-    rows, columns = min(height, _ROWS), min(width, _COLUMNS)
-    down = (2 * np.arange(rows) + 1) * height // (2 * rows)
-    across = (2 * np.arange(columns) + 1) * width // (2 * columns)
-    points = np.stack(np.unravel_index(down[:, None] * width + across, shape), -1)
-    owners = np.zeros((rows, columns), int)
-    for piece in pieces:
-        owners[((points >= piece["offset"]) & (points < np.add(piece["offset"], piece["shape"]))).all(-1)] = piece[
-            "ranks"
-        ][0]
-    drawing = Text(f"\n{printable(tensor['name'])} {shape}\n")
-    for line in owners.tolist():
-        for rank in line:
-            drawing.append(_SYMBOLS[rank % len(_SYMBOLS)], style=f"black on {_COLOURS[rank % len(_COLOURS)]}")
-        drawing.append("\n")
-    drawing.append("  ".join(f"{_SYMBOLS[rank % len(_SYMBOLS)]} = rank {rank}" for rank in np.unique(owners).tolist()))
-    Console().print(drawing)
+
+def _say_tensors(tensors: list[dict[str, Any]]) -> None:
+    columns = [key for key in tensors[0] if key != "pieces"] if tensors else []
+    rows = []
+    for tensor in tensors:
+        rows.append([_cell(tensor[column]) for column in columns])
+    say_table(columns, rows)
+
+
+def _cell(value: object) -> object:
+    return f"{value:.6g}" if isinstance(value, float) else value

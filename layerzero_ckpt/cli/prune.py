@@ -1,12 +1,19 @@
-"""layerzero-ckpt prune"""
+"""layerzero-ckpt prune: apply retention policies to a save root."""
 
-from typing import Annotated, Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..errors import CorruptCheckpoint, Mismatch, UsageError, human_size, log
-from .listing import Root, size_of
-from .output import Json, say, say_json
+from layerzero_ckpt.cli.listing import Root, size_of
+from layerzero_ckpt.cli.output import Json, say, say_json
+from layerzero_ckpt.errors import CorruptCheckpoint, Mismatch, UsageError
+from layerzero_ckpt.messages import human_size, log
+
+if TYPE_CHECKING:
+    from layerzero_ckpt.io.locations import Location
+    from layerzero_ckpt.save.retention import History, Policy, Save
 
 
 def run(
@@ -20,43 +27,71 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Delete the checkpoints that no policy keeps. The newest good one is verified first, and always stays."""
-    from ..engine.retention import History, KeepEvery, KeepLast, Policy
-    from ..formats import discovery, verifying
-    from ..storage import commit
-    from ..storage.locations import locate
+    from layerzero_ckpt.formats import discovery
+    from layerzero_ckpt.formats.native import commit
+    from layerzero_ckpt.io.locations import locate
+    from layerzero_ckpt.save.retention import History
 
-    keep: list[Policy] = [KeepLast(keep_last)] if keep_last else []
-    for text in keep_every or ():
-        if not all(number.isdecimal() for number in text.split(":", 1)):
-            raise UsageError(f"--keep-every takes K or K:N, such as 1000 or 1000:5, not {text!r}.")
-        keep.append(KeepEvery(*map(int, text.split(":"))))
-    if not keep:
-        raise UsageError("Say what to keep: --keep-last N, --keep-every K, or both.")
-    history = History(locate(root))
-    if not (entry := history.root.stat()):
-        raise Mismatch(f"{history.root} does not exist.")
-    if not entry.is_folder or discovery.format_of(history.root) not in (discovery.UNKNOWN, discovery.UNFINISHED):
-        raise UsageError(f"{history.root} is one checkpoint, not a save root. Pass the folder that holds iter_*.")
+    policies = _parse_policies(keep_last, keep_every or [])
+    location = locate(root)
+    _require_save_root(location)
+    history = History(location)
+    expendable = history.prunable(policies)
+    if expendable:
+        newest_good = _newest_good_save(history)
+        expendable = [save for save in expendable if save.identity != newest_good.identity]
 
-    if doomed := history.expendable(keep):
-        for save in reversed(history.line()):
-            if not (problems := verifying.all_problems(discovery.Found(save.folder, discovery.OURS))):
-                doomed = [other for other in doomed if other.identity != save.identity]
-                break
-            log.warning("%s is damaged, so an earlier checkpoint stays: %s", save.folder, problems[0])
-        else:
-            raise CorruptCheckpoint(f"No checkpoint in {history.root} passes verification, so nothing was deleted.")
-    gone: list[dict[str, Any]] = [
-        {"iteration": s.identity.iteration, "path": str(s.folder), "size": size_of(s.folder)} for s in doomed
-    ]
-    paths = {str(save.folder) for save in doomed}
-    kept = [tag for tag, folder in discovery.folders(history.root).items() if str(folder) not in paths]
-    for save, row in zip(doomed, gone):
+    expendable_paths = {str(save.folder) for save in expendable}
+    kept = [tag for tag, folder in discovery.folders(location).items() if str(folder) not in expendable_paths]
+    verb = "Would delete" if dry_run else "Deleted"
+    deleted = []
+    for save in expendable:
+        size = size_of(save.folder)
         if not dry_run:
             commit.delete_checkpoint(save.folder)
+        deleted.append({"iteration": save.identity.iteration, "path": str(save.folder), "size": size})
         if not as_json:
-            say(f"{'Would delete' if dry_run else 'Deleted'} {save.folder} ({human_size(row['size'])})")
+            say(f"{verb} {save.folder} ({human_size(size)})")
     if as_json:
-        say_json({"dry_run": dry_run, "deleted": gone, "kept": kept})
+        say_json({"dry_run": dry_run, "deleted": deleted, "kept": kept})
     else:
-        say(f"Kept: {', '.join(map(str, kept)) or 'nothing'}. Checkpoints of other tools are never deleted.")
+        kept_list = ", ".join(map(str, kept)) or "nothing"
+        say(f"Kept: {kept_list}. Checkpoints of other tools are never deleted.")
+
+
+def _parse_policies(keep_last: int | None, keep_every: list[str]) -> list[Policy]:
+    from layerzero_ckpt.save.retention import KeepEvery, KeepLast
+
+    policies: list[Policy] = []
+    if keep_last:
+        policies.append(KeepLast(keep_last))
+    for text in keep_every:
+        numbers = text.split(":", 1)
+        if not all(number.isdecimal() for number in numbers):
+            raise UsageError(f"--keep-every takes K or K:N, such as 1000 or 1000:5, not {text!r}.")
+        policies.append(KeepEvery(*map(int, numbers)))
+    if not policies:
+        raise UsageError("Say what to keep: --keep-last N, --keep-every K, or both.")
+    return policies
+
+
+def _require_save_root(location: Location) -> None:
+    from layerzero_ckpt.formats import discovery
+
+    entry = location.stat()
+    if not entry:
+        raise Mismatch(f"{location} does not exist.")
+    if not entry.is_folder or discovery.format_of(location) not in (discovery.UNKNOWN, discovery.UNFINISHED):
+        raise UsageError(f"{location} is one checkpoint, not a save root.", remedy="Pass the folder that holds iter_*.")
+
+
+def _newest_good_save(history: History) -> Save:
+    """Verify the run's saves from the newest back, and return the first that has no problem."""
+    from layerzero_ckpt.formats import discovery, verification
+
+    for save in reversed(history.lineage()):
+        problems = verification.all_problems(discovery.CheckpointRef(save.folder, discovery.OURS))
+        if not problems:
+            return save
+        log.warning("%s is damaged, so an earlier checkpoint stays: %s", save.folder, problems[0])
+    raise CorruptCheckpoint(f"No checkpoint in {history.root} passes verification, so nothing was deleted.")

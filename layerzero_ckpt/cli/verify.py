@@ -1,33 +1,26 @@
-"""layerzero-ckpt verify"""
+"""layerzero-ckpt verify: check every byte of a checkpoint."""
 
-from .output import ITERATION_FLAG, Iteration, Json, Source, say, say_json
+from layerzero_ckpt.cli.output import ITERATION_FLAG, Iteration, Json, Source, say, say_json
 
 
 def run(source: Source, iteration: Iteration = None, as_json: Json = False) -> None:
     """Check every byte of a checkpoint, and list every problem."""
-    from ..formats import discovery, opening, verifying
-    from ..storage.locations import locate
+    from layerzero_ckpt.formats import discovery, registry, verification
+    from layerzero_ckpt.io.locations import locate
 
-    found = opening.require(locate(source), iteration, ITERATION_FLAG)
-    problems = verifying.all_problems(found)
-    if not problems and found.root is None and iteration is not None:
-        opening.check_iteration(opening.open_found(found), found, iteration)
-    advice = opening.advice(found, ITERATION_FLAG) if problems else None
+    ref = registry.require(locate(source), iteration, ITERATION_FLAG)
+    problems = verification.all_problems(ref)
+    if not problems and ref.root is None and iteration is not None:
+        registry.check_iteration(registry.open_ref(ref), ref, iteration)
+    advice = registry.recovery_hint(ref, ITERATION_FLAG) if problems else None
     if as_json:
-        say_json(
-            {
-                "path": str(found.location),
-                "format": found.format,
-                "ok": not problems,
-                "problems": problems,
-                "advice": advice,
-            }
-        )
+        path = str(ref.location)
+        say_json({"path": path, "format": ref.format, "ok": not problems, "problems": problems, "advice": advice})
     elif problems:
         say("\n".join([*problems, str(advice)]))
-    elif found.format == discovery.HF or found.location.name.endswith(".safetensors"):
-        say(f"{found.location}: complete and well-formed. Safetensors files have no checksums to verify.")
+    elif ref.format == discovery.HF or ref.location.name.endswith(".safetensors"):
+        say(f"{ref.location}: complete and well-formed. Safetensors files have no checksums to verify.")
     else:
-        say(f"{found.location}: OK, every checksum holds.")
+        say(f"{ref.location}: OK, every checksum holds.")
     if problems:
         raise SystemExit(1)

@@ -3,51 +3,63 @@
 from __future__ import annotations
 
 import argparse
-import re
-from collections.abc import Collection, Iterator, Mapping
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from layerzero_ckpt.errors import CorruptCheckpoint, Mismatch
+from layerzero_ckpt.formats.caveats import Caveats
+from layerzero_ckpt.formats.metadata import CheckpointMetadata
+from layerzero_ckpt.formats.training_state import StoredState, TrainingState
+from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.messages import format_list, log, natural_sort_key
+from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
+from layerzero_ckpt.sharding.index import EMA, MODEL
+from layerzero_ckpt.sharding.shards import Shard
+from layerzero_ckpt.tensors import reader
+from layerzero_ckpt.tensors.lazy import LazyTensor
 from optim_state.groups import SavedParam
-
-from ..errors import CorruptCheckpoint, Mismatch, log, some
-from ..layout.catalogue import EMA, MODEL
-from ..layout.shards import Shard
-from ..storage import reader
-from ..storage.locations import Location
-from ..storage.manifest import Identity
-from ..storage.stored import Stored
 
 _Self = TypeVar("_Self", bound="Checkpoint")
 
+Tensors = Mapping[str, Mapping[str, LazyTensor]]  # by part, then name
+Diverged = dict[str, dict[str, str]]  # by part, then name: how the ranks' copies of a tensor differ
+
 
 class TensorInfo(NamedTuple):
+    """The shape and the dtype of a whole tensor."""
+
     shape: torch.Size
     dtype: torch.dtype
 
 
-def natural(name: str) -> list[Any]:
-    """A sort key that puts layer 2 before layer 10."""
-    return [(len(piece), piece) if i % 2 else piece for i, piece in enumerate(re.split(r"([0-9]+)", name))]
-
-
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Checkpoint:
-    """Public: `iteration`, `args`, `state`, `parts`, `names`, `info` and `read`. The rest serves the engine."""
+    """An open checkpoint. It never changes: the `for_` and `with_` methods give another.
 
-    def __init__(self, location: Location, format: str, tensors: dict[str, dict[str, Stored]]) -> None:
-        self.location, self.format = location, format
-        self.tensors = {MODEL: {}, **tensors}  # by part, then name
-        self.iteration: int | None = None
-        self.identity: Identity | None = None
-        self.about: dict[str, Any] = {}  # "layout" (world_size, and tp, pp, dp, cp, ep, vp), "samples", "created", ...
-        self.ties: dict[str, str] = {}  # a stage's own copy -> the tensor that it should equal
-        self.buffers: set[str] = set()
-        self.scope = ""  # the writer is known to have left out buffers whose names do not start with this
-        self.warnings: list[str] = []  # harm that the writer did
-        self.unavailable: str | None = None  # why optimizer state that the files hold cannot be read by name
-        self.native: Checkpoint | None = None  # the same tensors under the files' own names, where those differ
+    `iteration`, `args`, `state`, `parts`, `names`, `info` and `read` are public. The rest serves loads and conversions.
+    A format with more than tensors overrides the methods at the end.
+
+    Attributes:
+        tensors: By part, then name. The part `model` is always there.
+        ties: For each pipeline stage's own copy of a weight, the name of the tensor that it should equal.
+        buffers: The names of the tensors that are no parameters, where the format tells.
+        caveats: What the bytes do not show: copies that differ, and tensors that were left to a base.
+        under_own_names: The same tensors under the names in the files, where those are not Megatron's.
+    """
+
+    location: Location
+    format: str
+    tensors: Tensors
+    metadata: CheckpointMetadata = field(default_factory=CheckpointMetadata)
+    ties: Mapping[str, str] = field(default_factory=dict)
+    buffers: Collection[str] = frozenset()
+    caveats: Caveats = field(default_factory=Caveats)
+    under_own_names: Checkpoint | None = None
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -56,107 +68,211 @@ class Checkpoint:
         """Files are opened for each read, so nothing is held."""
 
     @property
+    def iteration(self) -> int | None:
+        """The iteration of the save. None if the format does not record one."""
+        return self.metadata.iteration
+
+    @property
     def parts(self) -> list[str]:
+        """The parts that it has: `model`, then `ema` if any, then the optimizer's states, such as `exp_avg`."""
         return sorted(self.tensors, key=lambda part: (part != MODEL, part != EMA, part))
 
     @cached_property
     def args(self) -> argparse.Namespace | None:
-        """The training arguments. Objects of unknown classes are inert values."""
-        found = self.values("args").get("args")
-        return found if isinstance(found, argparse.Namespace) else None
+        """Megatron's arguments at the save, or None. An object of an unknown class is an opaque value.
+
+        Raises:
+            CorruptCheckpoint: The stored arguments are damaged.
+        """
+        return self.training_state("args").args
 
     @cached_property
     def state(self) -> dict[str, Any]:
-        """The `state=` of the save, or Megatron's scheduler and counters, as rank 0 had them."""
-        found = self.values("state", "opt_param_scheduler", "num_floating_point_operations_so_far")
-        return {**found.pop("state", {}), **found}
+        """The `state=` of the save, or Megatron's scheduler and FLOP count, as rank 0 had them.
+
+        Raises:
+            CorruptCheckpoint: The stored state is damaged.
+        """
+        return self.stored_state(0).read_for_users()
 
     def names(self, part: str = MODEL) -> list[str]:
-        """Under the names of the unwrapped model. A tied copy is listed only if it differs."""
-        return sorted((name for name in self._part(part) if name not in self.ties or name in self.drifted), key=natural)
+        """List the tensors of a part.
+
+        Args:
+            part: One of `parts`.
+
+        Returns:
+            The names that the unwrapped model has, in the order of its layers. A pipeline stage's copy of a tied
+            weight is listed only if it differs from that weight.
+
+        Raises:
+            Mismatch: There is no such part.
+        """
+        listed = [name for name in self._part(part) if name not in self.ties or name in self.drifted_ties()]
+        return sorted(listed, key=natural_sort_key)
 
     def info(self, name: str, part: str = MODEL) -> TensorInfo:
-        stored = self.stored(name, part)
-        return TensorInfo(torch.Size(stored.shape), stored.dtype)
+        """Describe a tensor without reading it.
+
+        Args:
+            name: One of `names(part)`.
+            part: One of `parts`.
+
+        Returns:
+            The `shape` and the `dtype` of the whole tensor.
+
+        Raises:
+            Mismatch: There is no such part or tensor.
+        """
+        tensor = self.lazy_tensor(name, part)
+        return TensorInfo(torch.Size(tensor.shape), tensor.dtype)
 
     def read(self, name: str, part: str = MODEL) -> torch.Tensor:
-        """The whole tensor, verified, on the CPU."""
-        return reader.read(f"{name} ({part})", self.stored(name, part))
+        """Read a whole tensor, and verify it against its checksums.
 
-    def stored(self, name: str, part: str = MODEL) -> Stored:
-        if (found := self._part(part).get(name)) is None:
+        Args:
+            name: One of `names(part)`.
+            part: One of `parts`.
+
+        Returns:
+            A new tensor on the CPU. Of copies that differed between ranks it is the first, with a warning.
+
+        Raises:
+            Mismatch: There is no such part or tensor.
+            CorruptCheckpoint: Its bytes are missing or damaged.
+        """
+        difference = self.caveats.diverged.get(part, {}).get(name)
+        if difference:
+            log.warning("%s: %s (%s) %s; this is the first copy.", self.location, name, part, difference)
+        return reader.read(f"{name} ({part})", self.lazy_tensor(name, part))
+
+    def lazy_tensor(self, name: str, part: str = MODEL) -> LazyTensor:
+        """The tensor of this name, still unread. Raises `Mismatch` if there is none."""
+        tensor = self._part(part).get(name)
+        if tensor is None:
             raise Mismatch(
-                f"{self.location} has no tensor {name!r} in part {part!r}. `layerzero-ckpt inspect` lists them."
+                f"{self.location} has no tensor {name!r} in part {part!r}.",
+                remedy="`layerzero-ckpt inspect` lists them.",
             )
-        return found
+        return tensor
 
-    def state_dict(self, part: str = MODEL) -> dict[str, Stored]:
-        """What an export holds. EMA is completed with the model's frozen parameters and buffers."""
+    def state_dict(self, part: str = MODEL) -> dict[str, LazyTensor]:
+        """The tensors that an export of this part holds. EMA is completed with frozen parameters and buffers."""
         own = {name: self.tensors[part][name] for name in self.names(part)}
-        return {**self.state_dict(), **own} if part == EMA else own
+        if part == EMA:
+            return {**self.state_dict(), **own}
+        return own
 
-    def _part(self, part: str) -> dict[str, Stored]:
+    def training_state(self, *fields: str, rank: int = 0) -> TrainingState:
+        """Read these fields of the training state that one rank saved. The others stay None."""
+        return self.stored_state(rank).read(*fields)
+
+    @cached_property
+    def by_bare_name(self) -> dict[str, list[str]]:
+        """The weights' names, by the name that each would have without any wrapper."""
+        index: dict[str, list[str]] = {}
+        for name in self.tensors[MODEL]:
+            index.setdefault(bare_name(name), []).append(name)
+        return index
+
+    @cached_property
+    def has_adapters(self) -> bool:
+        """Whether any weight belongs to a fine-tuning adapter, such as LoRA."""
+        return any(map(is_adapter, self.tensors[MODEL]))
+
+    def drifted_ties(self) -> frozenset[str]:
+        """The copies of tied weights that differ from their originals. The first call reads them, and warns of each."""
+        return self._drifted_ties
+
+    def with_weights(self: _Self, weights: Mapping[str, LazyTensor]) -> _Self:
+        """The same checkpoint with these tensors as its part `model`."""
+        return dataclasses.replace(self, tensors={**self.tensors, MODEL: weights})
+
+    def with_diverged(self: _Self, diverged: Diverged) -> _Self:
+        """The same checkpoint, with what `find_diverged` has found in its caveats."""
+        if diverged == self.caveats.diverged:
+            return self
+        return dataclasses.replace(self, caveats=dataclasses.replace(self.caveats, diverged=diverged))
+
+    def _part(self, part: str) -> Mapping[str, LazyTensor]:
         if part not in self.tensors:
-            why = f" {self.unavailable}" if self.unavailable else ""
-            raise Mismatch(f"{self.location} has no part {part!r}, only {some(self.parts)}.{why}")
+            summary = f"{self.location} has no part {part!r}, only {format_list(self.parts)}."
+            reason = self.metadata.optimizer_unavailable_reason
+            raise Mismatch(f"{summary} {reason}" if reason else summary)
         return self.tensors[part]
 
     @cached_property
-    def drifted(self) -> set[str]:
-        """The tied copies whose weights differ from the tensor that they are tied to."""
-        weights, found = self.tensors[MODEL], set()
+    def _drifted_ties(self) -> frozenset[str]:
+        weights = self.tensors[MODEL]
+        drifted = set()
         for copy, original in self.ties.items():
-            if copy in weights and not (original in weights and reader.equal(copy, weights[copy], weights[original])):
-                found.add(copy)
-                log.warning(
-                    "%s: the tied weights %s and %s differ, so both are kept. A model that ties them holds only %s; "
-                    "untie them to keep what the run trained.",
-                    self.location,
-                    original,
-                    copy,
-                    original,
-                )
-        return found
+            if copy not in weights:
+                continue
+            if original in weights and reader.equal(copy, weights[copy], weights[original]):
+                continue
+            drifted.add(copy)
+            log.warning(
+                "%s: the tied weights %s and %s differ, so both are kept. A model that ties them holds only %s; "
+                "untie them to keep what the run trained.",
+                self.location,
+                original,
+                copy,
+                original,
+            )
+        return frozenset(drifted)
 
     # What follows is for formats that hold more than tensors.
 
-    def values(self, *keys: str, rank: int = 0) -> dict[str, Any]:
-        """Those of these values that one rank saved, under the keys of a rank file (docs/format.md)."""
-        return {}
-
-    def uncut(self) -> set[str]:
-        """Tensors that the source shows to be whole on every tensor-parallel rank."""
-        return set(self.buffers)
-
-    def read_as(self, rank: int) -> None:
-        """The job has the layout of the save: where ranks stored different copies, take this rank's."""
-
-    def source(self, name: str, part: str, shard: Shard) -> Stored:
-        """Where to read this shard from."""
-        return self.tensors[part][name]
-
-    def extra_state(self, names: Collection[str] | None = None) -> dict[str, Any]:
-        """The modules' non-empty `_extra_state` values, all or of these names."""
-        return {}
+    def stored_state(self, rank: int) -> StoredState:
+        """The training state that one rank saved, still unread."""
+        return StoredState()
 
     @property
     def extra_state_names(self) -> Collection[str]:
+        """The names of the values that modules keep besides parameters and buffers, without the empty ones."""
         return ()
 
-    @property
-    def has_optimizer(self) -> bool:
-        return False
-
-    def saved_params(self, wanted: Mapping[str, Shard]) -> dict[str, SavedParam]:
-        """The optimizer's entries for those of these parameters that it trained."""
+    def extra_state(self, names: Collection[str] | None = None) -> dict[str, Any]:
+        """Read the values of `extra_state_names`: all, or those of these names."""
         return {}
 
+    def ema_extra_state(self) -> dict[str, Any]:
+        """Read the extra state of the module that was saved as `ema=`."""
+        return {}
+
+    def saved_params(self, wanted: Mapping[str, Shard]) -> dict[str, SavedParam]:
+        """Read the optimizer's entries for those of these parameters that it trained, each for the given shard."""
+        return {}
+
+    def whole_on_every_tp_rank(self) -> set[str]:
+        """The tensors that the source shows to be untouched by tensor parallelism."""
+        return set(self.buffers)
+
+    def find_diverged(self) -> Diverged:
+        """The tensors whose copies differ, also for a format that tells it only after a look into all files."""
+        return self.caveats.diverged
+
+    def for_rank(self: _Self, rank: int) -> _Self:
+        """The checkpoint as this rank of the saving layout sees it: where ranks stored copies, it gets its own."""
+        return self
+
+    def has_own_copy(self, name: str, part: str, shard: Shard) -> bool:
+        """Whether the rank of `for_rank` held this very shard at the save, and so gets its own values back."""
+        return False
+
+    def source_of(self, name: str, part: str, shard: Shard) -> LazyTensor:
+        """The tensor to read this shard from."""
+        return self.tensors[part][name]
+
+    def check_files(self, ranks: Iterable[int] | None = None) -> None:
+        """Raise `CorruptCheckpoint` if a file that opening has not touched is missing or cut: any, or these ranks'."""
+
     def problems(self) -> Iterator[str]:
-        """Reads everything, and lists all damage."""
+        """Read everything, and list all damage."""
         for part, tensors in self.tensors.items():
-            for name, stored in tensors.items():
+            for name, tensor in tensors.items():
                 try:
-                    for _ in reader.slabs(f"{name} ({part})", stored):
+                    for _ in reader.slabs(f"{name} ({part})", tensor):
                         pass
                 except CorruptCheckpoint as error:
                     yield str(error)

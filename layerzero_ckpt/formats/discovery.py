@@ -3,153 +3,239 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..errors import CorruptCheckpoint, Mismatch, StorageError, Unsupported, UsageError, log, some
-from ..storage import commit, manifest, tracker
-from ..storage.locations import Entry, Location
-from ..storage.rank_file import has_our_mark
-from ..storage.tracker import RELEASE, Tag
+from layerzero_ckpt.errors import CorruptCheckpoint, Mismatch, StorageError, Unsupported, UsageError
+from layerzero_ckpt.formats import tracker
+from layerzero_ckpt.formats.native import FORMAT_NAME, commit, manifest
+from layerzero_ckpt.formats.native.rank_file import file_name, has_our_mark
+from layerzero_ckpt.formats.tracker import RELEASE, Tag
+from layerzero_ckpt.io.locations import DirectoryEntry, Location
+from layerzero_ckpt.messages import format_list, log
 
-OURS, MINDSPEED, MEGATRON, TORCH_DIST = "layerzero", "mindspeed", "megatron", "torch-dist"
-DCP, HF, FULL = "dcp", "hf", "full"
-UNFINISHED, UNKNOWN = "unfinished", "unknown"
+# The names of the formats, as the command line shows them.
+OURS = FORMAT_NAME
+MINDSPEED = "mindspeed"
+MEGATRON = "megatron"
+TORCH_DIST = "torch-dist"
+DCP = "dcp"
+HF = "hf"
+FULL = "full"  # a single file
+UNFINISHED = "unfinished"  # a save of ours that has no manifest
+UNKNOWN = "unknown"
+
+MEGATRON_FOLDER_PREFIX = "mp_rank_"
+_DCP_METADATA = ".metadata"
+_HF_CONFIG = "config.json"
+_HF_WEIGHTS = re.compile(r"\.safetensors|pytorch_model.*\.bin")
 _OTHER_TOOLS = re.compile(r"(global_step|checkpoint-|step[-_])[0-9]+|pytorch_model.*\.bin|.*\.(ckpt|distcp)")
+_MAX_SUBFOLDERS_SEARCHED = 20
 
 
-class Found(NamedTuple):
+class CheckpointRef(NamedTuple):
+    """A checkpoint that has been located, and not yet opened."""
+
     location: Location
     format: str
-    tag: Tag | None = None
-    root: Location | None = None
+    tag: Tag | None = None  # the iteration that its folder's name gives
+    root: Location | None = None  # the save root, if it was chosen from one
 
 
-def format_of(folder: Location, entries: dict[str, Entry] | None = None) -> str:
-    entries = folder.entries() if entries is None else entries
+def format_of(folder: Location, entries: Mapping[str, DirectoryEntry] | None = None) -> str:
+    """The format of the checkpoint in a folder, by its files' names. Pass `entries` if the folder is already listed."""
+    if entries is None:
+        entries = folder.entries()
     rank_files = [name for name in entries if commit.RANK_FILE.fullmatch(name)]
     if manifest.NAME in entries and (rank_files or _is_our_manifest(folder / manifest.NAME)):
         return OURS
-    if commit.UNFINISHED in entries or all(name.startswith(".") and name != ".metadata" for name in entries):
+    is_as_good_as_empty = all(name.startswith(".") and name != _DCP_METADATA for name in entries)
+    if commit.UNFINISHED in entries or is_as_good_as_empty:
         return UNFINISHED
     if rank_files:
-        seen = False
-        for name in rank_files:
-            if (mark := has_our_mark(folder / name)) is False:
-                return MINDSPEED
-            seen = seen or bool(mark)
-        return UNFINISHED if seen else MINDSPEED
-    if any(name.startswith("mp_rank_") for name in entries):
+        return UNFINISHED if _are_our_rank_files(folder, rank_files) else MINDSPEED
+    if any(name.startswith(MEGATRON_FOLDER_PREFIX) for name in entries):
         return MEGATRON
-    if ".metadata" in entries:
+    if _DCP_METADATA in entries:
         return TORCH_DIST if "metadata.json" in entries else DCP
-    if "config.json" in entries and any(re.search(r"\.safetensors|pytorch_model.*\.bin", name) for name in entries):
+    if _HF_CONFIG in entries and any(map(_HF_WEIGHTS.search, entries)):
         return HF
     return UNKNOWN
 
 
 def _is_our_manifest(file: Location) -> bool:
-    return manifest.FORMAT.encode() in bytes(file.read(0, min(file.size(), 256)))
+    head = bytes(file.read(0, min(file.size(), 256)))
+    return manifest.FORMAT.encode() in head
+
+
+def _are_our_rank_files(folder: Location, names: list[str]) -> bool:
+    """Whether some file has our mark, and none is another writer's. MindSpeed's files have the same names."""
+    any_is_ours = False
+    for name in names:
+        is_ours = has_our_mark(folder / name)
+        if is_ours is False:
+            return False
+        if is_ours:
+            any_is_ours = True
+    return any_is_ours
 
 
 def folders(root: Location) -> dict[Tag, Location]:
-    """A root's checkpoint folders. One that an interrupted swap left aside stands in for its successor."""
-    found = dict(commit.siblings(root, "replaced"))
-    tagged = ((tracker.tag_of(name), name) for name, entry in root.entries().items() if entry.is_folder)
-    for tag, name in sorted(
-        ((t, n) for t, n in tagged if t is not None), key=lambda e: e[1] == tracker.folder_name(e[0])
-    ):
-        found[tag] = root / name
-    return dict(sorted(found.items(), key=lambda item: -1 if item[0] == RELEASE else item[0]))
+    """A save root's checkpoint folders, `release` first and then by iteration.
+
+    A folder that an interrupted swap left aside stands in for its successor. Of two names for one iteration, such as
+    iter_5 and iter_0000005, the usual one counts.
+    """
+    by_tag = dict(commit.siblings(root, commit.REPLACED))
+    usually_named = {}
+    for name, entry in root.entries().items():
+        tag = tracker.tag_of(name)
+        if tag is None or not _is_folder(root / name, entry):
+            continue
+        if name == tracker.folder_name(tag):
+            usually_named[tag] = root / name
+        else:
+            by_tag[tag] = root / name
+    by_tag.update(usually_named)
+    return {tag: by_tag[tag] for tag in sorted(by_tag, key=lambda tag: -1 if tag == RELEASE else tag)}
 
 
-def find(source: Location, iteration: int | None, flag: str, *, warn: bool = True) -> Found | None:
-    """The checkpoint that a path means; None if there is none yet. `flag` spells the choice of an iteration."""
-    if (entry := source.stat()) is None:
-        if source.is_link():
-            raise CorruptCheckpoint(f"{source} is a link to something that is gone. Is its disk mounted?")
-        entries = {}
-    elif not entry.is_folder:
-        if source.name in (manifest.NAME, tracker.NAME, "config.json", ".metadata"):
-            raise UsageError(f"{source} only describes a checkpoint. Pass its folder, {source.parent}.")
-        if commit.RANK_FILE.fullmatch(source.name) and format_of(source.parent) == OURS:
-            raise UsageError(f"{source} is one rank's share of a checkpoint. Pass its folder, {source.parent}.")
-        return Found(source, FULL)
-    else:
-        entries = source.entries()
+def _is_folder(location: Location, entry: DirectoryEntry) -> bool:
+    """A listing shows what cannot be looked at as a file. That must not pass for absent, so a second look raises."""
+    if entry.is_folder:
+        return True
+    second_look = location.stat()
+    return second_look is not None and second_look.is_folder
 
+
+def find(source: Location, iteration: int | None, flag: str, *, warn: bool = True) -> CheckpointRef | None:
+    """Finds the checkpoint that a user's path means.
+
+    Args:
+        source: A save root, one checkpoint's folder, or a file.
+        iteration: Which one to take from a save root. None is the tracker's, or without one the highest complete one.
+        flag: How messages tell the user to choose an iteration, such as "--iteration {}".
+        warn: Whether to log what is passed over.
+
+    Returns:
+        The checkpoint, or None if there is none yet, so that a new run may start there.
+
+    Raises:
+        UsageError: The path is one file of a checkpoint that is a folder.
+        Mismatch: The iteration, or an iteration's folder that the path names, is not there.
+        CorruptCheckpoint: The tracker is unreadable or names a folder that is gone, or the path is a dead link.
+        Unsupported: The folder holds checkpoints of another tool.
+    """
+    entry = source.stat()
+    if entry is None and source.is_link():
+        raise CorruptCheckpoint(f"{source} is a link to something that is gone. Is its disk mounted?")
+    if entry is not None and not entry.is_folder:
+        _refuse_file_of_folder(source)
+        return CheckpointRef(source, FULL)
+
+    entries = source.entries() if entry else {}
     available = folders(source) if entries else {}
-    if not available and tracker.NAME not in entries:
-        kind = format_of(source, entries)
-        if kind not in (UNKNOWN, UNFINISHED) or any(map(commit.RANK_FILE.fullmatch, entries)):
-            return Found(source, kind, tracker.tag_of(source.name))
-        if others := sorted(filter(_OTHER_TOOLS.fullmatch, entries)):
-            raise Unsupported(
-                f"{source} holds {some(others)}: a checkpoint that is incomplete or of another tool. "
-                "Name the checkpoint itself, or an empty folder to start a new run."
-            )
-        if tracker.tag_of(source.name) not in (None, RELEASE):
-            raise Mismatch(f"{source} is missing or empty. `layerzero-ckpt list {source.parent}` shows what is there.")
-        if warn and (inside := _holding_checkpoints(source, entries)):
-            log.warning(
-                "%s has no iteration of its own. To use the checkpoint in %s, name that folder.", source, inside
-            )
+    is_save_root = bool(available) or tracker.NAME in entries
+    if not is_save_root:
+        format_name = format_of(source, entries)
+        if format_name not in (UNKNOWN, UNFINISHED) or any(map(commit.RANK_FILE.fullmatch, entries)):
+            return CheckpointRef(source, format_name, tracker.tag_of(source.name))
+        _refuse_as_new_root(source, entries)
+        if warn:
+            _warn_of_checkpoints_in_subfolders(source, entries)
     if warn:
-        for tag, folder in commit.siblings(source, "saving"):
-            log.warning(
-                "Skipping %s: that save of %s has not finished. The next save clears it.",
-                folder,
-                tracker.folder_name(tag),
-            )
-    return _current(source, available, iteration, flag, warn)
+        _warn_of_unfinished_saves(source)
+    if iteration is not None:
+        return _requested(source, available, iteration)
+    return _current(source, available, flag, warn)
 
 
-def _holding_checkpoints(root: Location, entries: dict[str, Entry]) -> str:
-    """Renamed checkpoints, or the save roots in a folder one level too high."""
-    names = sorted(name for name, entry in entries.items() if entry.is_folder and not name.startswith("."))[:20]
-    found = []
-    for name in names:
+def require_readable(ref: CheckpointRef) -> None:
+    """Raises CorruptCheckpoint if what was found is an unfinished save, or in no format that we read."""
+    if ref.format == UNFINISHED:
+        raise CorruptCheckpoint(f"{ref.location / manifest.NAME} is missing: the save or the copy did not finish.")
+    if ref.format == UNKNOWN:
+        raise CorruptCheckpoint(f"{ref.location} holds no checkpoint in a format that can be read.")
+
+
+def _refuse_file_of_folder(file: Location) -> None:
+    remedy = f"Pass its folder, {file.parent}."
+    if file.name in (manifest.NAME, tracker.NAME, _HF_CONFIG, _DCP_METADATA):
+        raise UsageError(f"{file} only describes a checkpoint.", remedy=remedy)
+    if commit.RANK_FILE.fullmatch(file.name) and format_of(file.parent) == OURS:
+        raise UsageError(f"{file} is one rank's share of a checkpoint.", remedy=remedy)
+
+
+def _refuse_as_new_root(folder: Location, names: Collection[str]) -> None:
+    """Raises if the user plainly expects a checkpoint in a folder that has none, rather than start from scratch."""
+    foreign = sorted(filter(_OTHER_TOOLS.fullmatch, names))
+    if foreign:
+        raise Unsupported(
+            f"{folder} holds {format_list(foreign)}: a checkpoint that is incomplete or of another tool.",
+            remedy="Name the checkpoint itself, or an empty folder to start a new run.",
+        )
+    if tracker.tag_of(folder.name) not in (None, RELEASE):
+        raise Mismatch(
+            f"{folder} is missing or empty.", remedy=f"`layerzero-ckpt list {folder.parent}` shows what is there."
+        )
+
+
+def _warn_of_checkpoints_in_subfolders(root: Location, entries: Mapping[str, DirectoryEntry]) -> None:
+    """These are renamed checkpoints, or the save roots in a folder one level too high."""
+    subfolders = sorted(name for name, entry in entries.items() if entry.is_folder and not name.startswith("."))
+    with_checkpoints = []
+    for name in subfolders[:_MAX_SUBFOLDERS_SEARCHED]:
         with suppress(StorageError):  # such as lost+found
-            found += [name] * any((root / name / mark).stat() is not None for mark in (tracker.NAME, "model_0.pt"))
-    return some(found)
+            if (root / name / tracker.NAME).stat() or (root / name / file_name(0)).stat():
+                with_checkpoints.append(name)
+    if with_checkpoints:
+        names = format_list(with_checkpoints)
+        log.warning("%s has no iteration of its own. To use the checkpoint in %s, name that folder.", root, names)
 
 
-def _current(
-    root: Location, available: dict[Tag, Location], iteration: int | None, flag: str, warn: bool
-) -> Found | None:
-    chosen = tracker.read_tracker(root) if iteration is None else iteration
-    if chosen is not None and chosen not in available:
-        there = f"There are {some(map(tracker.folder_name, reversed(available)))}" if available else "There is no other"
-        if iteration is not None:
-            raise Mismatch(f"{root} has no {tracker.folder_name(chosen)}. {there}.")
+def _warn_of_unfinished_saves(root: Location) -> None:
+    for tag, folder in commit.siblings(root, commit.SAVING):
+        name = tracker.folder_name(tag)
+        log.warning("Skipping %s: that save of %s has not finished. The next save clears it.", folder, name)
+
+
+def _requested(root: Location, available: dict[Tag, Location], iteration: int) -> CheckpointRef:
+    if iteration not in available:
+        raise Mismatch(f"{root} has no {tracker.folder_name(iteration)}. {_alternatives(available)}.")
+    folder = available[iteration]
+    return CheckpointRef(folder, format_of(folder), iteration, root)
+
+
+def _current(root: Location, available: dict[Tag, Location], flag: str, warn: bool) -> CheckpointRef | None:
+    """The checkpoint that the tracker names, or without a tracker the highest one that is complete."""
+    tracked = tracker.read_tracker(root)
+    if tracked is not None and tracked not in available:
         remedy = f"choose one with {flag.format('N')}, or correct" if available else "restore the folder, or delete"
         raise CorruptCheckpoint(
-            f"{root / tracker.NAME} names {tracker.folder_name(chosen)}, which is gone. {there}: {remedy} that file."
+            f"{root / tracker.NAME} names {tracker.folder_name(tracked)}, which is gone.",
+            remedy=f"{_alternatives(available)}: {remedy} that file.",
         )
-    if iteration is not None:
-        return Found(available[iteration], format_of(available[iteration]), iteration, root)
-    later = None
+    later_tags: list[Tag] = []
     for tag, folder in reversed(available.items()):
-        found = Found(folder, format_of(folder), tag, root)
-        if tag == chosen or (chosen is None and found.format != UNFINISHED):
-            if later is not None and warn:
-                log.warning(
-                    "%s names %s, though %s is later. To take that, use %s.",
-                    root / tracker.NAME,
-                    folder.name,
-                    tracker.folder_name(later),
-                    flag.format(later),
-                )
-            return found
-        if found.format == UNFINISHED and warn:
+        format_name = format_of(folder)
+        if tag == tracked or (tracked is None and format_name != UNFINISHED):
+            if later_tags and warn:
+                _warn_of_later_checkpoint(root, folder, later_tags[0], flag)
+            return CheckpointRef(folder, format_name, tag, root)
+        if format_name not in (UNFINISHED, UNKNOWN):
+            later_tags.append(tag)
+        elif format_name == UNFINISHED and warn:
             log.warning("Skipping %s: it has no manifest, so that save never finished.", folder)
-        elif found.format not in (UNFINISHED, UNKNOWN) and later is None:
-            later = tag
     return None
 
 
-def require_readable(found: Found) -> None:
-    if found.format == UNFINISHED:
-        raise CorruptCheckpoint(f"{found.location / manifest.NAME} is missing: the save or the copy did not finish.")
-    if found.format == UNKNOWN:
-        raise CorruptCheckpoint(f"{found.location} holds no checkpoint in a format that can be read.")
+def _warn_of_later_checkpoint(root: Location, tracked: Location, later: Tag, flag: str) -> None:
+    message = "%s names %s, though %s is later. To take that, use %s."
+    log.warning(message, root / tracker.NAME, tracked.name, tracker.folder_name(later), flag.format(later))
+
+
+def _alternatives(available: dict[Tag, Location]) -> str:
+    if not available:
+        return "There is no other"
+    return f"There are {format_list(map(tracker.folder_name, reversed(available)))}"

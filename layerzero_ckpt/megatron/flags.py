@@ -5,88 +5,144 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
-from ..engine.retention import KeepEvery, KeepLast, Policy
-from ..formats import discovery, opening
-from ..formats.discovery import Found
-from ..formats.mindspeed.files import MindSpeedFile
-from ..storage.locations import locate
-from ..storage.rank_file import file_name
-from ..storage.values import decode
-from . import versions
+from layerzero_ckpt.formats import discovery, registry
+from layerzero_ckpt.formats.discovery import CheckpointRef
+from layerzero_ckpt.formats.mindspeed.files import MindSpeedFile
+from layerzero_ckpt.formats.native.rank_file import file_name
+from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, StoredState
+from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.load.options import FlagNames
+from layerzero_ckpt.megatron import hooks, versions
+from layerzero_ckpt.megatron.versions import CheckpointFlags
+from layerzero_ckpt.save.retention import KeepEvery, KeepLast, Policy
+from layerzero_ckpt.serialization.builders import OpaqueObject
 
 STEP_FLAG = "--ckpt-step {}"
+FLAG_NAMES = FlagNames(
+    iteration=STEP_FLAG,
+    no_optimizer="--no-load-optim",
+    allow_missing="--layerzero-allow-missing GLOB",
+    take_first_copy="--layerzero-take-first-copy GLOB",
+    allow_other_base="--layerzero-allow-other-base",
+)
+
+
+def flag_of(argument: str) -> str:
+    """The flag that sets this attribute of Megatron's arguments."""
+    return "--" + argument.replace("_", "-")
+
+
+def around_add_args(original: Callable[..., Any], parser: argparse.ArgumentParser) -> Any:
+    """The hook for `_add_checkpointing_args`: adds our flags to Megatron's."""
+    result = original(parser)
+    known = parser._option_string_actions
+    if "--layerzero-keep-last" in known:  # someone has wrapped us, and we them
+        return result
+    group = parser.add_argument_group("layerzero-ckpt")
+    group.add_argument("--layerzero-keep-last", type=_positive, metavar="N", help="Keep the last N checkpoints.")
+    group.add_argument("--layerzero-keep-every", type=_positive, metavar="K", help="Keep the multiples of K.")
+    group.add_argument(
+        "--layerzero-allow-missing",
+        nargs="+",
+        default=[],
+        metavar="GLOB",
+        help="Tensors that only one of the model and the checkpoint need have.",
+    )
+    group.add_argument(
+        "--layerzero-take-first-copy",
+        nargs="+",
+        default=[],
+        metavar="GLOB",
+        help="Tensors of which the ranks saved different copies: on another layout, take the first.",
+    )
+    group.add_argument(
+        "--layerzero-allow-other-base",
+        action="store_true",
+        help="Take frozen tensors from a base that has other values than the run was trained with.",
+    )
+    # Each version refuses --async-save, or switches it off, for reasons of its own writer. So it never sees it.
+    known["--async-save"].dest = "layerzero_async_save"
+    parser.set_defaults(async_save=False)
+    return result
 
 
 def _positive(text: str) -> int:
-    if not text.isdigit() or not int(text):
+    if not text.isdigit() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
     return int(text)
 
 
-def around_add_args(original: Callable[..., Any], parser: argparse.ArgumentParser) -> Any:
-    result = original(parser)
-    known = parser._option_string_actions
-    if "--layerzero-keep-last" not in known:
-        group = parser.add_argument_group("layerzero-ckpt")
-        group.add_argument("--layerzero-keep-last", type=_positive, metavar="N", help="Keep the last N checkpoints.")
-        group.add_argument("--layerzero-keep-every", type=_positive, metavar="K", help="Keep the multiples of K.")
-        group.add_argument(
-            "--layerzero-allow-missing",
-            nargs="+",
-            default=[],
-            metavar="GLOB",
-            help="Tensors that only one of the model and the checkpoint need have.",
-        )
-        # Each version refuses --async-save, or switches it off, for reasons of its own writer. So it never sees it.
-        known["--async-save"].dest = "layerzero_async_save"
-        parser.set_defaults(async_save=False)
-    return result
-
-
-def policies(args: Any, options: versions.Options) -> list[Policy]:
+def retention_policies(flags: CheckpointFlags) -> list[Policy]:
+    """What the job's flags say to keep. With none, everything is kept."""
+    args = versions.get_args()
+    policies: list[Policy] = []
     last = getattr(args, "layerzero_keep_last", None)
-    intervals = (getattr(args, "layerzero_keep_every", None), options.save_retain_interval)
-    return [*([KeepLast(last)] if last else ()), *(KeepEvery(k) for k in intervals if k)]
+    if last:
+        policies.append(KeepLast(last))
+    for interval in (getattr(args, "layerzero_keep_every", None), flags.save_retain_interval):
+        if interval:
+            policies.append(KeepEvery(interval))
+    return policies
 
 
 def or_non_persistent(
-    found: Found | None, options: versions.Options, find: Callable[[str], Found | None]
-) -> Found | None:
-    """The later of this checkpoint in --load and the non-persistent one."""
-
-    def number(each: Found) -> int:
-        return each.tag if isinstance(each.tag, int) else -1
-
-    wanted = options.non_persistent_ckpt_type == "global" and options.ckpt_step is None
-    passing = find(root) if wanted and (root := options.non_persistent_root(options.load)) else None
-    return passing if passing and (found is None or number(passing) >= number(found)) else found
+    persistent: CheckpointRef | None, flags: CheckpointFlags, find: Callable[[str], CheckpointRef | None]
+) -> CheckpointRef | None:
+    """The later of this checkpoint in --load and the non-persistent one. `find` looks into a root."""
+    root = flags.non_persistent_root(flags.load)
+    if not root or flags.non_persistent_ckpt_type != "global" or flags.ckpt_step is not None:
+        return persistent
+    candidates = [ref for ref in (find(root), persistent) if ref]
+    return max(candidates, key=_iteration_of, default=None)  # the first wins a tie
 
 
-def around_load_args(original: Callable[..., Any], args: Any, load_arg: str = "load", *rest: Any, **named: Any) -> Any:
-    """--use-checkpoint-args. Megatron still chooses which arguments to take; we only fetch them."""
-    if (path := getattr(args, load_arg)) is None:
+def _iteration_of(ref: CheckpointRef) -> int:
+    return ref.tag if isinstance(ref.tag, int) else -1
+
+
+def around_load_args(
+    original: Callable[..., Any], args: argparse.Namespace, load_arg: str = "load", *rest: Any, **named: Any
+) -> Any:
+    """The hook for --use-checkpoint-args. Megatron still chooses which arguments to take; we only fetch them."""
+    path = getattr(args, load_arg)
+    if path is None:
+        return original(args, load_arg, *rest, **named)
+    if load_arg == "load":
+        flags = versions.checkpoint_flags(args=args)
+        ref = or_non_persistent(_find_alone(path, flags.ckpt_step), flags, _find_alone)
+    else:
+        ref = _find_alone(path)
+    document = _document_of_arguments(ref) if ref else None
+
+    def load_base_checkpoint(*_: object, **__: object) -> tuple[object, ...]:
+        return document, path, False, None
+
+    with hooks.overriding(versions.checkpointing(), _load_base_checkpoint=load_base_checkpoint):
         return original(args, load_arg, *rest, **named)
 
-    def find(root: str, step: int | None = None) -> Found | None:
-        return discovery.find(locate(root), step, STEP_FLAG, warn=False)
 
-    options = versions.options(args=args)
-    found = or_non_persistent(find(path, options.ckpt_step), options, find) if load_arg == "load" else find(path)
-    state: dict[str, Any] | None = None
-    if found:
-        with opening.advising(found, STEP_FLAG):
-            if found.format == discovery.MINDSPEED:  # one file is enough, and there is no process group to share more
-                document = MindSpeedFile(found.location / file_name(0)).document
-                saved, iteration = decode(document["args"], "args"), document.get("iteration")
-            else:
-                checkpoint = opening.open_found(found)
-                saved, iteration = checkpoint.args, checkpoint.iteration
-        state = {"iteration": iteration or 0, "checkpoint_version": 3.0}
-        if saved is not None:
-            state["args"] = versions.without_inert(saved)
-    with mock.patch.object(
-        versions.checkpointing(), "_load_base_checkpoint", lambda *_, **__: (state, path, False, None)
-    ):
-        return original(args, load_arg, *rest, **named)
+def _find_alone(root: str, step: int | None = None) -> CheckpointRef | None:
+    """There is no process group yet, so each rank looks for itself."""
+    return discovery.find(locate(root), step, STEP_FLAG, warn=False)
+
+
+def _document_of_arguments(ref: CheckpointRef) -> dict[str, Any]:
+    """As much of a stock file's dict as Megatron's `load_args_from_checkpoint` reads."""
+    with registry.with_recovery_hint(ref, STEP_FLAG):
+        if ref.format == discovery.MINDSPEED:  # opening it would read every rank's file, and one is enough
+            stored = StoredState.from_document(MindSpeedFile(ref.location / file_name(0)).document)
+            saved_args = stored.read("args").args
+            iteration = stored.iteration
+        else:
+            checkpoint = registry.open_ref(ref)
+            saved_args = checkpoint.args
+            iteration = checkpoint.iteration
+    state = StoredState().with_fields(iteration=iteration or 0, checkpoint_version=CHECKPOINT_VERSION)
+    if saved_args is not None:
+        # The job keeps its own value where the saved one is of an unknown class.
+        known = {name: value for name, value in vars(saved_args).items() if not isinstance(value, OpaqueObject)}
+        state = state.with_fields(args=argparse.Namespace(**known))
+    document: dict[str, Any] = {}
+    state.put_into(document)
+    return document

@@ -1,165 +1,166 @@
-"""What one Megatron process keeps between saves: its team, its savers, and the placement of its model."""
+"""What one Megatron process keeps between saves and loads: its coordinator, its savers, and how it was started."""
 
 from __future__ import annotations
 
 import functools
-import re
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch.distributed as dist
-from megatron.core import mpu
 from torch import nn
 
-from ..adapters import megatron as adapter
-from ..adapters.models import describe
-from ..adapters.slots import Live
-from ..engine.pending import PendingSave
-from ..engine.retention import Policy
-from ..engine.saving import Saver
-from ..engine.team import Team
-from ..errors import Unsupported, log, some
-from ..layout import stages
-from ..storage.locations import locate
-from ..storage.manifest import Identity
-from . import versions
+from layerzero_ckpt.adapters.local_tensor import LocalModelState, SpecResolver
+from layerzero_ckpt.adapters.model_walk import collect_local_state
+from layerzero_ckpt.formats.metadata import ParallelLayout, SaveIdentity
+from layerzero_ckpt.formats.training_state import RngState
+from layerzero_ckpt.io.locations import Location, locate
+from layerzero_ckpt.megatron import parallelism, versions
+from layerzero_ckpt.megatron.chunks import make_resolvers
+from layerzero_ckpt.megatron.objects import TrainingObjects
+from layerzero_ckpt.runtime.coordinator import Coordinator
+from layerzero_ckpt.save.background import PendingSave
+from layerzero_ckpt.save.retention import Policy
+from layerzero_ckpt.save.saver import Saver
+from layerzero_ckpt.save.staging import Staging
 
-_current: Job | None = None
+_job: Job | None = None
 
 
-def current() -> Job:
-    """All ranks make it together, on first use. A restart within the process makes a new one."""
-    global _current
+def current_job() -> Job:
+    """This process's job. All ranks make it together, on first use. A restart within the process makes a new one."""
+    global _job
     world = dist.group.WORLD if dist.is_initialized() else None
-    if _current is None or _current.world is not world:
+    if _job is None or _job.world is not world:
         versions.require_supported()
-        _current = Job(world)
-    return _current
+        _job = Job(world)
+    return _job
 
 
-def existing() -> Job | None:
-    return _current
+def existing_job() -> Job | None:
+    """This process's job, if anything has made it. One rank may ask alone."""
+    return _job
 
 
-def position() -> adapter.Position:
-    return adapter.Position(
-        (mpu.get_tensor_model_parallel_rank(), mpu.get_tensor_model_parallel_world_size()),
-        (mpu.get_expert_tensor_parallel_rank(), mpu.get_expert_tensor_parallel_world_size()),
-        (mpu.get_expert_model_parallel_rank(), mpu.get_expert_model_parallel_world_size()),
-    )
+class SaveInFlight(NamedTuple):
+    """A background save, and what Megatron wants done once it is durable."""
+
+    pending: PendingSave
+    on_durable: Callable[[], None]
 
 
-def parallel_state() -> dict[str, Any]:
-    found = {"global_rank": dist.get_rank() if dist.is_initialized() else 0}
-    kinds = {"tp": "tensor_model", "pp": "pipeline_model", "dp": "data", "cp": "context", "ep": "expert_model"}
-    for short, kind in kinds.items():
-        found[f"{short}_rank"] = getattr(mpu, f"get_{kind}_parallel_rank")()
-        found[f"{short}_degree"] = getattr(mpu, f"get_{kind}_parallel_world_size")()
-    virtual = mpu.get_virtual_pipeline_model_parallel_world_size() or 1
-    return {**found, "vp_degree": virtual, "vp_stages": list(range(virtual))}
+class ResumedStreams(NamedTuple):
+    """The RNG streams that a resume restored, and the number of samples that had then been consumed."""
+
+    samples: int
+    streams: RngState
 
 
 class Job:
+    """The state of one Megatron process.
+
+    Attributes:
+        world: The process group that it was made for.
+        in_setup: Whether `setup_model_and_optimizer` is running.
+        building_model: Whether the script's model provider is running.
+        run_flags: The flags as set-up found them. Scripts change them later, to load a reference model.
+        deferred_load: The resume that waits for the end of set-up, when LayerZero's optimizer exists.
+        resumed_from: The folder of the checkpoint that the run resumed from.
+        finetune_is_implied: --finetune was set by a start from --pretrained-checkpoint, and not by the user.
+    """
+
     def __init__(self, world: object) -> None:
-        self.world, self.team = world, Team()
-        self.in_flight: tuple[PendingSave, Callable[[], None]] | None = None
-        self.resumed: dict[str, Identity | None] = {}  # by root
-        self.deferred_load: Callable[..., Any] | None = None
+        self.world = world
+        self.coordinator = Coordinator()
         self.in_setup = False
-        self.finetune_is_implied = False  # by a start from --pretrained-checkpoint, and not by the user's flag
-        self.resumed_streams: tuple[int, dict[str, Any]] | None = None  # with the consumed samples at the resume
-        self._savers: dict[str, Saver] = {}
-        self._placers: weakref.WeakKeyDictionary[nn.Module, adapter.MegatronPlacer] = weakref.WeakKeyDictionary()
+        self.building_model = False
+        self.run_flags: versions.CheckpointFlags | None = None
+        self.deferred_load: Callable[[TrainingObjects], object] | None = None
+        self.resumed_from: str | None = None
+        self.resumed_streams: ResumedStreams | None = None
+        self.finetune_is_implied = False
+        self.in_flight: SaveInFlight | None = None
+        self._savers: dict[str, Saver] = {}  # by root
+        self._parents: dict[str, SaveIdentity | None] = {}  # by root: the save that its next one follows
+        self._staging = Staging()  # one background save runs at a time, so all roots share its copy
+        self._trained_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._resolvers: weakref.WeakKeyDictionary[nn.Module, SpecResolver] = weakref.WeakKeyDictionary()
 
     @functools.cached_property
-    def poll_team(self) -> Team:
+    def _poll_coordinator(self) -> Coordinator:
         """For the training thread, while a background save uses the other."""
-        return Team()
+        return Coordinator()
 
-    def layout(self) -> dict[str, Any]:
-        state = parallel_state()
-        sizes = {key.removesuffix("_degree"): size for key, size in state.items() if key.endswith("_degree")}
-        order = {"order": "tp-pp-dp"} if getattr(versions.get_args(), "use_tp_pp_dp_mapping", False) else {}
-        return {"world_size": self.team.size, **sizes, **order}
+    def layout(self) -> ParallelLayout:
+        """How the job divides its ranks."""
+        return parallelism.layout(self.coordinator.size)
+
+    def number_layers(self, chunks: Sequence[nn.Module]) -> None:
+        """Find where the chunks belong in the whole model. A step of all ranks, which `local_state` rests on."""
+        if self.coordinator.all_true(all(chunk in self._resolvers for chunk in chunks)):
+            return
+        resolvers = make_resolvers(chunks, parallelism.position(), self.coordinator)
+        self._resolvers.update(zip(chunks, resolvers))
+
+    def local_state(self, objects: TrainingObjects, *, loading: bool = False) -> LocalModelState:
+        """What this rank holds of the model."""
+        resolvers = [self._resolvers[chunk] for chunk in objects.chunks]
+        return collect_local_state(objects.chunks, resolvers, objects.optimizer, loading=loading)
+
+    def note_trained_model(self, chunks: Sequence[nn.Module]) -> None:
+        """Remember the run's own model, for `is_another_model`."""
+        self._trained_modules = weakref.WeakSet(module for chunk in chunks for module in chunk.modules())
+
+    def is_another_model(self, chunks: Sequence[nn.Module]) -> bool:
+        """Whether set-up has made the run's model, and this is not it."""
+        if not self._trained_modules:
+            return False
+        return not any(module in self._trained_modules for chunk in chunks for module in chunk.modules())
+
+    def note_parent(self, root: Location, identity: SaveIdentity | None) -> None:
+        """Make the next save into this root follow the save that the run resumed from."""
+        self._parents[str(root)] = identity
+
+    def note_resumed_streams(self, streams: RngState) -> None:
+        """Remember the streams that were just restored, for `streams_if_just_resumed`."""
+        self.resumed_streams = ResumedStreams(versions.progress().consumed_train_samples, streams)
+
+    def streams_if_just_resumed(self) -> RngState | None:
+        """The restored RNG streams, if no step has run since they were."""
+        resumed = self.resumed_streams
+        if resumed is None or resumed.samples != versions.progress().consumed_train_samples:
+            return None
+        return resumed.streams
 
     def saver(self, path: str, keep: Sequence[Policy]) -> Saver:
+        """The saver of this root. The first call for a root decides what it keeps."""
         root = locate(path)
-        if str(root) not in self._savers:
-            self._savers[str(root)] = Saver(root, self.team, keep)
-        saver = self._savers[str(root)]
-        saver.parent = self.resumed.pop(str(root), saver.parent)
-        return saver
+        key = str(root)
+        if key not in self._savers:
+            self._savers[key] = Saver(root, self.coordinator, keep, staging=self._staging)
+        if key in self._parents:
+            self._savers[key].note_resume(self._parents.pop(key))
+        return self._savers[key]
 
     def finish_save(self) -> None:
         """Wait for the background save, and raise its error."""
-        if self.in_flight:
-            pending, on_durable = self.in_flight
-            try:
-                pending.result()
-            finally:
-                if pending.seen:  # not after Ctrl-C
-                    self.in_flight = None
-            on_durable()
+        if self.in_flight is None:
+            return
+        pending, on_durable = self.in_flight
+        try:
+            pending.result()
+        finally:
+            if pending.seen:  # not after Ctrl-C
+                self.in_flight = None
+        on_durable()
+
+    def finish_save_if_done(self) -> None:
+        """A step of all ranks. They agree first, so that all raise an error in the same training step."""
+        if self.in_flight and self._poll_coordinator.all_true(self.in_flight.pending.done()):
+            self.finish_save()
 
     def settle(self) -> None:
+        """Wait until nothing in any root is changing."""
         self.finish_save()
         for saver in self._savers.values():
             saver.settle()
-
-    def place(self, chunks: Sequence[nn.Module]) -> None:
-        """A step of all ranks, since a stage's layer numbers depend on the stages before it."""
-        if self.team.everyone(all(chunk in self._placers for chunk in chunks)):
-            return
-        here = position()
-        first, size = mpu.get_pipeline_model_parallel_rank(), mpu.get_pipeline_model_parallel_world_size()
-
-        def survey() -> dict[int, list[str]]:
-            for number, chunk in enumerate(chunks):
-                if here.cuts_tensors:
-                    with _virtual_stage(number if len(chunks) > 1 else None):
-                        adapter.note_regions(chunk)
-            speaks = size > 1 and not mpu.get_data_parallel_rank(with_context_parallel=True) and not here.tp[0]
-            return (
-                {first + i * size: [n for n, _ in adapter.parameters(c)] for i, c in enumerate(chunks)}
-                if speaks
-                else {}
-            )
-
-        offsets = self.team.decide(survey, _layer_offsets)
-        for number, chunk in enumerate(chunks):
-            stage = first + number * size
-            self._placers[chunk] = adapter.MegatronPlacer(chunk, here, stage, offsets.get(stage, Counter()))
-
-    def describe(self, chunks: Sequence[nn.Module], optimizer: Any, *, loading: bool = False) -> Live:
-        return describe(chunks, [self._placers[chunk] for chunk in chunks], optimizer, loading=loading)
-
-
-@contextmanager
-def _virtual_stage(number: int | None) -> Iterator[None]:
-    """0.12 reads the virtual stage from a global."""
-    before = mpu._VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK
-    mpu._VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK = before if number is None else number
-    try:
-        yield
-    finally:
-        mpu._VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK = before
-
-
-def _layer_offsets(reports: list[dict[int, list[str]]]) -> dict[int, Counter[str]]:
-    names = dict(sorted(item for report in reports for item in report.items()))
-    seen = Counter(name for each in names.values() for name in set(each) if not stages.split_layer(name))
-    # Under multi-token prediction, Megatron keeps the stages' embeddings equal.
-    repeated = [name for name, count in seen.items() if count > 1 and not name.endswith("word_embeddings.weight")]
-    if numbered := [name for name in repeated if re.search(r"\.[0-9]+\.[^.]+\.", name)]:
-        raise Unsupported(
-            f"Several pipeline stages have {some(numbered)}, and their layers cannot be told apart. "
-            "Keep a stage's layers in a list whose name ends in `layers` or `blocks`."
-        )
-    if repeated:
-        log.warning(
-            "Several pipeline stages have %s. Each keeps its own; another layout takes the first.", some(repeated)
-        )
-    return dict(zip(names, stages.layer_offsets([stages.count_layers(each) for each in names.values()])))

@@ -1,135 +1,232 @@
-"""load_checkpoint and load_layerzero_checkpoint: which checkpoint to take, who reads it, and when."""
+"""`load_checkpoint` and its kin: whether a load is the run's resume, who reads each checkpoint, and when."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..engine import randomness
-from ..engine.finding import find_together, open_together
-from ..errors import Mismatch, log
-from ..formats.discovery import Found
-from ..storage.locations import locate
-from . import job, patching, setup, stock, versions
-from .flags import STEP_FLAG, or_non_persistent
-from .resume import resume
-from .versions import Options
+from torch import nn
 
-Progress = tuple[int, float]  # the iteration and the FLOP count
+from layerzero_ckpt.adapters.plain import Models
+from layerzero_ckpt.errors import Mismatch, Unsupported
+from layerzero_ckpt.formats.discovery import CheckpointRef
+from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.load.choice import find_together
+from layerzero_ckpt.megatron import (
+    hooks,
+    layerzero,
+    load_choice,
+    load_proof,
+    load_watch,
+    refusals,
+    restarts,
+    stock,
+    versions,
+)
+from layerzero_ckpt.megatron.flags import STEP_FLAG
+from layerzero_ckpt.megatron.job import Job, current_job
+from layerzero_ckpt.megatron.load_by_name import load_by_name
+from layerzero_ckpt.megatron.objects import Progress, Scheduler, TrainingObjects
+from layerzero_ckpt.megatron.request import LoadRequest, Supplies
+from layerzero_ckpt.megatron.stock import Loader
+from layerzero_ckpt.megatron.versions import Call
+from layerzero_ckpt.messages import log
+from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS
+from layerzero_ckpt.runtime import rng
+from optim_state.protocols import OptimizerLike
 
 
 def load_checkpoint(
-    ddp_model: Any, optimizer: Any, opt_param_scheduler: Any, *arguments: Any, **named: Any
-) -> Progress:
-    """Takes the arguments of any supported Megatron's."""
-    return around_load(
-        patching.megatrons("load_checkpoint"), ddp_model, optimizer, opt_param_scheduler, *arguments, **named
-    )
-
-
-def around_load(
-    original: Callable[..., Progress],
-    ddp_model: Any,
-    optimizer: Any,
-    opt_param_scheduler: Any,
+    ddp_model: Models,
+    optimizer: OptimizerLike | None,
+    opt_param_scheduler: Scheduler | None,
     *arguments: Any,
     **named: Any,
-) -> Progress:
-    if stock.is_delegating():  # someone has wrapped us, and we them
-        return original(ddp_model, optimizer, opt_param_scheduler, *arguments, **named)
-    this, args = job.current(), versions.get_args()
-    this.settle()
-    setup.refuse_flags()
-    call = versions.named_arguments(patching.megatrons("load_checkpoint"), 3, arguments, named)
-    # MindSpeed loads before it wraps the model and makes the optimizer.
-    too_early = this.in_setup and getattr(args, "layerzero", False) and optimizer is None
-    preferred = _yaml_path(args) if too_early else None
-    if preferred and not this.team.rank:
-        log.info("ckpt_load_path in %s wins over --load: resuming from %s.", args.layerzero_config, locate(preferred))
-    found, options = _choose(this, versions.options(call), call, quiet=bool(preferred))
-    if found is None:
-        return 0, 0
+) -> tuple[int, float]:
+    """Load what the job's flags name: --load, --pretrained-checkpoint, and a LoRA base or adapters. All ranks call it.
 
-    if stock.megatron_should_load(this.team, found, options, ddp_model, this.layout(), too_early=too_early):
-        with stock.refusing_gaps(this.team, found), stock.delegating(found, options, call) as extra:
-            progress = original(ddp_model, optimizer, opt_param_scheduler, *arguments, **{**named, **extra})
-        if preferred:  # it only supplies ignored modules, as under MindSpeed alone
-            versions.set_progress(0, 0, dict.fromkeys(versions.COUNTERS, 0))
-        elif progress[0] and options.load_rng:
-            this.resumed_streams = versions.progress().consumed_train_samples, randomness.capture_host()
-        return progress
-    load = functools.partial(_load, this, found, options, call)
-    if too_early:
-        this.deferred_load = None if preferred else load
-        return 0, 0
-    return load(ddp_model, optimizer, opt_param_scheduler)
+    Args:
+        ddp_model: This rank's model chunks.
+        optimizer: The job's optimizer, or None.
+        opt_param_scheduler: The job's scheduler, or None.
+        *arguments: The further arguments of the installed Megatron's `load_checkpoint`.
+        **named: The same, by name.
 
+    Returns:
+        The iteration and the FLOP count. Both are 0 for a new run.
 
-def in_place_of_layerzero_load(displaced: Callable[..., Any], *arguments: Any, **named: Any) -> Progress:
-    return load_layerzero_checkpoint(*arguments, **named)
+    Raises:
+        Mismatch: The checkpoint does not fit the job, or a path that must hold one holds none.
+        CorruptCheckpoint: A file is missing or damaged.
+        Unsupported: The job has a flag that cannot be served.
+    """
+    original = hooks.unpatched("load_checkpoint")
+    return around_load(original, ddp_model, optimizer, opt_param_scheduler, *arguments, **named)
 
 
 def load_layerzero_checkpoint(
-    models: Any, ckpt_dir: str, optimizer: Any = None, opt_param_scheduler: Any = None
-) -> Progress:
-    """`ckpt_dir` is one iteration's folder or a save root, and must hold a checkpoint."""
-    this, options = job.current(), versions.options()
-    this.settle()
-    this.deferred_load = None
-    if (found := find_together(this.team, locate(ckpt_dir), options.ckpt_step, STEP_FLAG)) is None:
+    models: Models, ckpt_dir: str, optimizer: OptimizerLike | None = None, opt_param_scheduler: Scheduler | None = None
+) -> tuple[int, float]:
+    """Load one checkpoint, as MindSpeed's function of this name does. All ranks call it.
+
+    Args:
+        models: This rank's model chunks.
+        ckpt_dir: One iteration's folder, or a root.
+        optimizer: The job's optimizer, or None.
+        opt_param_scheduler: The job's scheduler, or None.
+
+    Returns:
+        The iteration and the FLOP count.
+
+    Raises:
+        Mismatch: The folder holds no checkpoint, or one that does not fit the job.
+        CorruptCheckpoint: A file is missing or damaged.
+    """
+    job = current_job()
+    job.settle()
+    flags = versions.checkpoint_flags()
+    call = {"restore_training_state": True}
+    objects = TrainingObjects.of(models, optimizer, opt_param_scheduler)
+    is_resume = _is_resume(job, call, objects)
+    if is_resume:
+        job.deferred_load = None
+    else:
+        step = None if job.run_flags else flags.ckpt_step  # after set-up, --ckpt-step was the resume's
+        flags = dataclasses.replace(flags, load_rng=False, ckpt_step=step)
+    ref = find_together(job.coordinator, locate(ckpt_dir), flags.ckpt_step, STEP_FLAG)
+    if ref is None:
         raise Mismatch(
-            f"{locate(ckpt_dir)} holds no checkpoint. Correct ckpt_load_path, or remove it to start a new run."
+            f"{locate(ckpt_dir)} holds no checkpoint.",
+            remedy="Correct ckpt_load_path, or remove it to start a new run.",
         )
-    if this.finetune_is_implied:  # that was meant for the pretrained checkpoint, not for this one
-        versions.get_args().finetune, options = False, dataclasses.replace(options, finetune=False)
-    return _load(this, found, options, {"restore_training_state": True}, models, optimizer, opt_param_scheduler)
+    if is_resume and job.finetune_is_implied:  # that was meant for the pretrained checkpoint, not for this one
+        versions.get_args().finetune = False
+        flags = dataclasses.replace(flags, finetune=False)
+    return load_by_name(job, LoadRequest(ref, flags, call, is_resume), objects)
 
 
-def _load(
-    this: job.Job, found: Found, options: Options, call: dict[str, Any], model: Any, optimizer: Any, scheduler: Any
-) -> Progress:
-    opened = open_together(this.team, found, options.ckpt_step, STEP_FLAG)
-    return resume(
-        this, opened, options, call, model if isinstance(model, list | tuple) else [model], optimizer, scheduler
-    )
+def around_load(
+    original: Loader,
+    ddp_model: Models,
+    optimizer: OptimizerLike | None,
+    opt_param_scheduler: Scheduler | None,
+    *arguments: Any,
+    **named: Any,
+) -> tuple[int, float]:
+    """The hook for Megatron's `load_checkpoint`."""
+    if stock.is_delegating():  # someone has wrapped us, and we them
+        return original(ddp_model, optimizer, opt_param_scheduler, *arguments, **named)
+    job = current_job()
+    job.settle()
+    refusals.refuse_flags()
+    call = versions.named_arguments(hooks.unpatched("load_checkpoint"), 3, arguments, named)
+    objects = TrainingObjects.of(ddp_model, optimizer, opt_param_scheduler)
+    is_resume = _is_resume(job, call, objects)
+    if is_resume and job.in_setup and layerzero.is_enabled() and optimizer is None:
+        return _load_before_layerzero_wraps(job, original, call, objects)
+
+    requests = load_choice.plan_loads(job, call, is_resume=is_resume, optional=False)
+    if is_resume and job.in_setup:
+        _warn_of_lost_progress(job, requests)
+    progress = Progress()
+    for request in requests:
+        if not is_resume:
+            _warn_of_moving_reference(job, request.ref, objects.chunks)
+        progress = _load_now(job, original, request, objects)
+    return progress
 
 
-def _choose(this: job.Job, options: Options, call: dict[str, Any], *, quiet: bool) -> tuple[Found | None, Options]:
-    def find(path: str | None, step: int | None = None) -> Found | None:
-        return find_together(this.team, locate(path), step, STEP_FLAG) if path else None
-
-    if quiet:  # ckpt_load_path is resumed, and --ckpt-step is meant for that
-        options = dataclasses.replace(options, ckpt_step=None)
-    found = find(options.load, options.ckpt_step) if not options.pretrained_checkpoint or find(options.load) else None
-    found = or_non_persistent(found, options, find)
-    if found is None and options.pretrained_checkpoint:
-        if (found := find(options.pretrained_checkpoint, options.ckpt_step)) is None:
-            raise Mismatch(
-                f"No checkpoint in --load, nor in --pretrained-checkpoint {locate(options.pretrained_checkpoint)}."
-            )
-        if not this.team.rank:
-            log.info("There is no checkpoint in --load: fine-tuning from %s.", found.location)
-        this.finetune_is_implied = not options.finetune
-        versions.note_finetune(call)
-        return found, dataclasses.replace(options, finetune=True)
-    if found is None and not quiet:
-        where = locate(options.load) if options.load else "--load"
-        if options.exit_on_missing_checkpoint:
-            log.error("%s holds no checkpoint, and --exit-on-missing-checkpoint is set.", where)
-            sys.exit(versions.missing_checkpoint_status())
-        if not this.team.rank:
-            log.warning("%s holds no checkpoint: starting a new run from random weights.", where)
-    if options.finetune:
-        versions.note_finetune(call)
-    return found, options
+def in_place_of_layerzero_load(displaced: Callable[..., Any], *arguments: Any, **named: Any) -> tuple[int, float]:
+    """The hook for MindSpeed's `load_layerzero_checkpoint`."""
+    return load_layerzero_checkpoint(*arguments, **named)
 
 
-def _yaml_path(args: Any) -> str | None:
-    import yaml
+def in_place_of_teacher_load(displaced: Callable[..., Any], manager: Any, checkpoint_path: str) -> None:
+    """The hook for MindSpeed's --qad-teacher-load, which would read only Megatron's files, and accept gaps."""
+    job = current_job()
+    job.settle()
+    ref = load_choice.require(job.coordinator, checkpoint_path, "--qad-teacher-load")
+    request = LoadRequest.for_weights(ref, strict=False)
+    _load_now(job, hooks.unpatched("load_checkpoint"), request, TrainingObjects.of(manager.teacher_model))
 
-    with open(args.layerzero_config, encoding="utf-8") as file:
-        path: str | None = (yaml.safe_load(file) or {}).get("ckpt_load_path")
-    return path
+
+def _is_resume(job: Job, call: Call, objects: TrainingObjects) -> bool:
+    """Whether this load gives the run its own state back, as opposed to filling a reference model or a teacher."""
+    if job.building_model or not versions.restores_training_state(call):
+        return False
+    if objects.optimizer is not None or objects.scheduler is not None:
+        return job.in_setup or not job.is_another_model(objects.chunks)
+    if not job.in_setup or job.run_flags is None:
+        return False
+    # Set-up has no optimizer yet under LayerZero, and none at all under --skip-train.
+    return layerzero.is_enabled() or versions.checkpoint_flags(call).load == job.run_flags.load
+
+
+def _load_now(job: Job, original: Loader, request: LoadRequest, objects: TrainingObjects) -> Progress:
+    if stock.megatron_should_load(job, request, objects.chunks):
+        return _load_with_megatron(job, original, request, objects)
+    return load_by_name(job, request, objects)
+
+
+def _load_before_layerzero_wraps(job: Job, original: Loader, call: Call, objects: TrainingObjects) -> Progress:
+    """MindSpeed loads before it wraps the model and makes the optimizer. A resume by name waits until it has."""
+    resume_path = layerzero.resume_path()
+    if resume_path and job.coordinator.is_root:
+        config = layerzero.config_path()
+        log.info("ckpt_load_path in %s wins over --load: resuming from %s.", config, locate(resume_path))
+    requests = load_choice.plan_loads(job, call, is_resume=True, optional=bool(resume_path))
+    if not resume_path:
+        _warn_of_lost_progress(job, requests)
+
+    progress = Progress()
+    for request in requests:
+        if stock.megatron_should_load(job, request, objects.chunks, too_early=True):
+            progress = _load_with_megatron(job, original, request, objects)
+        elif request.supplies is Supplies.BASE:
+            progress = load_by_name(job, request, objects)
+        else:
+            job.deferred_load = None if resume_path else functools.partial(load_by_name, job, request)
+            progress = Progress()
+    if resume_path:  # --load has only supplied ignored modules, as under MindSpeed alone
+        versions.set_progress(0, 0, dict.fromkeys(SAMPLE_COUNTERS, 0))
+        job.resumed_streams = None
+    return progress
+
+
+def _load_with_megatron(job: Job, original: Loader, request: LoadRequest, objects: TrainingObjects) -> Progress:
+    progress, outcome = load_watch.watch(objects.chunks, lambda: stock.load(original, request, objects))
+    args = versions.get_args()
+    optimizer: Any = objects.optimizer
+    masters_were_copied = optimizer is not None and not request.wants_optimizer and (args.fp16 or args.bf16)
+    if masters_were_copied and any(tensor.trainable for tensor in outcome.unfilled):
+        optimizer.reload_model_params()  # Megatron copied them while they still bore our marks
+
+    try:
+        load_proof.judge(job.coordinator, request, outcome)
+    except Mismatch as gaps:
+        # The tensors may be there under another wrapper's spelling, which only our own reader resolves.
+        with contextlib.suppress(Mismatch, Unsupported):
+            return load_by_name(job, request, objects)
+        raise gaps from None
+    if request.is_resume:
+        job.resumed_from = str(request.ref.location) if progress.iteration else None
+        if progress.iteration and request.flags.load_rng:
+            job.note_resumed_streams(rng.capture_host())
+    return progress
+
+
+def _warn_of_lost_progress(job: Job, requests: Sequence[LoadRequest]) -> None:
+    if job.coordinator.is_root:
+        restarts.warn_of_lost_progress(versions.checkpoint_flags().save, requests[-1] if requests else None)
+
+
+def _warn_of_moving_reference(job: Job, ref: CheckpointRef, chunks: Sequence[nn.Module]) -> None:
+    if str(ref.location) == job.resumed_from and job.is_another_model(chunks) and job.coordinator.is_root:
+        log.warning(
+            "A second model is loaded from %s, which the run resumed from. If it is a reference model, it has "
+            "changed with the restart: name the original in --ref-model.",
+            ref.location,
+        )

@@ -1,101 +1,170 @@
-"""save_checkpoint."""
+"""`save_checkpoint`: from Megatron's call to a `SaveRequest`, with the hooks that Megatron's own save calls."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch.distributed as dist
+from torch import nn
 
-from ..engine import devices
-from ..engine.retention import KeepLast
-from ..engine.snapshot import Snapshot, Watcher
-from ..errors import Unsupported, UsageError
-from ..storage import tracker
-from ..storage.rank_file import SECTION, file_name
-from ..storage.values import encode, plain_args
-from . import flags, job, patching, setup, training_state, versions
+from layerzero_ckpt.adapters.local_tensor import LocalModelState
+from layerzero_ckpt.adapters.megatron import rotary_embedding
+from layerzero_ckpt.adapters.plain import Models
+from layerzero_ckpt.errors import Unsupported, UsageError
+from layerzero_ckpt.formats import tracker
+from layerzero_ckpt.formats.metadata import CheckpointMetadata
+from layerzero_ckpt.formats.native.rank_file import file_name
+from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, StoredState, TrainingState
+from layerzero_ckpt.megatron import hooks, loop_state, parallelism, refusals, versions
+from layerzero_ckpt.megatron.flags import retention_policies
+from layerzero_ckpt.megatron.job import Job, SaveInFlight, current_job, existing_job
+from layerzero_ckpt.megatron.objects import Scheduler, TrainingObjects
+from layerzero_ckpt.megatron.versions import Call, CheckpointFlags
+from layerzero_ckpt.models.mapping import rope
+from layerzero_ckpt.models.megatron import vocabulary
+from layerzero_ckpt.runtime import devices
+from layerzero_ckpt.save.retention import KeepLast
+from layerzero_ckpt.save.saver import Saver, SaveRequest
+from layerzero_ckpt.save.snapshot import Snapshot, Watcher, take_snapshot
+from layerzero_ckpt.serialization.values import encode, plain_args
+from optim_state.protocols import OptimizerLike
 
 
 def get_checkpoint_name(checkpoints_path: str, iteration: int, release: bool = False) -> str:
-    """This rank's file."""
+    """The path of this rank's file in a checkpoint.
+
+    Args:
+        checkpoints_path: The root, as in --save.
+        iteration: The checkpoint's iteration.
+        release: Name the folder `release`, whatever the iteration.
+
+    Raises:
+        UsageError: The root is None.
+    """
     if checkpoints_path is None:
         raise UsageError("The checkpoint path is None.")
     folder = tracker.folder_name(tracker.RELEASE if release else iteration)
-    return os.path.join(checkpoints_path, folder, file_name(dist.get_rank() if dist.is_initialized() else 0))
-
-
-def in_place_of_save(displaced: Callable[..., Any], *arguments: Any, **named: Any) -> None:
-    save_checkpoint(*arguments, **named)
+    return os.path.join(checkpoints_path, folder, file_name(parallelism.global_rank()))
 
 
 def save_checkpoint(
     iteration: int,
-    model: Any,
-    optimizer: Any,
-    opt_param_scheduler: Any,
+    model: Models,
+    optimizer: OptimizerLike | None,
+    opt_param_scheduler: Scheduler | None,
     num_floating_point_operations_so_far: float | None = None,
     *arguments: Any,
     **named: Any,
 ) -> None:
-    """Takes the arguments of any supported Megatron's. Durable on return, unless --async-save is set."""
-    this, args = job.current(), versions.get_args()
-    call = versions.named_arguments(patching.megatrons("save_checkpoint"), 5, arguments, named)
-    options, chunks = versions.options(call), model if isinstance(model, list | tuple) else [model]
-    this.finish_save()
-    setup.refuse_flags()
+    """Save the job into --save. All ranks call it. The save is durable on return, unless the job has --async-save.
+
+    Args:
+        iteration: The number of steps taken.
+        model: This rank's model chunks.
+        optimizer: The job's optimizer, or None.
+        opt_param_scheduler: The job's scheduler, or None.
+        num_floating_point_operations_so_far: Megatron's FLOP count, which a resume gives back.
+        *arguments: The further arguments of the installed Megatron's `save_checkpoint`.
+        **named: The same, by name.
+
+    Raises:
+        Unsupported: A flag, a tensor or an optimizer that cannot be saved whole.
+        UsageError: The job has no --save.
+        StorageError: A write failed, in this save or in the background save before it.
+    """
+    job = current_job()
+    call = versions.named_arguments(hooks.unpatched("save_checkpoint"), 5, arguments, named)
+    flags = versions.checkpoint_flags(call)
+    objects = TrainingObjects.of(model, optimizer, opt_param_scheduler)
+    job.finish_save()
+    refusals.refuse_flags()
     if call.get("adapter_key_filter"):
         raise Unsupported("save_checkpoint's adapter_key_filter is not supported: every parameter is saved.")
-    passing = call.get("non_persistent_ckpt")
-    if not (root := options.non_persistent_root(options.save) if passing else options.save):
-        raise UsageError("There is nowhere to save: pass --save.")
-    saver = this.saver(root, [KeepLast(1)] if passing else flags.policies(args, options))
-    metrics = versions.notify("on_save_checkpoint_start", options.async_save)
+    saver = _choose_saver(job, flags, call)
+
+    metrics = versions.notify("on_save_checkpoint_start", flags.async_save)
     versions.notify("ft_integration.on_checkpointing_start")
-    this.place(chunks)
-    data = call.get("train_data_iterator")
-    versions.notify("maybe_save_dataloader_state", data, iteration, getattr(args, "dataloader_save", None))
+    job.number_layers(objects.chunks)
+    data_iterator = call.get("train_data_iterator")
+    dataloader_folder = getattr(versions.get_args(), "dataloader_save", None)
+    versions.notify("maybe_save_dataloader_state", data_iterator, iteration, dataloader_folder)
 
     def capture(watch: Watcher) -> Snapshot:
         devices.synchronize(devices.current())  # counters are read here, ahead of the large tensors
-        live, arguments = this.describe(chunks, optimizer), versions.args_to_save()
-        if not arguments.get("padded_vocab_size"):  # 0.21 leaves it unset
-            arguments["padded_vocab_size"] = next((s.place.shape[0] for s in live.slots if s.place.padded), None)
-        kept, dropped = plain_args(arguments)
-        values: dict[str, Any] = {"args": kept, "checkpoint_version": 3.0, "iteration": iteration}
-        if options.save_optim:
-            if opt_param_scheduler is not None:
-                values["opt_param_scheduler"] = encode(opt_param_scheduler.state_dict(), "the scheduler")
-            for scaler in training_state.scalers(optimizer)[:1]:
-                values["grad_scaler"] = encode(scaler.state_dict(), "the grad scaler")
-        if options.save_rng:
-            values["rng_state"] = training_state.capture_streams()
-        values["parallel_state"] = job.parallel_state()
-        values["num_floating_point_operations_so_far"] = encode(num_floating_point_operations_so_far, "the FLOP count")
-        values[SECTION] = {"dropped_args": dropped, "rerun_state": training_state.capture_rerun(data)}
-        return Snapshot(live, optimizer, values, moments=options.save_optim, watch=watch)
+        local_model = job.local_state(objects)
+        state = StoredState.of(_training_state(iteration, objects, local_model, flags)).with_fields(
+            flops=encode(num_floating_point_operations_so_far, "the FLOP count"),
+            rerun_state=loop_state.capture_rerun(data_iterator),
+        )
+        return take_snapshot(local_model, optimizer, state, save_optimizer=flags.save_optim, watch=watch)
 
     def on_durable() -> None:
-        if this.team.rank == this.team.size - 1:
-            versions.notify("on_save_checkpoint_success", metrics, options.async_save)
+        if job.coordinator.rank == job.coordinator.size - 1:  # the rank that Megatron logs metrics on
+            versions.notify("on_save_checkpoint_success", metrics, flags.async_save)
         if call.get("on_saved"):
             call["on_saved"]()
 
-    about = {"layout": this.layout(), "samples": versions.progress().consumed_train_samples}
-    if options.async_save and not call.get("release"):
-        this.in_flight = saver.save_async(iteration, capture, about), on_durable
+    metadata = CheckpointMetadata(layout=job.layout(), samples=versions.progress().consumed_train_samples)
+    request = SaveRequest(iteration, capture, metadata, is_release=bool(call.get("release")))
+    if flags.async_save and not request.is_release:
+        job.in_flight = SaveInFlight(saver.save_async(request), on_durable)
     else:
-        saver.save(iteration, capture, about, release=bool(call.get("release")))
+        saver.save(request)
         on_durable()
     versions.notify("ft_integration.on_checkpointing_end", is_async_finalization=False)
 
 
+def in_place_of_save(displaced: Callable[..., Any], *arguments: Any, **named: Any) -> None:
+    """The hook for Megatron's and LayerZero's `save_checkpoint`."""
+    save_checkpoint(*arguments, **named)
+
+
 def around_finalize(original: Callable[..., Any], blocking: bool = False, *arguments: Any, **named: Any) -> Any:
-    """Megatron calls this each step and at the end. Ranks agree first, so that all raise an error in the same step."""
-    if this := job.existing():
-        if blocking:
-            this.settle()
-        elif this.in_flight and this.poll_team.everyone(this.in_flight[0].done()):
-            this.finish_save()
+    """The hook for `maybe_finalize_async_save`, which Megatron calls at each step and at the end."""
+    job = existing_job()
+    if job and blocking:
+        job.settle()
+    elif job:
+        job.finish_save_if_done()
     return original(blocking, *arguments, **named)
+
+
+def _choose_saver(job: Job, flags: CheckpointFlags, call: Call) -> Saver:
+    is_non_persistent = call.get("non_persistent_ckpt")
+    root = flags.non_persistent_root(flags.save) if is_non_persistent else flags.save
+    if not root:
+        raise UsageError("There is nowhere to save: pass --save.")
+    keep = [KeepLast(1)] if is_non_persistent else retention_policies(flags)
+    return job.saver(root, keep)
+
+
+def _training_state(
+    iteration: int, objects: TrainingObjects, local_model: LocalModelState, flags: CheckpointFlags
+) -> TrainingState:
+    args, dropped_args = plain_args(_arguments(objects.chunks, local_model))
+    scheduler = objects.scheduler if flags.save_optim else None
+    scalers = loop_state.scalers(objects.optimizer) if flags.save_optim else []
+    return TrainingState(
+        args=args,
+        checkpoint_version=CHECKPOINT_VERSION,
+        iteration=iteration,
+        scheduler=None if scheduler is None else scheduler.state_dict(),
+        grad_scaler=scalers[0].state_dict() if scalers else None,
+        rng_states=loop_state.capture_streams() if flags.save_rng else None,
+        parallel_state=parallelism.parallel_state(),
+        dropped_args=dropped_args,
+    )
+
+
+def _arguments(chunks: Sequence[nn.Module], local_model: LocalModelState) -> dict[str, object]:
+    """Megatron's arguments, with what an export needs to know and only the live model tells."""
+    arguments = versions.args_to_save()
+    if not arguments.get("padded_vocab_size"):  # 0.21 leaves it unset
+        padded_rows = (tensor.spec.shape[0] for tensor in local_model.tensors if tensor.spec.padded)
+        arguments["padded_vocab_size"] = next(padded_rows, None)
+    tokens = versions.tokenizer_size()
+    if tokens is not None:
+        arguments[vocabulary.RECORDED_SIZE] = tokens
+    arguments[rope.RECORD] = rotary_embedding(chunks[0])
+    return arguments

@@ -1,115 +1,126 @@
-"""The start of a job: whatever would fail at the first save fails here."""
+"""The hooks around the start of a job. Whatever would fail at the first save fails here."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
-from ..adapters import megatron as adapter
-from ..engine import randomness
-from ..engine.snapshot import Snapshot
-from ..errors import Mismatch, Unsupported
-from ..layout.assignment import assign
-from . import flags, job, versions
-
-_MASTERS = "keeps the master weights packed, swapped out or quantised, so they cannot be read"
-_REFUSED = {
-    "reuse_fp32_param": _MASTERS,
-    "swap_optimizer": _MASTERS,
-    "virtual_optimizer": _MASTERS,
-    "compress_optimizer": _MASTERS,
-    "quant_states": _MASTERS,
-    "use_precision_aware_optimizer": _MASTERS,
-    "optimizer_cpu_offload": _MASTERS,
-    "offload_optimizer_states": _MASTERS,
-    "fp8_param_gather": _MASTERS,
-    "fp4_param_gather": _MASTERS,
-    "use_megatron_fsdp": "keeps parameters in buffers of its own",
-    "use_custom_fsdp": "keeps parameters in buffers of its own",
-    "use_layer_wise_distributed_optimizer": "gives each layer's master weights to one rank",
-    "moe_mlp_glu_interleave_size": "reorders expert weights in memory",
-    "moe_shared_expert_glu_interleave_size": "reorders expert weights in memory",
-    "freeze_all_layers": "saves no weights",
-    "ckpt_convert_format": "asks for Megatron's own writer; `layerzero-ckpt convert` does that work",
-}
-
-
-def refuse_flags() -> None:
-    args = versions.get_args()
-    problems = [f"--{name.replace('_', '-')} {why}" for name, why in _REFUSED.items() if getattr(args, name, None)]
-    if versions.options().non_persistent_ckpt_type not in (None, "global"):
-        problems.append("--non-persistent-ckpt-type must be `global`, whose folder may be on each node's own disk")
-    if problems:
-        raise Unsupported(
-            f"layerzero-ckpt cannot serve this job: {'; '.join(problems)}. Drop the flag, or run without the patches."
-        )
+from layerzero_ckpt.adapters import megatron as adapter
+from layerzero_ckpt.errors import Mismatch, Unsupported
+from layerzero_ckpt.formats.training_state import StoredState
+from layerzero_ckpt.megatron import layerzero, loop_state, parallelism, refusals, restarts, versions
+from layerzero_ckpt.megatron.flags import retention_policies
+from layerzero_ckpt.megatron.hooks import overriding
+from layerzero_ckpt.megatron.job import Job, current_job, existing_job
+from layerzero_ckpt.megatron.objects import TrainingObjects
+from layerzero_ckpt.runtime import rng
+from layerzero_ckpt.save.snapshot import take_snapshot
+from layerzero_ckpt.sharding.assignment import LocalPlan, assign
 
 
 def around_get_model(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    def noting(provider: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(provider)
-        def provide(*inner: Any, **options: Any) -> Any:
-            model = provider(*inner, **options)
-            if job.position().cuts_tensors:
-                adapter.note_regions(model)
-            return model
-
-        return provide
-
+    """The hook for `get_model`: looks at each chunk before any wrapper has flattened it."""
+    job = existing_job()
+    # An unbroken run built its reference model before the save, so that must not draw from the restored streams.
+    is_second_model = job is not None and not job.in_setup and job.streams_if_just_resumed() is not None
+    streams = loop_state.capture_streams()[0] if is_second_model else None
     if arguments:
-        return original(noting(arguments[0]), *arguments[1:], **named)
-    return original(**{**named, "model_provider_func": noting(named["model_provider_func"])})
+        arguments = (_watched_provider(job, arguments[0]), *arguments[1:])
+    else:
+        named["model_provider_func"] = _watched_provider(job, named["model_provider_func"])
+    chunks = original(*arguments, **named)
+    if streams:
+        loop_state.restore_streams(streams)
+    return chunks
+
+
+def _watched_provider(job: Job | None, provider: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(provider)
+    def provide(*arguments: Any, **named: Any) -> Any:
+        while_building = overriding(job, building_model=True) if job else nullcontext()
+        with while_building:
+            chunk = provider(*arguments, **named)
+        if parallelism.position().cuts_tensors:
+            adapter.note_regions(chunk)
+        return chunk
+
+    return provide
 
 
 def around_setup(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    this = job.current()
-    if this.in_setup:  # someone has wrapped us, and we them
+    """The hook for `setup_model_and_optimizer`: checks the job before and after, and ends a deferred resume."""
+    job = current_job()
+    if job.in_setup:  # someone has wrapped us, and we them
         return original(*arguments, **named)
-    refuse_flags()
-    options = versions.options()
-    if options.save:
-        this.saver(options.save, flags.policies(versions.get_args(), options)).prepare()
-    this.in_setup = True
+    flags = versions.checkpoint_flags()
+    job.run_flags = flags
+    _check_start(job, flags)
+    job.in_setup = True
     try:
         result = original(*arguments, **named)
     finally:
-        this.in_setup, deferred, this.deferred_load = False, this.deferred_load, None
-    model, optimizer, scheduler = result[:3]
-    if options.save or deferred:
-        _rehearse(this, model, optimizer)
-    if deferred:
+        deferred_load = job.deferred_load
+        job.deferred_load = None
+        job.in_setup = False
+
+    objects = TrainingObjects.of(*result[:3])
+    job.note_trained_model(objects.chunks)
+    if flags.save or deferred_load:
+        _check_save_plan(job, objects)
+    if deferred_load:
         from megatron.training.global_vars import get_timers
 
-        get_timers()("load-checkpoint", log_level=0).start()
-        deferred(model, optimizer, scheduler)
-        get_timers()("load-checkpoint").stop()
-        get_timers().log(["load-checkpoint"])
+        timers = get_timers()
+        timers("load-checkpoint", log_level=0).start()
+        deferred_load(objects)
+        timers("load-checkpoint").stop()
+        timers.log(["load-checkpoint"])
     return result
 
 
 def around_data_iterators(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    """Starting a DataLoader draws from the CPU's generator, which an unbroken run does not do at this point."""
+    """The hook for `build_train_valid_test_data_iterators`.
+
+    Starting a DataLoader draws from the CPU's generator, which an unbroken run does not do at this point.
+    """
     result = original(*arguments, **named)
-    if (this := job.existing()) and this.resumed_streams:
-        samples, streams = this.resumed_streams
-        if samples == versions.progress().consumed_train_samples:  # no step has run yet
-            randomness.restore_host(streams)
+    job = existing_job()
+    streams = job.streams_if_just_resumed() if job else None
+    if streams:
+        rng.restore_host(streams)
     return result
 
 
-def _rehearse(this: job.Job, model: Any, optimizer: Any) -> None:
+def _check_start(job: Job, flags: versions.CheckpointFlags) -> None:
+    refusals.refuse_flags()
+    refusals.refuse_unread_lora_paths(flags)
+    if flags.save:
+        job.saver(flags.save, retention_policies(flags)).prepare()
+    may_load = flags.load or flags.pretrained_checkpoint or layerzero.is_enabled()  # which has its ckpt_load_path
+    if not may_load and job.coordinator.is_root:
+        restarts.warn_of_lost_progress(flags.save, None)
+
+
+def _check_save_plan(job: Job, objects: TrainingObjects) -> None:
     """All of a save's planning, and none of its writing."""
-    this.place(model)
+
+    def plan() -> LocalPlan:
+        snapshot = take_snapshot(job.local_state(objects), objects.optimizer, StoredState())
+        return snapshot.schema.local_plan()
+
+    def check(plans: list[LocalPlan]) -> None:
+        assign(plans, disks=[0] * len(plans))
+
+    job.number_layers(objects.chunks)
     try:
-        this.team.decide(
-            lambda: Snapshot(this.describe(model, optimizer), optimizer, {}).outline.report(),
-            lambda reports: bool(assign(reports, [0] * len(reports))),
-        )
+        job.coordinator.all_reduce(plan, check)
     except Mismatch as error:
-        if not getattr(versions.get_args(), "layerzero", False):
+        if not layerzero.is_enabled():
             raise
         raise Unsupported(
-            "LayerZero has cut these tensors across tensor- or expert-parallel ranks, which loses part of each. "
-            f"Use --transformer-impl local or TP 1, and EP 1.\n{str(error).partition(chr(10))[2]}"
+            "LayerZero has cut these tensors across tensor- or expert-parallel ranks, which loses part of each.",
+            problems=error.problems,
+            remedy="Use --transformer-impl local or TP 1, and EP 1.",
         ) from error

@@ -6,186 +6,204 @@ checksums first, and keep the files' pickles from running code.
 
 from __future__ import annotations
 
-import dataclasses
-import enum
-import fnmatch
 import inspect
-import pickle
-import sys
-import types
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
-import torch
+from torch import nn
 
-from ..adapters.megatron import is_flattened
-from ..engine.finding import advising
-from ..engine.team import Team
-from ..errors import CorruptCheckpoint, Mismatch, Unsupported, log
-from ..formats import discovery, opening
-from ..formats.checkpoint import Checkpoint
-from ..formats.discovery import Found
-from ..storage import reader, tracker
-from ..storage.archives import Archive
-from ..storage.builders import BUILDERS, DTYPES, STORAGES
-from ..storage.locations import locate
-from . import patching, versions
-from .flags import STEP_FLAG
-from .versions import Options
+from layerzero_ckpt.adapters.megatron import is_flattened
+from layerzero_ckpt.errors import CorruptCheckpoint, Mismatch, Unsupported
+from layerzero_ckpt.formats import discovery, registry, tracker
+from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.discovery import CheckpointRef
+from layerzero_ckpt.formats.metadata import ParallelLayout
+from layerzero_ckpt.io.locations import Location, locate
+from layerzero_ckpt.load.choice import with_recovery_hint
+from layerzero_ckpt.megatron import hooks, mindspeed_llm, mindspeed_mm, safe_pickles, versions
+from layerzero_ckpt.megatron.flags import STEP_FLAG
+from layerzero_ckpt.megatron.hooks import overriding
+from layerzero_ckpt.megatron.job import Job
+from layerzero_ckpt.megatron.objects import Progress, TrainingObjects
+from layerzero_ckpt.megatron.request import LoadRequest
+from layerzero_ckpt.messages import log
+from layerzero_ckpt.models.megatron import pipeline
+from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS
+from layerzero_ckpt.runtime.coordinator import Coordinator
+from layerzero_ckpt.serialization.archives import Archive
+from layerzero_ckpt.tensors import reader
 
-_DATA = {
-    *BUILDERS,
-    *(f"torch.{name}" for name in (*DTYPES, *STORAGES, "Tensor", "device", "storage.UntypedStorage")),
-    *("numpy.dtype", "numpy.ndarray", "numpy._core.multiarray._reconstruct", "numpy._core.multiarray.scalar"),
-    *("torch.serialization._get_layout", "torch.nn.parameter.Parameter", "types.SimpleNamespace", "_io.BytesIO"),
-    *("pathlib.PosixPath", "builtins.int", "builtins.float", "builtins.list", "builtins.dict", "builtins.slice"),
-}
+Loader = Callable[..., tuple[int, float]]  # Megatron's load_checkpoint, with whatever MindSpeed has wrapped around it
+
+_TRACKER_BYTES = 4096
 _delegating = False
 
 
 def is_delegating() -> bool:
+    """Whether Megatron's loader is running on our behalf."""
     return _delegating
 
 
 def megatron_should_load(
-    team: Team, found: Found, options: Options, chunks: Sequence[Any], layout: dict[str, Any], *, too_early: bool
+    job: Job, request: LoadRequest, chunks: Sequence[nn.Module], *, too_early: bool = False
 ) -> bool:
-    stock = found.format in (discovery.MEGATRON, discovery.TORCH_DIST)
-    if not stock or found.root is None or not found.root.renames or any(map(is_flattened, chunks)):
+    """Whether to hand this checkpoint to Megatron's loader. If so, its checksums are verified. A step of all ranks.
+
+    `too_early` is for a job that has no optimizer yet, so that only a load of ours, deferred, could restore it.
+
+    Raises:
+        CorruptCheckpoint: A file is damaged.
+    """
+    ref = request.ref
+    coordinator = job.coordinator
+    is_stock = ref.format in (discovery.MEGATRON, discovery.TORCH_DIST)
+    if not is_stock or ref.root is None or not ref.root.renames or any(map(is_flattened, chunks)):
         return False
-    wants_optimizer = options.load_optim and not options.finetune and found.tag != tracker.RELEASE
+    root = ref.root
+    layout = job.layout()
+    would_lose_optimizer = too_early and request.flags.load_optim and not request.is_fresh
 
     def suits_megatron() -> bool:
-        assert found.root
-        if tracker.read_tracker(found.root) is None or not (found.root / tracker.NAME).read_all(4096).strip().isalnum():
-            return False  # Megatron takes only a tidy tracker
-        try:
-            checkpoint = opening.open_found(found)
-        except (Unsupported, Mismatch):
-            _verify(team, found, None)
-            return True
-        saved = checkpoint.about.get("layout", {})
-        if found.format == discovery.MEGATRON:
-            impl = versions.get_args().transformer_impl
-            other_layout = any(saved.get(kind, 1) != layout[kind] for kind in ("tp", "pp", "ep", "vp"))
-            if other_layout or checkpoint.about.get("transformer_impl", impl) != impl:
-                return False
-        if too_early and wants_optimizer and checkpoint.has_optimizer:
+        if not _has_tidy_tracker(root):
             return False
-        _verify(team, found, checkpoint)
+        try:
+            checkpoint = registry.open_ref(ref)
+        except (Unsupported, Mismatch):  # only Megatron can read it
+            _verify(coordinator, ref, None)
+            return True
+        if ref.format == discovery.MEGATRON and not _has_same_files(checkpoint, layout):
+            return False
+        if would_lose_optimizer and checkpoint.metadata.has_optimizer:
+            return False
+        _verify(coordinator, ref, checkpoint)
         return True
 
-    with advising(team, found, STEP_FLAG):
-        suits: bool = team.decide(suits_megatron, all)
-    if suits and too_early and wants_optimizer and not team.rank:
+    with with_recovery_hint(coordinator, ref, STEP_FLAG):
+        suits: bool = coordinator.all_reduce(suits_megatron, all)
+    if suits and would_lose_optimizer and coordinator.is_root:
         log.warning(
-            "LayerZero cannot use the optimizer state of %s, so the optimizer and scheduler start afresh.",
-            found.location,
+            "LayerZero cannot use the optimizer state of %s, so the optimizer and scheduler start afresh.", ref.location
         )
     return suits
 
 
-def _verify(team: Team, found: Found, checkpoint: Checkpoint | None) -> None:
-    """The ranks share the work."""
-    with reader.scratch_buffer() as scratch:
-        folders = [found.location / name for name in sorted(found.location.entries()) if name.startswith("mp_rank_")]
-        files = [folder / name for folder in folders for name in sorted(folder.entries()) if name.endswith(".pt")]
-        for file in files[team.rank :: team.size]:
-            try:
-                records = Archive(file).records
-            except Unsupported as error:
-                raise CorruptCheckpoint(str(error)) from error
-            for key, record in records.items():
-                record.verify(f"record {key}", scratch)
-    if checkpoint and not files:
-        tensors = [
-            (f"{name} ({part})", each) for part in checkpoint.parts for name, each in checkpoint.tensors[part].items()
-        ]
-        for label, stored in tensors[team.rank :: team.size]:
-            for _ in reader.slabs(label, stored):
-                pass
+def _has_tidy_tracker(root: Location) -> bool:
+    """Megatron reads only a bare number or word, where we also read a tracker that an editor has saved."""
+    if tracker.read_tracker(root) is None:
+        return False
+    return (root / tracker.NAME).read_all(_TRACKER_BYTES).strip().isalnum()
 
 
-class _StandIn:
-    """What a class that we do not know unpickles as."""
-
-    def __init__(self, *_: Any, **__: Any) -> None: ...
-
-    def __setstate__(self, _: Any) -> None: ...
-
-    def __setitem__(self, *_: Any) -> None: ...
-
-    def extend(self, _: Any) -> None: ...
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if f"{'builtins' if module == '__builtin__' else module}.{name}" in _DATA:
-            return super().find_class(module, name)
-        known = vars(sys.modules[module]).get(name) if module in sys.modules else None
-        if isinstance(known, type) and module.startswith(("megatron.", "torch.distributed.checkpoint.", "signal")):
-            is_record = dataclasses.is_dataclass(known) and ("checkpoint" in module or "rerun" in module)
-            if is_record or issubclass(known, enum.Enum | tuple):
-                return known
-        return _StandIn
+def _has_same_files(checkpoint: Checkpoint, layout: ParallelLayout) -> bool:
+    """Whether this job would write the same mp_rank_* files, with the same names in them."""
+    args = versions.get_args()
+    saved = checkpoint.metadata.layout or ParallelLayout(1)
+    if (saved.tp, saved.pp, saved.ep, saved.vp) != (layout.tp, layout.pp, layout.ep, layout.vp):
+        return False
+    saved_args = vars(checkpoint.args) if checkpoint.args else {}
+    if pipeline.is_v_shaped(saved_args) != pipeline.is_v_shaped(vars(args)):
+        return False  # two chunks on each rank then hold other layers than two interleaved ones do
+    return checkpoint.metadata.transformer_impl in (None, args.transformer_impl)
 
 
-@contextmanager
-def delegating(found: Found, options: Options, call: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Gives further arguments for Megatron's loader, which must take the very checkpoint that we chose and verified."""
-    global _delegating
-    real_load, guarded = torch.load, types.ModuleType("pickle")
-    vars(guarded).update(Unpickler=_Unpickler, load=lambda file, **options: _Unpickler(file, **options).load())
+def _verify(coordinator: Coordinator, ref: CheckpointRef, checkpoint: Checkpoint | None) -> None:
+    """Check this rank's share of the checksums: by file if there are mp_rank_* files, and otherwise by tensor."""
+    own_share = slice(coordinator.rank, None, coordinator.size)
+    entries = sorted(ref.location.entries())
+    folders = [ref.location / name for name in entries if name.startswith(discovery.MEGATRON_FOLDER_PREFIX)]
+    files = [folder / name for folder in folders for name in sorted(folder.entries()) if name.endswith(".pt")]
+    for file in files[own_share]:
+        _verify_file(file)
+    if files or checkpoint is None:
+        return
+    names = [(part, name) for part in checkpoint.parts for name in checkpoint.tensors[part]]
+    for part, name in names[own_share]:
+        for _ in reader.slabs(f"{name} ({part})", checkpoint.tensors[part][name]):
+            pass  # reading verifies
 
-    def load(*arguments: Any, **options: Any) -> Any:
-        return real_load(*arguments, **{**options, "weights_only": False, "pickle_module": guarded})
 
-    # It expands neither ~ nor file://, and up to 0.18 reads the distributed optimizer from the tracker's iteration.
-    root, step = str(found.root), found.tag if isinstance(found.tag, int) else None
-    is_base = options.finetune and options.pretrained_checkpoint and str(locate(options.pretrained_checkpoint)) == root
-    load_dir, pretrained = (None, root) if is_base else (root, None)
-    choice: dict[str, Any] = {"ckpt_step": step, "pretrained_checkpoint": pretrained, "non_persistent_ckpt_type": None}
-    flags: dict[str, Any] = {**choice, call.get("load_arg", "load"): load_dir}
-    known = inspect.signature(patching.megatrons("load_checkpoint")).parameters  # 0.21 takes the choice from there
-    _delegating = True
+def _verify_file(file: Location) -> None:
     try:
-        with (
-            mock.patch.object(torch, "load", load),
-            mock.patch.object(pickle, "load", guarded.load),
-            mock.patch.multiple(versions.get_args(), create=True, **flags),
-            mock.patch.object(versions.checkpointing(), "read_metadata", lambda _: (step or 0, step is None)),
-        ):
-            yield {name: value for name, value in (choice | {"load_dir": load_dir}).items() if name in known}
-    finally:
-        _delegating = False
+        records = Archive(file).records
+    except Unsupported as error:
+        raise CorruptCheckpoint(str(error)) from error
+    with reader.scratch_buffer() as scratch:
+        for key, record in records.items():
+            record.verify(f"record {key}", scratch)
+
+
+def load(original: Loader, request: LoadRequest, objects: TrainingObjects) -> Progress:
+    """Run Megatron's loader on the very checkpoint that we chose and verified. The caller accounts for the tensors.
+
+    Raises:
+        Mismatch: The loader tried to end the process.
+    """
+    global _delegating
+    flags, arguments = _instructions(request)
+    step = flags["ckpt_step"]
+    versions.checkpointing()._CHECKPOINT_VERSION = None  # or it would have to equal that of the last file read
+    with ExitStack() as stack:
+        stack.enter_context(overriding(versions.get_args(), **flags))
+        # Up to 0.18 it reads the distributed optimizer from the tracker's iteration, whatever --ckpt-step says.
+        stack.enter_context(overriding(versions.checkpointing(), read_metadata=lambda _: (step or 0, step is None)))
+        # It restores the rerun state whatever the flags say.
+        stack.enter_context(safe_pickles.guarding(without_keys=() if request.is_resume else ["rerun_state_machine"]))
+        if not request.is_resume:
+            stack.enter_context(_keeping_progress())
+        _delegating = True
+        try:
+            return Progress(*original(*objects, **arguments))
+        except SystemExit:  # its status would be 0
+            raise Mismatch(
+                f"Megatron's loader gave up on {request.ref.location}, for the reason that it printed above.",
+                remedy="Check that the job's parallel sizes are the checkpoint's, or pass the flag that it names.",
+            ) from None
+        finally:
+            _delegating = False
+
+
+def _instructions(request: LoadRequest) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The flags to set for Megatron's loader, and its arguments. From 0.21 it takes its choices from the latter."""
+    ref = request.ref
+    wanted = request.flags
+    root = str(ref.root)  # it expands neither ~ nor file://
+    pretrained = wanted.pretrained_checkpoint
+    is_pretrained = wanted.finetune and pretrained and str(locate(pretrained)) == root
+    load_dir = None if is_pretrained else root
+    choice = {
+        "ckpt_step": ref.tag if isinstance(ref.tag, int) else None,
+        "pretrained_checkpoint": root if is_pretrained else None,
+        "non_persistent_ckpt_type": None,
+        "finetune": wanted.finetune,
+    }
+    flags = {
+        **choice,
+        request.call.get("load_arg", "load"): load_dir,
+        "no_load_optim": not wanted.load_optim,
+        "no_load_rng": not wanted.load_rng,
+        # The programs would merge in this second checkpoint, which has a load of its own.
+        mindspeed_llm.ADAPTERS_ARGUMENT: None,
+        mindspeed_mm.BASE_MODEL_ARGUMENT: None,
+    }
+    offered = {**choice, "load_dir": load_dir, "load_optim": wanted.load_optim, "load_rng": wanted.load_rng}
+    known = inspect.signature(hooks.unpatched("load_checkpoint")).parameters
+    arguments = {name: value for name, value in offered.items() if name in known}
+    # We judge what is missing or left over ourselves, by the same rules in every version.
+    return flags, {**request.call, **arguments, "strict": False}
 
 
 @contextmanager
-def refusing_gaps(team: Team, found: Found) -> Iterator[None]:
-    """Later Megatrons answer a failed strict load with a lenient one, which leaves weights random without a word."""
-    real, refused = torch.nn.Module.load_state_dict, set()
-    gaps: dict[str, list[str]] = {"missing from the checkpoint": [], "in the checkpoint, but not in the model": []}
-    excused = ("*_extra_state", *getattr(versions.get_args(), "layerzero_allow_missing", ()))
+def _keeping_progress() -> Iterator[None]:
+    """Megatron's loader insists that the run's counters are zero, and then sets them."""
+    from megatron.core.num_microbatches_calculator import update_num_microbatches
 
-    def load_state_dict(module: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
-        try:
-            result = real(module, *arguments, **options)
-        except RuntimeError:
-            refused.add(module)
-            raise
-        for listed, names in zip(gaps.values(), result) if module in refused else ():
-            listed += [name for name in names if not any(fnmatch.fnmatchcase(name, glob) for glob in excused)]
-        return result
-
-    def judge() -> None:
-        if lists := [f"{heading}: {', '.join(names)}" for heading, names in gaps.items() if names]:
-            raise Mismatch(
-                f"{found.location} does not fit this job ({'; '.join(lists)}). "
-                "To go on without them, pass --layerzero-allow-missing GLOB."
-            )
-
-    with mock.patch.object(torch.nn.Module, "load_state_dict", load_state_dict):
-        yield
-    team.each(judge)
+    progress = versions.progress()
+    kept = {name: getattr(progress, name) for name in versions.PROGRESS if hasattr(progress, name)}
+    loaded_iteration = versions.notify("get_loaded_iteration")
+    try:
+        with overriding(progress, **{**kept, **dict.fromkeys(SAMPLE_COUNTERS, 0)}):
+            yield
+    finally:
+        update_num_microbatches(consumed_samples=progress.consumed_train_samples, consistency_check=False)
+        versions.notify("set_loaded_iteration", loaded_iteration)

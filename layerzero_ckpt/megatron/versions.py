@@ -11,13 +11,19 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..errors import Unsupported
+from layerzero_ckpt.errors import Unsupported
+from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS
 
-OLDEST, NEWEST = (0, 12), (0, 21)
-COUNTERS = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
+OLDEST = (0, 12)
+NEWEST = (0, 21)
+PROGRESS = ("iteration", "num_floating_point_operations_so_far", *SAMPLE_COUNTERS)
+_CLEARED_BY_NONE = ("load_dir", "ckpt_step", "pretrained_checkpoint", "non_persistent_ckpt_type")
+
+Call = Mapping[str, Any]  # the further arguments of a call of save_checkpoint or load_checkpoint, by name
 
 
 def release() -> tuple[int, int]:
+    """The major and minor version of the Megatron that is imported."""
     from megatron.core import package_info
 
     major, minor = re.findall("[0-9]+", package_info.__version__)[:2]
@@ -25,24 +31,29 @@ def release() -> tuple[int, int]:
 
 
 def require_supported() -> None:
-    if not OLDEST <= (found := release()) <= NEWEST:
+    """Raise `Unsupported` unless this Megatron is one that we serve."""
+    found = release()
+    if not OLDEST <= found <= NEWEST:
         raise Unsupported(
             f"Megatron {found[0]}.{found[1]} is not supported: layerzero-ckpt serves {OLDEST[0]}.{OLDEST[1]} to "
-            f"{NEWEST[0]}.{NEWEST[1]}. Change one of the two. Checkpoints of any version still convert."
+            f"{NEWEST[0]}.{NEWEST[1]}.",
+            remedy="Change one of the two. Checkpoints of any version still convert.",
         )
 
 
 def checkpointing() -> Any:
+    """Megatron's checkpointing module."""
     return sys.modules["megatron.training.checkpointing"]
 
 
 def get_args() -> Any:
+    """The job's arguments. Each program adds its own to them."""
     from megatron.training import global_vars
 
     return global_vars.get_args()
 
 
-def train_state() -> Any:
+def _train_state() -> Any:
     """From 0.21 the counters live here, and the loop ignores those in args."""
     from megatron.training import global_vars
 
@@ -50,11 +61,12 @@ def train_state() -> Any:
 
 
 def progress() -> Any:
-    return train_state() or get_args()
+    """The object whose attributes are the `PROGRESS` of the run."""
+    return _train_state() or get_args()
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class CheckpointFlags:
     """The checkpoint flags, under the names that 0.21 gives them."""
 
     save: str | None = None
@@ -74,41 +86,49 @@ class Options:
     override_ckpt_iteration: int | None = None
 
     def non_persistent_root(self, root: str | None) -> str | None:
-        return self.non_persistent_global_ckpt_dir or (root and os.path.join(root, "non_persistent"))
+        """Where the non-persistent checkpoints beside this root are."""
+        if self.non_persistent_global_ckpt_dir:
+            return self.non_persistent_global_ckpt_dir
+        return os.path.join(root, "non_persistent") if root else None
 
 
-def options(call: Mapping[str, Any] | None = None, args: Any = None) -> Options:
+def checkpoint_flags(call: Call | None = None, args: argparse.Namespace | None = None) -> CheckpointFlags:
     """The job's flags, with what 0.21 lets a single call override. Pass `args` while they are still being parsed."""
     from megatron.training import global_vars
 
-    source = args or (global_vars.get_run_config().checkpoint if release() >= (0, 21) else get_args())
-    args = args or get_args()
-    found: dict[str, Any] = {}
-    for field in dataclasses.fields(Options):
-        if field.default is True and hasattr(source, f"no_{field.name}"):
-            found[field.name] = not getattr(source, f"no_{field.name}")
-        else:
-            found[field.name] = getattr(source, field.name, field.default)
-    found["async_save"] = bool(found["async_save"] or getattr(args, "layerzero_async_save", False))
-    for key, value in (call or {}).items():
-        if key in ("load_dir", "ckpt_step", "pretrained_checkpoint", "non_persistent_ckpt_type"):  # None overrides too
-            found["load" if key == "load_dir" else key] = value
-        elif key in found and value is not None:
-            found[key] = value
-    if call and call.get("load_arg", "load") != "load":
-        found["load"] = getattr(args, call["load_arg"])
-    return Options(**found)
+    if args is not None:
+        source = args
+    else:
+        args = get_args()
+        source = global_vars.get_run_config().checkpoint if release() >= (0, 21) else args
+    values = {field.name: _flag_value(source, field) for field in dataclasses.fields(CheckpointFlags)}
+    values["async_save"] = bool(values["async_save"] or getattr(args, "layerzero_async_save", False))
+
+    call = call or {}
+    for key, value in call.items():
+        name = "load" if key == "load_dir" else key
+        if name in values and (value is not None or key in _CLEARED_BY_NONE):
+            values[name] = value
+    if call.get("load_arg", "load") != "load":
+        values["load"] = getattr(args, call["load_arg"])
+    return CheckpointFlags(**values)
 
 
-def named_arguments(
-    function: Callable[..., Any], skip: int, arguments: tuple[Any, ...], options: Mapping[str, Any]
-) -> dict[str, Any]:
+def _flag_value(source: object, field: dataclasses.Field[Any]) -> Any:
+    """Before 0.21, a flag that is on by default has a name such as `no_load_optim`."""
+    negative = f"no_{field.name}"
+    if field.default is True and hasattr(source, negative):
+        return not getattr(source, negative)
+    return getattr(source, field.name, field.default)
+
+
+def named_arguments(function: Callable[..., Any], skip: int, arguments: tuple[Any, ...], named: Call) -> Call:
     """A call's arguments after the first `skip`, by the names that this version gives them."""
     names = list(inspect.signature(function).parameters)[skip:]
-    return {**dict(zip(names, arguments)), **options}
+    return {**dict(zip(names, arguments)), **named}
 
 
-def restores_training_state(call: Mapping[str, Any]) -> bool:
+def restores_training_state(call: Call) -> bool:
     """From 0.20 a load takes only weights and RNG state, unless the caller asks for more."""
     return bool(call.get("restore_training_state", release() < (0, 20)))
 
@@ -118,14 +138,17 @@ def override_rewinds_scheduler() -> bool:
     return release() >= (0, 20)
 
 
-def note_finetune(call: Mapping[str, Any]) -> None:
-    if (state := train_state()) is None:
+def note_finetune(call: Call) -> None:
+    """Tell Megatron that the run starts from weights alone."""
+    state = _train_state()
+    if state is None:
         get_args().finetune = True
     elif call.get("record_finetune"):
         state.effective_finetune = True
 
 
 def set_progress(iteration: int, flops: float, counters: Mapping[str, int]) -> None:
+    """Set the run's `PROGRESS`, and the batch size that follows from it."""
     from megatron.core.num_microbatches_calculator import update_num_microbatches
 
     target = progress()
@@ -134,16 +157,23 @@ def set_progress(iteration: int, flops: float, counters: Mapping[str, int]) -> N
 
 
 def args_to_save() -> dict[str, Any]:
-    """With the counters in them, where every other version keeps those."""
+    """A copy of the job's arguments with the counters in them, where every other version keeps those."""
+    arguments = dict(vars(get_args()))
+    for name in SAMPLE_COUNTERS:
+        arguments[name] = getattr(progress(), name, 0)
+    return arguments
+
+
+def tokenizer_size() -> int | None:
+    """The number of tokens of the job's tokenizer, if it has one."""
     from megatron.training import global_vars
 
-    found = {**vars(get_args()), **{name: getattr(progress(), name, 0) for name in COUNTERS}}
-    if (tokenizer := getattr(global_vars, "_GLOBAL_TOKENIZER", None)) is not None:
-        found["layerzero_vocab_size"] = getattr(tokenizer, "vocab_size", None)
-    return found
+    tokenizer = getattr(global_vars, "_GLOBAL_TOKENIZER", None)
+    return getattr(tokenizer, "vocab_size", None)
 
 
-def rerun_state(data_iterator: Any) -> dict[str, Any] | None:
+def rerun_state(data_iterator: object) -> dict[str, Any] | None:
+    """The state of the rerun state machine, or None if it has none to save."""
     from megatron.core.rerun_state_machine import RerunMode, get_rerun_state_machine
 
     machine = get_rerun_state_machine()
@@ -151,10 +181,14 @@ def rerun_state(data_iterator: Any) -> dict[str, Any] | None:
         return None
     # Later versions give it only for this format, and wrap a part of it for their own writer.
     state = machine.state_dict(data_iterator=data_iterator, ckpt_format="torch_dist")
-    return state and {**state, "sharded": getattr(state["sharded"], "data", state["sharded"])}
+    if not state:
+        return None
+    sharded = state["sharded"]
+    return {**state, "sharded": getattr(sharded, "data", sharded)}
 
 
 def set_rerun_state(state: dict[str, Any]) -> None:
+    """The inverse of `rerun_state`."""
     from megatron.core.rerun_state_machine import get_rerun_state_machine
 
     machine = get_rerun_state_machine()
@@ -163,7 +197,7 @@ def set_rerun_state(state: dict[str, Any]) -> None:
 
 
 def tracker_states() -> dict[str, Any]:
-    """As tensors. With CUDA graphs, later versions keep generators."""
+    """The RNG tracker's streams as tensors. With CUDA graphs, later versions keep generators."""
     from megatron.core import tensor_parallel
 
     states = tensor_parallel.get_cuda_rng_tracker().get_states()
@@ -171,6 +205,7 @@ def tracker_states() -> dict[str, Any]:
 
 
 def set_tracker_states(states: dict[str, Any]) -> None:
+    """The inverse of `tracker_states`."""
     from megatron.core import tensor_parallel
 
     tracker = tensor_parallel.get_cuda_rng_tracker()
@@ -184,19 +219,15 @@ def notify(path: str, *arguments: Any, **options: Any) -> Any:
     """Call one of the hooks that Megatron's own save and load call, if this version has it."""
     hook = checkpointing()
     for name in path.split("."):
-        if (hook := getattr(hook, name, None)) is None:
+        hook = getattr(hook, name, None)
+        if hook is None:
             return None
     return hook(*arguments, **options)
 
 
-def without_inert(saved: argparse.Namespace) -> argparse.Namespace:
-    """So that --use-checkpoint-args keeps the job's own value where the saved one is of an unknown class."""
-    return argparse.Namespace(**{key: value for key, value in vars(saved).items() if type(value).__name__ != "Inert"})
-
-
 def missing_checkpoint_status() -> int:
     """The exit status of --exit-on-missing-checkpoint."""
-    return int(release() >= (0, 20))
+    return 1 if release() >= (0, 20) else 0
 
 
 def release_in(package_info: str) -> tuple[int, int] | None:

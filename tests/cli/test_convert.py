@@ -15,12 +15,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from layerzero_ckpt import convert_to_megatron
-from layerzero_ckpt.storage.local import LocalPath
+from layerzero_ckpt.io.local import LocalPath
 from tests.formats.support import assert_same, convert, flip, full, load, refused, sample, truth
 from tests.rigs.ranks import run_ranks
 
 FOLDERS = ["megatron", "torch-dist", "dcp", "hf", "layerzero"]
-TARGETS = {"out.pt": "full", "out.safetensors": "full", **{target: target for target in FOLDERS}}
+HOOKS = {"out.pt": "full", "out.safetensors": "full", **{target: target for target in FOLDERS}}
 
 pytestmark = pytest.mark.slow
 
@@ -46,9 +46,9 @@ def test_json_describes_the_result(tmp_path):
     assert result["bytes"] == sum(tensor.nbytes for tensor in truth("a").values())
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", HOOKS)
 def test_an_output_is_replaced_only_with_force(name, tmp_path):
-    output, to = tmp_path / name, f"--to {TARGETS[name]}"
+    output, to = tmp_path / name, f"--to {HOOKS[name]}"
     convert(sample("a"), output, to + " --max-shard-size 9KB" * (name == "hf"))
     assert "--force" in refused(sample("e"), output, to, status=2)
     if name in FOLDERS:
@@ -76,12 +76,12 @@ def test_the_source_is_never_overwritten(tmp_path):
     assert "holds another checkpoint too" in convert(root, tmp_path / "ours", "--to hf --force").stderr
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", HOOKS)
 def test_damage_leaves_no_output_and_names_an_earlier_good_iteration(name, tmp_path):
     root = shutil.copytree(sample("a"), tmp_path / "root")
     shutil.copytree(root / "iter_0000003", root / "iter_0000002")
     flip(root / "iter_0000003/model_0.pt", truth("a")["embedding.word_embeddings.weight"][0].numpy().tobytes())
-    message = refused(root, tmp_path / name, f"--to {TARGETS[name]}")
+    message = refused(root, tmp_path / name, f"--to {HOOKS[name]}")
     assert "model_0.pt: checksum mismatch" in message
     assert "--iteration 2" in message
 
@@ -98,9 +98,9 @@ def test_a_write_that_fails_leaves_the_earlier_output_whole(tmp_path):
     assert_same(full(tmp_path / "out", tmp_path), truth("a"))
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", HOOKS)
 def test_urls_serve_as_source_and_destination(name, tmp_path):
-    url, to = f"memory://{tmp_path.name}/{name}", f"--to {TARGETS[name]}"
+    url, to = f"memory://{tmp_path.name}/{name}", f"--to {HOOKS[name]}"
     try:
         convert(sample("a"), url, to)
         convert(sample("e"), url, f"{to} --force")
@@ -127,8 +127,8 @@ def test_s3_serves_as_source_and_destination(tmp_path, monkeypatch):
         store = fsspec.filesystem("s3", use_listings_cache=False)
         store.mkdir("bucket")
         for name in ("out.pt", "megatron"):
-            convert(sample("a"), f"s3://bucket/{name}", f"--to {TARGETS[name]}")
-            convert(sample("e"), f"s3://bucket/{name}", f"--to {TARGETS[name]} --force")
+            convert(sample("a"), f"s3://bucket/{name}", f"--to {HOOKS[name]}")
+            convert(sample("e"), f"s3://bucket/{name}", f"--to {HOOKS[name]} --force")
             assert_same(full(f"s3://bucket/{name}", tmp_path), truth("e"))
         return store.find("bucket")
 

@@ -142,8 +142,8 @@ def test_a_path_in_a_manifest_cannot_leave_the_folder(path, tmp_path):
 def test_a_later_format_version_asks_for_an_upgrade(tmp_path):
     save(tmp_path, 1)
     manifest = tmp_path / "iter_0000001/manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version":1', '"version":2'))
-    with pytest.raises(CheckpointError, match=r"version 2.*Upgrade"):
+    manifest.write_text(manifest.read_text().replace('"version":2', '"version":3'))
+    with pytest.raises(CheckpointError, match=r"version 3.*Upgrade"):
         load(tmp_path)
 
 

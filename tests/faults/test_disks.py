@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from layerzero_ckpt import Checkpointer, CheckpointError, KeepLast, PerRank
-from layerzero_ckpt.storage.sink import DISK_CHUNK
+from layerzero_ckpt.io.sink import DISK_CHUNK
 from tests.rigs.plain import assert_same, flip_bit, job, train, whole
 from tests.rigs.ranks import run_ranks
 from tests.rigs.stamped import iterations, load, rank, save, stamped

@@ -1,18 +1,17 @@
-"""Conversions against the real MindSpeed and Megatron 0.12.1. They skip unless the source folders are named."""
+"""Conversions against the real MindSpeed and Megatron 0.12.1. scripts/ascend runs these."""
 
 import functools
 import sys
 
 import numpy
 import pytest
-import torch
 
 from tests.formats.support import WEIGHTS_ONLY, assert_same, convert, full, sample, truth
 from tests.rigs.job import only_setup
 from tests.rigs.megatron import sample_flags
 from tests.rigs.mindspeed import PATCHES_FIRST, UNPATCHED, MindSpeed
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("layerzero")]
 TORCH_DIST_TP2 = "--ckpt-format torch_dist --tensor-model-parallel-size 2"
 
 
@@ -44,11 +43,10 @@ def test_unpatched_layerzero_starts_from_our_megatron_output(stock, tmp_path):
 
 
 def without_layerzero(job, then=None):
-    """Plain Megatron 0.12.1, whose optimizers tell a device tensor by the name of its type."""
+    """Plain Megatron 0.12.1."""
     at = sys.argv.index("--layerzero-config")
     sys.argv[at : at + 2] = []
     sys.argv.remove("--layerzero")
-    torch.nn.Parameter.type = lambda self: torch.Tensor.type(self).replace("torch.", "torch.cuda.")
     from megatron.core.dist_checkpointing.strategies import filesystem_async
     from torch.distributed.checkpoint import filesystem
 

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import layerzero_ckpt
-from layerzero_ckpt.formats.dcp import files as dcp_files
+from layerzero_ckpt.formats.dcp import file_writer
 from tests.formats.support import assert_same, convert, flip, full, load, refused, sample, truth
 from tests.rigs.ranks import run_ranks
 
@@ -52,8 +52,8 @@ def load_into_fsdp2(folder, tensors, options):
 
 @pytest.mark.slow
 def test_dcp_load_fills_an_fsdp2_model_and_its_optimizer_from_a_mindspeed_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(dcp_files, "_CHUNK_BYTES", 1000)
-    monkeypatch.setattr(dcp_files, "_FILE_BYTES", 50_000)
+    monkeypatch.setattr(file_writer, "_CHUNK_BYTES", 1000)
+    monkeypatch.setattr(file_writer, "_FILE_BYTES", 50_000)
     convert(sample("e"), tmp_path, "--to dcp")
     options = StateDictOptions(flatten_optimizer_state_dict=True)  # the run had two groups, and this job has one
     parts, steps = run_ranks(3, lambda: load_into_fsdp2(tmp_path, truth("e"), options))[0]

@@ -206,7 +206,7 @@ def test_a_tensor_that_no_rule_covers_is_an_error_in_both_directions(transformer
     assert "covers score.weight" in refused(tmp_path / "hf", tmp_path / "out", "--to megatron")
 
 
-@pytest.mark.parametrize(("letter", "message"), [("j", "swiglu=True"), ("k", "no gpt2 model"), ("i", "--prefix")])
+@pytest.mark.parametrize(("letter", "message"), [("j", "swiglu=True"), ("k", "mixture of experts"), ("i", "--prefix")])
 def test_a_model_of_no_family_is_refused(letter, message, tmp_path):
     assert message in refused(sample(letter), tmp_path / "out", "--to hf")
 
@@ -227,7 +227,7 @@ def test_an_unknown_family_opens_under_its_own_names(tmp_path):
     (folder / "config.json").write_text('{"model_type": "bert"}')
     torch.save(tensors, folder / "pytorch_model.bin")
     with layerzero_ckpt.open(folder) as checkpoint:
-        assert checkpoint.names() == checkpoint.native.names() == ["encoder.weight"]
+        assert checkpoint.names() == checkpoint.under_own_names.names() == ["encoder.weight"]
     assert "'bert'" in refused(folder, tmp_path / "out", "--to megatron")
     convert(folder / "pytorch_model.bin", tmp_path / "out", f"--to hf --like {folder}")
     assert_same(load_file(tmp_path / "out/model.safetensors"), tensors)

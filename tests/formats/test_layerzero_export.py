@@ -20,14 +20,17 @@ def test_an_upgraded_sample_keeps_every_part_and_each_ranks_own_state(letter, tm
     for part in before:
         assert_same(after[part], before[part])
     with layerzero_ckpt.open(sample(letter)) as original:
-        for rank in range(original.about["layout"]["world_size"]):
+        for rank in range(original.metadata.layout.world_size):
             saved = load(tmp_path / f"iter_0000003/model_{rank}.pt")
             assert saved["parallel_state"]["global_rank"] == rank
-            for ours, theirs in zip(
-                saved.get("rng_state", ()), original.values("rng_state", rank=rank).get("rng_state", ()), strict=True
-            ):
-                assert ours["np_rng_state"][1] == theirs["np_rng_state"][1].tolist()
-                assert_same(ours["rng_tracker_states"], theirs["rng_tracker_states"])
+            rng_states = original.training_state("rng_states", rank=rank).rng_states
+            if letter in "qr":  # saved with --no-save-rng
+                assert rng_states is None and "rng_state" not in saved
+                continue
+            (theirs,) = rng_states
+            (ours,) = saved["rng_state"]
+            assert ours["np_rng_state"][1] == theirs.numpy[1].tolist()
+            assert_same(ours["rng_tracker_states"], theirs.tracker)
 
 
 @pytest.mark.parametrize("parts", [["model"], ["model", "ema"]])

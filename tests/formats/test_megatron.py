@@ -101,7 +101,7 @@ def test_stock_torch_dist_files_give_masters_and_moments_by_name(megatron, flags
     with layerzero_ckpt.open(tmp_path / "run") as checkpoint:
         assert (checkpoint.iteration, checkpoint.args.consumed_train_samples) == (3, 24)
         assert checkpoint.state["opt_param_scheduler"]["num_steps"] == 24
-        assert len(checkpoint.values("rng_state", rank=1)["rng_state"]) == 1
+        assert len(checkpoint.training_state("rng_states", rank=1).rng_states) == 1
         assert not list(checkpoint.problems())
 
 

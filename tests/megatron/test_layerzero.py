@@ -1,4 +1,4 @@
-"""The real LayerZeRO3 under Megatron 0.12.1's pretrain(). These need MINDSPEED and MEGATRON to name source folders."""
+"""The real LayerZeRO3 under Megatron 0.12.1's pretrain(). scripts/ascend runs these."""
 
 import functools
 import inspect
@@ -28,7 +28,9 @@ from tests.megatron.test_resume import evaluate_then_load
 from tests.megatron.test_samples import flags_for, truth
 from tests.rigs import job
 from tests.rigs.mindspeed import PATCHES_FIRST, PATCHES_LAST, UNPATCHED, MindSpeed
+from tests.rigs.ranks import RanksFailed
 
+pytestmark = pytest.mark.xdist_group("layerzero")
 EMA = "--optimizer-selection fused_ema_adamw --ema-decay 0.9"
 # Without it LayerZeRO3 cannot train a pipeline.
 RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
@@ -277,6 +279,14 @@ def test_frozen_ignored_modules_come_from_the_base_at_every_start(mindspeed, tmp
     found, run = frozen_weight(f"--load {root} --exit-interval 3")
     assert torch.equal(found, fresh)
     assert "stay as the script set them: ae.weight" in run.log
+    assert "have other values than the run was trained with: ae.weight." in run.log
+    torch.save({**torch.load(base), "ae.weight": -marked}, base)
+    with pytest.raises(RanksFailed, match=r"--layerzero-allow-other-base\):\n  ae.weight"):
+        frozen_weight(f"{flags} --exit-interval 3")
+    found, run = frozen_weight(
+        f"--pretrained-checkpoint {base} --load {root} --exit-interval 3 --layerzero-allow-other-base"
+    )
+    assert torch.equal(found, -marked)
     torch.save({"ae.weight": marked}, base, _use_new_zipfile_serialization=False)
     found, run = frozen_weight(f"--pretrained-checkpoint {base} --load {root} --exit-interval 3")
     assert torch.equal(found, fresh)

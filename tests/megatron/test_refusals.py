@@ -37,8 +37,8 @@ def add_flag(job, name):
     training.setup_model_and_optimizer = setup
 
 
-@pytest.mark.parametrize("flag", ["--reuse-fp32-param", "--swap-optimizer", "--use-precision-aware-optimizer"])
-def test_an_optimizer_whose_masters_cannot_be_read(megatron, tmp_path, flag):
+@pytest.mark.parametrize("flag", ["--compress-optimizer", "--optimizer-cpu-offload", "--use-precision-aware-optimizer"])
+def test_an_optimizer_whose_state_cannot_be_read(megatron, tmp_path, flag):
     hook = functools.partial(add_flag, name=flag[2:].replace("-", "_"))
     assert flag in refusal(megatron, f"--bf16 {DISTOPT} {saving(tmp_path)}", hook=hook)
 

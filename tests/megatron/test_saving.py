@@ -103,6 +103,27 @@ def test_only_the_newest_non_persistent_save_is_kept_and_a_resume_takes_it(megat
     assert megatron.pretrain(flags).start == 6
 
 
+def count_staged_bytes(job):
+    from layerzero_ckpt.runtime import devices
+
+    def host_buffer(size, **options):
+        job.record.notes["staged"] = job.record.notes.get("staged", 0) + size
+        return real(size, **options)
+
+    real, devices.host_buffer = devices.host_buffer, host_buffer
+
+
+def test_background_saves_into_two_roots_share_one_copy(megatron, tmp_path):
+    flags = f"--async-save --save {tmp_path} --save-interval 2"
+    one_root = megatron.pretrain(flags, 1, hook=count_staged_bytes)
+    flags = f"--async-save --save {tmp_path}/two --save-interval 2 --exit-interval 5"
+    flags += " --non-persistent-save-interval 1 --non-persistent-ckpt-type global"
+    two_roots = megatron.pretrain(flags, 1, hook=count_staged_bytes)
+    assert two_roots.ranks[0].notes["staged"] == one_root.ranks[0].notes["staged"]
+    assert_stored(tmp_path / "two", 4, two_roots)
+    assert_stored(tmp_path / "two/non_persistent", 5, two_roots)
+
+
 def test_a_save_folder_that_cannot_be_written_is_reported_at_the_start(megatron, tmp_path):
     (tmp_path / "file").touch()  # permissions would not stop root
     assert str(tmp_path / "file") in refusal(megatron, f"--save {tmp_path}/file/ckpt --save-interval 3")

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pickle
 import shutil
 
 import pytest
@@ -115,6 +116,23 @@ def test_the_pickled_code_of_a_stock_file_does_not_run(megatron, unbroken, tmp_p
     run = megatron.pretrain(f"--ckpt-format torch --load {tmp_path}", hook=only_setup)
     assert_same_state(run.state(0), {"model": weights}, ["model"])
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_pickled_code_of_a_torch_dist_checkpoint_does_not_run(older_megatron, tmp_path):
+    flags = f"--ckpt-format torch_dist --load {tmp_path}"
+    saved = older_megatron.pretrain(f"{flags} --save {tmp_path} --save-interval 1 --exit-interval 1", 1, patches=False)
+    note = MakesAFolder(tmp_path / "ran")
+    metadata = tmp_path / "iter_0000001/.metadata"
+    document = pickle.loads(metadata.read_bytes())
+    document.note = note
+    metadata.write_bytes(pickle.dumps(document))
+    older_megatron.call(1, add_to_a_torch_file, tmp_path / "iter_0000001/common.pt", str(note.path))
+    assert_same_state(older_megatron.pretrain(flags, 1, hook=only_setup).state(1), saved.state(1), PARTS)
+    assert not note.path.exists()
+
+
+def add_to_a_torch_file(file, path):
+    torch.save({**torch.load(file, weights_only=False), "note": MakesAFolder(path)}, file)
 
 
 def test_a_flipped_bit_in_a_stock_file_is_an_error(megatron, unbroken, tmp_path):

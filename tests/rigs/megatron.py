@@ -30,7 +30,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.rigs import job, oracle
+from tests.rigs import job, oracle, server
 from tests.rigs.ranks import RanksFailed
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -87,7 +87,11 @@ class Server:
 
     def call(self, world, function, *args, timeout=120):
         """Call an importable function on every rank; return the results and all ranks' output, or raise RanksFailed."""
-        request = (world, pickle.dumps(functools.partial(function, *args)), timeout, self.device)
+        call = pickle.dumps(functools.partial(function, *args))
+        return self._ask(functools.partial(server.launch, world, call, timeout, self.device), timeout)
+
+    def _ask(self, request, timeout):
+        """Have the server call `request`, which answers as `server.launch` does."""
         if self._process is None:
             self._start()
         try:

@@ -1,12 +1,9 @@
 """The real MindSpeed with Megatron 0.12.1, from the source folders that MINDSPEED and MEGATRON name."""
 
 import json
-import os
 import tempfile
-from pathlib import Path
 
-import pytest
-
+from tests.rigs import sources
 from tests.rigs.megatron import Server
 
 # MindSpeed chooses its patches from the flags that it finds when it is imported.
@@ -22,12 +19,11 @@ LAYER = "megatron.core.transformer.transformer_layer.TransformerLayer"
 
 class MindSpeed(Server):
     def __init__(self, imports, flags=""):
-        folders = [os.environ.get(name) for name in ("MINDSPEED", "MEGATRON")]
-        if not all(folders):
-            pytest.skip("set MINDSPEED and MEGATRON to the source folders of MindSpeed and Megatron-LM core_v0.12.1")
+        folders = sources.folders("MINDSPEED", "MEGATRON")
         self._flags = f"{_FLAGS} {flags}"
         boot = ("tests.rigs.npu_stand_in:install", *imports, "tests.rigs.npu_stand_in:skip_compiling")
-        super().__init__("0.12.1", boot, [Path(folder).resolve() for folder in folders], self._flags.split())
+        super().__init__("0.12.1", boot, folders, self._flags.split())
+        self._environment = sources.BYTECODE_CACHE
 
     def pretrain(self, flags="", world=2, *, yaml=None, **options):
         """`yaml` changes the LayerZero configuration."""

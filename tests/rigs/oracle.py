@@ -104,14 +104,14 @@ def _flat(tensor):
 
 def merge(snapshots):
     """Part -> global name -> whole tensor. Replicas must agree, and no element may be missing."""
-    stretches, places = defaultdict(list), {}
+    regions, places = defaultdict(list), {}
     for pieces in snapshots:
         for part, place, ranks, values in pieces:
             if values.size:
-                stretches[part, place[0], ranks].append(values)
+                regions[part, place[0], ranks].append(values)
                 places[part, place[0], ranks] = place
     merged = defaultdict(dict)
-    for key, values in stretches.items():
+    for key, values in regions.items():
         name, local_shape, shape, boxes = places[key]
         whole = merged[key[0]].setdefault(name, torch.full(shape, torch.nan))
         local = torch.from_numpy(numpy.concatenate(values)).view(local_shape)

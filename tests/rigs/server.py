@@ -26,7 +26,7 @@ def boot_wheel():
     importlib.import_module("fsdp_wrapping")
 
 
-def launch(world, call, timeout, device):
+def launch(world, call, timeout, device, *, learn_imports=True):
     with tempfile.TemporaryDirectory(prefix="launch-") as folder:
         log = Path(folder, "log")
         log.touch()
@@ -46,7 +46,7 @@ def launch(world, call, timeout, device):
             results = run_ranks(world, rank, timeout, device)
         except RanksFailed as failure:
             return RanksFailed(failure.errors, log.read_text(errors="replace"))
-        if device == "cpu":  # an import may start the driver, which no fork could use after that
+        if learn_imports and device == "cpu":  # an import may start the driver, which no fork could use after that
             preload(Path(folder, "modules0").read_text().split())
         return results, log.read_text(errors="replace")
 
@@ -74,7 +74,7 @@ def main(descriptor, steps):
             request = pickle.loads(client.recv_bytes())
         except EOFError:
             return
-        client.send_bytes(pickle.dumps(launch(*request)))
+        client.send_bytes(pickle.dumps(request()))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """A model whose every value tells which save it is from."""
 
+import math
+import zlib
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -35,3 +38,11 @@ def load(root, size=1000, storage_options=None, **options):
 
 def iterations(root):
     return sorted(int(path.name[5:]) for path in root.glob("iter_*") if path.name[5:].isdigit())
+
+
+def encoded(name, shape, part="model"):
+    """A whole tensor in which each value tells its tensor, its part and its position. All are exact in fp32."""
+    positions = torch.arange(math.prod(shape), dtype=torch.float32)
+    assert len(positions) <= 1 << 14
+    label = zlib.crc32(f"{part} {name}".encode()) % 1021 + 1
+    return ((label * 2**14 + positions) / 2**27).view(tuple(shape))

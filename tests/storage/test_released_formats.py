@@ -1,15 +1,21 @@
 """What a release stored opens in every later one. Never write the files under tests/data/format_* again."""
 
+import dataclasses
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch import nn
 
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, PerRank
-from layerzero_ckpt.storage import reader
+from layerzero_ckpt.formats.native.manifest import Manifest
+from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.tensors import reader
+from tests.checkpointer.test_whole_state import Lookahead
 from tests.rigs.plain import assert_same, cli, job, whole
 from tests.rigs.ranks import run_ranks
 
@@ -30,7 +36,7 @@ def test_version_1_reads_whole(name, truth):
 
 
 def test_version_1_block_checksums_serve_a_partial_read():
-    stored = layerzero_ckpt.open(DATA / "format_1/blocks").stored("ramp")
+    stored = layerzero_ckpt.open(DATA / "format_1/blocks").lazy_tensor("ramp")
     assert_same(reader.read("ramp", stored.narrow(0, 20_000, 100)), torch.arange(20_000.0, 20_100.0))
 
 
@@ -44,3 +50,41 @@ def test_version_1_resumes():
         return {f"{part}.{name}": t for part, each in whole(model, optimizer).items() for name, t in each.items()}
 
     assert_same(run_ranks(2, run)[0], load_file(DATA / "format_1/pytorch.safetensors"))
+
+
+def version_2_job(seed):
+    """With all that version 2 adds: an optimizer wrapper's state, a transposed moment, and a frozen tensor."""
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2))
+    model[0].requires_grad_(False)
+    model.register_buffer("table", torch.arange(4.0) + seed, persistent=False)
+    return nn.parallel.DistributedDataParallel(model), Lookahead(model[1].parameters())
+
+
+def test_version_2_resumes_each_ranks_own_state_on_its_base(caplog):
+    folder = DATA / "format_2"
+
+    def run():
+        (model, wrapper), truth = version_2_job(1), torch.load(folder / f"rank{dist.get_rank()}.pt")
+        with Checkpointer(folder / "pytorch") as saver:
+            state = saver.load(model, wrapper, base=folder / "base.safetensors").state
+        assert_same(model.module.state_dict(), truth["model"])
+        torch.testing.assert_close(
+            wrapper.optimizer.state_dict()["state"], truth["state"], rtol=0, atol=0, check_stride=True
+        )
+        assert_same((wrapper.count, wrapper.slow, state["sparse"].to_dense()), (3, truth["slow"], torch.eye(2)))
+        return caplog.text
+
+    assert "compute them again: table" in run_ranks(2, run)[0]
+    checkpoint = layerzero_ckpt.open(folder / "pytorch")
+    assert checkpoint.caveats.diverged == {"exp_avg": {"1.bias": "differs on ranks 0, 1"}}
+    assert list(checkpoint.caveats.left_out) == ["0.weight", "0.bias"]
+    assert cli("verify", checkpoint.location)[0] == 0
+
+
+def test_copies_that_differ_are_found_in_a_manifest_of_version_1(tmp_path):
+    folder = shutil.copytree(DATA / "format_2/pytorch/iter_0000003", tmp_path / "iter_0000003")
+    manifest = dataclasses.replace(Manifest.read(locate(folder)), version=1, caveats={})
+    (folder / "manifest.json").write_bytes(manifest.dumps())
+    status, _, error = cli("convert", folder, tmp_path / "out.pt", "--part", "exp_avg")
+    assert status and "1.bias (exp_avg) differs on ranks 0, 1" in error

@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError, KeepLast
-from layerzero_ckpt.storage import remote
-from layerzero_ckpt.storage.locations import locate
+from layerzero_ckpt.io import remote
+from layerzero_ckpt.io.locations import locate
 from tests.rigs.plain import assert_same, cli
 from tests.rigs.ranks import RanksFailed, run_ranks
 from tests.rigs.stamped import load, save, stamped
@@ -100,7 +100,7 @@ def test_ranks_save_again_prune_and_resume(bucket):
         return load(bucket.url), load(bucket.url, iteration=2)
 
     assert run_ranks(2, run) == [(33, 2)] * 2
-    prefix = f"iter_0000003/{layerzero_ckpt.open(bucket.url).identity.save_id}"
+    prefix = f"iter_0000003/{layerzero_ckpt.open(bucket.url).metadata.identity.save_id}"
     files = [f"{folder}/model_{rank}.pt" for folder in ("iter_0000002", prefix) for rank in range(2)]
     marks = ["iter_0000002/manifest.json", "iter_0000003/manifest.json", "latest_checkpointed_iteration.txt"]
     assert bucket.objects() == sorted(files + marks)

@@ -3,152 +3,242 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
+import dataclasses
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from ...errors import Mismatch, Unsupported, UsageError, log
-from ...layout.stages import EMBEDDING, OUTPUT
-from ...storage import reader
-from ...storage.stored import Stored
-from ...storage.tracker import RELEASE, Tag
-from ...storage.values import plain_args
-from ..checkpoint import Checkpoint
-from ..exporting import Options, select
-from ..hf.reading import as_described, require_family
-from ..plain import EXTRA_STATE
-from .names import (
-    LOCAL,
-    TE,
-    impl_of,
-    is_vocabulary,
-    real_vocabulary,
-    respell,
-    respell_expert,
+from layerzero_ckpt.errors import Mismatch, Unsupported, treat_as_corrupt
+from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.export_plan import ExportOptions, require_megatron_names, select, warn_of_extra_state
+from layerzero_ckpt.formats.model_config import CONFIG, read_config, why_no_family
+from layerzero_ckpt.formats.tracker import RELEASE, Tag
+from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, StoredState, TrainingState
+from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.models.extra_state import EXTRA_STATE
+from layerzero_ckpt.models.families.registry import detect_family, family_of
+from layerzero_ckpt.models.megatron import experts, pipeline, ties, vocabulary
+from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS, Arguments
+from layerzero_ckpt.models.megatron.names import EMBEDDING, LOCAL, TE, convert_name, impl_of, modules_with_extra_state
+from layerzero_ckpt.serialization.values import plain_args
+from layerzero_ckpt.tensors.lazy import LazyTensor
+
+# How the source divided its pipeline. The output's stages are equally long.
+_PIPELINE_ARGUMENTS = (
+    "virtual_pipeline_model_parallel_size",
+    "num_layers_per_virtual_pipeline_stage",
+    "num_virtual_stages_per_pipeline_rank",
+    "pipeline_model_parallel_layout",
+    "schedules_method",
+    *pipeline.END_STAGE_SIZES,
+    *pipeline.LAYER_LISTS,
 )
-from .state import HF_CONFIG
-
-_UNSET = (
-    *(
-        "virtual_pipeline_model_parallel_size",
-        "num_layers_per_virtual_pipeline_stage",
-        "pipeline_model_parallel_layout",
-    ),
-    *("num_virtual_stages_per_pipeline_rank", "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"),
-    "num_layer_list",
-)
-_OFF = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
-_COUNTERS = ("iteration", "curr_iteration", "consumed_train_samples", "consumed_valid_samples", "skipped_train_samples")
+_COUNTERS = ("iteration", "curr_iteration", *SAMPLE_COUNTERS)
 
 
-def untie(tensors: dict[str, Stored], args: dict[str, Any]) -> None:
-    """Leaves an output layer only where it has values of its own, and makes `args` say so."""
-    for name in [name for name in tensors if name.endswith(OUTPUT)]:
-        original = tensors.get(name.removesuffix(OUTPUT) + EMBEDDING)
-        if original and args.get("untie_embeddings_and_output_weights") is False:
-            if reader.equal(name, tensors[name], original):
-                del tensors[name]
-            else:
-                args["untie_embeddings_and_output_weights"] = True
+class OutputLayout(NamedTuple):
+    """The sizes of tensor, pipeline and expert parallelism of an output, and its virtual stages on each rank."""
+
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    vp: int = 1
 
 
-def vocabulary(args: dict[str, Any], options: Options, rows: int) -> int | None:
-    recorded = real_vocabulary(argparse.Namespace(**args))
-    if options.vocab_size and options.vocab_size > rows:
-        raise UsageError(f"--vocab-size {options.vocab_size} is more than the {rows} rows that the embedding has.")
-    return options.vocab_size or (recorded if recorded and recorded <= rows else None)
-
-
+@dataclass(frozen=True, kw_only=True)
 class MegatronModel:
-    def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
-        require_family(checkpoint)
-        self.options, self.tensors = options, select(checkpoint, options)
-        self.args = dict(vars(plain_args(vars(checkpoint.args))[0])) if checkpoint.args else {}
-        self._carried = checkpoint.values(HF_CONFIG, "num_floating_point_operations_so_far")
-        self._like: dict[str, Any] = {}
-        if options.like:
-            self._like, self.tensors = as_described(options.like, self.tensors)
-        self.args = self.args or dict(self._like)
-        self.tag: Tag = RELEASE if options.release or not checkpoint.iteration else checkpoint.iteration
-        self._saved_tp = self.args.get("tensor_model_parallel_size") or 1
+    """A model on its way into one of Megatron's formats. The `with` methods give another.
 
-        own = impl_of(self.tensors)
-        if own is None and options.transformer_impl:
-            raise Mismatch(f"{checkpoint.location} has no Megatron transformer layers: leave out --transformer-impl.")
-        self.impl = options.transformer_impl or own
-        if own is None and (checkpoint.native or not checkpoint.args):
-            self.args = {}  # MindSpeed-MM would compare them with the placeholders on its command line
-        if self.impl and self.impl != own:
-            grouped = self.impl == TE and bool(self.args.get("moe_grouped_gemm"))
-            self.tensors = {
-                respell_expert(respell(name, self.impl, self.tensors), grouped=grouped): stored
-                for name, stored in self.tensors.items()
-            }
-            self.correct(moe_grouped_gemm=grouped)
-        self.tied = self.args.get("untie_embeddings_and_output_weights") is not True
-        untie(self.tensors, self.args)
+    Attributes:
+        tensors: The whole tensors.
+        args: The arguments to store. Empty if none describe the model, and then they stay so.
+        impl: The implementation that the names are spelt for. None if the model has none of Megatron's layers.
+        may_be_tied: Whether the source's arguments allow that the output layer shares the embedding's weight.
+        tag: The iteration to store it as.
+        flops: The floating-point operations of its training so far.
+        hf_config: The text of the config.json that it came from, if any.
+        source_args: The source's own arguments. They may tell the tokenizer's size.
+        like_vocab_size: The size of the vocabulary in the folder of --like.
+    """
 
-    def correct(self, **values: Any) -> None:
-        if self.args:
-            self.args.update(values)
+    tensors: Mapping[str, LazyTensor]
+    args: Arguments
+    impl: str | None
+    may_be_tied: bool
+    tag: Tag
+    flops: float
+    hf_config: str | None
+    source_args: Arguments
+    like_vocab_size: int | None
 
-    def pad_vocabulary(self, tp: int) -> None:
-        """To the size that Megatron works out from the tokenizer at this TP."""
-        names = [name for name in self.tensors if is_vocabulary(name)]
-        sizes = {self.tensors[name].shape[0] for name in names if name.endswith(EMBEDDING)}
-        if len(sizes) != 1:
-            return
-        rows, unit = sizes.pop(), self.args.get("make_vocab_size_divisible_by") or 1
-        real = vocabulary(self.args, self.options, rows) or vocabulary(self._like, self.options, rows)
-        if real is not None:
-            self.correct(layerzero_vocab_size=real)
-        by_hand = real is not None and rows > _round_up(real, unit * self._saved_tp)  # as with --padded-vocab-size
-        if by_hand or self.args.get("pad_vocab_size") is False:
-            padded = _round_up(rows, tp)
-        else:
-            padded = _round_up(real or rows, unit * tp)
-        if real is None and self.args and _round_up(rows - unit * self._saved_tp + 1, unit * tp) != padded:
-            log.warning(
-                "The source does not record its tokenizer's size, so the vocabulary has %d rows, and Megatron may "
-                "expect fewer. Pass --vocab-size or --like to get its number.",
-                padded,
-            )
-        self.tensors.update((n, self.tensors[n].with_rows(padded)) for n in names if self.tensors[n].shape[0] == rows)
-        self.correct(padded_vocab_size=padded)
+    def with_arguments(self, changes: Arguments) -> MegatronModel:
+        """The model with these arguments changed, if it has any."""
+        if not self.args:
+            return self
+        return dataclasses.replace(self, args={**self.args, **changes})
 
-    def common_state(self, format: str, tp: int = 1, pp: int = 1, ep: int = 1, vp: int = 1) -> dict[str, Any]:
-        """What Megatron stores beside the weights."""
-        self.correct(**{name: None for name in _UNSET if name in self.args}, **dict.fromkeys(_OFF, False))
-        self.correct(tensor_model_parallel_size=tp, expert_tensor_parallel_size=tp, expert_model_parallel_size=ep)
-        self.correct(pipeline_model_parallel_size=pp, transformer_pipeline_model_parallel_size=pp)
-        self.correct(context_parallel_size=1, data_parallel_size=ep, world_size=tp * pp * ep, rank=0)
-        self.correct(ckpt_format=format, use_dist_ckpt=format != "torch", no_save_optim=True, no_save_rng=True)
-        self.correct(sequence_parallel=tp > 1 and bool(self.args.get("sequence_parallel")))
-        if vp > 1:
-            layers = self.args.get("num_layers", 0) // (pp * vp)
-            self.correct(virtual_pipeline_model_parallel_size=vp, num_layers_per_virtual_pipeline_stage=layers)
-        if self.impl:
-            self.correct(transformer_impl=self.impl)
-        state = {"checkpoint_version": 3.0, "iteration": self.tag, **self._carried}
-        if self.tag == RELEASE:
-            self.correct(**dict.fromkeys(_COUNTERS, 0))
-            state.update(iteration=0, num_floating_point_operations_so_far=0)
-        state["num_floating_point_operations_so_far"] = state.get("num_floating_point_operations_so_far") or 0
-        return {"args": argparse.Namespace(**self.args), **state} if self.args else state
+    def with_impl(self, impl: str) -> MegatronModel:
+        """The model with its norms and experts named as in another implementation."""
+        grouped = impl == TE and bool(self.args.get("moe_grouped_gemm"))
+        tensors = {}
+        for name, tensor in self.tensors.items():
+            converted = convert_name(name, impl, self.tensors)
+            tensors[experts.convert_expert_name(converted, grouped=grouped)] = tensor
+        return dataclasses.replace(self, tensors=tensors, impl=impl).with_arguments({"moe_grouped_gemm": grouped})
 
-    def extra_state_names(self, names: list[str]) -> list[str]:
-        """The empty `_extra_state` entries that a strict load of these tensors asks for."""
-        if any(".experts.weight" in name for name in names) and self.impl == LOCAL:
+    def without_tied_copies(self) -> MegatronModel:
+        """The model with an output layer only where that has values of its own."""
+        tensors, has_drifted = ties.drop_tied_copies(self.tensors, self.args)
+        model = dataclasses.replace(self, tensors=tensors)
+        return model.with_arguments({ties.UNTIE: True}) if has_drifted else model
+
+    def without_noop_layers(self) -> MegatronModel:
+        """The model with the arguments of the plain model, whose names the tensors have already."""
+        return self.with_arguments(pipeline.arguments_without_noop_layers(self.args, self.tensors))
+
+    def with_padded_vocabulary(self, tp: int, given_size: int | None) -> MegatronModel:
+        """The model with the rows that Megatron works out at this TP. `given_size` is the value of --vocab-size."""
+        names = [name for name in self.tensors if vocabulary.is_vocabulary(name)]
+        embedding_rows = {self.tensors[name].shape[0] for name in names if name.endswith(EMBEDDING)}
+        if len(embedding_rows) != 1:
+            return self
+        (rows,) = embedding_rows
+        tokens = vocabulary.tokenizer_size(self.source_args, rows, given_size, self.like_vocab_size)
+        padded_rows = vocabulary.padded_size(self.args, rows, tokens, tp)
+
+        tensors = dict(self.tensors)
+        for name in names:
+            if tensors[name].shape[0] == rows:
+                tensors[name] = tensors[name].with_rows(padded_rows)
+        model = dataclasses.replace(self, tensors=tensors)
+        if tokens is not None:
+            model = model.with_arguments({vocabulary.RECORDED_SIZE: tokens})
+        return model.with_arguments({"padded_vocab_size": padded_rows})
+
+    def common_state(self, ckpt_format: str, layout: OutputLayout) -> dict[str, Any]:
+        """The entries that Megatron stores beside the weights, for this value of --ckpt-format and this layout."""
+        args = self.with_arguments(self._output_arguments(ckpt_format, layout)).args
+        state = TrainingState(
+            args=argparse.Namespace(**args) if args else None,
+            checkpoint_version=CHECKPOINT_VERSION,
+            iteration=self.tag if isinstance(self.tag, int) else 0,
+            flops=0 if self.tag == RELEASE else self.flops,
+            hf_config=self.hf_config,
+        )
+        document: dict[str, Any] = {}
+        StoredState.of(state).put_into(document)
+        return document
+
+    def extra_state_names(self, names: Collection[str]) -> list[str]:
+        """The empty `_extra_state` entries that a strict load of these tensors asks for.
+
+        Raises:
+            Unsupported: The tensors are of the legacy grouped GEMM, whose entries are not known.
+        """
+        if self.impl is None:
+            return []
+        if self.impl == LOCAL and any(experts.legacy_packed_dim(name) is not None for name in names):
             raise Unsupported("The experts are packed into weight1 and weight2, as --moe-use-legacy-grouped-gemm does.")
-        modules = []
-        for module in dict.fromkeys(name.rpartition(".")[0] for name in names) if self.impl else ():
-            parent, _, kind = module.rpartition(".")
-            if kind.startswith("linear_") and parent.endswith(("attention", "mlp", "experts", *"0123456789")):
-                modules.append(module)
-            if self.impl == TE and kind.endswith("layernorm"):
-                modules.append(module)
-            if self.impl == TE and kind == "linear_proj":
-                modules.append(f"{parent}.core_attention")
-        return [f"{module}.{EXTRA_STATE}" for module in modules]
+        return [f"{module}.{EXTRA_STATE}" for module in modules_with_extra_state(names, self.impl)]
+
+    def _output_arguments(self, ckpt_format: str, layout: OutputLayout) -> dict[str, object]:
+        tp, pp, ep, vp = layout
+        changes: dict[str, object] = {name: None for name in _PIPELINE_ARGUMENTS if name in self.args}
+        changes |= dict.fromkeys(pipeline.END_STAGE_SWITCHES, False)
+        changes |= {
+            "tensor_model_parallel_size": tp,
+            "expert_tensor_parallel_size": tp,
+            "expert_model_parallel_size": ep,
+            "pipeline_model_parallel_size": pp,
+            "transformer_pipeline_model_parallel_size": pp,
+            "context_parallel_size": 1,
+            "data_parallel_size": ep,
+            "world_size": tp * pp * ep,
+            "rank": 0,
+            "ckpt_format": ckpt_format,
+            "use_dist_ckpt": ckpt_format != "torch",
+            "no_save_optim": True,
+            "no_save_rng": True,
+            "sequence_parallel": tp > 1 and bool(self.args.get("sequence_parallel")),
+        }
+        if vp > 1:
+            changes["virtual_pipeline_model_parallel_size"] = vp
+            changes["num_layers_per_virtual_pipeline_stage"] = self.args.get("num_layers", 0) // (pp * vp)
+        if self.impl:
+            changes["transformer_impl"] = self.impl
+        if self.tag == RELEASE:
+            changes |= dict.fromkeys(_COUNTERS, 0)
+        return changes
 
 
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+class _Described(NamedTuple):
+    """A model as a Hugging Face folder describes it: Megatron's arguments and tensors, and the text of the config."""
+
+    args: Arguments
+    tensors: Mapping[str, LazyTensor]
+    config_text: str
+
+
+def prepare_model(checkpoint: Checkpoint, options: ExportOptions) -> MegatronModel:
+    """Take from a checkpoint the model that the options ask for.
+
+    Raises:
+        Mismatch: The options do not fit the model.
+        Unsupported: The source, or the folder of --like, is of no known family.
+    """
+    require_megatron_names(checkpoint)
+    tensors: Mapping[str, LazyTensor] = select(checkpoint, options)
+    source_args = _plain_arguments(checkpoint)
+    carried = checkpoint.training_state("hf_config", "flops")
+    args = source_args
+    hf_config = carried.hf_config
+    like_vocab_size = None
+    if options.like:
+        like = _described_by(options.like, tensors)
+        tensors = like.tensors
+        like_vocab_size = like.args.get("vocab_size")
+        if not source_args:  # the folder is all that describes the model, so its config goes along
+            args = like.args
+            hf_config = hf_config or like.config_text
+    warn_of_extra_state(checkpoint, options)
+
+    impl = impl_of(tensors)
+    if impl is None and options.transformer_impl:
+        raise Mismatch(f"{checkpoint.location} has no Megatron transformer layers: leave out --transformer-impl.")
+    if impl is None and (checkpoint.under_own_names or not checkpoint.args):
+        args = {}  # MindSpeed-MM would compare them with the placeholders on its command line
+    model = MegatronModel(
+        tensors=tensors,
+        args=args,
+        impl=impl,
+        may_be_tied=args.get(ties.UNTIE) is not True,
+        tag=RELEASE if options.release or not checkpoint.iteration else checkpoint.iteration,
+        flops=carried.flops or 0,
+        hf_config=hf_config,
+        source_args=source_args,
+        like_vocab_size=like_vocab_size,
+    )
+    if options.transformer_impl and options.transformer_impl != impl:
+        model = model.with_impl(options.transformer_impl)
+    return model.without_tied_copies()
+
+
+def _plain_arguments(checkpoint: Checkpoint) -> Arguments:
+    if not checkpoint.args:
+        return {}
+    plain, _ = plain_args(vars(checkpoint.args))
+    return vars(plain)
+
+
+def _described_by(like: Location, tensors: Mapping[str, LazyTensor]) -> _Described:
+    """Tensors that have the library's names are given Megatron's."""
+    folder, stored_config = read_config(like)
+    family = family_of(stored_config)
+    if family is None:
+        raise Unsupported(f"{folder}: {why_no_family(stored_config)}")
+    with treat_as_corrupt(folder / CONFIG):
+        config = family.complete(stored_config)
+        if detect_family(tensors, {}) is None and impl_of(tensors) is None:
+            config, tensors = family.to_megatron(config, tensors)
+        return _Described(family.to_arguments(config).values, tensors, json.dumps(stored_config))

@@ -1,0 +1,274 @@
+"""`Checkpointer`: saves and loads for any PyTorch job."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, SupportsIndex
+
+import torch.distributed as dist
+
+from layerzero_ckpt.adapters.plain import Models, Names
+from layerzero_ckpt.errors import CheckpointError, InternalError, StorageError, UsageError
+from layerzero_ckpt.formats import discovery
+from layerzero_ckpt.formats.tracker import RELEASE
+from layerzero_ckpt.io.locations import Location, PathLike, locate
+from layerzero_ckpt.load.choice import find_together
+from layerzero_ckpt.load.plain_job import FLAGS, PlainLoadRequest, load_plain_job
+from layerzero_ckpt.messages import log
+from layerzero_ckpt.runtime.coordinator import Coordinator
+from layerzero_ckpt.save.background import PendingSave
+from layerzero_ckpt.save.plain_job import plain_save_request
+from layerzero_ckpt.save.retention import Policy
+from layerzero_ckpt.save.saver import Saver, SaveRequest
+from optim_state.protocols import OptimizerLike
+
+
+@dataclass(frozen=True)
+class Restored:
+    """What a load gives back.
+
+    Attributes:
+        iteration: The checkpoint's. 0 for a start from a base with `weights_only`.
+        state: The plain values of the save's `state`. Its objects have been restored in place.
+    """
+
+    iteration: int
+    state: dict[str, Any]
+
+
+class Checkpointer:
+    """Saves into, and loads from, one folder or URL. All ranks of `group` make it and call its methods together.
+
+    An error on any rank is raised on all. Use it in a `with` block, or call `close` at the end.
+
+    Args:
+        root: A path or an fsspec URL.
+        keep: Which checkpoints stay, such as `[KeepLast(3), KeepEvery(1000)]`. By default all.
+        group: The process group. By default all ranks; a single process needs none.
+        storage_options: For fsspec, if `root` is a URL.
+
+    Raises:
+        StorageError: Some rank cannot write into `root`. If that holds a checkpoint to load, this is a warning.
+        UsageError: `keep` holds no policies, or this process is not in `group`.
+    """
+
+    def __init__(
+        self,
+        root: PathLike,
+        keep: Policy | Iterable[Policy] | None = None,
+        group: dist.ProcessGroup | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        policies = _policies(keep)
+        self._storage_options = storage_options
+        self._is_closed = False
+        self._coordinator = Coordinator(group)
+        self._root = self._coordinator.run_on_all(lambda: locate(root, storage_options))
+        self._saver = Saver(self._root, self._coordinator, policies)
+        try:
+            self._saver.prepare()
+        except StorageError as error:
+            if not self._coordinator.run_on_root(self._holds_a_checkpoint):
+                raise
+            if self._coordinator.is_root:
+                log.warning("%s Loading works; a save will fail.", error)
+
+    def __enter__(self) -> Checkpointer:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self.close()
+        except (CheckpointError, InternalError) as failure:
+            if error is None:
+                raise
+            log.error("The last background save failed: %s", failure)
+
+    def close(self) -> None:
+        """Wait for a background save and for pruning, and free the host copy.
+
+        Raises:
+            CheckpointError: A background save has failed, and no earlier call has said so.
+        """
+        self._is_closed = True
+        try:
+            self._saver.close()
+        finally:
+            if not self._saver.is_busy:  # after Ctrl-C the save goes on, and needs the other ranks
+                self._coordinator.close()
+
+    def save(
+        self,
+        iteration: int,
+        model: Models,
+        optimizer: OptimizerLike | None = None,
+        *,
+        ema: Models | None = None,
+        state: Mapping[str, Any] | None = None,
+        names: Names = None,
+        only_trainable: bool = False,
+    ) -> str:
+        """Save a checkpoint, and return once it is durable. Nothing in the job is changed.
+
+        Args:
+            iteration: A whole number of at least 0. An earlier save of it is replaced.
+            model: A module or a list of chunks, under any wrappers.
+            optimizer: One optimizer, or a list or dict of them.
+            ema: A second module with the model's names, or an `AveragedModel`.
+            state: Plain values, random generators, and objects with `state_dict` and `load_state_dict`.
+            names: From local to global names, of tensors or modules that one rank owns whole.
+            only_trainable: Leave frozen parameters to a base, and record their digests.
+
+        Returns:
+            The checkpoint's folder.
+
+        Raises:
+            Unsupported: A tensor or a value could not be loaded again as it is.
+            Mismatch: The ranks' shards do not form whole tensors, or tensors of one name differ.
+            StorageError: The file system or the object store refused. Earlier checkpoints are intact.
+            UsageError: An argument cannot work.
+        """
+        return self._saver.save(self._save_request(iteration, model, optimizer, ema, state, names, only_trainable))
+
+    def save_async(
+        self,
+        iteration: int,
+        model: Models,
+        optimizer: OptimizerLike | None = None,
+        *,
+        ema: Models | None = None,
+        state: Mapping[str, Any] | None = None,
+        names: Names = None,
+        only_trainable: bool = False,
+    ) -> PendingSave:
+        """Copy the job's state to the host, and write it in the background. Any change after the return is safe.
+
+        It first waits for an earlier background save. The arguments are those of `save`.
+
+        Returns:
+            The save in flight, with `done()` and `result()`.
+
+        Raises:
+            CheckpointError: As for `save`. An error of the write comes from `result()`, the next call or `close()`.
+        """
+        request = self._save_request(iteration, model, optimizer, ema, state, names, only_trainable)
+        return self._saver.save_async(request)
+
+    def load(
+        self,
+        model: Models,
+        optimizer: OptimizerLike | None = None,
+        *,
+        ema: Models | None = None,
+        state: Mapping[str, Any] | None = None,
+        names: Names = None,
+        iteration: int | None = None,
+        base: PathLike | None = None,
+        weights_only: bool = False,
+        allow_missing: str | Iterable[str] = (),
+        take_first_copy: str | Iterable[str] = (),
+        allow_other_base: bool = False,
+    ) -> Restored | None:
+        """Load the latest checkpoint in place, on any layout. Every byte is verified.
+
+        Args:
+            model, optimizer, ema, state, names: As for `save`. The objects in `state` are restored in place.
+            iteration: The checkpoint to take, if not the latest.
+            base: A checkpoint in any format. It gives everything to a new run, and later the weights that the
+                run's own checkpoints lack.
+            weights_only: Leave the optimizer, `state` and the random streams alone. With `base` this applies only to
+                a new run, so that the same call resumes fully once the run has a checkpoint.
+            allow_missing: Globs of tensors and keys of `state` that only one of the job and the checkpoint need have.
+            take_first_copy: Globs of tensors whose replicas differed at the save. The lowest rank's is taken.
+            allow_other_base: Go on, with a warning, if `base` has other values than the run was trained with.
+
+        Returns:
+            The iteration and the plain values of `state`. None if there is no checkpoint yet, and no `base`.
+
+        Raises:
+            Mismatch: The checkpoint does not fit the job. Nothing was changed.
+            CorruptCheckpoint: Files are missing or damaged. The remedy names the newest good checkpoint.
+            Unsupported: The model, the optimizer or the checkpoint is of a kind that cannot be served.
+            UsageError: An argument cannot work.
+        """
+        self._require_open()
+        self._saver.settle()
+        if iteration is not None and not isinstance(iteration, SupportsIndex) and str(iteration) != RELEASE:
+            raise UsageError(f"The iteration must be a whole number, not {iteration!r}.")
+        own = find_together(self._coordinator, self._root, iteration, FLAGS.iteration)
+        if own is None and base is None:
+            if self._coordinator.is_root:
+                log.info("%s holds no checkpoint: this is a new run.", self._root)
+            return None
+
+        request = PlainLoadRequest(
+            model=model,
+            optimizer=optimizer,
+            ema=ema,
+            state=state,
+            names=names,
+            iteration=iteration,
+            own=own,
+            locate_base=None if base is None else functools.partial(self._locate_base, base),
+            weights_only=weights_only,
+            allow_missing=_globs(allow_missing),
+            take_first_copy=_globs(take_first_copy),
+            allow_other_base=allow_other_base,
+        )
+        result = load_plain_job(self._coordinator, request)
+        if own is not None:
+            self._saver.note_resume(result.checkpoint.metadata.identity)
+        return Restored(result.iteration, result.values)
+
+    def _save_request(
+        self,
+        iteration: int,
+        model: Models,
+        optimizer: OptimizerLike | None,
+        ema: Models | None,
+        state: Mapping[str, object] | None,
+        names: Names,
+        only_trainable: bool,
+    ) -> SaveRequest:
+        self._require_open()
+        if isinstance(iteration, SupportsIndex):  # such as NumPy's integers; the save refuses any other kind
+            iteration = operator.index(iteration)
+        return plain_save_request(
+            self._coordinator,
+            iteration,
+            model,
+            optimizer,
+            ema=ema,
+            state=state,
+            names=names,
+            only_trainable=only_trainable,
+        )
+
+    def _holds_a_checkpoint(self) -> bool:
+        return discovery.find(self._root, None, FLAGS.iteration, warn=False) is not None
+
+    def _locate_base(self, base: PathLike) -> Location:
+        """The root's storage options serve the base too, unless the root is in another kind of store."""
+        root_scheme, is_url, _ = str(self._root).partition("://")
+        is_other_store = bool(is_url) and not str(base).startswith(f"{root_scheme}://")
+        return locate(base, None if is_other_store else self._storage_options)
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise UsageError("This Checkpointer is closed.", remedy="Make a new one.")
+
+
+def _policies(keep: Policy | Iterable[Policy] | None) -> list[Policy]:
+    if keep is None:
+        return []
+    policies = list(keep) if isinstance(keep, Iterable) else [keep]
+    if not all(hasattr(policy, "select") for policy in policies):
+        raise UsageError(f"keep takes policies such as KeepLast(3) and KeepEvery(1000), not {keep!r}.")
+    return policies
+
+
+def _globs(given: str | Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)

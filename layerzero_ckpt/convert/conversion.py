@@ -1,0 +1,76 @@
+"""From any source to any target: checks the request, plans it, and publishes the output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from layerzero_ckpt.convert.completeness import Remedies, require_complete
+from layerzero_ckpt.convert.destination import check_destination, publish
+from layerzero_ckpt.convert.targets import TARGETS, Target
+from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.discovery import folders, format_of
+from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Progress
+from layerzero_ckpt.formats.registry import open_offline, with_recovery_hint
+from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.messages import log
+
+
+def convert(
+    source: Location,
+    destination: Location,
+    to: str,
+    options: ExportOptions,
+    *,
+    iteration: int | None,
+    flag: str,
+    force: bool,
+    progress: Callable[[int], AbstractContextManager[Progress]],
+    adjust: Callable[[Checkpoint, ExportOptions], ExportOptions] | None = None,
+    remedies: Remedies | None = None,
+) -> tuple[Checkpoint, Export]:
+    """Write a checkpoint in another format or layout, in one process and with bounded memory.
+
+    Args:
+        source: A save root, one checkpoint's folder, or a file.
+        destination: The file or the folder to write.
+        to: The name of the format to write: a key of `TARGETS`.
+        options: What shapes the output.
+        iteration: Which one to take from a save root. None is the one that a resume would take.
+        flag: How messages tell the user to choose an iteration, such as "--iteration {}".
+        force: Whether to overwrite an earlier output.
+        progress: Given the number of bytes to write, opens the display of progress.
+        adjust: Settles the options that depend on the source, once that is open.
+        remedies: What to do if the source is partial, or its ranks disagreed.
+
+    Returns:
+        The checkpoint that was converted, and the plan that was written.
+
+    Raises:
+        UsageError: The options or the destination do not suit the target.
+        Mismatch: There is no such checkpoint, or it does not fit the options.
+        CorruptCheckpoint: The source is damaged.
+        Unsupported: The target cannot hold the source.
+        StorageError: The file system or the object store refused.
+    """
+    target = TARGETS[to]
+    target.check_request(destination, options)
+    check_destination(destination, is_file=target.is_file, force=force)
+    checkpoint, ref = open_offline(source, iteration, flag)
+    with with_recovery_hint(ref, flag):
+        if adjust:
+            options = adjust(checkpoint, options)
+        checkpoint = require_complete(checkpoint, target, options, remedies or Remedies())
+        export = target.plan(checkpoint, options, destination)
+        with progress(export.nbytes) as advance:
+            publish(export, destination, checkpoint.location, advance)
+    _warn_if_hidden(destination, target)
+    return checkpoint, export
+
+
+def _warn_if_hidden(destination: Location, target: Target) -> None:
+    """--force leaves a checkpoint of another format in the folder, and a reader may find that one first."""
+    if target.is_file or target.is_save_root:
+        return
+    if folders(destination) or format_of(destination) != target.name:
+        log.warning("%s holds another checkpoint too, and layerzero-ckpt reads that one. Move one away.", destination)

@@ -1,0 +1,148 @@
+"""Writing torch.distributed.checkpoint's files, in one process and without a process group."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from layerzero_ckpt.formats.dcp.files import METADATA
+from layerzero_ckpt.formats.dcp.flattening import KeyPath
+from layerzero_ckpt.formats.export_plan import Progress, Writer
+from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.serialization.archives import ArchiveWriter
+from layerzero_ckpt.serialization.pickler import TensorStream
+from layerzero_ckpt.sharding.boxes import Box, Shape
+from layerzero_ckpt.tensors.lazy import LazyTensor
+from optim_state import torch_private
+
+DATA_FILES = r"__[0-9]+_[0-9]+\.distcp"
+
+_CHUNK_BYTES = 256 << 20  # a loading rank reads each chunk that it touches whole
+_FILE_BYTES = 4 << 30
+
+
+class _ObjectItem(NamedTuple):
+    key: str
+    value: object
+
+
+class _ChunkItem(NamedTuple):
+    key: str
+    box: Box
+    values: LazyTensor | TensorStream
+
+    def stream(self, progress: Progress) -> TensorStream:
+        """The values under the box's shape, which also has the dimensions of a stack."""
+        values = self.values
+        if isinstance(values, LazyTensor):
+            values = TensorStream.of_stored(self.key, values, progress)
+        return TensorStream(values.dtype, self.box.shape, values.chunks)
+
+
+_Item = _ObjectItem | _ChunkItem
+
+
+class _WrittenItem(NamedTuple):
+    item: _Item
+    file_name: str
+    offset: int
+    length: int
+
+
+class DcpWriter:
+    """Collects tensors and objects, and deals them out to files.
+
+    Attributes:
+        nbytes: The size of the tensors so far.
+    """
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._dtypes_and_shapes: dict[str, tuple[torch.dtype, Shape]] = {}
+        self._items_by_file: list[list[_Item]] = [[]]
+        self._bytes_in_last_file = 0
+        self._written: list[_WrittenItem] = []
+
+    def add_object(self, key: str, value: object) -> None:
+        """Add a value that is stored whole, as a pickle."""
+        self._items_by_file[-1].append(_ObjectItem(key, value))
+
+    def add_tensor(
+        self, key: str, tensor: LazyTensor | TensorStream, index: Shape = (), stack_shape: Shape = ()
+    ) -> None:
+        """Add a tensor, or one entry of a stack of tensors.
+
+        Args:
+            key: The key of the tensor, or of the stack.
+            tensor: Its values.
+            index: Which entry of the stack it is.
+            stack_shape: The stack's leading dimensions.
+        """
+        self._dtypes_and_shapes[key] = (tensor.dtype, (*stack_shape, *tensor.shape))
+        one_entry = (1,) * len(index)
+        for box, values in _split_into_chunks(tensor):
+            if self._bytes_in_last_file and self._bytes_in_last_file + values.nbytes > _FILE_BYTES:
+                self._items_by_file.append([])
+                self._bytes_in_last_file = 0
+            box_in_stack = Box((*index, *box.offset), (*one_entry, *box.shape))
+            self._items_by_file[-1].append(_ChunkItem(key, box_in_stack, values))
+            self._bytes_in_last_file += values.nbytes
+            self.nbytes += values.nbytes
+
+    def files(self, paths: Mapping[str, KeyPath] | None = None) -> dict[str, Writer]:
+        """The writer of each file, by its name. They must run in this order: the metadata lists what was written.
+
+        Args:
+            paths: Where each key is in the nested state dict.
+        """
+        writers: dict[str, Writer] = {}
+        for number, items in enumerate(self._items_by_file):
+            writers[f"__{number}_0.distcp"] = functools.partial(self._write_data, items)
+        writers[METADATA] = functools.partial(self._write_metadata, paths)
+        return writers
+
+    def _write_data(self, items: Sequence[_Item], file: Location, progress: Progress) -> None:
+        size_hint = sum(item.values.nbytes for item in items if isinstance(item, _ChunkItem))
+        with file.create(size_hint) as sink:
+            for item in items:
+                start = sink.position
+                value = item.stream(progress) if isinstance(item, _ChunkItem) else item.value
+                ArchiveWriter(value).write(sink)
+                self._written.append(_WrittenItem(item, file.name, start, sink.position - start))
+
+    def _write_metadata(self, paths: Mapping[str, KeyPath] | None, file: Location, _: Progress) -> None:
+        from torch.distributed.checkpoint import metadata as dcp  # slow to import, and only an export needs it
+
+        entries: dict[str, Any] = {}
+        for key, (dtype, shape) in self._dtypes_and_shapes.items():
+            entries[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), torch.Size(shape), [])
+        storage_data = {}
+        for item, file_name, offset, length in self._written:
+            if isinstance(item, _ChunkItem):
+                chunks = entries[item.key].chunks
+                index = dcp.MetadataIndex(item.key, item.box.offset, len(chunks))
+                chunks.append(dcp.ChunkStorageMetadata(torch.Size(item.box.offset), torch.Size(item.box.shape)))
+            else:
+                index = dcp.MetadataIndex(item.key)
+                entries[item.key] = dcp.BytesStorageMetadata()
+            storage_data[index] = torch_private.dcp_storage_info(file_name, offset, length)
+        planner_data = None if paths is None else dict(paths)
+        data = pickle.dumps(dcp.Metadata(entries, planner_data, storage_data), protocol=4)
+        with file.create(len(data)) as sink:
+            sink.write(data)
+
+
+def _split_into_chunks(tensor: LazyTensor | TensorStream) -> list[tuple[Box, LazyTensor | TensorStream]]:
+    """A large tensor is cut into runs of rows."""
+    whole = Box.whole(tensor.shape)
+    if isinstance(tensor, TensorStream) or tensor.nbytes <= _CHUNK_BYTES:
+        return [(whole, tensor)]
+    rows = tensor.shape[0]
+    row_bytes = tensor.nbytes // rows
+    rows_per_chunk = max(1, _CHUNK_BYTES // row_bytes)
+    boxes = [whole.along(0, start, min(rows_per_chunk, rows - start)) for start in range(0, rows, rows_per_chunk)]
+    return [(box, tensor.part(box)) for box in boxes]

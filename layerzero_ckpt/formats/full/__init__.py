@@ -1,0 +1,1 @@
+"""A full checkpoint: one flat {name: tensor} file, .safetensors or .pt."""

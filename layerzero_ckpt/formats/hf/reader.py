@@ -1,0 +1,124 @@
+"""Reading a Hugging Face folder. One of a known family opens under Megatron's names."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Collection, Mapping
+
+from layerzero_ckpt.errors import CorruptCheckpoint, Mismatch, treat_as_corrupt
+from layerzero_ckpt.formats.discovery import HF
+from layerzero_ckpt.formats.foreign import ForeignCheckpoint, label_records
+from layerzero_ckpt.formats.metadata import CheckpointMetadata
+from layerzero_ckpt.formats.model_config import CONFIG, MOST_JSON_BYTES, read_config, why_no_family
+from layerzero_ckpt.formats.training_state import StoredState
+from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.messages import format_list
+from layerzero_ckpt.models.families.registry import family_of
+from layerzero_ckpt.serialization.archives import Archive
+from layerzero_ckpt.serialization.json_files import read_json
+from layerzero_ckpt.serialization.safetensors_file import read_safetensors
+from layerzero_ckpt.sharding.index import MODEL
+from layerzero_ckpt.tensors.lazy import LazyTensor
+
+# In the order in which the libraries look for them.
+_SAFETENSORS_ENTRIES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+)
+_ENTRY_FILES = (*_SAFETENSORS_ENTRIES, "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+def open_hf(folder: Location) -> ForeignCheckpoint:
+    """Open a Hugging Face model: under Megatron's names if a family's rules fit it, and else under its own.
+
+    Raises:
+        CorruptCheckpoint: Files are missing or damaged.
+    """
+    as_stored = open_under_own_names(folder)
+    stored_config = read_config(folder).config
+    state = StoredState({"hf_config": json.dumps(stored_config)})
+    checkpoint = dataclasses.replace(as_stored, under_own_names=as_stored, common_state=state)
+    family = family_of(stored_config)
+    if family is None:
+        metadata = CheckpointMetadata(unmapped_reason=why_no_family(stored_config))
+        return dataclasses.replace(checkpoint, metadata=metadata)
+
+    with treat_as_corrupt(folder / CONFIG):
+        try:
+            model = family.to_megatron(family.complete(stored_config), as_stored.tensors[MODEL])
+        except Mismatch as error:  # such as a classifier's head: still good for a plain PyTorch job
+            warning = f"it is read under its own names, since {error}"
+            metadata = CheckpointMetadata(unmapped_reason=str(error), warnings=(warning,))
+            return dataclasses.replace(checkpoint, metadata=metadata)
+        args, inexpressible = family.to_arguments(model.config)
+    warnings = []
+    if inexpressible:
+        settings = format_list(inexpressible)
+        warnings.append(f"Megatron's arguments cannot express its {settings}: set up the model to match")
+    return dataclasses.replace(
+        checkpoint,
+        tensors={MODEL: model.tensors},
+        metadata=CheckpointMetadata(transformer_impl=args.get("transformer_impl"), warnings=tuple(warnings)),
+        common_state=state.with_fields(args=argparse.Namespace(**args)),
+    )
+
+
+def open_under_own_names(folder: Location) -> ForeignCheckpoint:
+    """Open the weights of a Hugging Face model as its files have them.
+
+    Raises:
+        CorruptCheckpoint: Files are missing or damaged.
+    """
+    entry_file = folder / _entry_name(folder, folder.entries())
+    weight_map: dict[str, str] = {}
+    with treat_as_corrupt(entry_file):
+        if entry_file.name.endswith(".json"):
+            weight_map = dict(read_json(entry_file, MOST_JSON_BYTES)["weight_map"])
+        shard_files = [folder.inside(name, entry_file) for name in dict.fromkeys(weight_map.values())]
+
+    tensors: dict[str, LazyTensor] = {}
+    archives = []
+    problems = []
+    for file in shard_files or [entry_file]:
+        try:
+            if file.name.endswith(".safetensors"):
+                shard: Mapping[str, LazyTensor] = read_safetensors(file)
+            else:
+                archives.append(Archive(file))
+                shard = _tensors_in(archives[-1])
+        except CorruptCheckpoint as error:
+            problems.append(str(error))
+            continue
+        repeated = [name for name in shard if name in tensors]
+        if repeated:
+            problems.append(f"{file}: a foreign file: another shard has {format_list(repeated)} too.")
+        tensors.update(shard)
+    missing = [name for name in weight_map if name not in tensors]
+    if missing and not problems:
+        problems.append(f"{entry_file} lists {format_list(missing)}, which its files lack.")
+    if problems:
+        raise CorruptCheckpoint(problems=problems)
+    return ForeignCheckpoint(location=folder, format=HF, tensors={MODEL: tensors}, archives=archives)
+
+
+def _entry_name(folder: Location, names: Collection[str]) -> str:
+    """The file that has all weights, or that lists the files which do."""
+    for name in _ENTRY_FILES:
+        if name in names:
+            return name
+    unsharded = [name for name in names if name.endswith(".safetensors") and "-of-" not in name]
+    if len(unsharded) == 1:
+        return unsharded[0]
+    raise CorruptCheckpoint(
+        f"{folder} has none of {format_list(_SAFETENSORS_ENTRIES)}.", remedy="Copy or download it again."
+    )
+
+
+def _tensors_in(archive: Archive) -> dict[str, LazyTensor]:
+    with treat_as_corrupt(archive.file):
+        label_records(archive.document)
+        return {name: value for name, value in archive.document.items() if isinstance(value, LazyTensor)}

@@ -1,0 +1,265 @@
+"""A model of a known family as Hugging Face's config and tensors.
+
+Three things may describe it. The run's arguments say what was trained, and win. A checkpoint that was converted from a
+Hugging Face folder carries that folder's config, which then says so. The folder of --like gives the rest.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from layerzero_ckpt.errors import Mismatch, treat_as_corrupt
+from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.export_plan import ExportOptions, top_modules
+from layerzero_ckpt.formats.hf.companions import has_model_code
+from layerzero_ckpt.messages import format_list, log
+from layerzero_ckpt.models.families.registry import detect_family, family_names, family_of
+from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily
+from layerzero_ckpt.models.mapping.family import Family, Model, Tensors
+from layerzero_ckpt.models.mapping.language import LanguageFamily
+from layerzero_ckpt.models.mapping.operations import Config
+from layerzero_ckpt.models.megatron import known_arguments, pipeline, ties
+from layerzero_ckpt.models.megatron.arguments import (
+    Arguments,
+    is_from_mindspeed_llm_converter,
+    is_from_training,
+    is_multimodal,
+)
+from layerzero_ckpt.models.megatron.names import EMBEDDING, LOCAL, OUTPUT, convert_name
+from layerzero_ckpt.models.megatron.vocabulary import tokenizer_size
+
+_STALE_SETTINGS = ("_name_or_path", "transformers_version", "quantization_config")
+# The kinds of RoPE scaling that the library works out from `max_position_embeddings`.
+_SCALED_BY_LENGTH = ("yarn", "dynamic", "longrope")
+# By a part of its tensors' names, a feature that is refused in plain words if the family has no rule for it.
+_FEATURES = {
+    ".mlp.experts.": "a mixture of experts",
+    ".linear_kv_up_proj.": "latent attention",
+    ".lora_A.": "LoRA adapters",
+}
+
+
+class _Source(NamedTuple):
+    """A model that is to be exported.
+
+    Attributes:
+        tensors: Its tensors, as Megatron's local layers have them.
+        args: The checkpoint's arguments, without those that the user passes over.
+        base: The complete config to start from. Empty if there is none.
+    """
+
+    checkpoint: Checkpoint
+    tensors: Tensors
+    args: Arguments
+    base: Config
+
+
+def carried_config(checkpoint: Checkpoint) -> Config:
+    """The config.json of the folder that the source was converted from, or an empty one."""
+    text = checkpoint.training_state("hf_config").hf_config
+    with treat_as_corrupt(checkpoint.location):
+        return dict(json.loads(text)) if text else {}
+
+
+def translate(
+    checkpoint: Checkpoint, options: ExportOptions, tensors: Tensors, base: Config, *, has_folder: bool
+) -> Model:
+    """Turn a model into the library's form.
+
+    Args:
+        checkpoint: The source.
+        options: The conversion's options.
+        tensors: The source's tensors that are to be exported.
+        base: The config to start from, as stored. May be empty.
+        has_folder: Whether the files beside `base` go along.
+
+    Returns:
+        The content of config.json, and the tensors under the library's names.
+
+    Raises:
+        Mismatch: The model is of no family, or has something that its family cannot express.
+    """
+    args = _checked_arguments(checkpoint, options)
+    tensors = {convert_name(name, LOCAL): tensor for name, tensor in tensors.items()}
+    named_family = family_of(base)
+    detected_family = detect_family(tensors, args)
+    family = named_family or detected_family
+    if family is None:
+        raise Mismatch(
+            f"{checkpoint.location} is no model of a known family ({family_names()}).",
+            remedy=f"Its names start with {format_list(top_modules(tensors))}: remove a wrapper's prefix with "
+            "--prefix, or name the model's folder with --like.",
+        )
+    if named_family:
+        base = {key: value for key, value in family.complete(base).items() if key not in _STALE_SETTINGS}
+    if detected_family is None:  # trained under the library's own names
+        base, tensors = family.to_megatron(base, tensors)
+        args = {}
+
+    source = _Source(checkpoint, tensors, args, base)
+    try:
+        model = _describe(family, source, options)
+    except KeyError as error:
+        raise Mismatch(f"{checkpoint.location} is no {family.name} model: it lacks {error}.") from None
+    config = _with_code_settled(model.config, source, has_folder=has_folder)
+    return Model(config, family.to_hf(config, model.tensors))
+
+
+def _checked_arguments(checkpoint: Checkpoint, options: ExportOptions) -> Arguments:
+    ignored = options.ignore_argument
+    args = known_arguments.without_ignored(vars(checkpoint.args) if checkpoint.args else {}, ignored)
+    if is_from_training(args):
+        unrecorded = checkpoint.training_state("dropped_args").dropped_args or ()
+        known_arguments.require_known(args, [name for name in unrecorded if name not in ignored])
+    return args
+
+
+def _describe(family: Family, source: _Source, options: ExportOptions) -> Model:
+    """The export's config, and the tensors that it describes, still under Megatron's names."""
+    if isinstance(family, LanguageFamily):
+        return _describe_language_model(family, source, options)
+    assert isinstance(family, DiffusionFamily)
+    known_arguments.require_neutral(family.architecture, source.args, known_arguments.REACH_MULTIMODAL)
+    config = _merge(family, source.base, family.measure(source.tensors, source.base), {})
+    config["_class_name"] = family.architecture
+    return Model(config, dict(source.tensors))
+
+
+def _describe_language_model(family: LanguageFamily, source: _Source, options: ExportOptions) -> Model:
+    _require_all_layers(source)
+    _require_known_features(family, source)
+    if is_multimodal(source.args):
+        known_arguments.require_neutral(family.architecture, source.args, known_arguments.REACH_MULTIMODAL)
+    args = _describing_arguments(family, source)
+    family.require_expressible(args)
+    tensors, has_drifted = ties.drop_tied_copies(source.tensors, args)
+    if has_drifted:
+        args = {**args, ties.UNTIE: True}
+    shape, behaviour = family.to_settings(tensors, args)
+
+    base = source.base
+    origin = _origin(family, source)
+    if origin and not is_from_training(args):  # arguments that were made from a config say less than it does
+        behaviour = _without(behaviour, *family.behaviour_keys)
+        behaviour.update((key, origin[key]) for key in family.behaviour_keys if key in origin)
+        base = _without(base, *(key for key in family.behaviour_keys if key not in origin))
+    else:
+        base = _without(base, "partial_rotary_factor")
+    config = _merge(family, base, shape, _without_idle_changes(family, behaviour, base))
+
+    vocab_size = _vocab_size(source.args, options, tensors[EMBEDDING].shape[0], base.get("vocab_size"))
+    for name in (EMBEDDING, OUTPUT):
+        if name in tensors:
+            tensors[name] = tensors[name].with_rows(vocab_size)
+    config.update(vocab_size=vocab_size, model_type=family.name, architectures=[family.architecture])
+    if not base:  # the library's defaults name tokens of another vocabulary
+        config.update(bos_token_id=None, eos_token_id=None)
+    return Model(config, tensors)
+
+
+def _require_all_layers(source: _Source) -> None:
+    lacking = pipeline.missing_layers(source.tensors, source.args)
+    if lacking:
+        raise Mismatch(
+            f"{source.checkpoint.location}: {lacking}.",
+            remedy=f"To export the layers that it has, pass {known_arguments.IGNORE_FLAG} num_layers.",
+        )
+
+
+def _require_known_features(family: Family, source: _Source) -> None:
+    for name_part, feature in _FEATURES.items():
+        example = next((name for name in source.tensors if name_part in name), None)
+        has_rule = any(name_part in f"{rule.megatron}." for rule in family.rules)
+        if example and not has_rule:
+            raise Mismatch(
+                f"{source.checkpoint.location} has {feature} ({example}), which none of the families has "
+                f"({family_names()}).",
+                remedy="Choose another target, such as --to megatron.",
+            )
+
+
+def _describing_arguments(family: LanguageFamily, source: _Source) -> Arguments:
+    """The source's own arguments if they describe the model, and else those of the config to start from."""
+    args = source.args
+    is_converted = is_from_mindspeed_llm_converter(args)
+    if "num_attention_heads" in args and not is_multimodal(args) and not is_converted:
+        return args
+    if source.base:
+        return family.to_arguments(source.base).values
+    if is_converted and family.is_told_by_converter(args):
+        log.warning("MindSpeed-LLM's converter records no RoPE scaling, so the export has none. --like gives it.")
+        return family.to_arguments(family.complete(args)).values
+    raise Mismatch(
+        f"{source.checkpoint.location} does not record the model's settings.", remedy="Name its folder with --like."
+    )
+
+
+def _origin(family: Family, source: _Source) -> Config:
+    """The config that the source came from. If it carries none, the config to start from stands in."""
+    carried = carried_config(source.checkpoint)
+    return family.complete(carried) if family_of(carried) is family else source.base
+
+
+def _without(config: Config, *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in keys}
+
+
+def _without_idle_changes(family: LanguageFamily, behaviour: Config, base: Config) -> Config:
+    """The run's settings, without those in which `base` may differ and still compute the same."""
+    idle = []
+    # With RoPE this is no more than a training length, unless the library works out the scaling from it.
+    scaling = behaviour.get("rope_scaling") or {}
+    if "max_position_embeddings" in base and scaling.get("rope_type") not in _SCALED_BY_LENGTH:
+        idle.append("max_position_embeddings")
+    for key, synonyms in family.synonyms.items():
+        if behaviour.get(key) in synonyms and base.get(key) in synonyms:
+            idle.append(key)
+    return _without(behaviour, *idle)
+
+
+def _merge(family: Family, base: Config, shape: Config, behaviour: Mapping[str, object]) -> dict[str, Any]:
+    """What the checkpoint knows wins over `base`, since that is what was trained. Their shapes must agree."""
+    differences = []
+    for key, value in shape.items():
+        if base.get(key) not in (None, value):
+            differences.append(f"{key} is {base[key]}, not {value}")
+    if differences:
+        raise Mismatch(f"--like describes another model than the source: its {format_list(differences)}.")
+    for key, value in behaviour.items():
+        if base.get(key, value) != value:
+            log.warning("%s is %s, as in the checkpoint, and not %s.", key, value, base[key])
+    return {**family.defaults, **base, **shape, **behaviour}
+
+
+def _vocab_size(args: Arguments, options: ExportOptions, rows: int, like: int | None) -> int:
+    """Never fewer rows than the run had tokens, nor than --like has, unless --vocab-size says so."""
+    tokens = tokenizer_size(args, rows, options.vocab_size, like)
+    if options.vocab_size:
+        return options.vocab_size
+    if like is None:
+        if tokens is None:
+            log.warning(
+                "The source does not record its tokenizer's size, so all %d rows are kept, with any padding. Pass "
+                "--like or --vocab-size to trim it.",
+                rows,
+            )
+        return tokens or rows
+    if like > rows:
+        log.warning("The vocabulary is padded with zeros from %d rows to the %d of --like.", rows, like)
+    return max(tokens or 0, like)
+
+
+def _with_code_settled(config: Config, source: _Source, *, has_folder: bool) -> Config:
+    """A folder's own code goes along, unless it is not at hand or Megatron's layers are what was trained."""
+    if not has_model_code(source.base):
+        return config if has_folder else _without(config, "auto_map")
+    if not has_folder:
+        reason = "its code is not here, and --like would bring it"
+    elif is_from_training(source.args):
+        reason = "the run did not train with that code"
+    else:
+        return {**config, "architectures": source.base.get("architectures") or config.get("architectures")}
+    log.warning("The config's auto_map is left out, so the library's own class will load the export: %s.", reason)
+    return _without(config, "auto_map")

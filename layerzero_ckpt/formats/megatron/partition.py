@@ -1,0 +1,168 @@
+"""Dividing a whole model among tensor-, pipeline- and expert-parallel ranks, or saying which sizes would work."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Container, Iterable, Mapping
+
+from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.formats.megatron.model import MegatronModel
+from layerzero_ckpt.messages import format_list
+from layerzero_ckpt.models.families.registry import end_modules
+from layerzero_ckpt.models.megatron import experts, pipeline, stages, ties
+from layerzero_ckpt.models.megatron.arguments import Arguments
+from layerzero_ckpt.models.megatron.names import EMBEDDING
+from layerzero_ckpt.models.megatron.tensor_parallel import REPLICATED, TensorParallelSplit, split_of
+from layerzero_ckpt.models.megatron.vocabulary import is_vocabulary
+
+StageNames = dict[str, str]  # for a stage's own name of a tensor, the whole model's
+
+_LARGEST_SUGGESTED_SIZE = 4096
+
+
+def tensor_splits(model: MegatronModel, tp: int, replicated: Container[str]) -> dict[str, TensorParallelSplit]:
+    """Decide how each tensor is cut.
+
+    Args:
+        model: The model, whose vocabulary need not be padded yet.
+        tp: The size of tensor parallelism.
+        replicated: The tensors that the source shows to be whole on every rank. They need no rule.
+
+    Returns:
+        The split of each tensor.
+
+    Raises:
+        Mismatch: There is no rule for some tensor, or `tp` does not divide it.
+    """
+    if tp == 1:
+        return dict.fromkeys(model.tensors, REPLICATED)
+    splits = {}
+    without_rule = []
+    for name in model.tensors:
+        split = split_of(name, model.tensors)
+        if split is not None:
+            splits[name] = split
+        elif name in replicated:
+            splits[name] = REPLICATED
+        else:
+            without_rule.append(name)
+    if without_rule:
+        raise Mismatch(
+            f"There is no rule for cutting {format_list(without_rule)} for tensor parallelism.",
+            remedy="Only --tp 1 would work.",
+        )
+    _require_divisor("--tp", tp, _sizes_to_divide(model, splits))
+    return splits
+
+
+def experts_per_rank(names: Iterable[str], ep: int) -> int:
+    """The number of a layer's experts on each of `ep` ranks, at least 1. Raises `Mismatch` if they do not divide."""
+    count = experts.count_experts(names)
+    if ep > 1 and not count:
+        raise Mismatch("The model has no experts that can be told apart.", remedy="Only --ep 1 would work.")
+    _require_divisor("--ep", ep, {"experts": count})
+    return max(1, count // ep)
+
+
+def pipeline_stages(model: MegatronModel, pp: int, vp: int, buffers: Container[str]) -> list[StageNames]:
+    """Decide which tensors each stage holds, and under which names.
+
+    Args:
+        model: The model. Its stages count the no-op layers that its arguments name.
+        pp: The size of pipeline parallelism.
+        vp: The number of virtual stages on each rank.
+        buffers: The tensors that are no parameters. One without a rule goes to every stage.
+
+    Returns:
+        The names of each stage, virtual ones included, in the schedule's order.
+
+    Raises:
+        Mismatch: There is no rule for some tensor, or the stages do not divide the layers.
+    """
+    if pp * vp == 1:
+        return [{name: name for name in model.tensors}]
+    families_ends = end_modules()
+    outside_layers = [name for name in model.tensors if not stages.split_layer(name)]
+    end_stage_of = {name: stages.end_stage_of(name, families_ends) for name in outside_layers}
+    without_rule = [name for name, stage in end_stage_of.items() if stage is None]
+    real_layers = _count_layers(model.tensors, [name for name in without_rule if name not in buffers])
+    noops = pipeline.noop_layers(model.args)
+    layers = real_layers + len(noops)
+    _require_divisor("--pp", pp, {"layers": layers}, parts_per_rank=vp)
+
+    stage_and_number = stages.divide_layers(layers, noops, pp * vp)
+    stage_names = [{name: name for name in without_rule} for _ in range(pp * vp)]
+    for name in model.tensors:
+        layer = stages.split_layer(name)
+        if layer:
+            stage, number = stage_and_number[layer.number]
+            stage_names[stage][layer.with_number(number)] = name
+            continue
+        end_stage = end_stage_of[name]
+        if end_stage is not None:
+            stage_names[end_stage][name] = name
+    for name in model.tensors:
+        output = ties.output_of(name)
+        if output and model.may_be_tied:
+            stage_names[-1].setdefault(output, name)
+    return stage_names
+
+
+def _count_layers(names: Iterable[str], without_rule: Collection[str]) -> int:
+    """The number of layers in the model's one stack, if all its parameters can be given a stage."""
+    stacks = stages.count_layers(names)
+    if len(stacks) != 1:
+        reason = f"it has {len(stacks)} stacks of them"
+    elif without_rule:
+        reason = f"there is no rule for placing {format_list(without_rule)}"
+    else:
+        return stacks.total()
+    raise Mismatch(
+        f"The model's layers cannot be told apart for pipeline stages: {reason}.", remedy="Only --pp 1 would work."
+    )
+
+
+def _sizes_to_divide(model: MegatronModel, splits: Mapping[str, TensorParallelSplit]) -> dict[str, int]:
+    """Each size that tensor parallelism must divide, once, by what it counts."""
+    tensors = model.tensors
+    sizes = {}
+    if any("attention.linear_" in name for name in tensors):
+        sizes = _head_counts(model.args)
+    embedding_rows = {tensor.shape[0] for name, tensor in tensors.items() if name.endswith(EMBEDDING)}
+    for name, split in splits.items():
+        shape = tensors[name].shape
+        if split.dim is None:
+            continue
+        if is_vocabulary(name) and embedding_rows == {shape[0]}:  # it will be padded to fit
+            continue
+        length = shape[split.dim] // split.sections
+        if length not in sizes.values():
+            axis = "rows" if split.dim == 0 else "columns"
+            sizes[f"{axis} of {name}"] = length
+    return sizes
+
+
+def _head_counts(args: Arguments) -> dict[str, int]:
+    if not args.get("num_attention_heads"):
+        raise Mismatch(
+            "The source does not record the number of attention heads.",
+            remedy="Give it with --like and a Hugging Face folder of this model; without that only --tp 1 would work.",
+        )
+    counts = {"attention heads": args["num_attention_heads"]}
+    if args.get("group_query_attention") and args.get("num_query_groups"):
+        counts["query groups"] = args["num_query_groups"]
+    return counts
+
+
+def _require_divisor(flag: str, size: int, counts: Mapping[str, int], parts_per_rank: int = 1) -> None:
+    parts = size * parts_per_rank
+    undivided = [f"the {count} {what}" for what, count in counts.items() if count % parts]
+    if not undivided:
+        return
+    greatest = math.gcd(*counts.values())
+    candidates = range(1, min(greatest, _LARGEST_SUGGESTED_SIZE) + 1)
+    divisors = [candidate for candidate in candidates if greatest % candidate == 0]
+    raise Mismatch(
+        f"{flag} {size} does not divide {format_list(undivided, 3)}.",
+        remedy=f"These values of {flag} would work: {format_list(divisors, 20)}.",
+    )

@@ -1,0 +1,122 @@
+"""What is known of a checkpoint as soon as it is open, and the codec of the manifest's `about`."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+TP_PP_DP = "tp-pp-dp"  # the order of ranks under --use-tp-pp-dp-mapping
+
+
+class SaveIdentity(NamedTuple):
+    """What tells one save from all others. The names of the fields are keys in the manifest."""
+
+    save_id: str  # random
+    iteration: int
+    sequence: int  # counts the saves in one root
+
+
+@dataclass(frozen=True)
+class ParallelLayout:
+    """How many ranks a job had, and how it divided them. The field names are JSON keys.
+
+    Attributes:
+        dp: The size of data parallelism. None for a plain PyTorch job, of which only `world_size` is known.
+        vp: The number of virtual pipeline stages on each rank.
+        order: `TP_PP_DP`, or None for Megatron's usual order of ranks.
+    """
+
+    world_size: int
+    tp: int = 1
+    pp: int = 1
+    dp: int | None = None
+    cp: int = 1
+    ep: int = 1
+    vp: int = 1
+    order: str | None = None
+
+    def has_same_ranks_as(self, other: ParallelLayout | None) -> bool:
+        """Whether each rank of one job can take up the state of the same rank of the other."""
+        return other is not None and dataclasses.replace(self, dp=None) == dataclasses.replace(other, dp=None)
+
+    def to_json(self) -> dict[str, object]:
+        """The layout as the manifest and the command line's JSON output have it."""
+        if self.dp is None:
+            return {"world_size": self.world_size}
+        return {key: value for key, value in vars(self).items() if value is not None}
+
+    @classmethod
+    def from_json(cls, body: Mapping[str, Any]) -> ParallelLayout:
+        """The inverse of `to_json`. Keys that a later release has added are passed over."""
+        known = (field.name for field in dataclasses.fields(cls))
+        return cls(**{key: body[key] for key in known if key in body})
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointMetadata:
+    """The facts of a checkpoint that need no tensor to be read. None stands for "the format does not tell".
+
+    Attributes:
+        identity: Which save of ours it is.
+        samples: The training samples consumed so far.
+        created: The time of the save, in ISO 8601.
+        versions: The versions of the packages that wrote it, by name.
+        has_optimizer: Whether it has optimizer state that can be read by name.
+        optimizer_unavailable_reason: Why optimizer state that the files do hold cannot be read by name.
+        ema_in_optimizer: Whether the EMA weights were the optimizer's state, and not a module of their own.
+        transformer_impl: Which of Megatron's two spellings the tensors' names have.
+        unmapped_reason: Why the tensors of a Hugging Face model cannot be given Megatron's names.
+        saved_buffer_prefix: The writer is known to have left out the buffers whose names do not start with this.
+        warnings: Harm that the writer did, to be shown to whoever opens the checkpoint.
+    """
+
+    iteration: int | None = None
+    identity: SaveIdentity | None = None
+    layout: ParallelLayout | None = None
+    samples: int | None = None
+    created: str | None = None
+    versions: Mapping[str, str] | None = None
+    has_optimizer: bool = False
+    optimizer_unavailable_reason: str | None = None
+    ema_in_optimizer: bool | None = None
+    transformer_impl: str | None = None
+    unmapped_reason: str | None = None
+    saved_buffer_prefix: str = ""
+    warnings: tuple[str, ...] = ()
+
+    def to_about(self) -> dict[str, object]:
+        """The manifest's `about`: those of these facts that a save records."""
+        about = {
+            "layout": self.layout.to_json() if self.layout else None,
+            "samples": self.samples,
+            "created": self.created,
+            "versions": self.versions,
+            "optimizer": self.has_optimizer,
+            "ema_in_optimizer": self.ema_in_optimizer,
+            "transformer_impl": self.transformer_impl,
+        }
+        return {key: value for key, value in about.items() if value is not None}
+
+    @classmethod
+    def from_about(cls, about: Mapping[str, Any], identity: SaveIdentity) -> CheckpointMetadata:
+        """The inverse of `to_about`. Call it inside `treat_as_corrupt`."""
+        layout = about.get("layout")
+        return cls(
+            iteration=identity.iteration,
+            identity=identity,
+            layout=ParallelLayout.from_json(layout) if layout else None,
+            samples=about.get("samples"),
+            created=about.get("created"),
+            versions=about.get("versions"),
+            has_optimizer=bool(about.get("optimizer")),
+            ema_in_optimizer=about.get("ema_in_optimizer"),
+            transformer_impl=about.get("transformer_impl"),
+        )
+
+
+def current_time() -> str:
+    """The present moment, in the form of `CheckpointMetadata.created`."""
+    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")

@@ -1,0 +1,142 @@
+"""The readers of all formats: from a path to an open `Checkpoint`, and the advice that goes with a damaged one."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, Mismatch
+from layerzero_ckpt.formats import discovery
+from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.dcp.reader import open_dcp
+from layerzero_ckpt.formats.discovery import CheckpointRef
+from layerzero_ckpt.formats.full.reader import open_full
+from layerzero_ckpt.formats.hf.reader import open_hf
+from layerzero_ckpt.formats.megatron.reader import open_megatron
+from layerzero_ckpt.formats.mindspeed.reader import open_mindspeed
+from layerzero_ckpt.formats.native.reader import NativeCheckpoint, open_native
+from layerzero_ckpt.formats.torch_dist.reader import open_torch_dist
+from layerzero_ckpt.io.locations import Location, PathLike, locate
+from layerzero_ckpt.messages import log
+
+_READERS: dict[str, Callable[[Location], Checkpoint]] = {
+    discovery.OURS: open_native,
+    discovery.MINDSPEED: open_mindspeed,
+    discovery.MEGATRON: open_megatron,
+    discovery.TORCH_DIST: open_torch_dist,
+    discovery.DCP: open_dcp,
+    discovery.HF: open_hf,
+    discovery.FULL: open_full,
+}
+_SEARCH_SECONDS = 10  # an error should come soon, even if the earlier checkpoints are terabytes
+_BYTES_PER_SECOND = 500e6  # a modest disk's, to tell beforehand whether a checkpoint can be verified in time
+
+
+class OpenedCheckpoint(NamedTuple):
+    """An open checkpoint, and where it was found."""
+
+    checkpoint: Checkpoint
+    ref: CheckpointRef
+
+
+def open_checkpoint(
+    source: PathLike | Location, iteration: int | None = None, storage_options: Mapping[str, Any] | None = None
+) -> Checkpoint:
+    """Open a checkpoint of any format for reading, in one process. Tensors are read on demand.
+
+    Args:
+        source: A save root, one iteration's folder or a full checkpoint file, as a path or a URL.
+        iteration: Which one to take from a save root. By default the one that a resume would take.
+        storage_options: For fsspec, if `source` is a URL.
+
+    Returns:
+        The checkpoint, with `iteration`, `args`, `state`, `parts`, `names`, `info` and `read`.
+
+    Raises:
+        Mismatch: There is no checkpoint there, or none of this iteration.
+        CorruptCheckpoint: Files are missing or damaged. The remedy names the newest good checkpoint.
+        Unsupported: It is of another tool, or of a later format version.
+        StorageError: The file system or the object store refused.
+    """
+    return open_offline(locate(source, storage_options), iteration, "iteration={}").checkpoint
+
+
+def open_offline(source: Location, iteration: int | None, flag: str) -> OpenedCheckpoint:
+    """`open_checkpoint` for the command line. `flag` spells the choice of an iteration in advice."""
+    ref = require(source, iteration, flag)
+    with with_recovery_hint(ref, flag):
+        checkpoint = open_ref(ref)
+        checkpoint.check_files()
+    check_iteration(checkpoint, ref, iteration)
+    show_warnings(checkpoint)
+    return OpenedCheckpoint(checkpoint, ref)
+
+
+def open_ref(ref: CheckpointRef) -> Checkpoint:
+    """Open a checkpoint that `discovery` has found, with the reader of its format."""
+    discovery.require_readable(ref)
+    return _READERS[ref.format](ref.location)
+
+
+def require(source: Location, iteration: int | None, flag: str) -> CheckpointRef:
+    """The checkpoint that a path means. Raises `Mismatch` if there is none."""
+    ref = discovery.find(source, iteration, flag)
+    if ref is not None:
+        return ref
+    if source.stat():
+        raise Mismatch(f"{source} holds no complete checkpoint.")
+    raise Mismatch(f"{source} does not exist.")
+
+
+def check_iteration(checkpoint: Checkpoint, ref: CheckpointRef, iteration: int | None) -> None:
+    """Raise `Mismatch` if the user has named one iteration's folder, and asked for another iteration."""
+    if ref.root is None and iteration is not None and checkpoint.iteration != iteration:
+        raise Mismatch(
+            f"{ref.location} is iteration {checkpoint.iteration}, not {iteration}.", remedy="Pass the save root."
+        )
+
+
+def show_warnings(checkpoint: Checkpoint) -> None:
+    """Log the harm that the checkpoint's writer did."""
+    for warning in checkpoint.metadata.warnings:
+        log.warning("%s: %s", checkpoint.location, warning)
+
+
+@contextmanager
+def with_recovery_hint(ref: CheckpointRef, flag: str) -> Iterator[None]:
+    """Give a `CorruptCheckpoint` that is raised inside the remedy of `recovery_hint`."""
+    try:
+        yield
+    except CorruptCheckpoint as error:
+        raise error.with_remedy(recovery_hint(ref, flag)) from error
+
+
+def recovery_hint(ref: CheckpointRef, flag: str) -> str:
+    """What to do about a damaged checkpoint. We never step back unasked: that would silently lose work."""
+    if ref.root is None or not isinstance(ref.tag, int):
+        return "Restore the files from a copy, or use another checkpoint."
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    for tag, folder in reversed(discovery.folders(ref.root).items()):
+        if not isinstance(tag, int) or tag >= ref.tag:
+            continue
+        try:
+            is_good = _is_good(open_ref(CheckpointRef(folder, discovery.format_of(folder))), deadline)
+        except CheckpointError:
+            continue
+        if is_good is not False:
+            which = "good checkpoint" if is_good else "earlier checkpoint (`layerzero-ckpt verify` checks it)"
+            return f"The newest {which} is iteration {tag}: use it with {flag.format(tag)}."
+    return "There is no earlier good checkpoint: restore the files from a copy."
+
+
+def _is_good(checkpoint: Checkpoint, deadline: float) -> bool | None:
+    """None if it would take too long to tell, or the files are on other nodes."""
+    if isinstance(checkpoint, NativeCheckpoint) and checkpoint.files.are_on_several_disks:
+        return None
+    checkpoint.check_files()
+    size = sum(tensor.nbytes for tensors in checkpoint.tensors.values() for tensor in tensors.values())
+    if size > _BYTES_PER_SECOND * (deadline - time.monotonic()):
+        return None
+    return next(checkpoint.problems(), None) is None

@@ -1,0 +1,45 @@
+"""Everything that is wrong with a checkpoint, not just the first thing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from layerzero_ckpt.errors import CheckpointError
+from layerzero_ckpt.formats import discovery
+from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.discovery import CheckpointRef
+from layerzero_ckpt.formats.export_plan import lacking_layers
+from layerzero_ckpt.formats.mindspeed.files import MindSpeedFile
+from layerzero_ckpt.formats.mindspeed.reader import ranks_in
+from layerzero_ckpt.formats.native.rank_file import file_name
+from layerzero_ckpt.formats.registry import open_ref, show_warnings
+from layerzero_ckpt.io.locations import Location
+
+
+def all_problems(ref: CheckpointRef) -> list[str]:
+    """Read every byte of a checkpoint, and list all that is missing or damaged."""
+    try:
+        checkpoint = open_ref(ref)
+    except CheckpointError as error:
+        problems = list(error.lines)
+        if ref.format == discovery.MINDSPEED:
+            problems += _problems_of_each_file(ref.location)
+    else:
+        show_warnings(checkpoint)
+        problems = list(checkpoint.problems()) or _missing_layers(checkpoint)
+    return list(dict.fromkeys(problems))
+
+
+def _problems_of_each_file(folder: Location) -> Iterator[str]:
+    """Each of MindSpeed's files has checksums of its own, whatever ails the others."""
+    for rank in ranks_in(folder):
+        try:
+            yield from MindSpeedFile(folder / file_name(rank)).problems()
+        except CheckpointError as error:
+            yield str(error)
+
+
+def _missing_layers(checkpoint: Checkpoint) -> list[str]:
+    """Only for undamaged files, whose arguments can be read."""
+    lacking = lacking_layers(checkpoint)
+    return [f"{checkpoint.location}: {lacking}."] if lacking else []

@@ -1,0 +1,1 @@
+"""Paths, local and remote files, and the parallel writer."""

@@ -1,0 +1,172 @@
+"""Loading any checkpoint into a Megatron job with our own reader, which matches tensors by name."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+
+from layerzero_ckpt.adapters.local_tensor import LocalModelState, LocalTensor
+from layerzero_ckpt.errors import Mismatch, Unsupported
+from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.discovery import CheckpointRef
+from layerzero_ckpt.formats.registry import OpenedCheckpoint
+from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.load.choice import find_together, open_together, with_recovery_hint
+from layerzero_ckpt.load.loader import Load, LoadTarget, OptimizerScope
+from layerzero_ckpt.load.matcher import Matcher
+from layerzero_ckpt.load.options import LoadOptions, matches_any
+from layerzero_ckpt.megatron import mindspeed_mm, versions
+from layerzero_ckpt.megatron.flags import FLAG_NAMES, STEP_FLAG
+from layerzero_ckpt.megatron.job import Job
+from layerzero_ckpt.megatron.objects import Progress, Scheduler, TrainingObjects
+from layerzero_ckpt.megatron.request import LoadRequest, Supplies
+from layerzero_ckpt.megatron.run_state import MegatronStateLoad
+from layerzero_ckpt.megatron.versions import CheckpointFlags
+from layerzero_ckpt.messages import format_list, log
+from layerzero_ckpt.models.megatron.names import spellings
+from layerzero_ckpt.models.megatron.vocabulary import RECORDED_SIZE, real_vocabulary
+from layerzero_ckpt.models.wrapper_names import is_adapter
+from layerzero_ckpt.runtime.coordinator import Coordinator
+from layerzero_ckpt.sharding.index import MODEL
+
+# The scheduler sets lr and weight decay. These are what else Megatron's own load takes from a saved group.
+_GROUP_OPTIONS = ("betas", "eps", "momentum")
+_LR_LIMITS = ("max_lr", "min_lr")
+
+
+def load_by_name(job: Job, request: LoadRequest, objects: TrainingObjects) -> Progress:
+    """Load the weights, and as much of the training state as the request asks. Steps of all ranks.
+
+    Returns:
+        The iteration and the FLOP count. Only the run's own resume also sets them.
+
+    Raises:
+        Mismatch: The checkpoint does not fit the job. Nothing has been changed.
+        CorruptCheckpoint: A file is missing or damaged.
+    """
+    coordinator = job.coordinator
+    checkpoint, ref = open_together(coordinator, request.ref, request.flags.ckpt_step, STEP_FLAG)
+    if checkpoint.iteration is None:  # an exported model has no run to resume
+        request = request.as_finetune()
+    same_layout = job.layout().has_same_ranks_as(checkpoint.metadata.layout)
+    if same_layout:
+        checkpoint = checkpoint.for_rank(coordinator.rank)
+    with with_recovery_hint(coordinator, ref, STEP_FLAG):
+        run_state = MegatronStateLoad(job, request, OpenedCheckpoint(checkpoint, ref), objects, same_layout=same_layout)
+
+    job.number_layers(objects.chunks)
+    model = coordinator.run_on_all(lambda: _without_video_encoders(job.local_state(objects, loading=True)))
+    options = _options(request, model, run_state.saved.args, objects.scheduler)
+    matcher = Matcher(model, options)
+    if request.keep_frozen:
+        checkpoint = _without_frozen_weights(coordinator, checkpoint, request, matcher)
+    main = OpenedCheckpoint(checkpoint, ref)
+    sources = [main, *_bases_of_ignored(coordinator, main, request.flags, matcher)]
+    target = LoadTarget(model=model, optimizer=objects.optimizer, optimizer_scope=_optimizer_scope(request))
+    Load(coordinator, sources, target, options, same_layout=same_layout).run()
+    return run_state.restore()
+
+
+def _without_video_encoders(model: LocalModelState) -> LocalModelState:
+    """Frozen encoders count as ignored, so a checkpoint need not have them."""
+    frozen = (tensor for tensor in model.tensors if not tensor.trainable)
+    encoders = (tensor for tensor in frozen if mindspeed_mm.is_video_encoder(tensor.name))
+    return model.with_tensors(tensor._replace(ignored=True) for tensor in encoders)
+
+
+def _options(
+    request: LoadRequest, model: LocalModelState, saved_args: argparse.Namespace | None, scheduler: Scheduler | None
+) -> LoadOptions:
+    args = versions.get_args()
+    trainable = {tensor.name for tensor in model.tensors if tensor.trainable}
+    takes_lr_limits = getattr(scheduler, "use_checkpoint_opt_param_scheduler", False)
+    return LoadOptions(
+        flags=FLAG_NAMES,
+        allow_missing=request.allow_missing,
+        also_excused=lambda name: request.excuses(name, trainable=name in trainable),
+        allow_unexpected=request.is_lenient,
+        take_first_copy=getattr(args, "layerzero_take_first_copy", ()),
+        allow_other_base=getattr(args, "layerzero_allow_other_base", False),
+        expects_new_adapters=request.supplies is Supplies.ALL,
+        strict_extra_state=False,
+        spellings=_spellings,
+        vocabulary=_rows_in_use(saved_args),
+        group_options=(*_GROUP_OPTIONS, *_LR_LIMITS) if takes_lr_limits else _GROUP_OPTIONS,
+    )
+
+
+def _spellings(name: str) -> list[str]:
+    in_predictor = mindspeed_mm.name_in_predictor(name)
+    if in_predictor is None:
+        return spellings(name)
+    return [*spellings(name), in_predictor, *spellings(in_predictor)]
+
+
+def _rows_in_use(saved_args: argparse.Namespace | None) -> int | None:
+    """The size of the saved tokenizer. If that is not known, this job's stands in for it."""
+    saved_size: int | None = real_vocabulary(saved_args) if saved_args else None
+    return saved_size or versions.tokenizer_size() or getattr(versions.get_args(), RECORDED_SIZE, None)
+
+
+def _optimizer_scope(request: LoadRequest) -> OptimizerScope:
+    if request.wants_optimizer:
+        return OptimizerScope.ALL
+    return OptimizerScope.EMA if request.wants_training_state else OptimizerScope.NONE
+
+
+def _without_frozen_weights(
+    coordinator: Coordinator, checkpoint: Checkpoint, request: LoadRequest, matcher: Matcher
+) -> Checkpoint:
+    """Our save of a LoRA run holds its base too, which must not replace the one that --load-base-model names.
+
+    That base is already loaded. Where the two differ, the user is warned.
+    """
+    frozen = [tensor for tensor in matcher.model.tensors if _is_given_by_base(tensor, request)]
+
+    def differing() -> list[str]:
+        matches = ((tensor, matcher.find(tensor, [checkpoint])) for tensor in frozen)
+        return [tensor.name for tensor, match in matches if match and not match.is_already_in(tensor)]
+
+    def warn(by_rank: list[list[str]]) -> None:
+        names = dict.fromkeys(name for names in by_rank for name in names)
+        if names:
+            log.warning("--load-base-model has other values than the run was trained with: %s.", format_list(names))
+
+    coordinator.all_reduce(differing, warn)
+    while True:  # a weight may be stored under several names
+        matches = (matcher.find(tensor, [checkpoint]) for tensor in frozen)
+        hidden = {match.name for match in matches if match}
+        if not hidden:
+            return checkpoint
+        kept = {name: stored for name, stored in checkpoint.tensors[MODEL].items() if name not in hidden}
+        checkpoint = checkpoint.with_weights(kept)
+
+
+def _is_given_by_base(tensor: LocalTensor, request: LoadRequest) -> bool:
+    is_frozen_base = tensor.param is not None and not tensor.trainable and not is_adapter(tensor.name)
+    base_may_lack_it = tensor.ignored or matches_any(tensor.name, request.allow_missing)
+    return is_frozen_base and not base_may_lack_it
+
+
+def _bases_of_ignored(
+    coordinator: Coordinator, main: OpenedCheckpoint, flags: CheckpointFlags, matcher: Matcher
+) -> Iterator[OpenedCheckpoint]:
+    """LayerZero's frozen `ignored_modules` are not saved. They come from where the run's first start took them."""
+    ignored = [tensor for tensor in matcher.model.tensors if tensor.ignored]
+    main_has_all = all(matcher.find(tensor, [main.checkpoint]) for tensor in ignored)
+    if coordinator.all_true(main_has_all):
+        return
+    for path in (flags.load, flags.pretrained_checkpoint):
+        if not path:
+            continue
+        try:
+            ref = find_together(coordinator, locate(path), None, STEP_FLAG, warn=False)
+            if ref and not _is_same_run(ref, main.ref):
+                yield open_together(coordinator, ref, None, STEP_FLAG)
+        except (Unsupported, Mismatch) as error:  # the load then names those that stay as they are
+            if coordinator.is_root:
+                log.warning("The ignored parameters cannot be taken from %s: %s", locate(path), error)
+
+
+def _is_same_run(one: CheckpointRef, other: CheckpointRef) -> bool:
+    return str(one.root or one.location) in (str(other.location), str(other.location.parent))

@@ -1,0 +1,179 @@
+"""Which checkpoints a call of load_checkpoint reads, as the job's flags say."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+from typing import Any
+
+from layerzero_ckpt.errors import Mismatch, Unsupported
+from layerzero_ckpt.formats import registry
+from layerzero_ckpt.formats.discovery import CheckpointRef
+from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.load.choice import find_together
+from layerzero_ckpt.megatron import mindspeed_llm, mindspeed_mm, versions
+from layerzero_ckpt.megatron.flags import STEP_FLAG, flag_of, or_non_persistent
+from layerzero_ckpt.megatron.job import Job
+from layerzero_ckpt.megatron.request import LoadRequest, Supplies
+from layerzero_ckpt.megatron.versions import Call, CheckpointFlags
+from layerzero_ckpt.messages import log
+from layerzero_ckpt.models.wrapper_names import bare_name
+from layerzero_ckpt.runtime.coordinator import Coordinator
+from layerzero_ckpt.sharding.index import MODEL
+
+_SELECTORS = ("ckpt_step", "pretrained_checkpoint", "non_persistent_ckpt_type")
+
+
+def plan_loads(job: Job, call: Call, *, is_resume: bool, optional: bool) -> list[LoadRequest]:
+    """The loads to make, in order: none, one, or a base and then its adapters. Steps of all ranks.
+
+    `optional` is for a job that resumes from elsewhere, so that --load only supplies what that checkpoint lacks.
+
+    Raises:
+        Mismatch: A path that must hold a checkpoint holds none.
+    """
+    coordinator = job.coordinator
+    flags = _flags_for_load(job, call, is_resume=is_resume)
+    if optional:  # --ckpt-step is meant for the other checkpoint
+        flags = dataclasses.replace(flags, ckpt_step=None)
+
+    lora_load = _find_lora_load(coordinator, flags, is_resume=is_resume)
+    main: CheckpointRef | None
+    if lora_load:  # MindSpeed-LLM's order: --load names the base
+        main = lora_load
+        base, starts_from_base = _find_load(coordinator, dataclasses.replace(flags, ckpt_step=None))
+    else:
+        main, starts_from_base = _find_load(coordinator, flags)
+        base = _find_base_model(coordinator)
+    if main is None and not optional:
+        _report_missing(coordinator, flags, base, is_resume=is_resume)
+    if main is None and base is not None:
+        main = base
+        base = None
+        starts_from_base = True
+
+    if starts_from_base:
+        if is_resume:
+            job.finetune_is_implied = not flags.finetune
+        flags = dataclasses.replace(flags, finetune=True)
+    if is_resume and flags.finetune:
+        versions.note_finetune(call)
+
+    if main is None:
+        return []
+    request = LoadRequest(main, flags, call, is_resume)
+    if base is None:
+        return [request]
+    return _base_then_adapters(coordinator, base, request, keep_frozen=lora_load is None)
+
+
+def require(coordinator: Coordinator, path: str, flag: str) -> CheckpointRef:
+    """The checkpoint at the path that this flag names.
+
+    Raises:
+        Mismatch: There is none.
+    """
+    ref = _find(coordinator, path)
+    if ref is None:
+        raise Mismatch(
+            f"{flag} {locate(path)} holds no checkpoint, so its weights would stay random.", remedy="Correct the path."
+        )
+    return ref
+
+
+def _base_then_adapters(
+    coordinator: Coordinator, base: CheckpointRef, adapters: LoadRequest, *, keep_frozen: bool
+) -> list[LoadRequest]:
+    base_request = dataclasses.replace(
+        LoadRequest.for_weights(base, strict=adapters.call.get("strict", True)),
+        supplies=Supplies.BASE,
+        with_adapters=coordinator.run_on_root(lambda: _bare_names(adapters.ref)),
+    )
+    return [base_request, dataclasses.replace(adapters, supplies=Supplies.ADAPTERS, keep_frozen=keep_frozen)]
+
+
+def _flags_for_load(job: Job, call: Call, *, is_resume: bool) -> CheckpointFlags:
+    flags = versions.checkpoint_flags(call)
+    if is_resume:
+        return flags
+    flags = dataclasses.replace(flags, load_rng=bool(call.get("load_rng")))
+    # A script points --load at its reference model. The flags that choose among the run's checkpoints are not for it.
+    if job.run_flags and flags.load and flags.load != job.run_flags.load:
+        cleared: dict[str, Any] = {name: None for name in _SELECTORS if name not in call}
+        flags = dataclasses.replace(flags, **cleared)
+    return flags
+
+
+def _find(coordinator: Coordinator, path: str | None, step: int | None = None) -> CheckpointRef | None:
+    return find_together(coordinator, locate(path), step, STEP_FLAG) if path else None
+
+
+def _find_load(coordinator: Coordinator, flags: CheckpointFlags) -> tuple[CheckpointRef | None, bool]:
+    """The checkpoint in --load or else in --pretrained-checkpoint, and whether it is the latter."""
+    ref = None
+    if not flags.pretrained_checkpoint or _find(coordinator, flags.load):
+        ref = _find(coordinator, flags.load, flags.ckpt_step)
+    ref = or_non_persistent(ref, flags, functools.partial(_find, coordinator))
+    if ref or not flags.pretrained_checkpoint:
+        return ref, False
+    ref = _find(coordinator, flags.pretrained_checkpoint, flags.ckpt_step)
+    if ref is None:
+        where = locate(flags.pretrained_checkpoint)
+        raise Mismatch(f"No checkpoint in --load, nor in --pretrained-checkpoint {where}.")
+    if coordinator.is_root:
+        log.info("There is no checkpoint in --load: fine-tuning from %s.", ref.location)
+    return ref, True
+
+
+def _find_lora_load(coordinator: Coordinator, flags: CheckpointFlags, *, is_resume: bool) -> CheckpointRef | None:
+    """The adapters in MindSpeed-LLM's --lora-load."""
+    path = _lora_path(coordinator, mindspeed_llm.ADAPTERS_ARGUMENT)
+    if not path or (mindspeed_llm.is_loading_reference() and not is_resume):
+        return None
+    if _find(coordinator, path):
+        return _find(coordinator, path, flags.ckpt_step)
+    if not is_resume and not flags.save:
+        raise Mismatch(f"--lora-load {locate(path)} holds no checkpoint.", remedy="Correct the path, or drop the flag.")
+    if coordinator.is_root:  # one command line starts a run and resumes it
+        log.warning("--lora-load %s holds no checkpoint, so only --load is read.", locate(path))
+    return None
+
+
+def _find_base_model(coordinator: Coordinator) -> CheckpointRef | None:
+    """The base in MindSpeed-MM's --load-base-model."""
+    path = _lora_path(coordinator, mindspeed_mm.BASE_MODEL_ARGUMENT)
+    return require(coordinator, path, flag_of(mindspeed_mm.BASE_MODEL_ARGUMENT)) if path else None
+
+
+def _lora_path(coordinator: Coordinator, argument: str) -> str | None:
+    args = versions.get_args()
+    path: str | None = getattr(args, argument, None)
+    if path and not getattr(args, "lora_target_modules", None):
+        if coordinator.is_root:
+            log.warning("%s is not read, since there is no --lora-target-modules.", flag_of(argument))
+        return None
+    return path
+
+
+def _report_missing(
+    coordinator: Coordinator, flags: CheckpointFlags, base: CheckpointRef | None, *, is_resume: bool
+) -> None:
+    where = locate(flags.load) if flags.load else "--load"
+    if flags.exit_on_missing_checkpoint:
+        log.error("%s holds no checkpoint, and --exit-on-missing-checkpoint is set.", where)
+        sys.exit(versions.missing_checkpoint_status())
+    if flags.load and not is_resume:
+        raise Mismatch(
+            f"{where} holds no checkpoint, so the model's weights would stay random.", remedy="Correct the path."
+        )
+    if coordinator.is_root:
+        start = base.location if base else "random weights"
+        log.warning("%s holds no checkpoint: starting a new run from %s.", where, start)
+
+
+def _bare_names(ref: CheckpointRef) -> frozenset[str]:
+    try:
+        return frozenset(map(bare_name, registry.open_ref(ref).tensors[MODEL]))
+    except (Unsupported, Mismatch):  # only Megatron can read it; the base must then hold all but the adapters
+        return frozenset()

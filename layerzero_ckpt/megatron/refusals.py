@@ -1,0 +1,60 @@
+"""The flags under which a save or a load could not be right. A job that has one is stopped at its start."""
+
+from __future__ import annotations
+
+from layerzero_ckpt.errors import Unsupported, UsageError
+from layerzero_ckpt.megatron import mindspeed_llm, mindspeed_mm, versions
+from layerzero_ckpt.megatron.flags import flag_of
+
+_MASTERS = "keeps the master weights packed, swapped out or quantised, so they cannot be read"
+# Their masters are ordinary, so they serve a job that saves and loads weights alone.
+_SPECIAL_MOMENTS = ("virtual_optimizer", "compress_optimizer", "quant_states")
+_WHY_NO_MOMENTS = (
+    "keeps the moments in a form that cannot be saved or loaded (--no-save-optim --no-load-optim does without)"
+)
+_REFUSED = {
+    "use_precision_aware_optimizer": _MASTERS,
+    "optimizer_cpu_offload": _MASTERS,
+    "offload_optimizer_states": _MASTERS,
+    "fp8_param_gather": _MASTERS,
+    "fp4_param_gather": _MASTERS,
+    "use_megatron_fsdp": "keeps parameters in buffers of its own",
+    "use_custom_fsdp": "keeps parameters in buffers of its own",
+    "use_layer_wise_distributed_optimizer": "gives each layer's master weights to one rank",
+    "moe_mlp_glu_interleave_size": "reorders expert weights in memory",
+    "moe_shared_expert_glu_interleave_size": "reorders expert weights in memory",
+    "freeze_all_layers": "saves no weights",
+    "ckpt_convert_format": "asks for Megatron's own writer; `layerzero-ckpt convert` does that work",
+}
+
+
+def refuse_flags() -> None:
+    """Raise `Unsupported`, naming each flag of the job that cannot be served."""
+    args = versions.get_args()
+    flags = versions.checkpoint_flags()
+    refused = dict(_REFUSED)
+    saves_moments = flags.save and flags.save_optim
+    loads_moments = flags.load and flags.load_optim and not flags.finetune
+    if saves_moments or loads_moments:
+        refused.update(dict.fromkeys(_SPECIAL_MOMENTS, _WHY_NO_MOMENTS))
+    problems = [f"{flag_of(name)} {why}" for name, why in refused.items() if getattr(args, name, None)]
+    if flags.non_persistent_ckpt_type not in (None, "global"):
+        problems.append("--non-persistent-ckpt-type must be `global`, whose folder may be on each node's own disk")
+    if problems:
+        raise Unsupported(
+            f"layerzero-ckpt cannot serve this job: {'; '.join(problems)}.",
+            remedy="Drop the flag, or run without the patches.",
+        )
+
+
+def refuse_unread_lora_paths(flags: versions.CheckpointFlags) -> None:
+    """Raise `UsageError` for a LoRA path that would go unread: Megatron loads only if it has a path of its own."""
+    args = versions.get_args()
+    if flags.load or flags.pretrained_checkpoint or not getattr(args, "lora_target_modules", None):
+        return
+    if getattr(args, mindspeed_llm.ADAPTERS_ARGUMENT, None):
+        raise UsageError("--lora-load is read only together with --load.", remedy="Name the base model in --load.")
+    if getattr(args, mindspeed_mm.BASE_MODEL_ARGUMENT, None):
+        raise UsageError(
+            "--load-base-model is read only together with --load.", remedy="For new adapters, name it in --load."
+        )

@@ -1,0 +1,93 @@
+"""What one load of one checkpoint is for, and so what it may change and what the checkpoint may lack."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from layerzero_ckpt.formats.discovery import CheckpointRef
+from layerzero_ckpt.formats.tracker import RELEASE
+from layerzero_ckpt.load.options import matches_any
+from layerzero_ckpt.megatron import mindspeed_llm, versions
+from layerzero_ckpt.megatron.versions import Call, CheckpointFlags
+from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
+
+
+class Supplies(enum.Enum):
+    """Which of the model's tensors the checkpoint must supply. Under LoRA two checkpoints may share that duty."""
+
+    ALL = enum.auto()
+    BASE = enum.auto()
+    ADAPTERS = enum.auto()
+
+
+@dataclass(frozen=True)
+class LoadRequest:
+    """One checkpoint to load.
+
+    Attributes:
+        call: The further arguments of the call of `load_checkpoint`.
+        is_resume: Only the run's own resume sets its iteration, counters, RNG streams and retention.
+        with_adapters: For the base: the bare names in the adapters' checkpoint.
+        keep_frozen: For the adapters: frozen weights stay the base's, even if this checkpoint has them.
+    """
+
+    ref: CheckpointRef
+    flags: CheckpointFlags
+    call: Call
+    is_resume: bool
+    supplies: Supplies = Supplies.ALL
+    with_adapters: frozenset[str] = frozenset()
+    keep_frozen: bool = False
+
+    @classmethod
+    def for_weights(cls, ref: CheckpointRef, *, strict: bool) -> LoadRequest:
+        """A request for the weights alone, whatever the job's flags say."""
+        flags = CheckpointFlags(finetune=True, load_optim=False, load_rng=False)
+        return cls(ref, flags, {"strict": strict}, is_resume=False)
+
+    def as_finetune(self) -> LoadRequest:
+        """The same request, as if the job had --finetune."""
+        return dataclasses.replace(self, flags=dataclasses.replace(self.flags, finetune=True))
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether only the weights count, and a run would start at iteration 0."""
+        return self.flags.finetune or self.ref.tag == RELEASE
+
+    @property
+    def wants_training_state(self) -> bool:
+        """Whether anything besides weights and RNG streams is to be restored."""
+        return versions.restores_training_state(self.call) and not self.is_fresh
+
+    @property
+    def wants_optimizer(self) -> bool:
+        """Whether the optimizer, its loss scale and the scheduler are to be restored."""
+        return self.wants_training_state and self.flags.load_optim
+
+    @property
+    def wants_rng(self) -> bool:
+        """Whether the RNG streams are to be restored."""
+        return self.flags.load_rng and not self.is_fresh
+
+    @property
+    def is_lenient(self) -> bool:
+        """Whether stored tensors may have no place in the model. No leniency lets a weight stay random."""
+        return self.call.get("strict") is False or mindspeed_llm.loads_loosely()
+
+    @property
+    def allow_missing(self) -> Sequence[str]:
+        """The globs of --layerzero-allow-missing."""
+        return getattr(versions.get_args(), "layerzero_allow_missing", ())
+
+    def excuses(self, name: str, *, trainable: bool = False) -> bool:
+        """Whether the user has let go of this tensor, or the other checkpoint supplies it."""
+        if matches_any(name, self.allow_missing):
+            return True
+        if self.supplies is Supplies.BASE:
+            return is_adapter(name) or (trainable and bare_name(name) in self.with_adapters)
+        # A resume that took a trained tensor from the base would undo its training.
+        was_trained = trainable and self.is_resume and not self.is_fresh
+        return self.supplies is Supplies.ADAPTERS and not is_adapter(name) and not was_trained

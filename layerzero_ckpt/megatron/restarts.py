@@ -1,0 +1,52 @@
+"""Recipes pass --finetune or --no-load-optim for a first start. At a restart, those throw the progress away."""
+
+from __future__ import annotations
+
+from layerzero_ckpt.errors import CheckpointError, treat_as_corrupt
+from layerzero_ckpt.formats import discovery
+from layerzero_ckpt.formats.metadata import CheckpointMetadata
+from layerzero_ckpt.formats.native.manifest import Manifest
+from layerzero_ckpt.io.locations import Location, locate
+from layerzero_ckpt.megatron.flags import STEP_FLAG
+from layerzero_ckpt.megatron.request import LoadRequest
+from layerzero_ckpt.messages import log
+
+
+def warn_of_lost_progress(save: str | None, request: LoadRequest | None) -> None:
+    """Warn if --save holds more progress than the run takes. `request` is its resume, if that has found anything."""
+    if not save:
+        return
+    root = locate(save)
+    saved = _latest_save(root)
+    if saved is None or not saved.iteration:
+        return
+    keeps_optimizer = saved.has_optimizer
+    blockers = "--finetune, --no-load-optim and --no-load-rng" if keeps_optimizer else "--finetune"
+    if request is None or request.is_fresh:
+        log.warning(
+            "THIS RUN STARTS OVER. --save %s already holds iteration %d, and new saves will replace the old ones. "
+            "To go on from there, stop now, and pass --load %s without %s. "
+            "A base model belongs in --pretrained-checkpoint.",
+            root,
+            saved.iteration,
+            root,
+            blockers,
+        )
+    elif keeps_optimizer and not request.flags.load_optim and str(request.ref.root) == str(root):
+        log.warning(
+            "THE OPTIMIZER STARTS OVER. %s holds its state and the learning-rate schedule, and --no-load-optim drops "
+            "them. To go on exactly, stop now, and leave out --no-load-optim and --no-load-rng.",
+            request.ref.location,
+        )
+
+
+def _latest_save(root: Location) -> CheckpointMetadata | None:
+    try:
+        ref = discovery.find(root, None, STEP_FLAG, warn=False)
+        if ref is None or ref.format != discovery.OURS:
+            return None
+        manifest = Manifest.read(ref.location)
+        with treat_as_corrupt(ref.location):
+            return CheckpointMetadata.from_about(manifest.about, manifest.identity)
+    except CheckpointError:  # nothing there that a resume could take
+        return None

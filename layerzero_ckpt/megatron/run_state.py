@@ -1,0 +1,169 @@
+"""What a load gives a Megatron job besides tensors: its progress, scheduler, loss scale and RNG streams."""
+
+from __future__ import annotations
+
+import argparse
+
+from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.formats.native.ranked import RankedCheckpoint
+from layerzero_ckpt.formats.registry import OpenedCheckpoint
+from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, TrainingState
+from layerzero_ckpt.megatron import loop_state, versions
+from layerzero_ckpt.megatron.flags import flag_of
+from layerzero_ckpt.megatron.job import Job
+from layerzero_ckpt.megatron.objects import Progress, TrainingObjects
+from layerzero_ckpt.megatron.request import LoadRequest
+from layerzero_ckpt.messages import log
+from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS
+
+_FIELDS = ("args", "scheduler", "grad_scaler", "rng_states", "rerun_state", "flops")
+
+
+class MegatronStateLoad:
+    """All ranks make one together, which reads and checks the state and changes nothing. `restore` then sets it.
+
+    Attributes:
+        saved: This rank's own state on the layout of the save, and otherwise rank 0's.
+    """
+
+    def __init__(
+        self, job: Job, request: LoadRequest, source: OpenedCheckpoint, objects: TrainingObjects, *, same_layout: bool
+    ) -> None:
+        """Read the state.
+
+        Raises:
+            Mismatch: It lacks what the request asks for, or was trained with arguments that may not change.
+        """
+        self._job = job
+        self._request = request
+        self._checkpoint = source.checkpoint
+        self._ref = source.ref
+        self._objects = objects
+        self._same_layout = same_layout
+        self._is_root = job.coordinator.is_root
+        run = job.coordinator.run_on_all if same_layout else job.coordinator.run_on_root
+        self.saved: TrainingState = run(self._read)
+
+    def restore(self) -> Progress:
+        """Set the state, and return the iteration and the FLOP count. A step of all ranks."""
+        progress = Progress(self._iteration(), self.saved.flops or 0)
+        self._job.coordinator.run_on_all(lambda: self._restore(progress))
+        if versions.notify("get_checkpoint_version") is None:
+            versions.notify("set_checkpoint_version", CHECKPOINT_VERSION)
+        if self._request.is_resume:
+            self._note_resume(progress)
+        return progress
+
+    def _read(self) -> TrainingState:
+        rank = self._job.coordinator.rank if self._same_layout else 0
+        saved = self._checkpoint.training_state(*_FIELDS, rank=rank)
+        self._check_nothing_is_absent(saved)
+        if self._request.wants_optimizer and self._objects.scheduler is not None:
+            loop_state.check_scheduler(self._objects.scheduler, saved.scheduler or {})
+        self._check_arguments(saved.args)
+        return saved
+
+    def _check_nothing_is_absent(self, saved: TrainingState) -> None:
+        request = self._request
+        metadata = self._checkpoint.metadata
+        absent = {}  # with the flag that does without it
+        if request.wants_optimizer and self._objects.optimizer is not None and not metadata.has_optimizer:
+            absent["optimizer state"] = "--no-load-optim"
+        elif request.wants_optimizer and self._objects.scheduler is not None and saved.scheduler is None:
+            absent["scheduler state"] = "--no-load-optim"
+        if request.wants_rng and isinstance(self._checkpoint, RankedCheckpoint) and saved.rng_states is None:
+            absent["RNG state"] = "--no-load-rng"
+        if not absent:
+            return
+        summary = f"{self._checkpoint.location} has no {' and no '.join(absent)}."
+        if metadata.optimizer_unavailable_reason:
+            summary += f" {metadata.optimizer_unavailable_reason}"
+        remedy = f"Pass {' '.join(absent.values())} to go on without, or --finetune to take only the weights."
+        raise Mismatch(summary, remedy=remedy)
+
+    def _check_arguments(self, saved_args: argparse.Namespace | None) -> None:
+        changes = ", and ".join(_changed_arguments(saved_args))
+        if changes and not self._request.is_fresh:
+            raise Mismatch(
+                f"{self._checkpoint.location} was trained with {changes}. Nothing was changed.",
+                remedy="Correct the flag, or pass --finetune to take the weights all the same.",
+            )
+        if changes and self._is_root:
+            log.warning("%s was trained with %s.", self._checkpoint.location, changes)
+
+    def _iteration(self) -> int:
+        request = self._request
+        if request.is_resume and request.flags.override_ckpt_iteration is not None:
+            return request.flags.override_ckpt_iteration
+        if request.is_fresh:
+            return 0
+        return self._checkpoint.iteration or 0
+
+    def _restore(self, progress: Progress) -> None:
+        request = self._request
+        if request.is_resume:
+            versions.set_progress(progress.iteration, progress.flops, self._counters())
+        if request.wants_optimizer:
+            self._restore_scalers()
+            if self._objects.scheduler is not None:
+                loop_state.restore_scheduler(self._objects.scheduler, self.saved.scheduler or {})
+        if request.is_resume and not request.is_fresh and self._same_layout and self.saved.rerun_state:
+            loop_state.restore_rerun(self.saved.rerun_state)
+        if request.wants_rng:
+            self._restore_streams(progress.iteration)
+
+    def _counters(self) -> dict[str, int]:
+        counters = {}
+        if not self._request.is_fresh:
+            counters = {name: getattr(self.saved.args, name, 0) or 0 for name in SAMPLE_COUNTERS}
+        iteration = self._request.flags.override_ckpt_iteration
+        if iteration is not None:
+            samples = iteration * versions.get_args().global_batch_size
+            counters.update(consumed_train_samples=samples, skipped_train_samples=0)
+        return counters
+
+    def _restore_scalers(self) -> None:
+        for scaler in loop_state.scalers(self._objects.optimizer):
+            if self.saved.grad_scaler:
+                loop_state.restore_scaler(scaler, self.saved.grad_scaler)
+            elif scaler.state_dict() and self._is_root:
+                log.warning("The checkpoint was not trained with a dynamic loss scale, so the scale starts afresh.")
+
+    def _restore_streams(self, iteration: int) -> None:
+        saved = self.saved.rng_states
+        streams = loop_state.own_streams(saved) if saved and self._same_layout else None
+        if streams:
+            loop_state.restore_streams(streams)
+            self._job.note_resumed_streams(streams)
+            return
+        loop_state.derive_streams(iteration)
+        if self._is_root:
+            log.warning(
+                "%s was saved on another layout, kind of device or format, so its RNG streams and per-rank state "
+                "cannot be restored. Each rank gets new streams, which follow from the seed and the iteration.",
+                self._checkpoint.location,
+            )
+
+    def _note_resume(self, progress: Progress) -> None:
+        is_fresh = self._request.is_fresh
+        self._job.resumed_from = None if is_fresh else str(self._ref.location)
+        if self._ref.root and not is_fresh:
+            self._job.note_parent(self._ref.root, self._checkpoint.metadata.identity)
+        versions.notify("set_loaded_iteration", self._checkpoint.iteration or 0)
+        if progress.iteration:
+            versions.notify("ft_integration.on_checkpoint_loaded", is_local_chkpt=False)
+
+
+def _changed_arguments(saved_args: argparse.Namespace | None) -> list[str]:
+    """Changes to the arguments that Megatron holds fixed, and that no name or shape would show."""
+    args = versions.get_args()
+    names = ["num_attention_heads"]
+    if getattr(args, "vocab_file", None):
+        names.append("tokenizer_type")
+    changes = []
+    for name in names:
+        then = getattr(saved_args, name, None)
+        now = getattr(args, name, None)
+        if then and now and then != now:
+            changes.append(f"{flag_of(name)} {then}, not {now}")
+    return changes

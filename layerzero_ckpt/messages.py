@@ -1,0 +1,41 @@
+"""The logger, and the wording of lists and sizes in messages."""
+
+import logging
+import re
+from collections.abc import Iterable
+
+log = logging.getLogger("layerzero_ckpt")
+
+
+def format_list(items: Iterable[object], limit: int = 8) -> str:
+    """A list for a one-line message: the first `limit` items, and the number of the others."""
+    texts = [str(item) for item in items]
+    shown = ", ".join(texts[:limit])
+    if len(texts) > limit:
+        return f"{shown} and {len(texts) - limit} more"
+    return shown
+
+
+def natural_sort_key(name: str) -> list[str | tuple[int, str]]:
+    """A sort key that puts layer 2 before layer 10."""
+    key: list[str | tuple[int, str]] = []
+    for position, piece in enumerate(re.split(r"([0-9]+)", name)):
+        is_number = position % 2 == 1
+        key.append((len(piece), piece) if is_number else piece)
+    return key
+
+
+def human_size(count: float) -> str:
+    """A number of bytes, in the largest unit that suits it."""
+    if count < 1024:
+        return f"{count:.0f} B"
+    for unit in ("KiB", "MiB", "GiB"):
+        count /= 1024
+        if count < 1024:
+            return f"{count:.1f} {unit}"
+    return f"{count / 1024:.2f} TiB"
+
+
+def throughput(size: int, seconds: float) -> str:
+    """A size, the time that it took, and the rate."""
+    return f"{human_size(size)} in {seconds:.2f} s ({human_size(size / seconds)}/s)"

@@ -1,0 +1,48 @@
+"""The list of model families, and the ways to find a model's."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from layerzero_ckpt.messages import format_list
+from layerzero_ckpt.models.families import gpt2, llama, mistral, qwen2, qwen3, wan
+from layerzero_ckpt.models.mapping.family import Family
+from layerzero_ckpt.models.mapping.operations import Config
+from layerzero_ckpt.models.megatron.arguments import Arguments
+from layerzero_ckpt.models.megatron.stages import EndModules
+
+# From the general to the special: of the families that detect a model, the last has it.
+FAMILIES: tuple[Family, ...] = (
+    llama.FAMILY,
+    mistral.FAMILY,
+    qwen2.FAMILY,
+    qwen3.FAMILY,
+    gpt2.FAMILY,
+    wan.FAMILY,
+)
+
+
+def family_of(config: Config) -> Family | None:
+    """The family that a config.json names, or None."""
+    for family in FAMILIES:
+        if config.get("model_type") == family.name or config.get("_class_name") == family.architecture:
+            return family
+    return None
+
+
+def detect_family(names: Collection[str], args: Arguments) -> Family | None:
+    """The family of a model whose tensors have the names of Megatron's local layers, or None."""
+    for family in reversed(FAMILIES):
+        if family.detection.matches(names, args):
+            return family
+    return None
+
+
+def family_names() -> str:
+    """The names of all families, for a message."""
+    return format_list((family.name for family in FAMILIES), len(FAMILIES))
+
+
+def end_modules() -> list[EndModules]:
+    """What the first and the last pipeline stage hold, in the families that differ from Megatron's language model."""
+    return [family.end_modules for family in FAMILIES if family.end_modules]

@@ -1,0 +1,206 @@
+"""The families of transformers' language models: config.json from Megatron's arguments and tensors, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.models.mapping import attention
+from layerzero_ckpt.models.mapping.family import Family, MegatronArguments, Model, Tensors
+from layerzero_ckpt.models.mapping.operations import AttentionHeads, Config
+from layerzero_ckpt.models.mapping.rules import Rule, unless_set
+from layerzero_ckpt.models.mapping.run import Run
+from layerzero_ckpt.models.megatron import known_arguments
+from layerzero_ckpt.models.megatron.arguments import Arguments
+from layerzero_ckpt.models.megatron.names import EMBEDDING, LOCAL, OUTPUT, POSITION_EMBEDDING
+from layerzero_ckpt.models.megatron.stages import DECODER, count_layers
+from layerzero_ckpt.models.megatron.ties import UNTIE
+from layerzero_ckpt.models.megatron.vocabulary import RECORDED_SIZE
+from layerzero_ckpt.tensors import reader
+
+TIED = "tie_word_embeddings"
+# Megatron's side of the rules.
+LAYER = DECODER + "{layer}."
+ATTENTION = LAYER + "self_attention."
+MLP = LAYER + "mlp."
+FIRST_ATTENTION = ATTENTION.format(layer=0)
+OUTPUT_LAYER_RULE = Rule("output_layer", "lm_head", when=unless_set(TIED))
+
+_FIRST_MLP = MLP.format(layer=0)
+_HEAD = "lm_head.weight"
+_GELU_GATES = ("geglu", "gelu_tanh")
+
+
+class RunSettings(NamedTuple):
+    """The settings of config.json that a run determines.
+
+    Attributes:
+        shape: Those that the tensors' names and shapes depend on.
+        behaviour: Those that only the computation depends on.
+    """
+
+    shape: dict[str, Any]
+    behaviour: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageFamily(Family):
+    """A family of models that Megatron trains as its GPTModel.
+
+    Attributes:
+        base_model_prefix: The prefix that the names lack in files of the model without a head.
+        heads_of: Gives the attention heads of a complete config.
+        further_arguments: Gives the arguments that neither the tables nor the rules tell, from a complete config.
+        window_settings: Gives the settings for a run's sliding window, or for its lack of one.
+        further_settings: Gives the other settings that leave no trace in the tensors, such as the activation.
+        behaviour_keys: All the settings that leave no trace in the tensors.
+        synonyms: For a setting, the values that all mean the same.
+        is_told_by_converter: Whether the arguments of MindSpeed-LLM's converter hold a model's whole config. They
+            have a config's plain values, and lack nested ones such as the RoPE scaling.
+    """
+
+    base_model_prefix: str
+    heads_of: Callable[[Config], AttentionHeads]
+    further_arguments: Callable[[Config], MegatronArguments]
+    window_settings: Callable[[Run], Config] = attention.without_window
+    further_settings: Callable[[Run], Config]
+    behaviour_keys: tuple[str, ...]
+    synonyms: Mapping[str, Collection[str]] = field(default_factory=dict)
+    is_told_by_converter: Callable[[Arguments], bool] = lambda _: False
+
+    def to_arguments(self, config: Config) -> MegatronArguments:
+        args = self._mapped_arguments(config)
+        heads = self.heads_of(config)
+        names = {mapping.names.megatron for mapping in self.mappings(config)}
+        has_attention_bias = f"{FIRST_ATTENTION}linear_proj.bias" in names
+        has_mlp_bias = f"{_FIRST_MLP}linear_fc2.bias" in names
+        args |= {
+            "num_query_groups": heads.groups,
+            "group_query_attention": heads.groups != heads.queries,
+            "kv_channels": heads.size,
+            "add_bias_linear": has_attention_bias and has_mlp_bias,
+            "add_qkv_bias": f"{FIRST_ATTENTION}linear_qkv.bias" in names,
+            "qk_layernorm": f"{FIRST_ATTENTION}q_layernorm.weight" in names,
+            "layernorm_epsilon": args["norm_epsilon"],
+            UNTIE: not config.get(TIED),
+            "transformer_impl": LOCAL,
+            "vocab_size": config["vocab_size"],
+            RECORDED_SIZE: config["vocab_size"],
+            "padded_vocab_size": None,
+            "make_vocab_size_divisible_by": 128,
+            "tokenizer_type": None,
+            "add_position_embedding": True,
+            "seq_length": args["max_position_embeddings"],
+            "rotary_percent": 1.0,
+            "data_parallel_random_init": False,
+            "attention_dropout": config.get("attention_dropout", 0.0),
+            "hidden_dropout": 0.0,
+        }
+        further = self.further_arguments(config)
+        inexpressible = further.inexpressible
+        if has_attention_bias != has_mlp_bias:  # Megatron has one switch for both
+            inexpressible = ("attention_bias", *inexpressible)
+        return MegatronArguments(args | further.values, inexpressible)
+
+    def require_expressible(self, args: Arguments) -> None:
+        """Raise `Mismatch` if the arguments switch on a feature, or choose a kind of layer, that the family lacks."""
+        unmapped = [name for name in known_arguments.NEUTRAL if not self._has_argument(name)]
+        known_arguments.require_neutral(self.architecture, args, unmapped)
+
+        differing = [name for name, value in self.fixed_arguments.items() if args.get(name, value) != value]
+        gelu_gates = [name for name in _GELU_GATES if args.get(name)]
+        is_gated_family = self.fixed_arguments.get("swiglu")
+        if gelu_gates and is_gated_family and "swiglu" in differing:  # the gate has another activation
+            differing.remove("swiglu")
+        else:  # with --swiglu as well, the fused kernels decide which of them applies
+            differing += gelu_gates
+        if differing:
+            raise known_arguments.inexpressible(self.architecture, args, *differing)
+
+    def to_settings(self, tensors: Tensors, args: Arguments) -> RunSettings:
+        """Work out the settings of a trained model.
+
+        Args:
+            tensors: Its tensors, as Megatron's local layers have them, without a tied copy of the embedding.
+            args: The arguments that describe it.
+
+        Returns:
+            The settings, without the size of the vocabulary.
+
+        Raises:
+            Mismatch: The arguments contradict the tensors, or the family cannot express them.
+            KeyError: A tensor or an argument that every model of the family has is missing.
+        """
+        sizes = self._measure(tensors, args)
+        shape = {}
+        for key, argument in self.settings.items():
+            if argument in sizes:
+                shape[key] = sizes[argument]
+            elif argument not in known_arguments.MAPPED:  # one that only this family has a setting for
+                shape[key] = args[argument]
+        for rule in self.rules:
+            if isinstance(rule.bias, str):
+                first_module = rule.megatron.format_map(dict.fromkeys(self.counts, 0))
+                shape[rule.bias] = f"{first_module}.bias" in tensors
+
+        behaviour = self._behaviour(Run(args, sizes["num_layers"], sizes["kv_channels"], self.architecture))
+        behaviour[TIED] = OUTPUT not in tensors and not args.get(UNTIE)
+        return RunSettings(shape, behaviour)
+
+    @property
+    def _learns_positions(self) -> bool:
+        return self.fixed_arguments.get("position_embedding_type") == "learned_absolute"
+
+    def _has_argument(self, name: str) -> bool:
+        return name in self.fixed_arguments or name in self.settings.values()
+
+    def _measure(self, tensors: Tensors, args: Arguments) -> dict[str, int]:
+        """The model's sizes under the names of Megatron's arguments. The tensors tell all but the heads."""
+        heads = args["num_attention_heads"]
+        hidden_size, attention_size = tensors[f"{FIRST_ATTENTION}linear_proj.weight"].shape
+        sizes = {"num_layers": count_layers(tensors)[DECODER], "hidden_size": hidden_size}
+        if self._has_argument("ffn_hidden_size"):
+            sizes["ffn_hidden_size"] = tensors[f"{_FIRST_MLP}linear_fc2.weight"].shape[1]
+        sizes["num_attention_heads"] = heads
+        sizes["num_query_groups"] = args["num_query_groups"] if args.get("group_query_attention") else heads
+        sizes["kv_channels"] = attention_size // heads
+
+        stated_head_size = args.get("kv_channels") or hidden_size // heads
+        if args.get("hidden_size", hidden_size) != hidden_size or stated_head_size * heads != attention_size:
+            raise Mismatch("The source's arguments describe another model than its tensors, so its heads are unknown.")
+        if self._learns_positions:
+            sizes["max_position_embeddings"] = tensors[POSITION_EMBEDDING].shape[0]
+        return sizes
+
+    def _behaviour(self, run: Run) -> dict[str, Any]:
+        key_of = {argument: key for key, argument in self.settings.items()}
+        attention.require_usual_scale(run)
+        behaviour = dict(self.window_settings(run))
+        epsilon = run.args.get("layernorm_epsilon") or run.args.get("norm_epsilon")
+        if epsilon:
+            behaviour[key_of["norm_epsilon"]] = epsilon
+        behaviour.update(self.further_settings(run))
+        if not self._learns_positions and run.args.get("max_position_embeddings"):
+            behaviour[key_of["max_position_embeddings"]] = run.args["max_position_embeddings"]
+        return behaviour
+
+    def _as_the_library_loads(self, config: Config, tensors: Tensors) -> Model:
+        """Also adds the prefix that a bare model's file lacks, and settles whether a stored head is tied."""
+        config, loaded = super()._as_the_library_loads(config, tensors)
+        prefix = self.base_model_prefix
+        if not any(name.startswith(prefix) for name in loaded):
+            loaded = {name if name == _HEAD else prefix + name: tensor for name, tensor in loaded.items()}
+        if not config.get(TIED) or _HEAD not in loaded:
+            return Model(config, loaded)
+        # A file may hold tied weights under either name, or under both.
+        embedding = loaded.setdefault(self._hf_embedding(config), loaded[_HEAD])
+        if not reader.equal(_HEAD, loaded[_HEAD], embedding):
+            return Model({**config, TIED: False}, loaded)
+        del loaded[_HEAD]
+        return Model(config, loaded)
+
+    def _hf_embedding(self, config: Config) -> str:
+        hf_names = dict(mapping.names for mapping in self.mappings(config))
+        return hf_names[EMBEDDING][0]

@@ -1,0 +1,37 @@
+"""The arguments that a Megatron checkpoint stores: which program made them, and which describe the run's layout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+Arguments = Mapping[str, Any]  # by name, as in the program's `args`
+
+SAMPLE_COUNTERS = ("consumed_train_samples", "consumed_valid_samples", "skipped_train_samples")
+PARALLEL_SIZES = {
+    "tp": "tensor_model_parallel_size",
+    "pp": "pipeline_model_parallel_size",
+    "cp": "context_parallel_size",
+    "ep": "expert_model_parallel_size",
+    "vp": "virtual_pipeline_model_parallel_size",
+}
+
+
+def parallel_sizes(args: Arguments) -> dict[str, int]:
+    """The size of each kind of parallelism in `PARALLEL_SIZES`. It is 1 where the arguments do not tell."""
+    return {kind: max(1, int(args.get(name) or 1)) for kind, name in PARALLEL_SIZES.items()}
+
+
+def is_from_training(args: Arguments) -> bool:
+    """Whether a training program's parser made these arguments, and not a converter."""
+    return "micro_batch_size" in args
+
+
+def is_from_mindspeed_llm_converter(args: Arguments) -> bool:
+    """Whether MindSpeed-LLM's converter made these arguments, from the plain values of a config.json."""
+    return "hf_path" in args and not is_from_training(args)
+
+
+def is_multimodal(args: Arguments) -> bool:
+    """Whether the run was MindSpeed-MM's. It builds its model from a file, so the sizes here are placeholders."""
+    return bool(args.get("mm_model"))

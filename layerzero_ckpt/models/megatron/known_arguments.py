@@ -1,0 +1,152 @@
+"""What each of Megatron's arguments means for an export to another library.
+
+An argument is mapped to a setting, must have a neutral value, or is harmless. Any other stops the export. The harmless
+ones are listed in harmless_arguments.txt.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from importlib import resources
+from typing import Any
+
+from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.messages import format_list, log
+from layerzero_ckpt.models.megatron.arguments import Arguments
+
+IGNORE_FLAG = "--ignore-argument"
+
+# The modules of models/mapping turn these into settings, or refuse the values that they cannot.
+_MAPPED = """
+    num_layers noop_layers hidden_size ffn_hidden_size num_attention_heads group_query_attention num_query_groups
+    kv_channels max_position_embeddings seq_length normalization norm_epsilon layernorm_epsilon position_embedding_type
+    untie_embeddings_and_output_weights swiglu geglu gelu_tanh bias_gelu_fusion use_te_activation_func
+    window_size window_attn_skip_freq sliding_window pre_tockens sparse_mode use_flash_attn
+    query_pre_attn_scalar apply_query_key_layer_scaling
+    rotary_base rotary_seq_len_interpolation_factor use_rope_scaling rope_scaling_factor rope_scaling_type
+    original_max_position_embeddings low_freq_factor high_freq_factor rope_scaling_original_max_position_embeddings
+    beta_fast beta_slow rope_scaling_mscale rope_scaling_mscale_all_dim dynamic_factor
+"""
+MAPPED = frozenset(_MAPPED.split())
+
+# These change what the model computes, in a way that no family has. They must be off.
+_SWITCHES = """
+    apply_layernorm_1p layernorm_zero_centered_gamma add_rmsnorm_offset apply_residual_connection_post_layernorm
+    post_norm no_post_layer_norm embed_layernorm qk_l2_norm input_embeds_norm
+    squared_relu quick_geglu activation_func_clamp_value activation_func_tanh_clamp_scale glu_linear_offset
+    activation_func_tanh_clamp_scale_linear swiglu_limit fc_type moe_mlp_glu_interleave_size
+    rotary_interleaved use_glm_rope no_rope_freq mrope_section alibi_fusion_attn_type
+    softmax_scale attn_logit_softcapping output_logit_softcapping attention_output_gate next_tockens
+    interleave_sliding_window share_kvstates no_enable_linear_qkv use_moba_attn use_sparse_flash_attn enable_dsa_indexer
+    kv_compress experimental_attention_variant full_attention_interval
+    multi_latent_attention multi_head_latent_attention num_experts mtp_num_layers
+    scale_emb scale_depth dim_model_base use_mup enable_mhc enable_mhc_connections wide_residual_num_streams
+    is_hybrid_model hybrid_override_pattern hybrid_layer_pattern retro_add_retriever
+    heterogeneous_layers_config_path heterogeneous_layers_config_encoded_json yaml_cfg
+    tp_2d use_nd_matmul qat_scheme
+"""
+_ORDINARY_SPEC = ["mindspeed_llm.tasks.models.spec.qwen3_spec", "layer_spec"]  # builds Megatron's ordinary layer
+# The values at which each leaves the model as it is, besides being off.
+NEUTRAL: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(_SWITCHES.split(), ()),
+    "rotary_percent": (1,),
+    "partial_rotary_factor": (1, 0),  # MindSpeed-LLM's default is 0.0, which it takes for off
+    "embedding_multiplier_scale": (1,),
+    "output_multiplier_scale": (1,),
+    "mup_embedding_mult": (1,),
+    "mup_output_mult": (1,),
+    "cla_share_factor": (1,),
+    "softmax_type": ("vanilla",),
+    "rope_type": ("rope",),
+    "spec": (_ORDINARY_SPEC, tuple(_ORDINARY_SPEC), ["local"]),
+}
+# MindSpeed-MM takes a model's settings from its own file. Of the arguments above, only this one reaches the model.
+REACH_MULTIMODAL = ("qat_scheme",)
+
+
+def _read_harmless() -> frozenset[str]:
+    text = resources.files(__package__).joinpath("harmless_arguments.txt").read_text()
+    lines = [line for line in text.splitlines() if not line.startswith("#")]
+    return frozenset(" ".join(lines).split())
+
+
+HARMLESS = _read_harmless()
+
+
+def is_known(name: str) -> bool:
+    """Whether an argument is on one of the three lists, or is one that our own saves add."""
+    return name in MAPPED or name in NEUTRAL or name in HARMLESS or name.startswith("layerzero_")
+
+
+def without_ignored(args: Arguments, ignored: Collection[str]) -> dict[str, Any]:
+    """The arguments as if those that the user passes over had been left off. Warns of each."""
+    passed_over = [f"{name}={args[name]!r}" for name in ignored if name in args]
+    if passed_over:
+        log.warning("The export passes over %s, so it may not compute what was trained.", format_list(passed_over, 64))
+    return {name: value for name, value in args.items() if name not in ignored}
+
+
+def require_known(args: Arguments, unrecorded: Iterable[str]) -> None:
+    """Check that no argument with an unknown effect was given.
+
+    Args:
+        args: A training run's arguments.
+        unrecorded: The arguments whose values were objects, which a save leaves out.
+
+    Raises:
+        Mismatch: There is such an argument.
+    """
+    unknown = {}
+    for name, value in args.items():
+        if _is_on(value) and not is_known(name):
+            unknown[name] = f"{name}={value!r}"
+    for name in unrecorded:
+        if name in NEUTRAL or not is_known(name):
+            unknown[name] = name
+    if unknown:
+        raise Mismatch(
+            f"The run had {format_list(unknown.values(), 64)}, "
+            "and layerzero-ckpt does not know what that does to the model.",
+            remedy=f"If it changes nothing that the model computes, pass {IGNORE_FLAG} {','.join(unknown)}.",
+        )
+
+
+def require_neutral(architecture: str, args: Arguments, names: Iterable[str]) -> None:
+    """Check that some arguments leave the model as it is.
+
+    Args:
+        architecture: The class that the export is for.
+        args: The run's arguments.
+        names: The keys of `NEUTRAL` to check.
+
+    Raises:
+        Mismatch: One of them has another value.
+    """
+    active = [name for name in names if not _is_neutral(args.get(name), NEUTRAL[name])]
+    if active:
+        raise inexpressible(architecture, args, *active)
+
+
+def inexpressible(architecture: str, args: Arguments, *names: str) -> Mismatch:
+    """The error for arguments whose values the class `architecture` has no setting for."""
+    values = format_list((f"{name}={args.get(name)!r}" for name in names), 64)
+    return Mismatch(
+        f"The model has {values}, which {architecture} cannot express.",
+        remedy=f"Choose another target, such as --to megatron, or pass {IGNORE_FLAG} {','.join(names)} to export a "
+        "model that computes something else.",
+    )
+
+
+def _is_neutral(value: object, neutral: Collection[object]) -> bool:
+    """For a factor whose neutral value is 1, zero is a setting like any other."""
+    if value in neutral:
+        return True
+    is_zero_factor = type(value) is float and value == 0 and 1 in neutral
+    return not _is_on(value) and not is_zero_factor
+
+
+def _is_on(value: object) -> bool:
+    """None, False, zero and empty values are how parsers say that a flag was not given."""
+    if value is None or isinstance(value, bool | int | float | str | list | tuple | set | dict):
+        return bool(value)
+    return True

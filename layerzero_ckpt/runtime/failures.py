@@ -1,0 +1,91 @@
+"""One rank's exception as a message to the others, and the one exception that all ranks make of such messages."""
+
+from __future__ import annotations
+
+import copy
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from layerzero_ckpt.errors import CheckpointError, InternalError
+from layerzero_ckpt.messages import format_list
+
+_MOST_SHOWN = 32  # different failures in one message
+_OUR_PACKAGES = ("layerzero_ckpt", "optim_state")
+_SIGNS_OF_A_BUG = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, TypeError, ValueError)
+
+
+class Interrupted(CheckpointError):
+    """This rank stopped because another has failed."""
+
+
+class Failure(NamedTuple):
+    """An exception in a form that can be sent to another rank. It holds no frames, and so none of the job's objects."""
+
+    error: CheckpointError | InternalError
+    traceback: str = ""
+
+
+def failure_of(error: Exception) -> Failure:
+    """What the other ranks are told of an exception that was just caught."""
+    text = "".join(traceback.format_exception(error))
+    if isinstance(error, CheckpointError | InternalError):
+        return Failure(_sendable(error), text)
+    message = f"{type(error).__name__}: {error}"
+    if _is_our_bug(error):
+        return Failure(InternalError(f"{message} (a bug in layerzero-ckpt: please report its traceback)"), text)
+    return Failure(CheckpointError(message), text)  # from the job's own code, a library or the machine
+
+
+def lost_contact(rank: int, error: Exception) -> Failure:
+    """The failure of a rank that does not answer."""
+    return Failure(CheckpointError(f"lost contact with rank {rank}: it has died, or skipped this call ({error})"))
+
+
+def merge(failures: Mapping[int, Failure], *, name_ranks: bool) -> CheckpointError | InternalError:
+    """One exception for the failures of these ranks. Its class is that of the first, unless any is a bug of ours."""
+    causes = {rank: failure for rank, failure in failures.items() if not isinstance(failure.error, Interrupted)}
+    if not causes:
+        return CheckpointError(next(iter(failures.values())).error)
+    tracebacks = {rank: failure.traceback for rank, failure in causes.items() if failure.traceback}
+    ranks_by_message: dict[str, list[int]] = {}
+    for rank, failure in causes.items():
+        ranks_by_message.setdefault(str(failure.error), []).append(rank)
+    prefixes = {message: _prefix(ranks) if name_ranks else "" for message, ranks in ranks_by_message.items()}
+
+    lines = [prefix + message for message, prefix in prefixes.items()]
+    if len(lines) > _MOST_SHOWN:
+        lines[_MOST_SHOWN:] = [f"... and {len(lines) - _MOST_SHOWN} more failures"]
+    errors = [failure.error for failure in causes.values() if isinstance(failure.error, CheckpointError)]
+    if len(errors) < len(causes):
+        return InternalError("\n".join(lines), tracebacks)
+    if len(lines) == 1:
+        return errors[0].from_ranks(prefixes[str(errors[0])], tracebacks)
+    merged = type(errors[0])(problems=lines, rank_tracebacks=tracebacks)
+    remedies = dict.fromkeys(error.remedy for error in errors if error.remedy)
+    merged.remedy = " ".join(remedies)  # set afterwards, since each line of the message has its own already
+    return merged
+
+
+def _sendable(error: CheckpointError | InternalError) -> CheckpointError | InternalError:
+    """A copy without frames. A user's own subclass might not pickle, so it becomes the nearest class of ours."""
+    ours = next(kind for kind in type(error).__mro__ if kind.__module__.partition(".")[0] in _OUR_PACKAGES)
+    return copy.copy(error) if type(error) is ours else ours(str(error))
+
+
+def _prefix(ranks: Sequence[int]) -> str:
+    word = "rank" if len(ranks) == 1 else "ranks"
+    return f"{word} {format_list(ranks)}: "
+
+
+def _is_our_bug(error: Exception) -> bool:
+    """Whether it is a programming error, and the innermost code outside the standard library is ours."""
+    if not isinstance(error, _SIGNS_OF_A_BUG):
+        return False
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for frame in reversed(frames):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in sys.stdlib_module_names:
+            return package in _OUR_PACKAGES
+    return False

@@ -1,0 +1,74 @@
+"""Shards that several ranks write, and the comparison of those copies by the checksums of the written files."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.formats.checkpoint import Diverged
+from layerzero_ckpt.messages import format_list
+from layerzero_ckpt.sharding.assignment import ReplicaPolicy
+from layerzero_ckpt.sharding.index import MODEL
+from layerzero_ckpt.sharding.shards import Shard
+
+
+class ShardId(NamedTuple):
+    """One shard of one part of a tensor."""
+
+    name: str
+    part: str
+    shard: Shard
+
+
+class WrittenCopy(NamedTuple):
+    """One rank's copy of a shard that other ranks write too."""
+
+    shard_id: ShardId
+    replicas: Hashable
+    replica_policy: ReplicaPolicy
+
+
+class CopyComparison:
+    """On rank 0: which of the checksums that the ranks send after a write belong to the same shard."""
+
+    def __init__(self, copies_by_rank: Sequence[Sequence[WrittenCopy]]) -> None:
+        self._writers: dict[ShardId, list[tuple[int, int]]] = defaultdict(list)  # a rank, and a position in its list
+        self._must_agree: set[ShardId] = set()
+        declared: dict[ShardId, Hashable] = {}
+        for rank, copies in enumerate(copies_by_rank):
+            for position, (shard_id, replicas, policy) in enumerate(copies):
+                self._writers[shard_id].append((rank, position))
+                is_declared = replicas is not None and declared.setdefault(shard_id, replicas) == replicas
+                # Weights that differ where no wrapper declares them replicas are most likely two tensors of one name.
+                if not is_declared and shard_id.part == MODEL and policy == ReplicaPolicy.MUST_AGREE:
+                    self._must_agree.add(shard_id)
+
+    def find_diverged(self, checksums_by_rank: Sequence[Sequence[int]]) -> Diverged:
+        """The copies that differ, and may.
+
+        Raises:
+            Mismatch: Copies that must agree do not.
+        """
+        diverged: Diverged = {}
+        refused = []
+        for shard_id, writers in self._writers.items():
+            first_rank_by_checksum: dict[int, int] = {}
+            for rank, position in writers:
+                first_rank_by_checksum.setdefault(checksums_by_rank[rank][position], rank)
+            if len(first_rank_by_checksum) == 1:
+                continue
+            ranks = format_list(first_rank_by_checksum.values(), 4)
+            if shard_id in self._must_agree:
+                refused.append(f"  {shard_id.name} ({shard_id.part}) on ranks {ranks}")
+            else:
+                diverged.setdefault(shard_id.part, {}).setdefault(shard_id.name, f"differs on ranks {ranks}")
+        if refused:
+            raise Mismatch(
+                "Several ranks hold these tensors, with different values, and no wrapper declares how they belong "
+                "together:",
+                problems=refused,
+                remedy="Keep them in sync (DDP does), or give each rank's its own name with names=.",
+            )
+        return diverged

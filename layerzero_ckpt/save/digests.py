@@ -1,0 +1,103 @@
+"""The digests of the tensors that a save leaves to a base. `load.base_check` compares them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from layerzero_ckpt.adapters.local_tensor import LocalTensor
+from layerzero_ckpt.formats.caveats import LeftOut, digest_of
+from layerzero_ckpt.messages import format_list, log
+from layerzero_ckpt.runtime import devices, fingerprints
+from layerzero_ckpt.runtime.coordinator import Coordinator
+from layerzero_ckpt.sharding.boxes import Shape
+from layerzero_ckpt.sharding.shards import Shard
+from layerzero_ckpt.tensors.dtypes import dtype_name
+from optim_state import torch_private
+
+_NOT_ONE_VALUE = "the ranks' copies differed"  # in place of a digest: no base can match it
+
+
+class _ShardChecksum(NamedTuple):
+    """What one rank tells rank 0 of one tensor."""
+
+    name: str
+    aliases: tuple[str, ...]
+    dtype: str
+    shape: Shape
+    shard: Shard
+    crc: int
+
+
+class Digests:
+    """A run's digests. They are made once, and again when a sample shows that a frozen tensor has changed.
+
+    Attributes:
+        left_out: On rank 0: what the manifest records of each tensor, by name.
+    """
+
+    def __init__(self) -> None:
+        self.left_out: dict[str, LeftOut] = {}
+        self._signature = _signature([])
+
+    def are_stale(self, tensors: Sequence[LocalTensor]) -> bool:
+        """Whether this rank's frozen tensors are other ones than at `refresh`, or have been written to."""
+        return _signature(tensors) != self._signature
+
+    def refresh(self, coordinator: Coordinator, tensors: Sequence[LocalTensor]) -> None:
+        """A step of all ranks, which reads every byte of these tensors."""
+        signature = self._signature
+
+        def read() -> list[_ShardChecksum]:
+            nonlocal signature
+            devices.synchronize(devices.working_on(tensor.data for tensor in tensors))
+            signature = _signature(tensors)
+            crcs = fingerprints.full_crcs(tensor.data for tensor in tensors)
+            return [_checksum(tensor, crc) for tensor, crc in zip(tensors, crcs)]
+
+        coordinator.all_reduce(read, self._merge)
+        self._signature = signature
+
+    def _merge(self, by_rank: list[list[_ShardChecksum]]) -> None:
+        by_name = defaultdict(list)
+        for checksums in by_rank:
+            for checksum in checksums:
+                by_name[checksum.name].append(checksum)
+        earlier = self.left_out
+        self.left_out = {name: _record(checksums) for name, checksums in by_name.items()}
+        changed = [name for name in earlier if name in by_name and earlier[name].digest != self.left_out[name].digest]
+        if changed:
+            log.warning(
+                "Frozen tensors, which are not saved, have changed since the last save: %s.", format_list(changed)
+            )
+
+
+def _checksum(tensor: LocalTensor, crc: int) -> _ShardChecksum:
+    dtype = dtype_name(tensor.data.dtype)
+    return _ShardChecksum(tensor.name, tuple(tensor.aliases), dtype, tensor.spec.shape, tensor.shard, crc)
+
+
+def _record(checksums: Sequence[_ShardChecksum]) -> LeftOut:
+    """The manifest's record of one tensor, from all ranks' shards of it."""
+    first = checksums[0]
+    crc_by_shard: dict[Shard, int] = {}
+    is_one_value = True
+    for checksum in checksums:
+        has_same_form = (checksum.dtype, checksum.shape) == (first.dtype, first.shape)
+        if has_same_form and checksum.shard.numel:
+            crc_by_shard.setdefault(checksum.shard, checksum.crc)
+        if not has_same_form or crc_by_shard.get(checksum.shard, checksum.crc) != checksum.crc:
+            is_one_value = False
+    digest = digest_of(crc_by_shard.values()) if is_one_value else _NOT_ONE_VALUE
+    return LeftOut(first.dtype, first.shape, tuple(crc_by_shard), digest, first.aliases)
+
+
+def _signature(tensors: Sequence[LocalTensor]) -> Hashable:
+    forms = tuple((tensor.name, tensor.shard, tensor.data.dtype, _count_writes(tensor)) for tensor in tensors)
+    return forms, fingerprints.sample_crc(tensor.data for tensor in tensors)
+
+
+def _count_writes(tensor: LocalTensor) -> int:
+    """torch's count of writes, which misses those through `.data`. A flat parameter has one count for all in it."""
+    return 0 if tensor.is_flat else torch_private.version_counter(tensor.data)

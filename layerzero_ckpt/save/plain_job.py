@@ -1,0 +1,97 @@
+"""The snapshot of a plain PyTorch job, with its random streams and `state=`. `load.plain_job` puts it back."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+import torch
+
+from layerzero_ckpt.adapters.optimizers import with_stepped_as_trainable
+from layerzero_ckpt.adapters.plain import Models, Names, averaged_counts, collect_plain_state
+from layerzero_ckpt.formats.metadata import CheckpointMetadata, ParallelLayout
+from layerzero_ckpt.formats.training_state import RngState, StoredState, TrainingState
+from layerzero_ckpt.runtime import devices, rng, unsaved_buffers, user_state
+from layerzero_ckpt.runtime.coordinator import Coordinator
+from layerzero_ckpt.save.saver import SaveRequest
+from layerzero_ckpt.save.snapshot import Snapshot, Watcher, take_snapshot
+from optim_state.protocols import OptimizerLike
+
+
+def plain_save_request(
+    coordinator: Coordinator,
+    iteration: int,
+    model: Models,
+    optimizer: OptimizerLike | None,
+    *,
+    ema: Models | None,
+    state: Mapping[str, object] | None,
+    names: Names,
+    only_trainable: bool,
+) -> SaveRequest:
+    """The request for the arguments of `Checkpointer.save`, which documents them."""
+
+    def capture(watch: Watcher) -> Snapshot:
+        local_model = collect_plain_state(model, names, optimizer)
+        local_ema = None if ema is None else collect_plain_state(ema, names, is_ema=True)
+        if only_trainable:  # a parameter that was stepped and then frozen no longer equals the base's
+            local_model = with_stepped_as_trainable(local_model, optimizer)
+        model_devices = devices.working_on(tensor.data for tensor in local_model.tensors)
+        devices.synchronize(model_devices)  # counters are read here, ahead of the large tensors
+        training_state = _training_state(coordinator, iteration, state, ema, model_devices)
+        return take_snapshot(
+            local_model,
+            optimizer,
+            StoredState.of(training_state),
+            ema=local_ema,
+            only_trainable=only_trainable,
+            unsaved_buffers=unsaved_buffers.sample_all(local_model) if coordinator.is_root else None,
+            watch=watch,
+        )
+
+    return SaveRequest(iteration, capture, CheckpointMetadata(layout=ParallelLayout(coordinator.size)))
+
+
+def _training_state(
+    coordinator: Coordinator,
+    iteration: int,
+    state: Mapping[str, object] | None,
+    ema: Models | None,
+    model_devices: list[torch.device],
+) -> TrainingState:
+    entries = user_state.unwrapped(state)
+    return TrainingState(
+        iteration=iteration,
+        user_values={key: user_state.state_of(value) for key, value in entries.items()},
+        user_objects=[key for key, value in entries.items() if user_state.is_object(value)],
+        per_rank_keys=user_state.per_rank_keys(state),
+        seed=torch.initial_seed(),
+        device_type=devices.in_use(),
+        rng_states=[_capture_streams(model_devices)],
+        parallel_state=_parallel_state(coordinator),
+        ema_counts=[int(count) for count in averaged_counts(ema)],
+    )
+
+
+def _capture_streams(model_devices: list[torch.device]) -> RngState:
+    of_current_device = devices.get_rng_states(devices.current())
+    # After model.to("cuda:3") without set_device, the model is not on the current device.
+    of_model_devices = devices.get_rng_states(model_devices)
+    return dataclasses.replace(
+        rng.capture_host(),
+        current_device=of_current_device[0] if of_current_device else None,
+        model_devices=of_model_devices or None,
+    )
+
+
+def _parallel_state(coordinator: Coordinator) -> dict[str, int]:
+    """What MindSpeed's tools would read: to them, a plain job is data-parallel."""
+    return {
+        "tp_rank": 0,
+        "pp_rank": 0,
+        "dp_rank": coordinator.rank,
+        "tp_degree": 1,
+        "pp_degree": 1,
+        "dp_degree": coordinator.size,
+        "global_rank": coordinator.rank,
+    }

@@ -1,0 +1,100 @@
+"""The start of each save: the ranks take their snapshots, and agree on a plan whose premises they have checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from layerzero_ckpt.errors import UsageError
+from layerzero_ckpt.formats.checkpoint import Diverged
+from layerzero_ckpt.messages import format_list
+from layerzero_ckpt.runtime.coordinator import Coordinator
+from layerzero_ckpt.save.digests import Digests
+from layerzero_ckpt.save.plan import SavePlan, make_plan
+from layerzero_ckpt.save.replicas import samples_agree
+from layerzero_ckpt.save.schema import NameAndPart
+from layerzero_ckpt.save.snapshot import Snapshot
+
+
+class _RankStatus(NamedTuple):
+    """What a rank tells rank 0 of its snapshot."""
+
+    iteration: int
+    fits_plan: bool
+    replica_samples: dict[int, int]
+    has_stale_digests: bool
+
+
+class _Needs(NamedTuple):
+    """What must be done before this save can be written."""
+
+    new_plan: bool
+    full_comparison: bool
+    new_digests: bool
+
+
+class Planner:
+    """Keeps a run's plan from save to save. All ranks make one, and call it together.
+
+    Attributes:
+        plan: That of the last save, which nearly always holds for the next.
+        digests: Of the tensors that the last save left to a base.
+    """
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self.plan: SavePlan | None = None
+        self.digests = Digests()
+        self._coordinator = coordinator
+        self._unequal: frozenset[NameAndPart] = frozenset()  # declared replicas that have differed in this run
+        self._samples_missed = False  # on rank 0: the last save's files show a difference that the samples did not
+
+    def begin(self, iteration: int, capture: Callable[[], Snapshot], disks: Sequence[int]) -> tuple[Snapshot, SavePlan]:
+        """Take this rank's snapshot with `capture`, and return it with its plan.
+
+        An ordinary save takes one round of messages here. A new plan also compares every byte of the replicas.
+        """
+        snapshots: list[Snapshot] = []
+
+        def take() -> _RankStatus:
+            if type(iteration) is not int or iteration < 0:
+                raise UsageError(f"The iteration must be a whole number of at least 0, not {iteration!r}.")
+            snapshots.append(capture())
+            return self._status(iteration, snapshots[0])
+
+        needs = self._coordinator.all_reduce(take, self._decide)
+        snapshot = snapshots[0]
+        if needs.new_digests:
+            self.digests.refresh(self._coordinator, snapshot.left_out)
+        plan = self.plan
+        self.plan = None  # after an error, the next save starts afresh
+        if plan is None or needs.new_plan:
+            plan = make_plan(self._coordinator, snapshot.schema, disks, self._unequal)
+        if needs.full_comparison:
+            unequal = plan.replicas.compare_all(self._coordinator, snapshot.tensors)
+            if unequal:
+                self._unequal |= unequal
+                plan = make_plan(self._coordinator, snapshot.schema, disks, self._unequal)
+        self.plan = plan
+        return snapshot, plan
+
+    def note_diverged(self, diverged: Diverged) -> None:
+        """On rank 0: take note of the differences that the checksums of a save's files have shown."""
+        tensors = {(name, part) for part, names in diverged.items() for name in names}
+        self._samples_missed = self.plan is not None and self.plan.replicas.covers_any(tensors)
+
+    def _status(self, iteration: int, snapshot: Snapshot) -> _RankStatus:
+        fits_plan = self.plan is not None and snapshot.schema == self.plan.schema
+        samples = self.plan.replicas.sample(snapshot.tensors, iteration) if self.plan and fits_plan else {}
+        return _RankStatus(iteration, fits_plan, samples, self.digests.are_stale(snapshot.left_out))
+
+    def _decide(self, statuses: list[_RankStatus]) -> _Needs:
+        iterations = {status.iteration for status in statuses}
+        if len(iterations) > 1:
+            raise UsageError(f"The ranks are saving different iterations: {format_list(sorted(iterations))}.")
+        new_plan = not all(status.fits_plan for status in statuses)
+        replicas_may_differ = self._samples_missed or not samples_agree(status.replica_samples for status in statuses)
+        return _Needs(
+            new_plan=new_plan,
+            full_comparison=new_plan or replicas_may_differ,
+            new_digests=any(status.has_stale_digests for status in statuses),
+        )

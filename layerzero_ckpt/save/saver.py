@@ -1,0 +1,198 @@
+"""A save from its start: the snapshot, the plan, for a background save the host copy, and then the commit."""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from layerzero_ckpt.formats.caveats import Caveats
+from layerzero_ckpt.formats.checkpoint import Diverged
+from layerzero_ckpt.formats.metadata import CheckpointMetadata, SaveIdentity
+from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.messages import format_list, log, throughput
+from layerzero_ckpt.runtime import devices
+from layerzero_ckpt.runtime.coordinator import Coordinator
+from layerzero_ckpt.save.background import PendingSave
+from layerzero_ckpt.save.committer import Committer, PreparedSave
+from layerzero_ckpt.save.plan import SavePlan, TensorBytes
+from layerzero_ckpt.save.planner import Planner
+from layerzero_ckpt.save.retention import Policy
+from layerzero_ckpt.save.snapshot import Snapshot, Watcher
+from layerzero_ckpt.save.staging import Staging, StagingCopy
+from optim_state.adapter import SavedTensor
+
+
+class SaveRequest(NamedTuple):
+    """What a front end asks of a `Saver`."""
+
+    iteration: int
+    capture: Callable[[Watcher], Snapshot]  # takes this rank's snapshot; its errors become every rank's
+    metadata: CheckpointMetadata
+    is_release: bool = False
+
+
+class Saver:
+    """Saves into one root. All ranks make one, and call its methods together."""
+
+    def __init__(
+        self, root: Location, coordinator: Coordinator, keep: Sequence[Policy] = (), staging: Staging | None = None
+    ) -> None:
+        """Savers that never write at the same time can share one `staging`."""
+        self._coordinator = coordinator
+        self._planner = Planner(coordinator)
+        self._staging = staging or Staging()
+        self._committer = Committer(root, coordinator, keep)
+        self._pending: PendingSave | None = None
+        self._has_warned = False
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a background save is being written."""
+        return self._pending is not None and not self._pending.done()
+
+    def prepare(self) -> None:
+        """Raise `StorageError` on every rank if any cannot write into the root."""
+        self._committer.probe()
+
+    def note_resume(self, identity: SaveIdentity | None) -> None:
+        """Make this save the parent of the next one."""
+        self._committer.parent = identity
+
+    def save(self, request: SaveRequest) -> str:
+        """Write straight from the live tensors. Returns the checkpoint's folder once it is durable."""
+        started = time.perf_counter()
+        self.wait()
+        snapshot, plan = self._begin(request, watch=lambda tensors: None)
+
+        def open_live_tensors() -> TensorBytes:
+            reader = devices.HostReader()
+            devices.synchronize(devices.working_on(self._own(snapshot.tensors).values()))
+            return lambda number: reader.chunks(snapshot.tensors[number])
+
+        return self._commit(self._prepared(request, snapshot, plan, open_live_tensors), started, pause=None)
+
+    def save_async(self, request: SaveRequest) -> PendingSave:
+        """Copy the tensors to the host, and write from that copy in a thread."""
+        started = time.perf_counter()
+        self.wait()
+        with _without_garbage_collection():
+            prepared = self._stage(request)
+        pause = time.perf_counter() - started
+        self._pending = PendingSave(lambda: self._commit(prepared, started, pause))
+        return self._pending
+
+    def wait(self) -> None:
+        """Wait for the background save. Raises its error, unless the caller has seen it."""
+        if self._pending is None:
+            return
+        try:
+            if not self._pending.seen:
+                self._pending.result()
+        finally:
+            if self._pending.seen:  # after Ctrl-C it is still writing, from the staged copy
+                self._pending = None
+
+    def settle(self) -> None:
+        """Wait until nothing in the root is changing."""
+        try:
+            self.wait()
+        finally:
+            self._committer.wait_for_cleanup()
+
+    def close(self) -> None:
+        """Settle, and free the host copy and the plan."""
+        try:
+            self.settle()
+        finally:
+            self._staging = Staging()
+            self._planner = Planner(self._coordinator)
+
+    def _begin(self, request: SaveRequest, watch: Watcher) -> tuple[Snapshot, SavePlan]:
+        disks = self._committer.probe()
+        return self._planner.begin(request.iteration, lambda: request.capture(watch), disks)
+
+    def _stage(self, request: SaveRequest) -> PreparedSave:
+        copy = StagingCopy(self._staging)
+        try:
+            # The copy starts by the last save's plan, while this one's is still being checked.
+            snapshot, plan = self._begin(request, watch=lambda tensors: copy.start(self._own(tensors)))
+            open_staged_tensors = _finish(copy, self._own(snapshot.tensors))
+        finally:
+            with suppress(Exception):  # only after an error, which all ranks must hear in the same way
+                copy.wait()
+        return self._prepared(request, snapshot, plan, open_staged_tensors)
+
+    def _own(self, tensors: Sequence[SavedTensor]) -> dict[int, SavedTensor]:
+        """Those that this rank writes by the present plan, by number. The list may be still incomplete."""
+        numbers = self._planner.plan.own_entries if self._planner.plan else ()
+        count = len(tensors)
+        return {number: tensors[number] for number in numbers if number < count}
+
+    def _prepared(
+        self, request: SaveRequest, snapshot: Snapshot, plan: SavePlan, open_tensors: Callable[[], TensorBytes]
+    ) -> PreparedSave:
+        return PreparedSave(
+            iteration=request.iteration,
+            is_release=request.is_release,
+            metadata=request.metadata,
+            caveats=Caveats(left_out=self._planner.digests.left_out, unsaved_buffers=dict(snapshot.unsaved_buffers)),
+            plan=plan,
+            values=snapshot.values,
+            shared_values=snapshot.shared_values,
+            ema_in_optimizer=snapshot.ema_in_optimizer,
+            open_tensors=open_tensors,
+        )
+
+    def _commit(self, prepared: PreparedSave, started: float, pause: float | None) -> str:
+        folder, size, diverged = self._committer.commit(prepared)
+        if self._coordinator.is_root:
+            self._planner.note_diverged(diverged)
+            self._warn_of_diverged(diverged)
+            seconds = time.perf_counter() - started
+            speed = throughput(size, seconds)
+            log.info("Saved iteration %d to %s: %s, pause %.2f s", prepared.iteration, folder, speed, pause or seconds)
+        return str(folder)
+
+    def _warn_of_diverged(self, diverged: Diverged) -> None:
+        if not diverged or self._has_warned:
+            return
+        self._has_warned = True
+        differences = [f"{name} ({part}) {how}" for part, by_name in diverged.items() for name, how in by_name.items()]
+        log.warning(
+            "Copies that should be equal differ: %s. Each rank's is saved, and this layout resumes exactly. "
+            "Another layout or a conversion stops until it is told to take the first copy.",
+            format_list(differences),
+        )
+
+
+def _finish(copy: StagingCopy, tensors: dict[int, SavedTensor]) -> Callable[[], TensorBytes]:
+    """Finish the host copy. An error is kept for the write, where the other ranks hear of it and do not wait."""
+    try:
+        staged = copy.finish(tensors)
+    except Exception as error:
+        failure = error
+
+        def fail() -> TensorBytes:
+            raise failure
+
+        return fail
+
+    def bytes_of(number: int) -> Iterable[memoryview]:
+        return staged[number]
+
+    return lambda: bytes_of
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A snapshot's many objects die with it. Counted as survivors, they would set off a full collection."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

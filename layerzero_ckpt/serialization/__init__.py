@@ -1,0 +1,1 @@
+"""Zips, pickles, safetensors and JSON, with limits on all that is parsed."""

@@ -1,0 +1,1 @@
+"""Boxes, shards, coverage and write assignments: pure geometry, without I/O."""

@@ -1,0 +1,1 @@
+"""Lazy tensors, their checksums, and the verified reader."""

@@ -1,0 +1,220 @@
+"""Whole tensors that are still in their files, and views that rearrange them without reading."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.sharding.boxes import Box, Shape, dense_strides
+from layerzero_ckpt.sharding.coverage import Sharding
+from layerzero_ckpt.tensors.records import Record
+
+
+class Extent(NamedTuple):
+    """Where stored elements begin."""
+
+    record: Record | None  # None stands for zeros, which are stored nowhere
+    at: int  # in elements, from the start of the record
+    dtype: torch.dtype  # as stored
+
+    def advanced(self, elements: int) -> Extent:
+        """The extent that begins this many elements later."""
+        return Extent(self.record, self.at + elements, self.dtype)
+
+
+class StoredRegion(NamedTuple):
+    """Where a box of a tensor is stored: its first element is at `extent`, and the others follow by `strides`."""
+
+    box: Box
+    extent: Extent
+    strides: Shape
+
+    def within(self, box: Box) -> StoredRegion:
+        """The region of a box that lies inside this region's box."""
+        return StoredRegion(box, self.extent.advanced(self.box.distance(box, self.strides)), self.strides)
+
+
+class LazyTensor(ABC):
+    """A whole tensor that can say where any box of it is stored. No method reads data; `tensors.reader` does."""
+
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, dtype: torch.dtype, shape: Sequence[int]) -> None:
+        self.dtype = dtype
+        self.shape = tuple(shape)
+
+    @abstractmethod
+    def regions(self, box: Box) -> Iterable[StoredRegion]:
+        """The stored regions that fill this box of the tensor exactly once."""
+
+    @property
+    def numel(self) -> int:
+        """The number of elements in the tensor."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the tensor in its dtype, which may differ from the dtype in the file."""
+        return self.numel * self.dtype.itemsize
+
+    def narrow(self, dim: int, start: int, length: int) -> LazyTensor:
+        """A view of `length` entries from `start` on along `dim`, as `torch.narrow` makes one.
+
+        Raises:
+            Mismatch: The range reaches outside the tensor.
+        """
+        if not 0 <= start <= start + length <= self.shape[dim]:
+            raise Mismatch(f"cannot take {start}..{start + length} along dimension {dim} of shape {list(self.shape)}")
+        return self.part(Box.whole(self.shape).along(dim, start, length))
+
+    def part(self, box: Box) -> LazyTensor:
+        """A view of one box of the tensor."""
+        return CompositeTensor(self.dtype, box.shape, [Tile(Box.whole(box.shape), self, box.offset)])
+
+    def select(self, index: int) -> LazyTensor:
+        """A view of entry `index` along dimension 0, without that dimension."""
+        return _Selected(self, index)
+
+    def transposed(self) -> LazyTensor:
+        """A view with the dimensions in reverse order."""
+        return _Transposed(self)
+
+    def cast(self, dtype: torch.dtype) -> LazyTensor:
+        """A view whose elements are rounded to `dtype` as they are read."""
+        if dtype == self.dtype:
+            return self
+        origin = (0,) * len(self.shape)
+        return CompositeTensor(dtype, self.shape, [Tile.at(self, origin)])
+
+    def with_rows(self, rows: int) -> LazyTensor:
+        """A view that is cut to this many rows, or padded to it with zeros."""
+        missing_rows = rows - self.shape[0]
+        if missing_rows == 0:
+            return self
+        if missing_rows < 0:
+            return self.narrow(0, 0, rows)
+        return concatenate([self, zeros(self.dtype, (missing_rows, *self.shape[1:]))])
+
+
+class StridedLazyTensor(LazyTensor):
+    """A tensor in one record. Without `strides` it is contiguous there."""
+
+    __slots__ = ("extent", "strides")
+
+    def __init__(self, extent: Extent, shape: Sequence[int], strides: Sequence[int] | None = None) -> None:
+        super().__init__(extent.dtype, shape)
+        self.extent = extent
+        self.strides = dense_strides(shape) if strides is None else tuple(strides)
+
+    def regions(self, box: Box) -> Iterable[StoredRegion]:
+        if not box.numel:
+            return ()
+        whole = StoredRegion(Box.whole(self.shape), self.extent, self.strides)
+        return (whole.within(box),)
+
+
+class ShardedLazyTensor(LazyTensor):
+    """A tensor that is stored in shards.
+
+    `locate_shard` takes a shard's number in `sharding` and returns where that shard is stored. It is asked only for
+    the shards that are read, so the files of the others are never opened.
+    """
+
+    __slots__ = ("locate_shard", "sharding")
+
+    def __init__(self, dtype: torch.dtype, sharding: Sharding, locate_shard: Callable[[int], Extent]) -> None:
+        super().__init__(dtype, sharding.shape)
+        self.sharding = sharding
+        self.locate_shard = locate_shard
+
+    def regions(self, box: Box) -> Iterator[StoredRegion]:
+        for overlap in self.sharding.plan(box):
+            extent = self.locate_shard(overlap.shard).advanced(overlap.start)
+            yield StoredRegion(overlap.box, extent, overlap.strides)
+
+
+class Tile(NamedTuple):
+    """A part of a `CompositeTensor`: its `box` shows the box of the same shape at `origin` in `source`."""
+
+    box: Box
+    source: LazyTensor
+    origin: Shape
+
+    @classmethod
+    def at(cls, source: LazyTensor, offset: Sequence[int]) -> Tile:
+        """The tile that shows all of `source`, from `offset` in the composite on."""
+        return cls(Box(tuple(offset), source.shape), source, (0,) * len(offset))
+
+
+class CompositeTensor(LazyTensor):
+    """A tensor put together from parts of others. The caller answers for the tiles covering it exactly once."""
+
+    __slots__ = ("tiles",)
+
+    def __init__(self, dtype: torch.dtype, shape: Sequence[int], tiles: Sequence[Tile]) -> None:
+        super().__init__(dtype, shape)
+        self.tiles = tiles
+
+    def regions(self, box: Box) -> Iterator[StoredRegion]:
+        for tile_box, source, origin in self.tiles:
+            overlap = tile_box.overlap(box)
+            if overlap:
+                for region in source.regions(overlap.moved(tile_box.offset, origin)):
+                    yield StoredRegion(region.box.moved(origin, tile_box.offset), region.extent, region.strides)
+
+
+class _Selected(LazyTensor):
+    __slots__ = ("index", "source")
+
+    def __init__(self, source: LazyTensor, index: int) -> None:
+        super().__init__(source.dtype, source.shape[1:])
+        self.source = source
+        self.index = index
+
+    def regions(self, box: Box) -> Iterator[StoredRegion]:
+        source_box = Box((self.index, *box.offset), (1, *box.shape))
+        for (offset, shape), extent, strides in self.source.regions(source_box):
+            yield StoredRegion(Box(offset[1:], shape[1:]), extent, strides[1:])
+
+
+class _Transposed(LazyTensor):
+    __slots__ = ("source",)
+
+    def __init__(self, source: LazyTensor) -> None:
+        super().__init__(source.dtype, source.shape[::-1])
+        self.source = source
+
+    def regions(self, box: Box) -> Iterator[StoredRegion]:
+        source_box = Box(box.offset[::-1], box.shape[::-1])
+        for (offset, shape), extent, strides in self.source.regions(source_box):
+            yield StoredRegion(Box(offset[::-1], shape[::-1]), extent, strides[::-1])
+
+
+def zeros(dtype: torch.dtype, shape: Sequence[int]) -> LazyTensor:
+    """A tensor of zeros, which takes no file and no memory."""
+    return StridedLazyTensor(Extent(None, 0, dtype), shape)
+
+
+def concatenate(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
+    """A view of these tensors joined along `dim`, as `torch.cat` joins them.
+
+    Raises:
+        Mismatch: The tensors differ in dtype, or in their size in another dimension.
+    """
+    first = parts[0]
+    first_box = Box.whole(first.shape)
+    tiles = []
+    length = 0
+    for part in parts:
+        shape_fits = dim < len(part.shape) and first_box.along(dim, 0, part.shape[dim]).shape == part.shape
+        if not shape_fits or part.dtype != first.dtype:
+            described = ", ".join(f"{each.dtype} {list(each.shape)}" for each in parts)
+            raise Mismatch(f"cannot join tensors along dimension {dim}: {described}")
+        tiles.append(Tile.at(part, first_box.along(dim, length, 0).offset))
+        length += part.shape[dim]
+    return CompositeTensor(first.dtype, first_box.along(dim, 0, length).shape, tiles)

@@ -1,0 +1,187 @@
+"""The one read path: from lazy tensors into real ones, with every byte verified before it is copied."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from layerzero_ckpt.io.sink import PAGE, page_aligned
+from layerzero_ckpt.sharding.boxes import is_dense
+from layerzero_ckpt.sharding.shards import Shard
+from layerzero_ckpt.tensors.lazy import LazyTensor
+from layerzero_ckpt.tensors.memory import has_memory
+from layerzero_ckpt.tensors.read_plan import MAX_JOB_BYTES, Copy, ReadJob, job_bytes, plan_jobs, target_view
+from layerzero_ckpt.tensors.read_plan import Request as Request
+
+_THREADS = 6
+_SLAB_BYTES = 16 << 20
+_idle_buffers: deque[memoryview] = deque(maxlen=_THREADS)
+
+
+def fill(requests: Iterable[Request], on_progress: Callable[[int], None] | None = None) -> int:
+    """Fills each request's target, on several threads. No byte reaches a target before its checksum has passed.
+
+    Args:
+        requests: The shards to read. They are planned together, so that neighbours in a file are one read.
+        on_progress: Called, on any of the threads, with the number of bytes of each finished read.
+
+    Returns:
+        The number of bytes that were read and verified.
+
+    Raises:
+        CorruptCheckpoint: A file is missing, cut short or damaged. Some targets may have been written by then.
+        StorageError: A file cannot be read.
+        ValueError: A target does not fit its shard, or has no memory.
+    """
+    with torch.inference_mode():
+        jobs = plan_jobs(requests)
+    pending = iter(jobs)
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            # The mode is each thread's own, and only in it can a tensor that was made in it be written.
+            with torch.inference_mode(), scratch_buffer() as scratch:
+                for job in pending:
+                    if errors:
+                        break
+                    _run(job, scratch)
+                    if on_progress:
+                        on_progress(job_bytes(job))
+        except BaseException as error:
+            errors.append(error)
+
+    further_threads = min(len(jobs), _THREADS) - 1  # the caller's thread works too
+    threads = [threading.Thread(target=work, name="layerzero-read") for _ in range(further_threads)]
+    for thread in threads:
+        thread.start()
+    work()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return sum(map(job_bytes, jobs))
+
+
+def read(label: str, stored: LazyTensor) -> torch.Tensor:
+    """Reads a whole tensor into new CPU memory. `label` names it in errors, which are those of `fill`."""
+    tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+    fill([Request(label, stored, Shard.whole(stored.shape), tensor)])
+    return tensor
+
+
+def slabs(
+    label: str, stored: LazyTensor, elements: int | None = None, *, shard: Shard | None = None
+) -> Iterator[torch.Tensor]:
+    """Reads a tensor in bounded memory. The errors are those of `fill`.
+
+    Args:
+        label: The tensor's name in error messages.
+        stored: The tensor.
+        elements: The most in one slab; by default 16 MiB of them.
+        shard: The part of the tensor to read; by default all of it.
+
+    Yields:
+        The elements in row-major order, as flat CPU tensors. Each is overwritten by the next.
+    """
+    elements = elements or _SLAB_BYTES // stored.dtype.itemsize
+    if shard is None:
+        shard = Shard.whole(stored.shape)
+    buffer = torch.empty(min(elements, shard.numel), dtype=stored.dtype, device="cpu")
+    for start in range(0, shard.numel, elements):
+        part = shard.narrow(start, min(start + elements, shard.numel))
+        slab = buffer[: part.numel]
+        fill([Request(label, stored, part, slab)])
+        yield slab
+
+
+def equal(label: str, first: LazyTensor, second: LazyTensor) -> bool:
+    """Whether two stored tensors have the same dtype, shape and bits. The errors are those of `fill`."""
+    if first is second:
+        return True
+    if first.dtype != second.dtype or first.shape != second.shape:
+        return False
+    pairs = zip(slabs(label, first), slabs(label, second))
+    return all(torch.equal(one.view(torch.uint8), other.view(torch.uint8)) for one, other in pairs)
+
+
+@contextmanager
+def scratch_buffer() -> Iterator[memoryview]:
+    """Lends a buffer for `Location.read`. Buffers are reused, since fresh pages cost as much as the copy into them."""
+    try:
+        buffer = _idle_buffers.pop()
+    except IndexError:
+        buffer = page_aligned(MAX_JOB_BYTES + 2 * PAGE)
+    try:
+        yield buffer
+    finally:
+        _idle_buffers.append(buffer)
+
+
+def as_bytes(tensor: torch.Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, without a copy. Any other tensor is a ValueError."""
+    if not tensor.is_contiguous() or tensor.device.type != "cpu" or not has_memory(tensor):
+        raise ValueError("the tensor is not one stretch of the host's memory")
+    if not tensor.numel():
+        return memoryview(b"")
+    return np.asarray(_TensorMemory(tensor)).data
+
+
+class _TensorMemory:
+    """Keeps a tensor alive for NumPy's view of it. Tensor.numpy() would fix the size of its storage for good."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+        read_only = False
+        data = (tensor.data_ptr(), read_only)
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (tensor.nbytes,), "data": data}
+
+
+def _run(job: ReadJob, scratch: memoryview) -> None:
+    """Reads a job's bytes, and for each of its ranges checks the checksum and then makes the copies."""
+    for record, start, stop, copies in job:
+        record.learn_block_crcs(start, stop, copies[0].request.label, scratch)
+    job_start = job[0].record.offset + job[0].start
+    job_stop = job[-1].record.offset + job[-1].stop
+    data = job[0].record.file.read(job_start, job_stop - job_start, scratch)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(data))
+    for record, start, stop, copies in job:
+        record_start = record.offset - job_start  # in `data`; negative if the read began inside the record
+        record.check(start, data[record_start + start : record_start + stop], copies[0].request.label)
+        for copy in copies:
+            source_address = address + record_start + copy.start
+            if _is_plain(copy):
+                itemsize = copy.region.extent.dtype.itemsize
+                target_address = copy.request.target.data_ptr() + copy.target_start * itemsize
+                ctypes.memmove(target_address, source_address, copy.stop - copy.start)
+            else:
+                _copy_with_torch(copy, data[record_start + copy.start : record_start + copy.stop], source_address)
+
+
+def _is_plain(copy: Copy) -> bool:
+    """Whether the stored bytes are, as they lie, the bytes that the target needs in CPU memory."""
+    box, extent, strides = copy.region
+    target = copy.request.target
+    if target.device.type != "cpu" or not target.dtype == extent.dtype == copy.request.stored.dtype:
+        return False
+    return is_dense(box.shape, strides) and is_dense(box.shape, copy.target_strides)
+
+
+def _copy_with_torch(copy: Copy, data: memoryview, address: int) -> None:
+    """Makes a copy that changes the dtype, the strides or the device. `data` is the source, at `address`."""
+    box, extent, strides = copy.region
+    target = copy.request.target
+    is_aligned = address % extent.dtype.itemsize == 0
+    if not is_aligned:
+        data = memoryview(bytearray(data))
+    source = torch.frombuffer(data, dtype=extent.dtype).as_strided(box.shape, strides)
+    cast_dtype = copy.request.stored.dtype
+    if cast_dtype not in (extent.dtype, target.dtype):  # the rounding of a `LazyTensor.cast` on the way
+        source = source.to(cast_dtype)
+    target_view(target, copy.target_start, box, copy.target_strides).copy_(source)

@@ -1,0 +1,40 @@
+"""What may be passed as an optimizer. Wrappers are known by their attributes, so their packages need not be there."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence, ValuesView
+from typing import Protocol, TypeAlias
+
+import torch
+
+
+class OptimizerWrapper(Protocol):
+    """An object that the job steps in place of a torch optimizer, such as Megatron's mixed-precision optimizers."""
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer | OptimizerWrapper:
+        """What it wraps. This must be an attribute of the instance itself."""
+
+
+class OptimizerChain(Protocol):
+    """Several optimizers that are stepped as one, such as Megatron's ChainedOptimizer."""
+
+    @property
+    def chained_optimizers(self) -> Sequence[OptimizerLike]:
+        """Its members. Each trains other parameters."""
+
+
+# One optimizer, wrapped or not, or several in a chain, a list, a tuple or a dict.
+OptimizerLike: TypeAlias = (
+    torch.optim.Optimizer
+    | OptimizerWrapper
+    | OptimizerChain
+    | Sequence["OptimizerLike"]
+    | Mapping[str, "OptimizerLike"]
+    | ValuesView["OptimizerLike"]
+)
+
+
+def is_a(value: object, *class_names: str) -> bool:
+    """`isinstance` by name, for the classes of packages that may be absent."""
+    return any(base.__name__ in class_names for base in type(value).__mro__)

@@ -1,0 +1,34 @@
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("tests.rigs.program")
+
+from tests.rigs.mindspeed_llm import MindSpeedLLM  # noqa: E402
+from tests.rigs.mindspeed_mm import MindSpeedMM  # noqa: E402
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each program's tests go to one worker, where they share runs."""
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.slow)
+            program = next((name for name in ("llm", "mm") if name in item.fixturenames), "layerzero")
+            item.add_marker(pytest.mark.xdist_group(program))
+
+
+@pytest.fixture(scope="session")
+def llm(tmp_path_factory):
+    """MindSpeed-LLM: see tests/rigs/mindspeed_llm.py."""
+    program = MindSpeedLLM(tmp_path_factory.mktemp("llm"))
+    yield program
+    program.close()
+
+
+@pytest.fixture(scope="session")
+def mm(tmp_path_factory):
+    """MindSpeed-MM: see tests/rigs/mindspeed_mm.py."""
+    program = MindSpeedMM(tmp_path_factory.mktemp("mm"))
+    yield program
+    program.close()

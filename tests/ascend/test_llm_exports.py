@@ -1,0 +1,55 @@
+"""An export of a MindSpeed-LLM run gives that run's logits in transformers, or is refused."""
+
+import json
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.formats.support import assert_same, convert, refused
+from tests.rigs.llm_recipes import LLAMA_FP32, QWEN3_FP32
+
+LLAMA3 = """
+    --rope-scaling-type llama3 --rope-scaling-factor 4 --low-freq-factor 1 --high-freq-factor 4
+    --original-max-position-embeddings 16
+"""
+YARN = "--rope-scaling-type yarn --rope-scaling-original-max-position-embeddings 16 --rope-scaling-mscale 2"
+# MindSpeed-LLM's script passes neither of these on to the model.
+UNPASSED = "--use-rope-scaling --rope-scaling-factor 32 --rotary-seq-len-interpolation-factor 4"
+GELU = LLAMA_FP32.replace("--swiglu", "").replace("--use-fused-swiglu", "")
+EXPRESSIBLE = {
+    "mistral": f"{LLAMA_FP32} --sliding-window 8 {LLAMA3}",
+    "qwen3": f"{QWEN3_FP32} --sliding-window 8 {YARN} --query-pre-attn-scalar 16",
+    "qwen2": f"{GELU} --gelu-tanh --add-qkv-bias {UNPASSED}",
+    "llama": f"{GELU} --geglu",
+}
+
+
+@pytest.mark.parametrize("family", EXPRESSIBLE)
+def test_flags_that_transformers_can_express_are_mapped(llm, family, tmp_path):
+    base = llm.trained(EXPRESSIBLE[family], ranks=1)
+    convert(base.halfway, tmp_path, "--to hf")
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == family
+    assert llm.logit_error(tmp_path, base.run, step=3) < 1e-5
+
+
+UNFUSED_ROPE = QWEN3_FP32.replace("--use-fused-rotary-pos-emb", "")
+INEXPRESSIBLE = {
+    "query_pre_attn_scalar": f"{LLAMA_FP32} --query-pre-attn-scalar 64",
+    "partial_rotary_factor": f"{UNFUSED_ROPE} --partial-rotary-factor 0.5",
+    "apply_query_key_layer_scaling": f"{LLAMA_FP32} --apply-query-key-layer-scaling",
+}
+
+
+@pytest.mark.parametrize("name", INEXPRESSIBLE)
+def test_a_flag_that_would_change_the_logits_is_refused(llm, name, tmp_path):
+    base = llm.trained(INEXPRESSIBLE[name], ranks=1)
+    assert f"{name}=" in refused(base.halfway, tmp_path / "hf", "--to hf")
+    convert(base.halfway, tmp_path / "hf", f"--to hf --ignore-argument {name},layerzero_rope")
+    assert llm.logit_error(tmp_path / "hf", base.run, step=3) > 0.05
+
+
+def test_the_converters_checkpoint_exports_like_its_folder(llm, tmp_path):
+    source, folder = llm.converted("qwen3"), llm.hugging_face("qwen3")
+    assert "--like" in refused(source, tmp_path / "hf", "--to hf")
+    convert(source, tmp_path / "hf", f"--to hf --like {folder}")
+    assert_same(load_file(tmp_path / "hf/model.safetensors"), load_file(folder / "model.safetensors"))

@@ -1,0 +1,103 @@
+"""MindSpeed's optimizers that pack or swap out their state. The oracle is the stock program and its own checkpoint."""
+
+import pytest
+import torch
+
+import layerzero_ckpt
+from tests.formats.support import convert
+from tests.rigs.llm_recipes import QWEN3, QWEN3_LORA, TP2
+from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors, assert_same_training
+
+REUSE, SWAP, DETERMINISTIC = "--reuse-fp32-param", "--swap-optimizer", "--npu-deterministic"
+PLAIN = QWEN3.replace("--use-distributed-optimizer", "")
+BUCKETS = "--overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 5000"
+MODES = {  # flags and ranks
+    "reuse-dp2-buckets-background": (f"{QWEN3} {REUSE} {BUCKETS} --async-save", 2),
+    "reuse-dp2-deterministic": (f"{QWEN3} {REUSE} {DETERMINISTIC}", 2),
+    "reuse-dp1-tp2": (f"{QWEN3} {REUSE} {TP2}", 2),
+    "reuse-dp1-deterministic": (f"{QWEN3} {REUSE} {DETERMINISTIC}", 1),
+    "reuse-plain-lora": (f"{QWEN3_LORA} {REUSE}", 2),
+    "reuse-plain-deterministic": (f"{PLAIN} {REUSE} {DETERMINISTIC}", 1),
+    "swap-dp2-background": (f"{QWEN3} {SWAP} --async-save", 2),
+}
+PARTS = ("model", "exp_avg", "exp_avg_sq")
+
+
+def note_state_within_steps(record):
+    """Only while it steps does each mode hold ordinary masters and moments: as step 3 begins, those of iteration 2."""
+    from mindspeed.core.optimizer import adamw
+
+    step, twins = adamw.AdamW.step, {}
+
+    def noting(self, *arguments):
+        if getattr(self, "is_swap_optimizer", False):
+            from mindspeed.core.optimizer.swap_optimizer.swap_optimizer import SwapDistributedOptimizer
+
+            twins.update(SwapDistributedOptimizer.param_to_cpu_states_map)
+        if 3 in record.progress and not record.notes:
+            params = [param for group in self.param_groups for param in group["params"]]
+            states = [twins.get(param) or {"param": param, **self.state[param]} for param in params]
+            for part, key in zip(PARTS, ("param", *PARTS[1:])):
+                record.notes[part] = torch.cat([state[key].detach().flatten() for state in states])
+        return step(self, *arguments)
+
+    adamw.AdamW.step = noting
+
+
+def assert_holds_the_state_of(run, folder):
+    checkpoint = layerzero_ckpt.open(folder)
+    for part in PARTS:
+        stored = [checkpoint.read(name, part) for name in checkpoint.names("exp_avg")]
+        assert_same_tensors([bit_patterns(stored)], [bit_patterns(rank.notes[part] for rank in run.ranks)])
+
+
+def bit_patterns(tensors):
+    """The values that occur, whatever their places and however many ranks hold them."""
+    return torch.cat([tensor.flatten() for tensor in tensors]).view(torch.int32).unique()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_saves_hold_the_true_state_change_nothing_and_resume_exactly(llm, mode):
+    flags, ranks = MODES[mode]
+    base = llm.trained(flags, ranks)
+    oracle = llm.run(flags.replace("--async-save", ""), ranks, stock=True, hook=note_state_within_steps)
+    assert_same_training(base.run, oracle)
+    assert_holds_the_state_of(oracle, base.halfway)
+    resumed = llm.run(f"{flags} --load {base.halfway}", ranks)
+    if BUCKETS in flags:  # until the next gather, a neighbour's share holds scratch bits, and NaN among them
+        for rank in (*resumed.ranks, *base.run.ranks):
+            rank.last_weights = {name: weight.view(torch.int16) for name, weight in rank.last_weights.items()}
+    assert_exact_resume(resumed, base.run)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (MODES["reuse-dp2-deterministic"], (f"{QWEN3} {SWAP} {TP2}", 2)),
+        (MODES["swap-dp2-background"], (QWEN3, 1)),
+        ((QWEN3, 2), MODES["reuse-dp1-tp2"]),
+    ],
+    ids=["reuse-to-swap-tp2", "swap-to-ordinary", "ordinary-to-reuse-tp2"],
+)
+def test_a_resume_may_change_the_mode_and_the_layout(llm, before, after):
+    base, (flags, ranks) = llm.trained(*before), after
+    resumed = llm.run(f"{flags} --load {base.halfway}", ranks, hook=note_state_within_steps)
+    assert_holds_the_state_of(resumed, base.halfway)
+    assert resumed.losses == pytest.approx({step: base.run.losses[step] for step in (3, 4)}, abs=0.01)
+
+
+@pytest.mark.parametrize("flags", [f"{REUSE} {DETERMINISTIC}", SWAP])
+def test_a_base_model_starts_as_in_the_stock_program(llm, flags, tmp_path):
+    convert(llm.converted("qwen3"), tmp_path / "ours", "--to layerzero")
+    start = f"{QWEN3} {flags} {WEIGHTS_ONLY} --train-iters 2 --load"
+    oracle = llm.run(f"{start} {llm.converted('qwen3')}", stock=True)
+    for base in (llm.converted("qwen3"), tmp_path / "ours"):
+        assert_same_training(llm.run(f"{start} {base}"), oracle)
+
+
+def test_a_mode_whose_moments_cannot_be_saved_serves_a_job_that_saves_none(llm, tmp_path):
+    flags = f"{QWEN3} --virtual-optimizer all --save {tmp_path} --train-iters 1"
+    assert "--no-save-optim --no-load-optim" in llm.refusal(flags, ranks=1)
+    (rank,) = llm.run(f"{flags} --no-save-optim", ranks=1).ranks
+    name = "decoder.layers.3.mlp.linear_fc2.weight"
+    assert_same_tensors([layerzero_ckpt.open(tmp_path).read(name).bfloat16()], [rank.last_weights[f"0:{name}"]])

@@ -1,0 +1,29 @@
+"""MindSpeed-MM's pretrain_sora.py trains, saves, resumes and exports."""
+
+import pytest
+
+from tests.formats.support import convert
+from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors, assert_same_training
+from tests.rigs.tiny_wan import DDP, EMA, FSDP2, LAYERZERO, run_converter
+
+RECIPES = {"layerzero": LAYERZERO, "ddp-ema": f"{DDP} {EMA}", "fsdp2": FSDP2}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_resume_is_bit_exact(mm, recipe):
+    base = mm.trained(RECIPES[recipe])
+    assert_exact_resume(mm.run(f"{RECIPES[recipe]} --load {base.halfway}"), base.run)
+
+
+def test_a_diffusers_model_starts_as_its_conversion_does_in_the_stock_program(mm):
+    flags = f"{LAYERZERO} {WEIGHTS_ONLY} --train-iters 2"
+    oracle = mm.run(f"{flags} --load {mm.bases / 'stock'}", stock=True)
+    assert_same_training(mm.run(f"{flags} --load {mm.bases / 'diffusers'}"), oracle)
+
+
+def test_the_stock_program_gets_the_trained_weights_from_an_export(mm, tmp_path):
+    base = mm.trained(RECIPES["ddp-ema"])
+    convert(base.root, tmp_path / "diffusers", f"--to hf --prefix predictor --like {mm.bases / 'diffusers'}")
+    mm.compute(run_converter, "hf_to_mm", tmp_path / "diffusers", tmp_path / "stock")
+    run = mm.run(f"{DDP} {WEIGHTS_ONLY} --train-iters 1 --load {tmp_path / 'stock'}", ranks=1, stock=True)
+    assert_same_tensors(run.ranks[0].first_weights, base.run.ranks[0].last_weights)

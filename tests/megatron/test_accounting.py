@@ -1,0 +1,176 @@
+"""A load accounts for every tensor, whoever reads the files and however lenient the caller or the model is."""
+
+import functools
+import pickle
+import sys
+import threading
+
+import pytest
+import torch
+
+from tests.megatron.support import DISTOPT, MOE, PP2, assert_same_state, refusal
+from tests.megatron.test_stock import stock_weights
+from tests.rigs.job import only_setup
+
+LOST = "decoder.layers.1.mlp.linear_fc2.weight"
+
+
+def skip_what_does_not_fit(model, state_dict, strict=True):
+    """Silent about gaps."""
+    torch.nn.Module.load_state_dict(model, state_dict, strict=False)
+
+
+def update_own_state(model, state_dict, strict=True):
+    """Copies every tensor, but some onto themselves, so that torch finds none missing."""
+    own = model.state_dict()
+    own.update({name: value for name, value in state_dict.items() if name in own})
+    return torch.nn.Module.load_state_dict(model, own)
+
+
+def copy_by_hand(model, state_dict, strict=True):
+    """Never calls torch's loader."""
+    for name, parameter in model.named_parameters():
+        if name in state_dict:
+            parameter.data.copy_(state_dict[name])
+
+
+def give_the_model_a_loader(job, loader):
+    from megatron.core.models.gpt import GPTModel
+
+    GPTModel.load_state_dict = loader
+    only_setup(job)
+
+
+def force_strict_false(job):
+    from megatron.training import training
+
+    training.load_checkpoint = functools.partial(training.load_checkpoint, strict=False)
+    only_setup(job)
+
+
+@pytest.fixture
+def weights(unbroken):
+    return unbroken().run.state(6)["model"]
+
+
+def as_a_stock_file(root, weights):
+    stock_weights(root, weights)
+    return f"--ckpt-format torch --load {root}"
+
+
+def as_a_plain_file(root, weights):
+    torch.save(weights, root / "model.pt")
+    return f"--load {root / 'model.pt'}"
+
+
+@pytest.mark.parametrize("loader", [skip_what_does_not_fit, update_own_state, copy_by_hand])
+def test_a_models_own_loader_cannot_leave_a_weight_random(megatron, weights, tmp_path, loader):
+    del weights[LOST]
+    hook = functools.partial(give_the_model_a_loader, loader=loader)
+    assert LOST in refusal(megatron, as_a_stock_file(tmp_path, weights), 1, hook=hook)
+
+
+def test_a_models_own_loader_is_honoured(megatron, weights, tmp_path):
+    flags = as_a_stock_file(tmp_path, {f"old.{name}": value for name, value in weights.items()})
+    run = megatron.pretrain(flags, 1, hook=functools.partial(give_the_model_a_loader, loader=drop_old_prefix))
+    assert_same_state(run.state(0), {"model": weights}, ["model"])
+
+
+def drop_old_prefix(model, state_dict, strict=True):
+    copy_by_hand(model, {name.removeprefix("old."): value for name, value in state_dict.items()})
+
+
+@pytest.mark.parametrize("store", [as_a_stock_file, as_a_plain_file])
+def test_strict_false_does_not_leave_a_weight_random(megatron, weights, tmp_path, store):
+    del weights[LOST]
+    assert LOST in refusal(megatron, store(tmp_path, weights), 1, hook=force_strict_false)
+
+
+@pytest.mark.parametrize("store", [as_a_stock_file, as_a_plain_file])
+def test_only_strict_false_lets_a_stored_tensor_go(megatron, weights, tmp_path, store):
+    flags = store(tmp_path, {**weights, "value_head.weight": torch.ones(3)})
+    assert "value_head.weight" in refusal(megatron, flags, 1)
+    run = megatron.pretrain(flags, 1, hook=force_strict_false)
+    assert_same_state(run.state(0), {"model": weights}, ["model"])
+    assert "no place in the model, and are left out: value_head.weight" in run.log
+
+
+def test_a_stock_file_that_matches_nothing_is_an_error_whatever_is_excused(megatron, weights, tmp_path):
+    flags = as_a_stock_file(tmp_path, {f"other.{name}": value for name, value in weights.items()})
+    assert "nothing was loaded" in refusal(megatron, f"{flags} --layerzero-allow-missing '*'", 1)
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "predictor.", "base_model.model."])
+def test_a_wrappers_spelling_in_a_stock_file_is_resolved(megatron, weights, tmp_path, prefix):
+    flags = as_a_stock_file(tmp_path, {prefix + name: value for name, value in weights.items()})
+    run = megatron.pretrain(flags, 1, hook=only_setup)
+    assert_same_state(run.state(0), {"model": weights}, ["model"])
+
+
+@pytest.mark.parametrize("precision", ["--bf16", f"--bf16 {DISTOPT}"])
+def test_an_excused_weight_and_its_master_keep_their_initial_values(megatron, weights, tmp_path, precision):
+    initial = megatron.pretrain(precision, hook=only_setup).state(0)["model"][LOST]
+    del weights[LOST]
+    flags = f"{precision} {as_a_stock_file(tmp_path, weights)} --layerzero-allow-missing {LOST} --exit-interval 1"
+    run = megatron.pretrain(flags)
+    assert torch.equal(run.state(0)["model"][LOST], initial)
+    assert run.state(1)["model"][LOST].isfinite().all()
+
+
+def test_a_stored_weight_that_equals_the_initial_one_counts_as_loaded(megatron, tmp_path):
+    initial = megatron.pretrain("", 1, hook=only_setup).state(0)["model"]
+    hook = functools.partial(give_the_model_a_loader, loader=drop_old_prefix)
+    flags = as_a_stock_file(tmp_path, {f"old.{name}": value for name, value in initial.items()})
+    assert_same_state(megatron.pretrain(flags, 1, hook=hook).state(0), {"model": initial}, ["model"])
+
+
+def test_what_a_torch_dist_checkpoint_holds_beyond_the_model_is_named(megatron, tmp_path):
+    # Layers of one kind would be stacked into one tensor, whose shape Megatron checks itself.
+    flags = f"{MOE} --num-layers 4 --moe-layer-freq 2 --ckpt-format torch_dist --load {tmp_path}"
+    megatron.pretrain(f"{flags} --add-qkv-bias --save {tmp_path} --save-interval 1 --exit-interval 1", 1, patches=False)
+
+    def left_out(change, world=1):
+        log = megatron.pretrain(f"{flags} --finetune {change}", world, hook=only_setup).log
+        return log.partition("are left out: ")[2].partition("\n")[0]
+
+    assert left_out(f"--add-qkv-bias {PP2}", 2) == ""
+    assert left_out("--add-qkv-bias --num-layers 2").startswith("decoder.layers.2.")
+    assert "decoder.layers.0.self_attention.linear_qkv.bias" in left_out("")
+
+
+def look_around_during_the_load(job):
+    from megatron.core.models.gpt import GPTModel
+    from megatron.training import checkpointing
+
+    def functions():
+        return torch.load, pickle.load, torch.nn.Module.load_state_dict
+
+    def look_from_another_thread():
+        job.record.notes["other thread"] = checkpointing.torch.load is before[0]
+
+    def load_state_dict(model, state_dict, strict=True):
+        job.record.notes["untouched"] = functions() == before
+        thread = threading.Thread(target=look_from_another_thread)
+        thread.start()
+        thread.join()
+        return torch.nn.Module.load_state_dict(model, state_dict, strict)
+
+    def afterwards():
+        job.record.notes["restored"] = checkpointing.torch is torch
+        sys.exit()
+
+    before = functions()
+    GPTModel.load_state_dict, job.after_setup = load_state_dict, afterwards
+
+
+def test_torch_and_pickle_are_not_patched_while_megatron_loads(megatron, weights, tmp_path):
+    run = megatron.pretrain(as_a_stock_file(tmp_path, weights), 1, hook=look_around_during_the_load)
+    assert run.ranks[0].notes == {"untouched": True, "other thread": True, "restored": True}
+
+
+def test_megatrons_loader_cannot_end_the_job_with_status_0(megatron, weights, tmp_path):
+    (tmp_path / "iter_0000005").mkdir()
+    file = stock_weights(tmp_path / "base", weights)  # it records no iteration
+    file.parent.rename(tmp_path / "iter_0000005/mp_rank_00")
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("5")
+    assert "gave up" in refusal(megatron, f"--ckpt-format torch --load {tmp_path}", 1)

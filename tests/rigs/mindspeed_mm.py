@@ -1,0 +1,52 @@
+"""The real MindSpeed-MM on CPU ranks. Tests in tests/ascend/test_mm_*.py take the `mm` fixture:
+
+    base = mm.trained(LAYERZERO)                           # four steps, saved at 2 and 4; shared between tests
+    run = mm.run(f"{LAYERZERO} --load {base.halfway}")     # pretrain_sora.py
+    assert_exact_resume(run, base.run)
+    oracle = mm.run(f"{DDP} --load {mm.bases / 'stock'} {WEIGHTS_ONLY}", ranks=1, stock=True)
+
+The flags are in tiny_wan.py. Otherwise it works as the rig in mindspeed_llm.py does.
+"""
+
+import functools
+import json
+
+from tests.rigs import sources, tiny_wan
+from tests.rigs.program import Program
+
+# Imported once. They also look for a device, and must find none.
+_LIBRARIES = """
+    torch.distributed.checkpoint transformers.modeling_utils diffusers.models peft datasets torchvision beartype
+    sqlalchemy pandarallel bs4 ftfy
+"""
+
+
+class MindSpeedMM(Program):
+    def __init__(self, workspace):
+        super().__init__(sources.folders("MINDSPEED_MM", "MINDSPEED", "MEGATRON"), _LIBRARIES.split(), workspace)
+        self._data = tiny_wan.write_features(self.new_folder("features"))
+
+    def run(self, flags, ranks=2, *, model=None, config=None, script="pretrain_sora.py", **options):
+        """`model` changes entries of the model's JSON file, and `config` those of LayerZero's or FSDP2's YAML."""
+        words = f"{tiny_wan.COMMON} {flags}".split()
+        files = {"--mm-model": {**tiny_wan.MODEL, **(model or {})}, "--mm-data": self._data}
+        if "--layerzero" in words:
+            files["--layerzero-config"] = {**tiny_wan.LAYERZERO_CONFIG, **(config or {})}
+        if "--use-torch-fsdp2" in words:
+            files["--fsdp2-config-path"] = {**tiny_wan.FSDP2_CONFIG, **(config or {})}
+            options["environment"] = {"CUDA_DEVICE_MAX_CONNECTIONS": "2"}
+        folder = self.new_folder("job")
+        for flag, content in files.items():
+            file = folder / f"{flag.removeprefix('--')}.{'json' if flag.startswith('--mm') else 'yaml'}"
+            file.write_text(json.dumps(content))  # JSON is also YAML
+            words += [flag, str(file)]
+        (folder / "tools.json").symlink_to(self.source / "mindspeed_mm/tools/tools.json")
+        words += ["--mm-tool", str(folder / "tools.json")]
+        return self.launch(script, words, ranks, **options)
+
+    @functools.cached_property
+    def bases(self):
+        """A folder with one random model in three formats: `diffusers`, `stock` and `dcp`."""
+        folder = self.new_folder("bases")
+        self.compute(tiny_wan.write_bases, folder)
+        return folder

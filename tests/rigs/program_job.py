@@ -1,0 +1,153 @@
+"""The server's side of `program.Program`: one job, and the record of what each of its ranks trained with."""
+
+import atexit
+import functools
+import gc
+import importlib
+import os
+import pickle
+import runpy
+import sys
+import tempfile
+import traceback
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from tests.rigs import server
+from tests.rigs.ranks import RanksFailed
+
+_TRAINING_LOOPS = ("mindspeed_llm.training.training", "mindspeed_mm.training")
+
+
+@dataclass
+class Job:
+    script: str
+    words: list[str]
+    ranks: int
+    stock: bool
+    pickled_hook: bytes  # unpickling it may import Megatron, which only a rank may do
+    environment: dict[str, str]
+
+
+@dataclass
+class Record:
+    """Taken from the live model around each train_step, without any checkpoint code.
+
+    Weights are the rank's own parameters and buffers, as "<chunk>:<name>". The dicts by step count from 1.
+    """
+
+    first_weights: dict = field(default_factory=dict)  # before the first step
+    last_weights: dict = field(default_factory=dict)  # after the last
+    losses: dict = field(default_factory=dict)
+    progress: dict = field(default_factory=dict)  # before the step: consumed samples, learning rates, RNG states
+    tokens: dict = field(default_factory=dict)  # of the last micro-batch, on the first stage
+    logits: dict = field(default_factory=dict)  # of the same, on the last stage; whole only at TP 1
+    notes: dict = field(default_factory=dict)  # for a test's hook
+
+
+def run(job, timeout):
+    """MindSpeed chooses its patches from the flags as it is imported, so each job imports it in a fork of its own."""
+    with tempfile.TemporaryDirectory(prefix="job-") as name:
+        folder = Path(name)
+        child = os.fork()
+        if not child:
+            try:
+                (folder / "answer").write_bytes(pickle.dumps(_import_and_launch(job, folder, timeout)))
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        return pickle.loads((folder / "answer").read_bytes())
+
+
+def _import_and_launch(job, folder, timeout):
+    from tests.rigs import npu_stand_in
+
+    atexit._clear()  # or the first rank to end would delete the server's temporary folders
+    os.chdir(folder)
+    os.environ.update(job.environment)
+    sys.argv = [job.script, *job.words]
+    try:
+        npu_stand_in.install()
+        if not job.stock:
+            importlib.import_module("patches")
+        runpy.run_path(job.script, run_name="imports_only")
+    except BaseException:
+        return RanksFailed({0: traceback.format_exc()})
+    gc.freeze()  # or each rank's first collection copies the whole heap
+    return server.launch(job.ranks, pickle.dumps(functools.partial(_be_rank, job)), timeout, "cpu", learn_imports=False)
+
+
+def _be_rank(job):
+    record = Record()
+    for name in _TRAINING_LOOPS:
+        if name in sys.modules:
+            _record_steps(sys.modules[name], record)
+    hook = pickle.loads(job.pickled_hook)
+    if hook:
+        hook(record)
+    try:
+        if job.stock:
+            runpy.run_path(job.script, run_name="__main__")
+        else:
+            sys.argv = ["patches", job.script, *job.words]
+            runpy.run_module("patches", run_name="__main__")
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    finally:
+        atexit._run_exitfuncs()  # a forked process would skip them
+    return record
+
+
+def _record_steps(training, record):
+    real_step = training.train_step
+
+    @functools.wraps(real_step)
+    def train_step(forward, data, chunks, optimizer, *args, **kwargs):
+        flags = training.get_args()
+        step = flags.curr_iteration + 1
+        if not record.first_weights:
+            record.first_weights = weights_of(chunks)
+        record.progress[step] = {
+            "samples": flags.consumed_train_samples,
+            "learning rates": [group["lr"] for group in optimizer.param_groups],
+            "host RNG": zlib.crc32(torch.get_rng_state().numpy()),
+            "device RNG": zlib.crc32(torch.cuda.get_rng_state().numpy()),
+        }
+        handles = _watch_tokens_and_logits(chunks, record, step)
+        result = real_step(forward, data, chunks, optimizer, *args, **kwargs)
+        for handle in handles:
+            handle.remove()
+        record.last_weights = weights_of(chunks)
+        losses = result[0]
+        if losses:
+            record.losses[step] = float(losses.get("lm loss", next(iter(losses.values()))))
+        return result
+
+    training.train_step = train_step
+
+
+def weights_of(chunks):
+    weights = {}
+    for number, chunk in enumerate(chunks):
+        for name, tensor in (*chunk.named_parameters(), *chunk.named_buffers()):
+            local = getattr(tensor, "_local_tensor", tensor)
+            weights[f"{number}:{name.replace('module.', '')}"] = local.detach().clone()
+    return weights
+
+
+def _watch_tokens_and_logits(chunks, record, step):
+    def note_tokens(module, inputs, output):
+        record.tokens[step] = inputs[0].clone()
+
+    def note_logits(module, inputs, output):
+        record.logits[step] = output[0].detach().transpose(0, 1).clone()
+
+    hooks = {"word_embeddings": note_tokens, "output_layer": note_logits}
+    modules = [(name.rpartition(".")[2], module) for chunk in chunks for name, module in chunk.named_modules()]
+    return [module.register_forward_hook(hooks[name]) for name, module in modules if name in hooks]

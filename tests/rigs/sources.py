@@ -1,0 +1,19 @@
+"""Where the sources of the Ascend stack are. scripts/ascend sets these variables; without them the tests skip."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+# Compiling would be half of each job's time. The source folders are never written to, so the bytecode goes here.
+BYTECODE_CACHE = {
+    "PYTHONPYCACHEPREFIX": str(Path(__file__).resolve().parents[2] / ".cache/ascend/bytecode"),
+    "PYTHONDONTWRITEBYTECODE": None,
+}
+
+
+def folders(*variables):
+    missing = [name for name in variables if not os.environ.get(name)]
+    if missing:
+        pytest.skip(f"needs {' and '.join(missing)}: run scripts/ascend")
+    return [Path(os.environ[name]).resolve() for name in variables]
