@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
+
 from layerzero_ckpt.errors import Unsupported, UsageError
 from layerzero_ckpt.megatron import mindspeed_llm, mindspeed_mm, versions
 from layerzero_ckpt.megatron.flags import flag_of
@@ -29,9 +31,22 @@ _REFUSED = {
 
 
 def refuse_flags() -> None:
-    """Raise `Unsupported`, naming each flag of the job that cannot be served."""
-    args = versions.get_args()
-    flags = versions.checkpoint_flags()
+    """Raise `Unsupported`, naming each flag of the running job that cannot be served."""
+    _refuse_unserved(versions.get_args(), versions.checkpoint_flags())
+
+
+def refuse_at_start(args: argparse.Namespace, flags: versions.CheckpointFlags) -> None:
+    """All of set-up's checks that need no model. `layerzero-ckpt recipes` makes them too, without Megatron.
+
+    Raises:
+        Unsupported: Some flags cannot be served.
+        UsageError: The flags contradict each other.
+    """
+    _refuse_unserved(args, flags)
+    _refuse_unread_lora_paths(args, flags)
+
+
+def _refuse_unserved(args: argparse.Namespace, flags: versions.CheckpointFlags) -> None:
     refused = dict(_REFUSED)
     saves_moments = flags.save and flags.save_optim
     loads_moments = flags.load and flags.load_optim and not flags.finetune
@@ -47,9 +62,8 @@ def refuse_flags() -> None:
         )
 
 
-def refuse_unread_lora_paths(flags: versions.CheckpointFlags) -> None:
+def _refuse_unread_lora_paths(args: argparse.Namespace, flags: versions.CheckpointFlags) -> None:
     """Raise `UsageError` for a LoRA path that would go unread: Megatron loads only if it has a path of its own."""
-    args = versions.get_args()
     if flags.load or flags.pretrained_checkpoint or not getattr(args, "lora_target_modules", None):
         return
     if getattr(args, mindspeed_llm.ADAPTERS_ARGUMENT, None):

@@ -142,7 +142,7 @@ def _choose_saver(job: Job, flags: CheckpointFlags, call: Call) -> Saver:
 def _training_state(
     iteration: int, objects: TrainingObjects, local_model: LocalModelState, flags: CheckpointFlags
 ) -> TrainingState:
-    args, dropped_args = plain_args(_arguments(objects.chunks, local_model))
+    args, dropped_args = plain_args(recorded_arguments(objects.chunks, local_model))
     scheduler = objects.scheduler if flags.save_optim else None
     scalers = loop_state.scalers(objects.optimizer) if flags.save_optim else []
     return TrainingState(
@@ -157,7 +157,7 @@ def _training_state(
     )
 
 
-def _arguments(chunks: Sequence[nn.Module], local_model: LocalModelState) -> dict[str, object]:
+def recorded_arguments(chunks: Sequence[nn.Module], local_model: LocalModelState) -> dict[str, object]:
     """Megatron's arguments, with what an export needs to know and only the live model tells."""
     arguments = versions.args_to_save()
     if not arguments.get("padded_vocab_size"):  # 0.21 leaves it unset

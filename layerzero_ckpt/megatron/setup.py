@@ -9,15 +9,20 @@ from typing import Any
 
 from layerzero_ckpt.adapters import megatron as adapter
 from layerzero_ckpt.errors import Mismatch, Unsupported
+from layerzero_ckpt.formats.hf.forecast import forecast_export
 from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.megatron import layerzero, loop_state, parallelism, refusals, restarts, versions
 from layerzero_ckpt.megatron.flags import retention_policies
 from layerzero_ckpt.megatron.hooks import overriding
 from layerzero_ckpt.megatron.job import Job, current_job, existing_job
 from layerzero_ckpt.megatron.objects import TrainingObjects
+from layerzero_ckpt.megatron.save import recorded_arguments
+from layerzero_ckpt.messages import log
 from layerzero_ckpt.runtime import rng
 from layerzero_ckpt.save.snapshot import take_snapshot
+from layerzero_ckpt.serialization.values import plain_args
 from layerzero_ckpt.sharding.assignment import LocalPlan, assign
+from layerzero_ckpt.sharding.index import MODEL, TensorIndex
 
 
 def around_get_model(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -68,7 +73,7 @@ def around_setup(original: Callable[..., Any], *arguments: Any, **named: Any) ->
     objects = TrainingObjects.of(*result[:3])
     job.note_trained_model(objects.chunks)
     if flags.save or deferred_load:
-        _check_save_plan(job, objects)
+        _check_save_plan(job, objects, flags.save)
     if deferred_load:
         from megatron.training.global_vars import get_timers
 
@@ -94,8 +99,7 @@ def around_data_iterators(original: Callable[..., Any], *arguments: Any, **named
 
 
 def _check_start(job: Job, flags: versions.CheckpointFlags) -> None:
-    refusals.refuse_flags()
-    refusals.refuse_unread_lora_paths(flags)
+    refusals.refuse_at_start(versions.get_args(), flags)
     if flags.save:
         job.saver(flags.save, retention_policies(flags)).prepare()
     may_load = flags.load or flags.pretrained_checkpoint or layerzero.is_enabled()  # which has its ckpt_load_path
@@ -103,15 +107,20 @@ def _check_start(job: Job, flags: versions.CheckpointFlags) -> None:
         restarts.warn_of_lost_progress(flags.save, None)
 
 
-def _check_save_plan(job: Job, objects: TrainingObjects) -> None:
-    """All of a save's planning, and none of its writing."""
+def _check_save_plan(job: Job, objects: TrainingObjects, root: str | None) -> None:
+    """All of a save's planning, and none of its writing. `root` is where the job saves, if it does."""
+    arguments: dict[str, object] = {}
 
     def plan() -> LocalPlan:
-        snapshot = take_snapshot(job.local_state(objects), objects.optimizer, StoredState())
+        local_model = job.local_state(objects)
+        arguments.update(recorded_arguments(objects.chunks, local_model))
+        snapshot = take_snapshot(local_model, objects.optimizer, StoredState())
         return snapshot.schema.local_plan()
 
     def check(plans: list[LocalPlan]) -> None:
-        assign(plans, disks=[0] * len(plans))
+        index, _ = assign(plans, disks=[0] * len(plans))
+        if root:
+            _warn_unless_exportable(root, index, arguments)
 
     job.number_layers(objects.chunks)
     try:
@@ -124,3 +133,15 @@ def _check_save_plan(job: Job, objects: TrainingObjects) -> None:
             problems=error.problems,
             remedy="Use --transformer-impl local or TP 1, and EP 1.",
         ) from error
+
+
+def _warn_unless_exportable(root: str, index: TensorIndex, arguments: dict[str, object]) -> None:
+    weights = index.tensors.get(MODEL, {})
+    shapes = {name: weight.locations.sharding.shape for name, weight in weights.items() if name not in index.ties}
+    shapes.update((alias, shapes[name]) for alias, name in index.aliases.items() if name in shapes)
+    obstacle = forecast_export(root, shapes, *plain_args(arguments)).obstacle
+    if obstacle:
+        log.warning(
+            "This job's checkpoints will resume, but `layerzero-ckpt convert --to hf` will stop at them: %s",
+            " ".join(obstacle.lines),
+        )

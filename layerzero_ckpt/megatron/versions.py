@@ -94,11 +94,11 @@ class CheckpointFlags:
 
 def checkpoint_flags(call: Call | None = None, args: argparse.Namespace | None = None) -> CheckpointFlags:
     """The job's flags, with what 0.21 lets a single call override. Pass `args` while they are still being parsed."""
-    from megatron.training import global_vars
-
     if args is not None:
         source = args
     else:
+        from megatron.training import global_vars
+
         args = get_args()
         source = global_vars.get_run_config().checkpoint if release() >= (0, 21) else args
     values = {field.name: _flag_value(source, field) for field in dataclasses.fields(CheckpointFlags)}

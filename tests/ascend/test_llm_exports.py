@@ -30,6 +30,7 @@ def test_flags_that_transformers_can_express_are_mapped(llm, family, tmp_path):
     convert(base.halfway, tmp_path, "--to hf")
     assert json.loads((tmp_path / "config.json").read_text())["model_type"] == family
     assert llm.logit_error(tmp_path, base.run, step=3) < 1e-5
+    assert "--to hf" not in base.run.log
 
 
 UNFUSED_ROPE = QWEN3_FP32.replace("--use-fused-rotary-pos-emb", "")
@@ -44,6 +45,8 @@ INEXPRESSIBLE = {
 def test_a_flag_that_would_change_the_logits_is_refused(llm, name, tmp_path):
     base = llm.trained(INEXPRESSIBLE[name], ranks=1)
     assert f"{name}=" in refused(base.halfway, tmp_path / "hf", "--to hf")
+    (told_at_setup,) = [line for line in base.run.log.splitlines() if "--to hf" in line]
+    assert f"{name}=" in told_at_setup
     convert(base.halfway, tmp_path / "hf", f"--to hf --ignore-argument {name},layerzero_rope")
     assert llm.logit_error(tmp_path / "hf", base.run, step=3) > 0.05
 
