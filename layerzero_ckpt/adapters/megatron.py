@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
 
 from layerzero_ckpt.adapters.local_tensor import GlobalTensorSpec
-from layerzero_ckpt.adapters.megatron_regions import Region, declared_regions
+from layerzero_ckpt.adapters.megatron_experts import LocalExperts
+from layerzero_ckpt.adapters.megatron_regions import ParallelPosition, Region, declared_regions
 from layerzero_ckpt.errors import Unsupported
 from layerzero_ckpt.models.megatron import experts
 from layerzero_ckpt.models.megatron.names import EMBEDDING, OUTPUT
+from layerzero_ckpt.models.megatron.packed_experts import split_packed
 from layerzero_ckpt.models.megatron.stages import StageLayers
 from layerzero_ckpt.models.megatron.tensor_parallel import FC1, GATED_SECTIONS
 from layerzero_ckpt.models.megatron.vocabulary import may_be_padded
 from layerzero_ckpt.sharding.assignment import ReplicaPolicy
-from layerzero_ckpt.sharding.boxes import Box, Shape
+from layerzero_ckpt.sharding.boxes import Shape
 from layerzero_ckpt.sharding.shards import Shard, tensor_parallel
 from optim_state import torch_private
 from optim_state.names import clean, is_wrapper_child, walk
@@ -25,21 +26,6 @@ from optim_state.protocols import is_a
 
 _REGIONS_ATTRIBUTE = "_layerzero_ckpt_regions"
 _UNSET_DIM = -1  # Megatron's `partition_dim` of a parameter that has none
-
-
-class ParallelPosition(NamedTuple):
-    """A rank and the size of its group, in each kind of model parallelism."""
-
-    tp: tuple[int, int]
-    expert_tp: tuple[int, int]
-    ep: tuple[int, int]
-
-    @property
-    def cuts_tensors(self) -> bool:
-        """Whether any tensor is cut for tensor parallelism."""
-        _, tp_size = self.tp
-        _, expert_tp_size = self.expert_tp
-        return tp_size > 1 or expert_tp_size > 1
 
 
 def unwrapped(chunk: nn.Module) -> nn.Module:
@@ -110,7 +96,8 @@ class MegatronSpecResolver:
         self._params: dict[str, nn.Parameter] = {}
         for name, param in parameters(chunk):
             self._params.setdefault(name, param)
-        self._first_expert: dict[str, int] = {}  # by the prefix of a layer's experts
+        self._experts: dict[str, LocalExperts] = {}  # by the prefix of a layer's experts
+        self._shards_masters = getattr(vars(chunk).get("ddp_config"), "use_distributed_optimizer", False)
         self._gated_modules: set[str] = set()
         self._described_by_module: set[str] = set()
         self._ties: dict[str, str] = {}
@@ -130,7 +117,7 @@ class MegatronSpecResolver:
         if _describes_own_weights(module):
             self._described_by_module.update((f"{prefix}weight", f"{prefix}bias"))
         if attributes.get("local_expert_indices"):
-            self._first_expert[f"{prefix}experts."] = attributes["local_expert_indices"][0]
+            self._experts[f"{prefix}experts."] = LocalExperts.of(module, self._position)
         has_gates = getattr(attributes.get("config"), "gated_linear_unit", False)
         if has_gates and FC1 in torch_private.child_modules(module):
             self._gated_modules.add(prefix + FC1)
@@ -140,22 +127,25 @@ class MegatronSpecResolver:
                 self._unused.add(prefix + OUTPUT)
 
     def _resolve(self, name: str, local_shape: Shape) -> GlobalTensorSpec:
-        first_expert = self._first_expert_of(name)
-        region = self._tensor_parallel_region(name, local_shape, is_expert=first_expert is not None)
-        replicas = 0
-        if region is None:  # nothing says that TP ranks keep it equal, so each rank's is a copy of its own
-            region = Region(local_shape, Shard.whole(local_shape))
-            replicas, _ = self._position.tp
-
         global_name = self._layers.global_name(name)
-        packed_dim = experts.legacy_packed_dim(name)
+        local_experts = self._experts_around(name)
+        packed = split_packed(name) if local_experts and len(local_shape) == 2 else None
+        is_numbered = bool(local_experts and experts.split_expert(name))
+        param = self._params.get(name)
+        is_dense_to_optimizer = getattr(param, "allreduce", True)
         _, ep_size = self._position.ep
-        if first_expert is not None and experts.split_expert(name):
-            global_name = experts.shift_expert(global_name, first_expert)
-        elif packed_dim is not None:
-            region = self._packed_region(name, local_shape, packed_dim)
-        elif ep_size > 1 and not getattr(self._params.get(name), "allreduce", True):
+        if ep_size > 1 and not is_dense_to_optimizer and not packed and not is_numbered:
             raise Unsupported(f"{name} is expert-parallel, but its name has no expert number.", remedy="Use EP 1.")
+        # The distributed optimizer deals such a parameter out over ranks that have other experts.
+        is_shared = self._shards_masters and is_dense_to_optimizer and getattr(param, "requires_grad", False)
+
+        also_named: Sequence[str] = ()
+        if local_experts and packed:
+            region, replicas = local_experts.packed_region(packed, local_shape, is_shared=is_shared)
+        else:
+            region, replicas = self._region_and_replicas(name, local_shape, is_expert=local_experts is not None)
+        if local_experts and is_numbered:
+            global_name, *also_named = local_experts.global_names(global_name, is_shared=is_shared)
         return GlobalTensorSpec(
             global_name,
             region.whole_shape,
@@ -166,14 +156,22 @@ class MegatronSpecResolver:
             padded=may_be_padded(name),
             tied_to=self._ties.get(name),
             unused=name in self._unused,
+            also_named=tuple(also_named),
         )
 
-    def _first_expert_of(self, name: str) -> int | None:
-        """For a tensor of a layer's experts, the number that this rank's first expert has in the whole model."""
-        for prefix, number in self._first_expert.items():
+    def _experts_around(self, name: str) -> LocalExperts | None:
+        """For a tensor of a layer's experts, which of them this rank has."""
+        for prefix, local_experts in self._experts.items():
             if name.startswith(prefix):
-                return number
+                return local_experts
         return None
+
+    def _region_and_replicas(self, name: str, local_shape: Shape, *, is_expert: bool) -> tuple[Region, int]:
+        region = self._tensor_parallel_region(name, local_shape, is_expert=is_expert)
+        if region is not None:
+            return region, 0
+        tp_rank, _ = self._position.tp  # nothing says that TP ranks keep it equal, so each has a copy of its own
+        return Region(local_shape, Shard.whole(local_shape)), tp_rank
 
     def _tensor_parallel_region(self, name: str, local_shape: Shape, *, is_expert: bool) -> Region | None:
         """By the model's sharded_state_dict(), or else by the parameter's marks. None if neither has the tensor."""
@@ -191,19 +189,6 @@ class MegatronSpecResolver:
         is_gated = name.rpartition(".")[0] in self._gated_modules
         sections = GATED_SECTIONS if is_gated else getattr(param, "partition_stride", 1)
         return Region(*tensor_parallel(local_shape, marked_dim, rank, size, sections))
-
-    def _packed_region(self, name: str, local_shape: Shape, dim: int) -> Region:
-        """The legacy grouped GEMM keeps a rank's experts one after another in the memory of one matrix."""
-        _, expert_tp_size = self._position.expert_tp
-        if expert_tp_size > 1:
-            raise Unsupported(
-                f"{name} packs several experts, which cannot be placed under TP.", remedy="Drop --moe-grouped-gemm."
-            )
-        ep_rank, ep_size = self._position.ep
-        local = Box.whole(local_shape)
-        whole_shape = local.along(dim, 0, local_shape[dim] * ep_size).shape
-        start = ep_rank * local.numel
-        return Region(whole_shape, Shard.whole(whole_shape).narrow(start, start + local.numel))
 
 
 def _marked_dim(param: nn.Parameter | None, shape: Shape) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +11,29 @@ from torch import nn
 
 from layerzero_ckpt.errors import Unsupported
 from layerzero_ckpt.models.extra_state import EXTRA_STATE
+from layerzero_ckpt.models.megatron.packed_experts import split_packed
 from layerzero_ckpt.sharding.boxes import Box, Shape
 from layerzero_ckpt.sharding.shards import Shard
 from optim_state.names import clean
+from optim_state.protocols import is_a
 
 # The lists whose items the parent's sharded_state_dict() asks itself.
 _ASKED_LISTS = ("layers", "local_experts")
+
+
+class ParallelPosition(NamedTuple):
+    """A rank and the size of its group, in each kind of model parallelism."""
+
+    tp: tuple[int, int]
+    expert_tp: tuple[int, int]
+    ep: tuple[int, int]
+
+    @property
+    def cuts_tensors(self) -> bool:
+        """Whether any tensor is cut for tensor parallelism."""
+        _, tp_size = self.tp
+        _, expert_tp_size = self.expert_tp
+        return tp_size > 1 or expert_tp_size > 1
 
 
 class Region(NamedTuple):
@@ -37,16 +55,61 @@ def declared_regions(model: nn.Module) -> dict[str, Region]:
     Raises:
         Unsupported: A tensor is cut into parts that are not ranges of its rows.
     """
+    with _without_lora(model) as lora_layers:
+        regions = _ask(model)
+    for prefix, layer in lora_layers.items():
+        _add_lora_regions(regions, clean(prefix), layer)
+    return regions
+
+
+def _ask(model: nn.Module) -> dict[str, Region]:
     regions: dict[str, Region] = {}
     for module, prefix in _modules_to_ask(model, "", is_asked_by_parent=False):
         for name, entry in module.sharded_state_dict(prefix=prefix).items():
             if not isinstance(getattr(entry, "data", None), torch.Tensor) or name.endswith(EXTRA_STATE):
+                continue
+            if split_packed(name):  # see megatron_experts.py
                 continue
             region = _region_of(name, entry)
             is_cut = region.whole_shape != tuple(entry.data.shape)
             if is_cut or clean(name) not in regions:
                 regions[clean(name)] = region
     return regions
+
+
+@contextmanager
+def _without_lora(model: nn.Module) -> Iterator[dict[str, Any]]:
+    """Put the base layers back for a while, since peft's cannot answer. Yields peft's layers by name."""
+    modules = model.named_modules(remove_duplicate=False)
+    lora_layers = {name: module for name, module in modules if is_a(module, "LoraLayer")}
+    places = {name: name.rpartition(".") for name in lora_layers}
+    parents = {name: model.get_submodule(parent) for name, (parent, _, _) in places.items()}
+    try:
+        for name, layer in lora_layers.items():
+            setattr(parents[name], places[name][2], layer.base_layer)
+        yield lora_layers
+    finally:
+        for name, layer in lora_layers.items():
+            setattr(parents[name], places[name][2], layer)
+
+
+def _add_lora_regions(regions: dict[str, Region], name: str, layer: Any) -> None:
+    """A is cut like the inputs of its base layer, and B like the outputs: only the base knows of gate and up."""
+    for leaf, _ in layer.base_layer.named_parameters():
+        if f"{name}.{leaf}" in regions:
+            regions[f"{name}.base_layer.{leaf}"] = regions.pop(f"{name}.{leaf}")
+    base = regions.get(f"{name}.base_layer.weight")
+    if base is None or len(base.whole_shape) != 2:
+        return
+    for piece, kept_dim in (("lora_A", 1), ("lora_B", 0)):
+        for leaf, weight in getattr(layer, piece).named_parameters():
+            local_size = layer.base_layer.weight.shape[kept_dim]
+            is_cut = weight.dim() == 2 and weight.shape[kept_dim] == local_size < base.whole_shape[kept_dim]
+            if is_cut:
+                rank_dim = 1 - kept_dim
+                whole = Box.whole(base.whole_shape).along(rank_dim, 0, weight.shape[rank_dim])
+                boxes = (box.along(rank_dim, 0, weight.shape[rank_dim]) for box in base.shard.boxes)
+                regions[f"{name}.{piece}.{leaf}"] = Region(whole.shape, Shard.of(*boxes))
 
 
 def _modules_to_ask(module: nn.Module, prefix: str, *, is_asked_by_parent: bool) -> Iterator[tuple[Any, str]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 
@@ -25,6 +26,7 @@ from layerzero_ckpt.errors import Unsupported, UsageError
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.extra_state import EXTRA_STATE
 from layerzero_ckpt.sharding.assignment import ReplicaPolicy
+from layerzero_ckpt.sharding.boxes import Box, Shape
 from layerzero_ckpt.sharding.shards import NOTHING, Shard
 from optim_state import torch_private
 from optim_state.names import walk
@@ -175,6 +177,8 @@ class _Walker:
         local_shape = tuple(source.shape)
         spec = resolve(local_name, local_shape)
         first = self._tensors.get(id(source))
+        if spec.also_named:
+            self._aliases[id(source)].update(dict.fromkeys(spec.also_named, wrapped_name))
         if first is not None:
             if spec.name != first.name:
                 self._aliases[id(source)][spec.name] = wrapped_name
@@ -216,6 +220,8 @@ class _Walker:
             box, replicas = dtensor.local_box(source, name)
             if box is None or not box.numel:
                 return NOTHING, replicas
+            if len(box.shape) != len(spec.shape):
+                return _range_of_stacked(spec, tuple(source.shape), box), replicas
             return _select(spec.region, box), replicas
         return spec.region, self._ddp_replicas.get(id(source))
 
@@ -229,6 +235,14 @@ class _Walker:
         if spec.replicas is not None:
             return spec.replicas, spec.replica_policy
         return wrapper_replicas, spec.replica_policy
+
+
+def _range_of_stacked(spec: GlobalTensorSpec, local_shape: Shape, box: Box) -> Shard:
+    """A packed matrix is stored in another shape than its own, where only a range of its rows has a place."""
+    if box.shape[1:] != local_shape[1:]:
+        raise Unsupported(f"{spec.name} packs several experts, and is sharded by columns.", remedy="Shard it by rows.")
+    start = box.offset[0] * math.prod(local_shape[1:])
+    return spec.region.narrow(start, start + box.numel)
 
 
 def _refuse_equal_names(model: LocalModelState) -> None:

@@ -39,6 +39,14 @@ class TransformerImpl(str, enum.Enum):
     TRANSFORMER_ENGINE = "transformer_engine"
 
 
+class ExpertForm(str, enum.Enum):
+    """The values of --experts."""
+
+    SEPARATE = "separate"
+    PACKED = "packed"
+    TP_EXTEND_EP = "tp-extend-ep"
+
+
 def _parallel_size_option(kind: str) -> object:
     return typer.Option(min=1, metavar="N", help=f"For megatron: the {kind}-parallel size; by default the source's.")
 
@@ -59,6 +67,13 @@ def run(
     tp: Annotated[int | None, _parallel_size_option("tensor")] = None,
     pp: Annotated[int | None, _parallel_size_option("pipeline")] = None,
     ep: Annotated[int | None, _parallel_size_option("expert")] = None,
+    expert_tp: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="For megatron: the experts' TP size; by default --tp.")
+    ] = None,
+    experts: Annotated[
+        ExpertForm | None,
+        typer.Option(help="For megatron, full and dcp: packed is for --moe-grouped-gemm; by default the source's."),
+    ] = None,
     release: Annotated[
         bool, typer.Option("--release", help="For megatron and torch-dist: write release/, which starts a new run.")
     ] = False,
@@ -113,6 +128,8 @@ def run(
         tp=tp,
         pp=pp,
         ep=ep,
+        expert_tp=expert_tp,
+        experts=experts.value if experts else None,
         release=release,
         transformer_impl=transformer_impl.value if transformer_impl else None,
         like=None if like is None else locate(like),

@@ -45,6 +45,8 @@ def run(
     from layerzero_ckpt.io.locations import locate
 
     checkpoint, ref = registry.open_offline(locate(source), iteration, ITERATION_FLAG)
+    if picture:  # it shows the files, where experts may be packed
+        checkpoint = checkpoint.as_stored or checkpoint
     with registry.with_recovery_hint(ref, ITERATION_FLAG):
         names = [name for name in checkpoint.names(part) if matches(name, pattern)]
         tensors = [_describe_tensor(checkpoint, name, part, stats=stats, picture=picture) for name in names]

@@ -13,6 +13,7 @@ from layerzero_ckpt.errors import Mismatch, UsageError
 from layerzero_ckpt.formats.caveats import LeftOut, digest_of, shard_crc
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import OURS
+from layerzero_ckpt.formats.expert_forms import ExpertForms, in_forms, with_separate_experts
 from layerzero_ckpt.formats.export_plan import ExportOptions, top_modules
 from layerzero_ckpt.formats.native.ranked import RankedCheckpoint
 from layerzero_ckpt.formats.parts import WEIGHT_PARTS
@@ -132,13 +133,14 @@ def _completed_from(checkpoint: Checkpoint, base_location: Location) -> Checkpoi
     if not checkpoint.caveats.left_out:
         raise UsageError(f"{checkpoint.location} records no tensors that it left to a base: leave out --base.")
     base, _ = open_offline(base_location, None, "--base <the folder of iteration {}>")
+    base = in_forms(base, ExpertForms.of({name: record.shape for name, record in checkpoint.caveats.left_out.items()}))
     weights = dict(checkpoint.tensors[MODEL])
     left_out = dict(checkpoint.caveats.left_out)
     for name, tensor in _verified_tensors(base, checkpoint).items():
         record = left_out.pop(name)
         weights.update(dict.fromkeys((name, *record.aliases), tensor))
     caveats = dataclasses.replace(checkpoint.caveats, left_out=left_out)
-    return dataclasses.replace(checkpoint.with_weights(weights), caveats=caveats)
+    return with_separate_experts(dataclasses.replace(checkpoint.with_weights(weights), caveats=caveats))
 
 
 def _verified_tensors(base: Checkpoint, checkpoint: Checkpoint) -> dict[str, LazyTensor]:

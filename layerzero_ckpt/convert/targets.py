@@ -68,18 +68,19 @@ class Target:
 
 
 _TENSOR_OPTIONS = ("prefix", "dtype")
+_SET_OPTIONS = (*_TENSOR_OPTIONS, "experts")
 _MEGATRON_OPTIONS = (*_TENSOR_OPTIONS, "release", "transformer_impl", "like", "vocab_size")
 _HF_OPTIONS = (*_TENSOR_OPTIONS, "like", "max_shard_size", "vocab_size", "ignore_argument")
 _ALL = (
-    Target(name=discovery.FULL, export=export_full, options=_TENSOR_OPTIONS, is_file=True, is_tensor_set=True),
+    Target(name=discovery.FULL, export=export_full, options=_SET_OPTIONS, is_file=True, is_tensor_set=True),
     Target(
         name=discovery.MEGATRON,
         export=export_megatron,
-        options=(*_MEGATRON_OPTIONS, "tp", "pp", "ep"),
+        options=(*_MEGATRON_OPTIONS, "tp", "pp", "ep", "experts", "expert_tp"),
         is_save_root=True,
     ),
     Target(name=discovery.TORCH_DIST, export=export_torch_dist, options=_MEGATRON_OPTIONS, is_save_root=True),
-    Target(name=discovery.DCP, export=export_dcp, options=_TENSOR_OPTIONS, is_tensor_set=True, has_all_parts=True),
+    Target(name=discovery.DCP, export=export_dcp, options=_SET_OPTIONS, is_tensor_set=True, has_all_parts=True),
     Target(name=discovery.HF, export=export_hf, options=_HF_OPTIONS),
     Target(name=discovery.OURS, export=export_native, is_save_root=True, has_all_parts=True),
 )

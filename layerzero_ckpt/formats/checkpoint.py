@@ -17,9 +17,10 @@ from layerzero_ckpt.formats.metadata import CheckpointMetadata
 from layerzero_ckpt.formats.training_state import StoredState, TrainingState
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log, natural_sort_key
+from layerzero_ckpt.models.megatron import packed_experts
 from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
 from layerzero_ckpt.sharding.index import EMA, MODEL
-from layerzero_ckpt.sharding.shards import Shard
+from layerzero_ckpt.sharding.shards import NOTHING, Shard
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor
 from optim_state.groups import SavedParam
@@ -50,6 +51,9 @@ class Checkpoint:
         buffers: The names of the tensors that are no parameters, where the format tells.
         caveats: What the bytes do not show: copies that differ, and tensors that were left to a base.
         under_own_names: The same tensors under the names in the files, where those are not Megatron's.
+        views: For each tensor that `expert_forms` has made, the stored ones that it shows.
+        as_stored: The checkpoint without those views.
+        was_packed: Whether its separate experts are packed in the files.
     """
 
     location: Location
@@ -60,6 +64,9 @@ class Checkpoint:
     buffers: Collection[str] = frozenset()
     caveats: Caveats = field(default_factory=Caveats)
     under_own_names: Checkpoint | None = None
+    views: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    as_stored: Checkpoint | None = None
+    was_packed: bool = False
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -149,6 +156,8 @@ class Checkpoint:
     def lazy_tensor(self, name: str, part: str = MODEL) -> LazyTensor:
         """The tensor of this name, still unread. Raises `Mismatch` if there is none."""
         tensor = self._part(part).get(name)
+        if tensor is None and self.was_packed:
+            tensor = packed_experts.pack(self._part(part)).get(name)
         if tensor is None:
             raise Mismatch(
                 f"{self.location} has no tensor {name!r} in part {part!r}.",
@@ -183,6 +192,29 @@ class Checkpoint:
     def drifted_ties(self) -> frozenset[str]:
         """The copies of tied weights that differ from their originals. The first call reads them, and warns of each."""
         return self._drifted_ties
+
+    def saved_params(self, wanted: Mapping[str, Shard]) -> dict[str, SavedParam]:
+        """Read the optimizer's entries for those of these parameters that it trained, each for the given shard.
+
+        Raises:
+            Mismatch: One tensor shows several stored ones, which the optimizer has stepped unequally often.
+        """
+        if self.as_stored is None:
+            return self.read_saved_params(wanted)
+        params = self.as_stored.read_saved_params({name: wanted[name] for name in wanted if name not in self.views})
+        viewed = {name: self.views[name] for name in wanted if name in self.views}
+        stored = self.as_stored.read_saved_params({name: NOTHING for names in viewed.values() for name in names})
+        for name, stored_names in viewed.items():
+            if not all(stored_name in stored for stored_name in stored_names):
+                continue
+            first, *others = (stored[stored_name] for stored_name in stored_names)
+            if any(other.step != first.step for other in others):
+                raise Mismatch(
+                    f"{self.location}: the experts that {name} packs have had different numbers of optimizer steps.",
+                    remedy="Keep the experts separate, or start the optimizer afresh.",
+                )
+            params[name] = first._replace(same_shard=False)
+        return params
 
     def with_weights(self: _Self, weights: Mapping[str, LazyTensor]) -> _Self:
         """The same checkpoint with these tensors as its part `model`."""
@@ -240,8 +272,8 @@ class Checkpoint:
         """Read the extra state of the module that was saved as `ema=`."""
         return {}
 
-    def saved_params(self, wanted: Mapping[str, Shard]) -> dict[str, SavedParam]:
-        """Read the optimizer's entries for those of these parameters that it trained, each for the given shard."""
+    def read_saved_params(self, wanted: Mapping[str, Shard]) -> dict[str, SavedParam]:
+        """`saved_params` for stored tensors."""
         return {}
 
     def whole_on_every_tp_rank(self) -> set[str]:

@@ -12,9 +12,12 @@ import torch
 from layerzero_ckpt.errors import Mismatch, Unsupported
 from layerzero_ckpt.formats import tracker
 from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.expert_forms import with_packed_experts
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models.megatron.arguments import PARALLEL_SIZES
+from layerzero_ckpt.models.megatron.expert_layout import TP_EXTENDS_EP
+from layerzero_ckpt.models.megatron.experts import count_experts
 from layerzero_ckpt.models.megatron.pipeline import missing_layers
 from layerzero_ckpt.serialization.pickler import TensorStream
 from layerzero_ckpt.serialization.values import encode
@@ -25,6 +28,11 @@ from layerzero_ckpt.tensors.lazy import LazyTensor
 T = TypeVar("T")
 Progress = Callable[[int], None]  # takes the number of bytes just written
 Writer = Callable[[Location, Progress], None]  # writes one file
+
+# The values of --experts.
+SEPARATE = "separate"
+PACKED = "packed"
+TP_EXTEND_EP = "tp-extend-ep"  # packed, with whole experts on each tensor-parallel rank
 
 _CASTABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _RANGE_CHECK_SLAB = 1 << 20
@@ -46,6 +54,8 @@ class ExportOptions:
     max_shard_size: int | None = None
     vocab_size: int | None = None
     ignore_argument: tuple[str, ...] = ()
+    experts: str | None = None  # one of the three below
+    expert_tp: int | None = None
 
 
 class Export(NamedTuple):
@@ -148,6 +158,22 @@ def select(checkpoint: Checkpoint, options: ExportOptions, *, inside_only: bool 
         for name in outside:
             del chosen[name]
     return cast(unprefixed(options.prefix, chosen), options.dtype)
+
+
+def expert_form(checkpoint: Checkpoint, options: ExportOptions) -> str:
+    """The value of --experts, or else the source's form. Raises `Mismatch` if there are no experts to give one."""
+    if options.experts and not count_experts(checkpoint.tensors[MODEL]):
+        raise Mismatch(f"{checkpoint.location} has no experts that can be told apart: leave out --experts.")
+    if options.experts:
+        return options.experts
+    if not checkpoint.was_packed:
+        return SEPARATE
+    return TP_EXTEND_EP if getattr(checkpoint.args, TP_EXTENDS_EP, False) else PACKED
+
+
+def with_chosen_experts(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
+    """The checkpoint with its experts in the form of `expert_form`, for an output without ranks."""
+    return checkpoint if expert_form(checkpoint, options) == SEPARATE else with_packed_experts(checkpoint)
 
 
 def cast(tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None) -> dict[str, LazyTensor]:

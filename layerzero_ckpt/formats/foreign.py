@@ -54,7 +54,7 @@ class ForeignCheckpoint(Checkpoint):
         stored = self.stored_extra_state
         return {name: decode(stored[name], name) for name in stored if names is None or name in names}
 
-    def saved_params(self, wanted: Mapping[str, Shard]) -> dict[str, SavedParam]:
+    def read_saved_params(self, wanted: Mapping[str, Shard]) -> dict[str, SavedParam]:
         params = {}
         for name, shard in wanted.items():
             saved = self.trained.get(name)

@@ -12,6 +12,7 @@ from layerzero_ckpt.formats import discovery
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.dcp.reader import open_dcp
 from layerzero_ckpt.formats.discovery import CheckpointRef
+from layerzero_ckpt.formats.expert_forms import with_separate_experts
 from layerzero_ckpt.formats.full.reader import open_full
 from layerzero_ckpt.formats.hf.reader import open_hf
 from layerzero_ckpt.formats.megatron.reader import open_megatron
@@ -69,6 +70,7 @@ def open_offline(source: Location, iteration: int | None, flag: str) -> OpenedCh
     with with_recovery_hint(ref, flag):
         checkpoint = open_ref(ref)
         checkpoint.check_files()
+        checkpoint = with_separate_experts(checkpoint)
     check_iteration(checkpoint, ref, iteration)
     show_warnings(checkpoint)
     return OpenedCheckpoint(checkpoint, ref)

@@ -16,6 +16,7 @@ from layerzero_ckpt.formats.registry import OpenedCheckpoint
 from layerzero_ckpt.load.base_check import check_bases
 from layerzero_ckpt.load.buffer_shapes import with_stored_shapes
 from layerzero_ckpt.load.choice import with_recovery_hint
+from layerzero_ckpt.load.experts import with_experts_of_job
 from layerzero_ckpt.load.matcher import Matcher, PlannedRead, stored_aliases
 from layerzero_ckpt.load.module_state import ModuleStateLoad, read_module_state
 from layerzero_ckpt.load.new_adapters import check_new_adapters
@@ -97,6 +98,7 @@ class Load:
 
         with with_recovery_hint(coordinator, self._ref, options.flags.iteration):
             self._checkpoints = self._with_diverged([source.checkpoint for source in sources])
+            self._checkpoints = with_experts_of_job(coordinator, self._checkpoints, target.model)
             self._main = self._checkpoints[0]
             matchers = [Matcher(model, options) for model in (target.model, target.ema) if model is not None]
             self._base_check = check_bases(coordinator, self._main, self._checkpoints[1:], matchers, options)

@@ -16,6 +16,7 @@ from megatron.core import mpu
 from torch import nn
 
 from layerzero_ckpt.adapters import megatron as adapter
+from layerzero_ckpt.adapters.megatron_regions import ParallelPosition
 from layerzero_ckpt.errors import Unsupported
 from layerzero_ckpt.megatron import versions
 from layerzero_ckpt.messages import format_list, log
@@ -41,7 +42,7 @@ class _Chunk(NamedTuple):
 
 
 def make_resolvers(
-    chunks: Sequence[nn.Module], here: adapter.ParallelPosition, coordinator: Coordinator
+    chunks: Sequence[nn.Module], here: ParallelPosition, coordinator: Coordinator
 ) -> list[adapter.MegatronSpecResolver]:
     """The resolver of each chunk. A step of all ranks, since a stage's layer numbers depend on the stages before it.
 

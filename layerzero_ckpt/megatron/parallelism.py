@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch.distributed as dist
 from megatron.core import mpu
 
-from layerzero_ckpt.adapters.megatron import ParallelPosition
+from layerzero_ckpt.adapters.megatron_regions import ParallelPosition
 from layerzero_ckpt.formats.metadata import TP_PP_DP, ParallelLayout
 from layerzero_ckpt.megatron import versions
 

@@ -28,10 +28,12 @@ from layerzero_ckpt.megatron.job import Job
 from layerzero_ckpt.megatron.objects import Progress, TrainingObjects
 from layerzero_ckpt.megatron.request import LoadRequest
 from layerzero_ckpt.messages import log
-from layerzero_ckpt.models.megatron import pipeline
+from layerzero_ckpt.models.megatron import experts, pipeline
 from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS
+from layerzero_ckpt.models.megatron.expert_layout import ExpertLayout
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.serialization.archives import Archive
+from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.tensors import reader
 
 Loader = Callable[..., tuple[int, float]]  # Megatron's load_checkpoint, with whatever MindSpeed has wrapped around it
@@ -104,7 +106,20 @@ def _has_same_files(checkpoint: Checkpoint, layout: ParallelLayout) -> bool:
     saved_args = vars(checkpoint.args) if checkpoint.args else {}
     if pipeline.is_v_shaped(saved_args) != pipeline.is_v_shaped(vars(args)):
         return False  # two chunks on each rank then hold other layers than two interleaved ones do
+    if not _has_same_experts(checkpoint, layout):
+        return False
     return checkpoint.metadata.transformer_impl in (None, args.transformer_impl)
+
+
+def _has_same_experts(checkpoint: Checkpoint, layout: ParallelLayout) -> bool:
+    """Packed matrices have the same shapes however TP divides the experts, so Megatron's loader would not notice."""
+    if not experts.count_experts(checkpoint.tensors[MODEL]) or not checkpoint.args:
+        return True
+    args = vars(versions.get_args())
+    saved_args = vars(checkpoint.args)
+    if ExpertLayout.of(saved_args, layout.tp, layout.ep) != ExpertLayout.of(args, layout.tp, layout.ep):
+        return False
+    return bool(saved_args.get("moe_grouped_gemm")) == bool(args.get("moe_grouped_gemm"))
 
 
 def _verify(coordinator: Coordinator, ref: CheckpointRef, checkpoint: Checkpoint | None) -> None:

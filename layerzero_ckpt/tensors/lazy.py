@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from layerzero_ckpt.errors import Mismatch
-from layerzero_ckpt.sharding.boxes import Box, Shape, dense_strides
+from layerzero_ckpt.sharding.boxes import Box, Shape, dense_strides, flat_range, is_dense, span
 from layerzero_ckpt.sharding.coverage import Sharding
 from layerzero_ckpt.tensors.records import Record
 
@@ -76,9 +76,28 @@ class LazyTensor(ABC):
         """A view of one box of the tensor."""
         return CompositeTensor(self.dtype, box.shape, [Tile(Box.whole(box.shape), self, box.offset)])
 
-    def select(self, index: int) -> LazyTensor:
-        """A view of entry `index` along dimension 0, without that dimension."""
-        return _Selected(self, index)
+    def select(self, index: int, dim: int = 0) -> LazyTensor:
+        """A view of entry `index` along `dim`, without that dimension."""
+        return _Selected(self, index, dim)
+
+    def unsqueezed(self, dim: int) -> LazyTensor:
+        """A view with a further dimension of size 1, which is then `dim`."""
+        return _Unsqueezed(self, dim)
+
+    def reshaped(self, shape: Shape) -> LazyTensor:
+        """A view of the same elements in row-major order, in another shape.
+
+        Raises:
+            Mismatch: That shape has another number of elements.
+        """
+        source = self.in_stored_shape()
+        if math.prod(shape) != self.numel:
+            raise Mismatch(f"cannot view shape {list(self.shape)} as {list(shape)}")
+        return source if shape == source.shape else _Reshaped(source, shape)
+
+    def in_stored_shape(self) -> LazyTensor:
+        """The tensor without any `reshaped`. It has the same elements in the same order, and fewer regions."""
+        return self
 
     def transposed(self) -> LazyTensor:
         """A view with the dimensions in reverse order."""
@@ -169,17 +188,101 @@ class CompositeTensor(LazyTensor):
 
 
 class _Selected(LazyTensor):
-    __slots__ = ("index", "source")
+    __slots__ = ("dim", "index", "source")
 
-    def __init__(self, source: LazyTensor, index: int) -> None:
-        super().__init__(source.dtype, source.shape[1:])
+    def __init__(self, source: LazyTensor, index: int, dim: int) -> None:
+        super().__init__(source.dtype, _without(source.shape, dim))
         self.source = source
         self.index = index
+        self.dim = dim
 
     def regions(self, box: Box) -> Iterator[StoredRegion]:
-        source_box = Box((self.index, *box.offset), (1, *box.shape))
+        dim = self.dim
+        source_box = Box(_with(box.offset, dim, self.index), _with(box.shape, dim, 1))
         for (offset, shape), extent, strides in self.source.regions(source_box):
-            yield StoredRegion(Box(offset[1:], shape[1:]), extent, strides[1:])
+            yield StoredRegion(Box(_without(offset, dim), _without(shape, dim)), extent, _without(strides, dim))
+
+
+class _Unsqueezed(LazyTensor):
+    __slots__ = ("dim", "source")
+
+    def __init__(self, source: LazyTensor, dim: int) -> None:
+        super().__init__(source.dtype, _with(source.shape, dim, 1))
+        self.source = source
+        self.dim = dim
+
+    def regions(self, box: Box) -> Iterator[StoredRegion]:
+        if not box.numel:
+            return
+        dim = self.dim
+        source_box = Box(_without(box.offset, dim), _without(box.shape, dim))
+        for (offset, shape), extent, strides in self.source.regions(source_box):
+            yield StoredRegion(Box(_with(offset, dim, 0), _with(shape, dim, 1)), extent, _with(strides, dim, 1))
+
+
+class _Reshaped(LazyTensor):
+    __slots__ = ("source",)
+
+    def __init__(self, source: LazyTensor, shape: Shape) -> None:
+        super().__init__(source.dtype, shape)
+        self.source = source
+
+    def in_stored_shape(self) -> LazyTensor:
+        return self.source
+
+    def cast(self, dtype: torch.dtype) -> LazyTensor:
+        return self.source.cast(dtype).reshaped(self.shape)
+
+    def regions(self, box: Box) -> Iterator[StoredRegion]:
+        if not box.numel:
+            return
+        whole = Box.whole(self.shape)
+        strides = dense_strides(self.shape)
+        first = whole.distance(box, strides)
+        for start, length, extent, step in self._runs(first, first + span(box.shape, strides)):
+            stored_strides = tuple(stride * step for stride in strides)
+            for part in flat_range(whole, start, start + length):
+                overlap = part.overlap(box)
+                if overlap:
+                    skipped = whole.distance(overlap, strides) - start
+                    yield StoredRegion(overlap, extent.advanced(skipped * step), stored_strides)
+
+    def _runs(self, start: int, stop: int) -> Iterator[_Run]:
+        whole = Box.whole(self.source.shape)
+        for box in flat_range(whole, start, stop):
+            for region in self.source.regions(box):
+                yield from _runs_of(region, whole)
+
+
+class _Run(NamedTuple):
+    """Consecutive elements of a tensor that are stored `step` elements apart."""
+
+    start: int
+    length: int
+    extent: Extent
+    step: int
+
+
+def _runs_of(region: StoredRegion, whole: Box) -> Iterator[_Run]:
+    box = region.box
+    strides = dense_strides(whole.shape)
+    long_dims = [dim for dim, size in enumerate(box.shape) if size > 1]
+    step = region.strides[long_dims[-1]] if long_dims else 1
+    is_evenly_stored = all(region.strides[dim] == strides[dim] * step for dim in long_dims)
+    if is_dense(box.shape, strides) and is_evenly_stored:
+        yield _Run(whole.distance(box, strides), box.numel, region.extent, step)
+        return
+    outermost = long_dims[0]
+    for index in range(box.offset[outermost], box.offset[outermost] + box.shape[outermost]):
+        yield from _runs_of(region.within(box.along(outermost, index, 1)), whole)
+
+
+def _with(numbers: Shape, dim: int, number: int) -> Shape:
+    return (*numbers[:dim], number, *numbers[dim:])
+
+
+def _without(numbers: Shape, dim: int) -> Shape:
+    return (*numbers[:dim], *numbers[dim + 1 :])
 
 
 class _Transposed(LazyTensor):
@@ -218,3 +321,8 @@ def concatenate(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
         tiles.append(Tile.at(part, first_box.along(dim, length, 0).offset))
         length += part.shape[dim]
     return CompositeTensor(first.dtype, first_box.along(dim, 0, length).shape, tiles)
+
+
+def stack(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
+    """A view of these tensors along a new dimension, as `torch.stack` makes one. The errors are `concatenate`'s."""
+    return concatenate([part.unsqueezed(dim) for part in parts], dim)

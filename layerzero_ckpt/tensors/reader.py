@@ -72,6 +72,7 @@ def fill(requests: Iterable[Request], on_progress: Callable[[int], None] | None 
 def read(label: str, stored: LazyTensor) -> torch.Tensor:
     """Reads a whole tensor into new CPU memory. `label` names it in errors, which are those of `fill`."""
     tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+    stored = stored.in_stored_shape()
     fill([Request(label, stored, Shard.whole(stored.shape), tensor)])
     return tensor
 
@@ -92,6 +93,7 @@ def slabs(
     """
     elements = elements or _SLAB_BYTES // stored.dtype.itemsize
     if shard is None:
+        stored = stored.in_stored_shape()
         shard = Shard.whole(stored.shape)
     buffer = torch.empty(min(elements, shard.numel), dtype=stored.dtype, device="cpu")
     for start in range(0, shard.numel, elements):

@@ -10,7 +10,15 @@ import torch
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.dcp.file_writer import DATA_FILES, DcpWriter
 from layerzero_ckpt.formats.dcp.flattening import dotted, flatten
-from layerzero_ckpt.formats.export_plan import Export, ExportOptions, cast, module_extra_state, select, unprefixed
+from layerzero_ckpt.formats.export_plan import (
+    Export,
+    ExportOptions,
+    cast,
+    module_extra_state,
+    select,
+    unprefixed,
+    with_chosen_experts,
+)
 from layerzero_ckpt.formats.parts import WEIGHT_PARTS, state_key_of
 from layerzero_ckpt.formats.whole_optimizer import whole_optimizer
 from layerzero_ckpt.messages import format_list, log
@@ -40,6 +48,7 @@ def export_dcp(checkpoint: Checkpoint, options: ExportOptions) -> Export:
         Mismatch: The options choose no tensors.
         Unsupported: Some optimizer state or extra state cannot be stored without ranks.
     """
+    checkpoint = with_chosen_experts(checkpoint, options)
     weights = select(checkpoint, options)
     state: dict[str, object] = {"model": {**weights, **module_extra_state(checkpoint, options)}}
     if options.part is None:

@@ -16,6 +16,7 @@ from layerzero_ckpt.formats.export_plan import (
     select,
     size_of,
     streams,
+    with_chosen_experts,
 )
 from layerzero_ckpt.formats.full.reader import SAFETENSORS
 from layerzero_ckpt.io.locations import Location
@@ -43,7 +44,7 @@ def export_full(checkpoint: Checkpoint, options: ExportOptions, file_name: str) 
         Mismatch: The options choose no tensors.
         Unsupported: That kind of file cannot hold some value.
     """
-    tensors = select(checkpoint, options)
+    tensors = select(with_chosen_experts(checkpoint, options), options)
     extra_state = module_extra_state(checkpoint, options)
     if file_name.endswith(SAFETENSORS):
         check_storable(tensors)

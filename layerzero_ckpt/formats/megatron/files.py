@@ -14,6 +14,7 @@ from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.megatron.arguments import PARALLEL_SIZES, Arguments, parallel_sizes
+from layerzero_ckpt.models.megatron.expert_layout import ExpertLayout, ExpertShare
 from layerzero_ckpt.serialization.archives import Archive
 
 Document = Mapping[str, Any]  # the dict in one file
@@ -70,19 +71,19 @@ class MegatronFiles:
     sizes: Mapping[str, int]
 
     @property
-    def expert_tp(self) -> int:
-        """The size of tensor parallelism within an expert."""
-        return int(self.args.get("expert_tensor_parallel_size") or self.sizes["tp"])
+    def expert_layout(self) -> ExpertLayout:
+        """How the experts are divided among the files."""
+        return ExpertLayout.of(self.args, self.sizes["tp"], self.sizes["ep"])
 
     def dense_document(self, tp_rank: int, pp_rank: int) -> Document:
         """The dict of any file with this slice of the dense tensors. Raises `CorruptCheckpoint` if there is none."""
         ep_ranks = range(min(self.sizes["ep"], _MOST_EXPERT_RANKS))
         return self._any_of([FileRank(tp_rank, pp_rank, ep_rank) for ep_rank in ep_ranks])
 
-    def expert_document(self, rank: FileRank) -> Document:
-        """The same for a slice of one expert rank's experts. `rank.tp` counts within an expert."""
-        tp_ranks = range(rank.tp, self.sizes["tp"], self.expert_tp)
-        return self._any_of([rank, *(rank._replace(tp=tp_rank) for tp_rank in tp_ranks)])
+    def expert_document(self, share: ExpertShare, pp_rank: int) -> Document:
+        """The same for a slice of one group of experts."""
+        holders = self.expert_layout.holders(share)
+        return self._any_of([FileRank(tp_rank, pp_rank, ep_rank) for tp_rank, ep_rank in holders])
 
     def _any_of(self, ranks: Sequence[FileRank]) -> Document:
         for rank in ranks:
@@ -115,7 +116,7 @@ def open_files(folder: Location) -> MegatronFiles:
         documents[_rank_of(folder / name, numbers, sizes)] = archive.document
 
     files = MegatronFiles(folder, archives, documents, args, sizes)
-    if args.get("num_experts") and sizes["tp"] % files.expert_tp:
+    if args.get("num_experts") and sizes["tp"] % files.expert_layout.slices:
         raise Unsupported(
             f"{folder}: its expert TP size does not divide its TP size, so the files' names do not tell which slice "
             "each holds.",

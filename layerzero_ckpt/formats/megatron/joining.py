@@ -7,12 +7,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from layerzero_ckpt.errors import CorruptCheckpoint, Mismatch, Unsupported
-from layerzero_ckpt.formats.megatron.files import FileRank, MegatronFiles
+from layerzero_ckpt.formats.megatron.files import MegatronFiles
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.extra_state import EXTRA_STATE
-from layerzero_ckpt.models.megatron import experts
+from layerzero_ckpt.models.megatron import experts, packed_experts
+from layerzero_ckpt.models.megatron.expert_layout import ExpertShare
+from layerzero_ckpt.models.megatron.packed_experts import PackedName, split_packed
 from layerzero_ckpt.models.megatron.tensor_parallel import split_of
+from layerzero_ckpt.sharding.boxes import Shape
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
@@ -50,21 +53,22 @@ def join_stage(files: MegatronFiles, stage: Stage) -> Joined:
         Unsupported: The files do not tell how a tensor was cut.
     """
     tp_ranks = range(files.sizes["tp"])
-    state_dicts = [files.dense_document(tp_rank, stage.pp_rank)[stage.key] for tp_rank in tp_ranks]
+    state_dicts = [_unpacked(files, files.dense_document(tp_rank, stage.pp_rank)[stage.key]) for tp_rank in tp_ranks]
     tensors, diverged = _join_slices(files.folder, state_dicts, of_experts=False)
     diverged.update(dict.fromkeys(_differing_between_expert_ranks(files, stage), _EP_COPIES_DIFFER))
 
     names = state_dicts[0]
-    packed = [name for name in names if experts.is_packed(name)]
-    if packed and files.sizes["tp"] * files.sizes["ep"] > 1:
+    unnumbered = [name for name in names if experts.is_unnumbered(name) or split_packed(name)]
+    if unnumbered and files.sizes["tp"] * files.sizes["ep"] > 1:
         raise Unsupported(
-            f"{files.folder}: {packed[0]} packs several experts.", remedy="Save with --ckpt-format torch_dist."
+            f"{files.folder}: {unnumbered[0]} packs several experts, and the files do not tell how many.",
+            remedy="Save with --ckpt-format torch_dist, or with `import patches`.",
         )
-    experts_per_rank = experts.count_experts(names)
-    if experts_per_rank:
-        for ep_rank in range(files.sizes["ep"]):
-            joined = _join_experts(files, stage, ep_rank)
-            first_expert = ep_rank * experts_per_rank
+    experts_per_group = experts.count_experts(names)
+    if experts_per_group:
+        for group in range(files.expert_layout.groups):
+            joined = _join_experts(files, stage, group)
+            first_expert = group * experts_per_group
             for name, tensor in joined.tensors.items():
                 tensors[experts.shift_expert(name, first_expert)] = tensor
             for name, difference in joined.diverged.items():
@@ -72,9 +76,24 @@ def join_stage(files: MegatronFiles, stage: Stage) -> Joined:
     return Joined(tensors, diverged)
 
 
-def _join_experts(files: MegatronFiles, stage: Stage, ep_rank: int) -> Joined:
-    ranks = (FileRank(tp_rank, stage.pp_rank, ep_rank) for tp_rank in range(files.expert_tp))
-    state_dicts = [files.expert_document(rank)[stage.key] for rank in ranks]
+def has_packed_experts(files: MegatronFiles, stage: Stage) -> bool:
+    """Whether `join_stage` takes packed matrices of this stage apart."""
+    return bool(_packed_shapes(files, first_state_dict(files, stage)))
+
+
+def _packed_shapes(files: MegatronFiles, state_dict: StateDict) -> dict[PackedName, Shape]:
+    weights = {name: value for name, value in state_dict.items() if _is_weight(name, value)}
+    experts_per_group, rest = divmod(files.args.get("num_experts") or 0, files.expert_layout.groups)
+    return {} if rest else packed_experts.stacked_shapes(weights, experts_per_group)
+
+
+def _unpacked(files: MegatronFiles, state_dict: StateDict) -> StateDict:
+    return packed_experts.unpack(state_dict, _packed_shapes(files, state_dict))
+
+
+def _join_experts(files: MegatronFiles, stage: Stage, group: int) -> Joined:
+    shares = (ExpertShare(group, slice_rank) for slice_rank in range(files.expert_layout.slices))
+    state_dicts = [_unpacked(files, files.expert_document(share, stage.pp_rank)[stage.key]) for share in shares]
     return _join_slices(files.folder, state_dicts, of_experts=True)
 
 
@@ -87,7 +106,7 @@ def _differing_between_expert_ranks(files: MegatronFiles, stage: Stage) -> list[
     for name, value in first.items():
         if not _is_weight(name, value) or not experts.is_routed(name):
             continue
-        if experts.split_expert(name) or experts.is_packed(name):
+        if experts.split_expert(name) or experts.is_unnumbered(name) or split_packed(name):
             continue
         if not all(reader.equal(name, value, other[name]) for other in others):
             differing.append(name)

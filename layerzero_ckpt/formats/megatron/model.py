@@ -20,7 +20,8 @@ from layerzero_ckpt.models.extra_state import EXTRA_STATE
 from layerzero_ckpt.models.families.registry import detect_family, family_of
 from layerzero_ckpt.models.megatron import experts, pipeline, ties, vocabulary
 from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS, Arguments
-from layerzero_ckpt.models.megatron.names import EMBEDDING, LOCAL, TE, convert_name, impl_of, modules_with_extra_state
+from layerzero_ckpt.models.megatron.expert_layout import EXPERT_TP
+from layerzero_ckpt.models.megatron.names import EMBEDDING, TE, convert_name, impl_of, modules_with_extra_state
 from layerzero_ckpt.serialization.values import plain_args
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
@@ -44,6 +45,7 @@ class OutputLayout(NamedTuple):
     pp: int = 1
     ep: int = 1
     vp: int = 1
+    expert_tp: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,24 +133,18 @@ class MegatronModel:
         return document
 
     def extra_state_names(self, names: Collection[str]) -> list[str]:
-        """The empty `_extra_state` entries that a strict load of these tensors asks for.
-
-        Raises:
-            Unsupported: The tensors are of the legacy grouped GEMM, whose entries are not known.
-        """
+        """The empty `_extra_state` entries that a strict load of these tensors asks for."""
         if self.impl is None:
             return []
-        if self.impl == LOCAL and any(experts.legacy_packed_dim(name) is not None for name in names):
-            raise Unsupported("The experts are packed into weight1 and weight2, as --moe-use-legacy-grouped-gemm does.")
         return [f"{module}.{EXTRA_STATE}" for module in modules_with_extra_state(names, self.impl)]
 
     def _output_arguments(self, ckpt_format: str, layout: OutputLayout) -> dict[str, object]:
-        tp, pp, ep, vp = layout
+        tp, pp, ep, vp, expert_tp = layout
         changes: dict[str, object] = {name: None for name in _PIPELINE_ARGUMENTS if name in self.args}
         changes |= dict.fromkeys(pipeline.END_STAGE_SWITCHES, False)
         changes |= {
             "tensor_model_parallel_size": tp,
-            "expert_tensor_parallel_size": tp,
+            EXPERT_TP: expert_tp,
             "expert_model_parallel_size": ep,
             "pipeline_model_parallel_size": pp,
             "transformer_pipeline_model_parallel_size": pp,

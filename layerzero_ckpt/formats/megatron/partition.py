@@ -11,6 +11,7 @@ from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.families.registry import end_modules
 from layerzero_ckpt.models.megatron import experts, pipeline, stages, ties
 from layerzero_ckpt.models.megatron.arguments import Arguments
+from layerzero_ckpt.models.megatron.expert_layout import ExpertLayout
 from layerzero_ckpt.models.megatron.names import EMBEDDING
 from layerzero_ckpt.models.megatron.tensor_parallel import REPLICATED, TensorParallelSplit, split_of
 from layerzero_ckpt.models.megatron.vocabulary import is_vocabulary
@@ -20,26 +21,29 @@ StageNames = dict[str, str]  # for a stage's own name of a tensor, the whole mod
 _LARGEST_SUGGESTED_SIZE = 4096
 
 
-def tensor_splits(model: MegatronModel, tp: int, replicated: Container[str]) -> dict[str, TensorParallelSplit]:
+def tensor_splits(
+    model: MegatronModel, layout: ExpertLayout, replicated: Container[str]
+) -> dict[str, TensorParallelSplit]:
     """Decide how each tensor is cut.
 
     Args:
         model: The model, whose vocabulary need not be padded yet.
-        tp: The size of tensor parallelism.
+        layout: The sizes of tensor parallelism, for the experts and for the rest.
         replicated: The tensors that the source shows to be whole on every rank. They need no rule.
 
     Returns:
         The split of each tensor.
 
     Raises:
-        Mismatch: There is no rule for some tensor, or `tp` does not divide it.
+        Mismatch: There is no rule for some tensor, or its size does not divide it.
     """
-    if tp == 1:
+    if layout.tp == 1:
         return dict.fromkeys(model.tensors, REPLICATED)
     splits = {}
     without_rule = []
     for name in model.tensors:
-        split = split_of(name, model.tensors)
+        is_whole_expert = layout.slices == 1 and experts.split_expert(name)
+        split = REPLICATED if is_whole_expert else split_of(name, model.tensors)
         if split is not None:
             splits[name] = split
         elif name in replicated:
@@ -51,17 +55,24 @@ def tensor_splits(model: MegatronModel, tp: int, replicated: Container[str]) -> 
             f"There is no rule for cutting {format_list(without_rule)} for tensor parallelism.",
             remedy="Only --tp 1 would work.",
         )
-    _require_divisor("--tp", tp, _sizes_to_divide(model, splits))
+    of_experts = {name: split for name, split in splits.items() if experts.split_expert(name)}
+    if layout.slices == layout.tp:
+        of_experts = {}
+    others = {name: split for name, split in splits.items() if name not in of_experts}
+    _require_divisor("--tp", layout.tp, _sizes_to_divide(model, others))
+    _require_divisor("--expert-tp", layout.slices, _sizes_to_divide(model, of_experts))
     return splits
 
 
-def experts_per_rank(names: Iterable[str], ep: int) -> int:
-    """The number of a layer's experts on each of `ep` ranks, at least 1. Raises `Mismatch` if they do not divide."""
+def experts_per_group(names: Iterable[str], layout: ExpertLayout) -> int:
+    """The number of a layer's experts on each rank, at least 1. Raises `Mismatch` if they do not divide."""
     count = experts.count_experts(names)
-    if ep > 1 and not count:
+    if layout.ep > 1 and not count:
         raise Mismatch("The model has no experts that can be told apart.", remedy="Only --ep 1 would work.")
-    _require_divisor("--ep", ep, {"experts": count})
-    return max(1, count // ep)
+    _require_divisor("--ep", layout.ep, {"experts": count})
+    if layout.tp_extends_ep:
+        _require_divisor("--tp", layout.tp, {"experts of an expert-parallel rank": count // layout.ep})
+    return max(1, count // layout.groups)
 
 
 def pipeline_stages(model: MegatronModel, pp: int, vp: int, buffers: Container[str]) -> list[StageNames]:
@@ -126,7 +137,7 @@ def _sizes_to_divide(model: MegatronModel, splits: Mapping[str, TensorParallelSp
     """Each size that tensor parallelism must divide, once, by what it counts."""
     tensors = model.tensors
     sizes = {}
-    if any("attention.linear_" in name for name in tensors):
+    if any("attention.linear_" in name for name in splits):
         sizes = _head_counts(model.args)
     embedding_rows = {tensor.shape[0] for name, tensor in tensors.items() if name.endswith(EMBEDDING)}
     for name, split in splits.items():

@@ -12,13 +12,14 @@ from layerzero_ckpt.formats.caveats import Caveats
 from layerzero_ckpt.formats.discovery import MEGATRON
 from layerzero_ckpt.formats.foreign import ForeignCheckpoint, label_records
 from layerzero_ckpt.formats.megatron.files import Document, FileRank, MegatronFiles, open_files
-from layerzero_ckpt.formats.megatron.joining import Stage, StateDict, first_state_dict, join_stage
+from layerzero_ckpt.formats.megatron.joining import Stage, StateDict, first_state_dict, has_packed_experts, join_stage
 from layerzero_ckpt.formats.megatron.state import position_of, read_common
 from layerzero_ckpt.formats.metadata import ParallelLayout
 from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.models.extra_state import EXTRA_STATE, is_empty
 from layerzero_ckpt.models.megatron import pipeline
+from layerzero_ckpt.models.megatron.expert_layout import ExpertShare
 from layerzero_ckpt.models.megatron.names import EMBEDDING, OUTPUT, ends_language_model
 from layerzero_ckpt.models.megatron.stages import StageLayers, schedule_order
 from layerzero_ckpt.models.megatron.ties import UNTIE, find_ties
@@ -60,7 +61,7 @@ def open_megatron(folder: Location) -> ForeignCheckpoint:
     """
     with treat_as_corrupt(folder):
         files = open_files(folder)
-        first_document = files.expert_document(FileRank())
+        first_document = files.expert_document(ExpertShare(0, 0), 0)
         weights = _read_part(files, first_document, _MODEL_KEY)
         parts = {MODEL: weights}
         if any(key.startswith(_EMA_KEY) for key in first_document):
@@ -77,6 +78,7 @@ def open_megatron(folder: Location) -> ForeignCheckpoint:
         metadata=metadata,
         ties={copy: original for part in parts.values() for copy, original in part.ties.items()},
         caveats=Caveats(diverged={name: part.diverged for name, part in parts.items() if part.diverged}),
+        was_packed=any(has_packed_experts(files, stage) for stage in weights.stages),
         common_state=state,
         rng_states_of=functools.partial(_rng_states_of, files, layout),
         stored_extra_state=extra_state,

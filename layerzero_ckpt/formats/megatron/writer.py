@@ -7,13 +7,17 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.export_plan import (
+    SEPARATE,
+    TP_EXTEND_EP,
     Export,
     ExportOptions,
     Progress,
     Writer,
     as_save_root,
+    expert_form,
     size_of,
     streams,
     unprefixed,
@@ -24,7 +28,9 @@ from layerzero_ckpt.formats.megatron.model import MegatronModel, OutputLayout, p
 from layerzero_ckpt.formats.metadata import ParallelLayout
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import log
-from layerzero_ckpt.models.megatron import experts, pipeline
+from layerzero_ckpt.models.megatron import experts, packed_experts, pipeline
+from layerzero_ckpt.models.megatron.arguments import PARALLEL_SIZES
+from layerzero_ckpt.models.megatron.expert_layout import EXPERT_TP, TP_EXTENDS_EP, ExpertLayout
 from layerzero_ckpt.models.megatron.tensor_parallel import TensorParallelSplit
 from layerzero_ckpt.models.megatron.ties import UNTIE
 from layerzero_ckpt.serialization.archives import write_archive
@@ -38,21 +44,27 @@ class _DividedModel:
     model: MegatronModel
     layout: OutputLayout
     splits: Mapping[str, TensorParallelSplit]
-    experts_per_rank: int
+    expert_layout: ExpertLayout
+    experts_per_group: int
+    packs_experts: bool
     stages: Sequence[partition.StageNames]
     common_state: Document
 
     def state_dict(self, stage: partition.StageNames, rank: FileRank) -> dict[str, LazyTensor]:
         """One rank's slices of a stage's tensors, under its own layer and expert numbers."""
-        first_expert = rank.ep * self.experts_per_rank
-        own_experts = range(first_expert, first_expert + self.experts_per_rank)
+        group, slice_rank = self.expert_layout.share_of(rank.tp, rank.ep)
+        first_expert = group * self.experts_per_group
+        own_experts = range(first_expert, first_expert + self.experts_per_group)
         state_dict = {}
         for stage_name, name in stage.items():
             expert = experts.split_expert(stage_name)
-            if expert is None or expert.number in own_experts:
+            whole = self.model.tensors[name]
+            if expert is None:
+                state_dict[stage_name] = self.splits[name].slice(whole, rank.tp, self.layout.tp)
+            elif expert.number in own_experts:
                 local_name = experts.shift_expert(stage_name, -first_expert)
-                state_dict[local_name] = self.splits[name].slice(self.model.tensors[name], rank.tp, self.layout.tp)
-        return state_dict
+                state_dict[local_name] = self.splits[name].slice(whole, slice_rank, self.expert_layout.slices)
+        return packed_experts.pack(state_dict) if self.packs_experts else state_dict
 
     def write(self, rank: FileRank, file: Location, progress: Progress) -> None:
         """Write one rank's file."""
@@ -74,7 +86,7 @@ def export_megatron(checkpoint: Checkpoint, options: ExportOptions) -> Export:
         Unsupported: The source cannot be given Megatron's names.
     """
     divided = _divide(checkpoint, options)
-    tp, pp, ep, _ = divided.layout
+    tp, pp, ep, *_ = divided.layout
     files: dict[str, Writer] = {}
     for pp_rank, tp_rank, ep_rank in itertools.product(range(pp), range(tp), range(ep)):
         rank = FileRank(tp_rank, pp_rank, ep_rank)
@@ -85,20 +97,32 @@ def export_megatron(checkpoint: Checkpoint, options: ExportOptions) -> Export:
 
 def _divide(checkpoint: Checkpoint, options: ExportOptions) -> _DividedModel:
     model = prepare_model(checkpoint, options)
+    form = expert_form(checkpoint, options)
+    model = _with_expert_arguments(model, form)
     layout = _output_layout(checkpoint, options)
+    expert_layout = _expert_layout(checkpoint, options, layout, form)
     if pipeline.is_v_shaped(model.args):
         log.warning("The output has ordinary pipeline stages: load it without --schedules-method dualpipev.")
     model = _with_noop_layers_settled(model, layout.pp * layout.vp)
 
     replicated = unprefixed(options.prefix, dict.fromkeys(checkpoint.whole_on_every_tp_rank()))
-    splits = partition.tensor_splits(model, layout.tp, replicated)
-    experts_per_rank = partition.experts_per_rank(model.tensors, layout.ep)
+    splits = partition.tensor_splits(model, expert_layout, replicated)
+    experts_per_group = partition.experts_per_group(model.tensors, expert_layout)
     model = model.with_padded_vocabulary(layout.tp, options.vocab_size)
     buffers = unprefixed(options.prefix, dict.fromkeys(checkpoint.buffers))
     stages = partition.pipeline_stages(model, layout.pp, layout.vp, buffers)
     if layout.pp > 1 and model.may_be_tied and UNTIE in model.args:
         model = model.with_arguments({UNTIE: False})  # each stage has its copy, even if they drifted
-    return _DividedModel(model, layout, splits, experts_per_rank, stages, model.common_state("torch", layout))
+    return _DividedModel(
+        model=model,
+        layout=layout,
+        splits=splits,
+        expert_layout=expert_layout,
+        experts_per_group=experts_per_group,
+        packs_experts=form != SEPARATE,
+        stages=stages,
+        common_state=model.common_state("torch", layout),
+    )
 
 
 def _output_layout(checkpoint: Checkpoint, options: ExportOptions) -> OutputLayout:
@@ -106,7 +130,40 @@ def _output_layout(checkpoint: Checkpoint, options: ExportOptions) -> OutputLayo
     vp = source.vp if options.pp is None else 1
     if vp < source.vp:
         log.warning("The output has no virtual pipeline stages: load it without them, or leave out --pp to keep them.")
-    return OutputLayout(options.tp or source.tp, options.pp or source.pp, options.ep or source.ep, vp)
+    tp = options.tp or source.tp
+    return OutputLayout(tp, options.pp or source.pp, options.ep or source.ep, vp, options.expert_tp or tp)
+
+
+def _expert_layout(checkpoint: Checkpoint, options: ExportOptions, layout: OutputLayout, form: str) -> ExpertLayout:
+    if layout.tp % layout.expert_tp:
+        raise Mismatch(f"--expert-tp {layout.expert_tp} does not divide the TP size, {layout.tp}.")
+    if form == TP_EXTEND_EP and layout.expert_tp != layout.tp:
+        raise Mismatch("With --moe-tp-extend-ep no expert is cut.", remedy="Pass --experts packed with --expert-tp.")
+    source = vars(checkpoint.args) if checkpoint.args else {}
+    had_own_size = source.get(EXPERT_TP) not in (None, source.get(PARALLEL_SIZES["tp"]), layout.expert_tp)
+    if had_own_size and source.get("num_experts") and not options.expert_tp:
+        log.warning(
+            "The output's experts are cut for TP %d. For --expert-tensor-parallel-size %s, pass --expert-tp.",
+            layout.tp,
+            source[EXPERT_TP],
+        )
+    return ExpertLayout.of({EXPERT_TP: layout.expert_tp, TP_EXTENDS_EP: form == TP_EXTEND_EP}, layout.tp, layout.ep)
+
+
+def _with_expert_arguments(model: MegatronModel, form: str) -> MegatronModel:
+    """A reader can tell only from the arguments what a packed matrix holds."""
+    count = experts.count_experts(model.tensors)
+    if not count:
+        return model
+    if form == SEPARATE:
+        is_grouped = any(experts.convert_expert_name(name, grouped=False) != name for name in model.tensors)
+        return model.with_arguments({"moe_grouped_gemm": is_grouped, TP_EXTENDS_EP: False})
+    if not model.args:
+        raise Mismatch(
+            "The source has no arguments of Megatron's, and packed experts cannot be read without.",
+            remedy="Pass --experts separate.",
+        )
+    return model.with_arguments({"num_experts": count, "moe_grouped_gemm": True, TP_EXTENDS_EP: form == TP_EXTEND_EP})
 
 
 def _with_noop_layers_settled(model: MegatronModel, stage_count: int) -> MegatronModel:

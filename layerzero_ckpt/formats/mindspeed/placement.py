@@ -17,6 +17,7 @@ from layerzero_ckpt.formats.mindspeed.summary import RankSummary
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.megatron import experts
 from layerzero_ckpt.models.megatron.arguments import Arguments
+from layerzero_ckpt.models.megatron.packed_experts import split_packed
 from layerzero_ckpt.models.megatron.stages import StageLayers, looks_like_layer
 from layerzero_ckpt.models.megatron.tensor_parallel import GATED, split_of
 from layerzero_ckpt.serialization.builders import DTYPES
@@ -103,7 +104,7 @@ class ShardLocator:
                 raise Unsupported(
                     f"{first.path}: several stages have {local_name}, and their layers cannot be told apart."
                 )
-            if experts.legacy_packed_dim(local_name) is not None and self._tp * self._ep > 1:
+            if split_packed(local_name) and self._tp * self._ep > 1:
                 raise Unsupported(
                     f"{first.path}: {local_name} packs several experts, which cannot be placed at TP or EP above 1."
                 )

@@ -139,7 +139,7 @@ class MindSpeedCheckpoint(RankedCheckpoint):
         return diverged
 
     def source_of(self, name: str, part: str, shard: Shard) -> LazyTensor:
-        if name in self.files.layout.strided and self.own_rank is not None:
+        if name in self.files.layout.strided and self.own_rank is not None and name not in self.views:
             return self.files.open(self.own_rank).strided(name)
         return super().source_of(name, part, shard)
 

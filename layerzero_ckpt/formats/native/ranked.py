@@ -167,7 +167,7 @@ class RankedCheckpoint(Checkpoint):
         return whole
 
     def has_own_copy(self, name: str, part: str, shard: Shard) -> bool:
-        if self.own_rank is None:
+        if self.own_rank is None or name in self.views:
             return False
         name = self.index.aliases.get(name, name)
         if name in self.index.tensors.get(part, ()):
@@ -176,7 +176,7 @@ class RankedCheckpoint(Checkpoint):
 
     def source_of(self, name: str, part: str, shard: Shard) -> LazyTensor:
         whole = self.tensors[part][name]
-        if self.own_rank is None:
+        if self.own_rank is None or name in self.views:
             return whole
         name = self.index.aliases.get(name, name)
         own_file = self.files[self.own_rank]
@@ -211,7 +211,7 @@ class RankedCheckpoint(Checkpoint):
         stored = ema_extra_state_in(self.files[self.own_rank or 0].document)
         return dict(decode(stored, "the EMA module's extra state"))
 
-    def saved_params(self, wanted: Mapping[str, Shard]) -> dict[str, SavedParam]:
+    def read_saved_params(self, wanted: Mapping[str, Shard]) -> dict[str, SavedParam]:
         unread = {}
         for name, shard in wanted.items():
             saved = self._find_saved_param(self.index.aliases.get(name, name), shard)

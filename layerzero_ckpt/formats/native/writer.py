@@ -54,6 +54,7 @@ def export_native(checkpoint: Checkpoint, options: ExportOptions) -> Export:
         Mismatch: `options.part` is not in the checkpoint.
         Unsupported: The source holds state that our format cannot.
     """
+    checkpoint = checkpoint.as_stored or checkpoint
     checkpoint.names(options.part or MODEL)  # refuses a part that is not there
     takes_all = options.part is None
     parts = checkpoint.parts if options.part is None else list(dict.fromkeys([MODEL, options.part]))

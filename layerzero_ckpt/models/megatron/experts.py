@@ -2,7 +2,7 @@
 
 sequential  experts.local_experts.3.linear_fc1.weight
 grouped     experts.linear_fc1.weight3
-packed      experts.weight1, or experts.linear_fc1.weight: all of a rank's experts in one tensor, without numbers
+packed      experts.weight1: all of a rank's experts in one matrix, without numbers. See `packed_experts`.
 """
 
 from __future__ import annotations
@@ -16,9 +16,7 @@ _SEQUENTIAL = re.compile(rf"(.*\bexperts\.)local_experts\.([0-9]+)\.({_LINEAR})"
 _GROUPED = re.compile(rf"(.*\bexperts\.)({_LINEAR})([0-9]+)")
 # Any tensor of a sequential expert, also an adapter's.
 _IN_SEQUENTIAL = re.compile(r"(.*\blocal_experts\.)([0-9]+)(\..+)")
-# The legacy grouped GEMM's two matrices, each with the dimension that grows with the number of experts.
-_LEGACY_PACKED_DIMS = {"experts.weight1": 1, "experts.weight2": 0}
-_PACKED = (*_LEGACY_PACKED_DIMS, "experts.linear_fc1.weight", "experts.linear_fc2.weight")
+_UNNUMBERED = (".experts.linear_fc1.weight", ".experts.linear_fc2.weight")
 
 
 class ExpertName(NamedTuple):
@@ -69,14 +67,6 @@ def convert_expert_name(name: str, *, grouped: bool) -> str:
     return match.expand(r"\1\3\2" if grouped else r"\1local_experts.\3.\2")
 
 
-def is_packed(name: str) -> bool:
-    """Whether a tensor holds several routed experts. A shared expert has a name of the same form, and is one."""
-    return name.endswith(_PACKED) and "shared_" not in name
-
-
-def legacy_packed_dim(name: str) -> int | None:
-    """For a matrix of the legacy grouped GEMM, the dimension that grows with the number of experts. Otherwise None."""
-    for ending, dim in _LEGACY_PACKED_DIMS.items():
-        if name.endswith(ending):
-            return dim
-    return None
+def is_unnumbered(name: str) -> bool:
+    """Whether it is a linear layer's weight that holds several routed experts, in an order that is not known."""
+    return name.endswith(_UNNUMBERED)

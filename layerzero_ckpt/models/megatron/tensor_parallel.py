@@ -63,14 +63,18 @@ GATED = TensorParallelSplit(0, GATED_SECTIONS)
 # By the end of the name. A number at the very end is a grouped expert's.
 _SPLITS = {
     re.compile(r"attention\.linear_(qkv|q|kv|q_proj|q_up_proj|kv_up_proj)\.(weight|bias)$"): BY_ROWS,
+    re.compile(r"attention\.linear_(qk_nope|qk_rope|kv_nope|v)\.(weight|bias)$"): BY_ROWS,  # --mla-mm-split
+    re.compile(r"\beh_proj\.weight$"): BY_ROWS,
     re.compile(r"core_attention\.softmax_offset$"): BY_ROWS,
     re.compile(r"(attention\.linear_proj|linear_fc2)\.weight[0-9]*$"): BY_COLUMNS,
     re.compile(r"(attention\.linear_proj|linear_fc2)\.bias[0-9]*$"): REPLICATED,
-    re.compile(r"(layernorm\.|\.layer_norm_)(weight|bias)$"): REPLICATED,
+    re.compile(r"(layernorm\.|\.layer_norm_|\.[eh]norm\.|\.final_layernorms\.[0-9]+\.)(weight|bias)$"): REPLICATED,
     re.compile(r"embedding\.(position|tokentype)_embeddings\.weight$"): REPLICATED,
     re.compile(r"mlp\.(router\.\w+|shared_experts\.gate_weight)$"): REPLICATED,
 }
 _FC1_TENSOR = re.compile(rf"(?P<mlp>.*){FC1}\.(?:weight|bias)(?P<expert>[0-9]*)")
+_QKV_TENSOR = re.compile(r"(?P<attention>.*attention\.)linear_qkv\.(?:weight|bias)")
+_IN_LORA_LAYER = re.compile(r"(?P<layer>.*)\.(?P<piece>base_layer|lora_A|lora_B)(?:\.default)?\.(?P<leaf>weight|bias)")
 
 
 def split_of(name: str, tensors: Mapping[str, HasShape]) -> TensorParallelSplit | None:
@@ -83,17 +87,44 @@ def split_of(name: str, tensors: Mapping[str, HasShape]) -> TensorParallelSplit 
     Returns:
         The split, or None if the name and the shapes do not tell.
     """
+    in_lora_layer = _IN_LORA_LAYER.fullmatch(name)
+    if in_lora_layer is None:
+        return _split_of_plain(name, tensors[name], tensors)
+    # A has the layer's inputs, and B its outputs. Each is cut as those are.
+    layer, piece, leaf = in_lora_layer.groups()
+    if piece == "lora_A" and layer.endswith(FC1):
+        return REPLICATED
+    split = _split_of_plain(f"{layer}.{leaf}", tensors[name], tensors)
+    if split is None or piece == "base_layer":
+        return split
+    return split if (split == BY_COLUMNS) == (piece == "lora_A") else REPLICATED
+
+
+def _split_of_plain(name: str, tensor: HasShape, tensors: Mapping[str, HasShape]) -> TensorParallelSplit | None:
     if is_vocabulary(name):
         return BY_ROWS
     fc1 = _FC1_TENSOR.fullmatch(name)
     if fc1:
-        fc2_weight = tensors.get(f"{fc1['mlp']}linear_fc2.weight{fc1['expert']}")
-        return _fc1_split(tensors[name], fc2_weight)
+        return _fc1_split(tensor, _taking_inputs_of(f"{fc1['mlp']}linear_fc2", tensors, fc1["expert"]))
+    qkv = _QKV_TENSOR.fullmatch(name)
+    if qkv and _is_latent(qkv["attention"], tensors):
+        return REPLICATED
     for pattern, split in _SPLITS.items():
         if pattern.search(name):
-            is_matrix = len(tensors[name].shape) == 2
+            is_matrix = len(tensor.shape) == 2
             return split if is_matrix or split != BY_COLUMNS else None
     return None
+
+
+def _taking_inputs_of(layer: str, tensors: Mapping[str, HasShape], expert: str = "") -> HasShape | None:
+    """A linear layer's weight or, in a file with only adapters, the one that has as many columns."""
+    endings = (f"weight{expert}", "base_layer.weight", "lora_A.default.weight")
+    return next((tensors[f"{layer}.{ending}"] for ending in endings if f"{layer}.{ending}" in tensors), None)
+
+
+def _is_latent(attention: str, tensors: Mapping[str, HasShape]) -> bool:
+    """In MindSpeed-LLM's latent attention, linear_qkv is the two projections down, and every rank has all of it."""
+    return any(_taking_inputs_of(attention + layer, tensors) for layer in ("linear_kv_up_proj", "linear_kv_nope"))
 
 
 def _fc1_split(fc1: HasShape, fc2_weight: HasShape | None) -> TensorParallelSplit | None:
