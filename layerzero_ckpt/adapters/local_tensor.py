@@ -31,6 +31,7 @@ class GlobalTensorSpec(NamedTuple):
     padded: bool = False  # dimension 0 is a vocabulary, padded to suit the layout
     tied_to: str | None = None  # the weight of another pipeline stage that this one is a copy of
     unused: bool = False  # the model allocates it and never reads it, so it is not saved
+    is_scratch: bool = False  # it is registered as a parameter, but holds nothing between steps
     also_named: tuple[str, ...] = ()  # its names on the other expert ranks that share it
 
     def write_item(

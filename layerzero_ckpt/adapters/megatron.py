@@ -156,6 +156,7 @@ class MegatronSpecResolver:
             padded=may_be_padded(name),
             tied_to=self._ties.get(name),
             unused=name in self._unused,
+            is_scratch=experts.is_scratch(name),
             also_named=tuple(also_named),
         )
 

@@ -65,7 +65,7 @@ def declared_regions(model: nn.Module) -> dict[str, Region]:
 def _ask(model: nn.Module) -> dict[str, Region]:
     regions: dict[str, Region] = {}
     for module, prefix in _modules_to_ask(model, "", is_asked_by_parent=False):
-        for name, entry in module.sharded_state_dict(prefix=prefix).items():
+        for name, entry in _sharded_state_dict(module, prefix).items():
             if not isinstance(getattr(entry, "data", None), torch.Tensor) or name.endswith(EXTRA_STATE):
                 continue
             if split_packed(name):  # see megatron_experts.py
@@ -75,6 +75,17 @@ def _ask(model: nn.Module) -> dict[str, Region]:
             if is_cut or clean(name) not in regions:
                 regions[clean(name)] = region
     return regions
+
+
+def _sharded_state_dict(module: Any, prefix: str) -> dict[str, Any]:
+    try:
+        return dict(module.sharded_state_dict(prefix=prefix))
+    except (AttributeError, AssertionError, KeyError, NotImplementedError, TypeError) as error:
+        raise Unsupported(
+            f"The model cannot say how tensor parallelism has cut it: {type(module).__name__}.sharded_state_dict() "
+            f"ends in {error!r}.",
+            remedy="Give that layer a sharded_state_dict(), or use TP 1.",
+        ) from error
 
 
 @contextmanager

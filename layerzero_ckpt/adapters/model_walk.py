@@ -176,6 +176,8 @@ class _Walker:
             )
         local_shape = tuple(source.shape)
         spec = resolve(local_name, local_shape)
+        if spec.is_scratch:
+            return
         first = self._tensors.get(id(source))
         if spec.also_named:
             self._aliases[id(source)].update(dict.fromkeys(spec.also_named, wrapped_name))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from layerzero_ckpt.adapters.local_tensor import LocalModelState
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.expert_forms import ExpertForms, in_forms
-from layerzero_ckpt.models.megatron.experts import is_routed
+from layerzero_ckpt.models.megatron.experts import is_routed, is_scratch
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.sharding.index import MODEL
 
@@ -20,4 +20,11 @@ def with_experts_of_job(
         return list(checkpoints)
     shapes = {name: tensor.spec.shape for tensor in model.tensors for name in tensor.all_names}
     forms = coordinator.all_reduce(lambda: ExpertForms.of(shapes), ExpertForms.merged)
-    return coordinator.run_on_all(lambda: [in_forms(checkpoint, forms) for checkpoint in checkpoints])
+    return coordinator.run_on_all(lambda: [in_forms(_without_scratch(checkpoint), forms) for checkpoint in checkpoints])
+
+
+def _without_scratch(checkpoint: Checkpoint) -> Checkpoint:
+    """Format 1 stored these."""
+    weights = checkpoint.tensors[MODEL]
+    kept = {name: tensor for name, tensor in weights.items() if not is_scratch(name)}
+    return checkpoint if len(kept) == len(weights) else checkpoint.with_weights(kept)

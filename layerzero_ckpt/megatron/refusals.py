@@ -14,6 +14,7 @@ _SPECIAL_MOMENTS = ("virtual_optimizer", "compress_optimizer", "quant_states")
 _WHY_NO_MOMENTS = (
     "keeps the moments in a form that cannot be saved or loaded (--no-save-optim --no-load-optim does without)"
 )
+_TWO_DIMENSIONS = "cuts weights along both dimensions, and its layers do not say which part a rank has"
 _REFUSED = {
     "use_precision_aware_optimizer": _MASTERS,
     "optimizer_cpu_offload": _MASTERS,
@@ -25,6 +26,8 @@ _REFUSED = {
     "use_layer_wise_distributed_optimizer": "gives each layer's master weights to one rank",
     "moe_mlp_glu_interleave_size": "reorders expert weights in memory",
     "moe_shared_expert_glu_interleave_size": "reorders expert weights in memory",
+    "tp_2d": _TWO_DIMENSIONS,
+    "use_nd_matmul": _TWO_DIMENSIONS,
     "freeze_all_layers": "saves no weights",
     "ckpt_convert_format": "asks for Megatron's own writer; `layerzero-ckpt convert` does that work",
 }
@@ -53,6 +56,10 @@ def _refuse_unserved(args: argparse.Namespace, flags: versions.CheckpointFlags) 
     if saves_moments or loads_moments:
         refused.update(dict.fromkeys(_SPECIAL_MOMENTS, _WHY_NO_MOMENTS))
     problems = [f"{flag_of(name)} {why}" for name, why in refused.items() if getattr(args, name, None)]
+    if _has_uneven_slices(args):
+        problems.append(
+            "--unaligned-linear gives the TP ranks unequal slices, and its layers do not say where each lies"
+        )
     if flags.non_persistent_ckpt_type not in (None, "global"):
         problems.append("--non-persistent-ckpt-type must be `global`, whose folder may be on each node's own disk")
     if problems:
@@ -60,6 +67,16 @@ def _refuse_unserved(args: argparse.Namespace, flags: versions.CheckpointFlags) 
             f"layerzero-ckpt cannot serve this job: {'; '.join(problems)}.",
             remedy="Drop the flag, or run without the patches.",
         )
+
+
+def _has_uneven_slices(args: argparse.Namespace) -> bool:
+    if not getattr(args, "unaligned_linear", False):
+        return False
+    tp = getattr(args, "tensor_model_parallel_size", None) or 1
+    sizes = ["num_attention_heads", "ffn_hidden_size"]
+    if getattr(args, "group_query_attention", False):
+        sizes.append("num_query_groups")
+    return any(int(getattr(args, name, None) or 0) % int(tp) for name in sizes)
 
 
 def _refuse_unread_lora_paths(args: argparse.Namespace, flags: versions.CheckpointFlags) -> None:

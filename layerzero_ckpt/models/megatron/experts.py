@@ -67,6 +67,11 @@ def convert_expert_name(name: str, *, grouped: bool) -> str:
     return match.expand(r"\1\3\2" if grouped else r"\1local_experts.\3.\2")
 
 
+def is_scratch(name: str) -> bool:
+    """Whether it is a buffer of --balanced-moe-experts, which each forward pass fills with other ranks' experts."""
+    return name.endswith((".hot_experts.weight1", ".hot_experts.weight2"))
+
+
 def is_unnumbered(name: str) -> bool:
     """Whether it is a linear layer's weight that holds several routed experts, in an order that is not known."""
     return name.endswith(_UNNUMBERED)
