@@ -20,6 +20,7 @@ _CHECKPOINTING = "megatron.training.checkpointing"
 _TRAINING = "megatron.training.training"
 _MINDSPEED = "mindspeed.core.distributed.layerzero.state.mga_checkpoint"
 _DISTILLATION = "mindspeed.core.distill.teacher_model_manager"
+_LLM_TRAINING = "mindspeed_llm.training.training"
 
 
 class Hook(NamedTuple):
@@ -41,6 +42,8 @@ HOOKS = (
     Hook(_TRAINING, "build_train_valid_test_data_iterators", "setup.around_data_iterators"),
     Hook(_MINDSPEED, "save_checkpoint", "save.in_place_of_save"),
     Hook(_MINDSPEED, "load_layerzero_checkpoint", "load.in_place_of_layerzero_load"),
+    Hook(_LLM_TRAINING, "is_distributed_ckpt_complete", "mg2hf.around_completeness_check"),
+    Hook(_LLM_TRAINING, "_convert_weights_mg2hf", "mg2hf.around_conversion"),
 )
 _ours: dict[Hook, list[Callable[..., Any]]] = {hook: [] for hook in HOOKS}
 _displaced: dict[Hook, Callable[..., Any]] = {}  # the first function that each target had
@@ -54,7 +57,7 @@ def install() -> None:
         return
     _installed = True
     _show_log()
-    for module in ("megatron.training", _MINDSPEED):
+    for module in ("megatron.training", _MINDSPEED, _LLM_TRAINING):
         wrapt.register_post_import_hook(lambda _: _apply(), module)
     wrapt.register_post_import_hook(_follow_mindspeed, "mindspeed.patch_utils")
     wrapt.register_post_import_hook(_patch_teacher, _DISTILLATION)

@@ -67,6 +67,7 @@ class Job:
         deferred_load: The resume that waits for the end of set-up, when LayerZero's optimizer exists.
         resumed_from: The folder of the checkpoint that the run resumed from.
         finetune_is_implied: --finetune was set by a start from --pretrained-checkpoint, and not by the user.
+        stock_save: Under --enable-mg2hf-convert: repeats the last save with the program's own function.
     """
 
     def __init__(self, world: object) -> None:
@@ -79,6 +80,7 @@ class Job:
         self.resumed_from: str | None = None
         self.resumed_streams: ResumedStreams | None = None
         self.finetune_is_implied = False
+        self.stock_save: Callable[[], object] | None = None
         self.in_flight: SaveInFlight | None = None
         self._savers: dict[str, Saver] = {}  # by root
         self._parents: dict[str, SaveIdentity | None] = {}  # by root: the save that its next one follows

@@ -7,6 +7,7 @@ from layerzero_ckpt.formats import discovery
 from layerzero_ckpt.formats.metadata import CheckpointMetadata
 from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.io.locations import Location, locate
+from layerzero_ckpt.megatron import versions
 from layerzero_ckpt.megatron.flags import STEP_FLAG
 from layerzero_ckpt.megatron.request import LoadRequest
 from layerzero_ckpt.messages import log
@@ -21,8 +22,7 @@ def warn_of_lost_progress(save: str | None, request: LoadRequest | None) -> None
     if saved is None or not saved.iteration:
         return
     keeps_optimizer = saved.has_optimizer
-    blockers = "--finetune, --no-load-optim and --no-load-rng" if keeps_optimizer else "--finetune"
-    if request is None or request.is_fresh:
+    if request is None or request.is_fresh or _reads_conversion():
         log.warning(
             "THIS RUN STARTS OVER. --save %s already holds iteration %d, and new saves will replace the old ones. "
             "To go on from there, stop now, and pass --load %s without %s. "
@@ -30,7 +30,7 @@ def warn_of_lost_progress(save: str | None, request: LoadRequest | None) -> None
             root,
             saved.iteration,
             root,
-            blockers,
+            _blockers(keeps_optimizer=keeps_optimizer),
         )
     elif keeps_optimizer and not request.flags.load_optim and str(request.ref.root) == str(root):
         log.warning(
@@ -38,6 +38,21 @@ def warn_of_lost_progress(save: str | None, request: LoadRequest | None) -> None
             "them. To go on exactly, stop now, and leave out --no-load-optim and --no-load-rng.",
             request.ref.location,
         )
+
+
+def _reads_conversion() -> bool:
+    """MindSpeed-LLM's converter calls its output iteration 1, so such a start looks like a resume."""
+    return bool(getattr(versions.get_args(), "enable_hf2mg_convert", False))
+
+
+def _blockers(*, keeps_optimizer: bool) -> str:
+    """The flags that a resume must do without."""
+    flags = ["--enable-hf2mg-convert"] if _reads_conversion() else []
+    flags.append("--finetune")
+    if keeps_optimizer:
+        flags += ["--no-load-optim", "--no-load-rng"]
+    *others, last = flags
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _latest_save(root: Location) -> CheckpointMetadata | None:

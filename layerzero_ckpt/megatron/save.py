@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from layerzero_ckpt.formats import tracker
 from layerzero_ckpt.formats.metadata import CheckpointMetadata
 from layerzero_ckpt.formats.native.rank_file import file_name
 from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, StoredState, TrainingState
-from layerzero_ckpt.megatron import hooks, loop_state, parallelism, refusals, versions
+from layerzero_ckpt.megatron import hooks, loop_state, mg2hf, parallelism, refusals, stock, versions
 from layerzero_ckpt.megatron.flags import retention_policies
 from layerzero_ckpt.megatron.job import Job, SaveInFlight, current_job, existing_job
 from layerzero_ckpt.megatron.objects import Scheduler, TrainingObjects
@@ -117,7 +118,12 @@ def save_checkpoint(
 
 def in_place_of_save(displaced: Callable[..., Any], *arguments: Any, **named: Any) -> None:
     """The hook for Megatron's and LayerZero's `save_checkpoint`."""
+    if stock.is_delegating():  # someone has wrapped us, and we them
+        displaced(*arguments, **named)
+        return
     save_checkpoint(*arguments, **named)
+    if mg2hf.is_enabled():
+        current_job().stock_save = functools.partial(displaced, *arguments, **named)
 
 
 def around_finalize(original: Callable[..., Any], blocking: bool = False, *arguments: Any, **named: Any) -> Any:

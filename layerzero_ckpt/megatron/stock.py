@@ -43,8 +43,19 @@ _delegating = False
 
 
 def is_delegating() -> bool:
-    """Whether Megatron's loader is running on our behalf."""
+    """Whether the program's own load or save is running on our behalf."""
     return _delegating
+
+
+@contextmanager
+def delegating() -> Iterator[None]:
+    """Within the block, our hooks pass a load or a save on to the function that they have displaced."""
+    global _delegating
+    _delegating = True
+    try:
+        yield
+    finally:
+        _delegating = False
 
 
 def megatron_should_load(
@@ -154,7 +165,6 @@ def load(original: Loader, request: LoadRequest, objects: TrainingObjects) -> Pr
     Raises:
         Mismatch: The loader tried to end the process.
     """
-    global _delegating
     flags, arguments = _instructions(request)
     step = flags["ckpt_step"]
     versions.checkpointing()._CHECKPOINT_VERSION = None  # or it would have to equal that of the last file read
@@ -166,7 +176,7 @@ def load(original: Loader, request: LoadRequest, objects: TrainingObjects) -> Pr
         stack.enter_context(safe_pickles.guarding(without_keys=() if request.is_resume else ["rerun_state_machine"]))
         if not request.is_resume:
             stack.enter_context(_keeping_progress())
-        _delegating = True
+        stack.enter_context(delegating())
         try:
             return Progress(*original(*objects, **arguments))
         except SystemExit:  # its status would be 0
@@ -174,8 +184,6 @@ def load(original: Loader, request: LoadRequest, objects: TrainingObjects) -> Pr
                 f"Megatron's loader gave up on {request.ref.location}, for the reason that it printed above.",
                 remedy="Check that the job's parallel sizes are the checkpoint's, or pass the flag that it names.",
             ) from None
-        finally:
-            _delegating = False
 
 
 def _instructions(request: LoadRequest) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,0 +1,75 @@
+"""MindSpeed-LLM's --enable-mg2hf-convert, which runs its own converter after a save.
+
+That converter knows many more models than `--to hf`, and reads only Megatron's files. So the program's own save writes
+the weights once more, into a scratch folder that is deleted after the conversion.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+from collections.abc import Callable
+
+from layerzero_ckpt.errors import UsageError
+from layerzero_ckpt.io.locations import is_url, locate
+from layerzero_ckpt.megatron import stock, versions
+from layerzero_ckpt.megatron.hooks import overriding
+from layerzero_ckpt.megatron.job import current_job
+
+_SCRATCH_FOLDER = ".mg2hf"
+_WEIGHTS_IN_RANK_FILES = {"ckpt_format": "torch", "use_dist_ckpt": False, "no_save_optim": True, "no_save_rng": True}
+
+
+def is_enabled() -> bool:
+    """Whether the job has the flag. The program also sets it by itself, if --load is a Hugging Face folder."""
+    return bool(getattr(versions.get_args(), "enable_mg2hf_convert", False))
+
+
+def refuse_remote_save() -> None:
+    """Raise `UsageError` if the converter could not read from --save."""
+    save = versions.checkpoint_flags().save
+    if is_enabled() and save and is_url(save):
+        raise UsageError(
+            "--enable-mg2hf-convert needs a folder in --save, and not a URL.",
+            remedy="Save to a folder, or export afterwards with `layerzero-ckpt convert`. If --load is a Hugging Face "
+            "folder, pass --enable-hf2mg-convert, or the program turns on both flags.",
+        )
+
+
+def around_completeness_check(original: Callable[..., bool], *arguments: object, **named: object) -> bool:
+    """The hook for `is_distributed_ckpt_complete`, which looks for Megatron's files before a conversion."""
+    return current_job().stock_save is not None or original(*arguments, **named)
+
+
+def around_conversion(original: Callable[..., None], args: argparse.Namespace, iteration: int) -> None:
+    """The hook for `_convert_weights_mg2hf`. The model is still as the last save found it."""
+    job = current_job()
+    if job.stock_save is None:
+        original(args, iteration)
+        return
+    scratch = locate(args.save) / _SCRATCH_FOLDER
+    # The converter writes into its arguments, and on rank 0 alone.
+    converter_args = copy.copy(args)
+    converter_args.hf_save_dir = args.hf_save_dir or args.save
+    converter_args.save = scratch.path
+
+    job.finish_save()  # a background save is using the coordinator
+    job.coordinator.run_on_root(scratch.remove)  # a job that was killed may have left one
+    try:
+        with (
+            overriding(args, save=scratch.path, **_WEIGHTS_IN_RANK_FILES, **_key_value_heads(args)),
+            stock.delegating(),
+        ):
+            job.stock_save()
+        original(converter_args, iteration)
+    finally:
+        if job.coordinator.is_root:
+            scratch.remove()
+    job.coordinator.barrier()  # or the program would set the permissions of files that are being deleted
+
+
+def _key_value_heads(args: argparse.Namespace) -> dict[str, int]:
+    """The converter knows grouped queries only by this name, which no flag sets. Without it, it cuts QKV wrongly."""
+    if args.group_query_attention and not hasattr(args, "num_key_value_heads"):
+        return {"num_key_value_heads": args.num_query_groups}
+    return {}

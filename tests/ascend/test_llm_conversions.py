@@ -1,0 +1,78 @@
+"""MindSpeed-LLM's conversions before and after training, with the stock program as the oracle."""
+
+import shutil
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.rigs.llm_recipes import EP2, QWEN3, QWEN3_MOE, TP2
+from tests.rigs.program import assert_exact_resume, assert_same_tensors, assert_same_training
+
+NO_STATE = "--no-load-optim --no-load-rng"  # as in the recipes, which then start at iteration 1
+
+
+def exported(folder):
+    return {name: value for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
+
+
+def files_in(folder):
+    return {file.name for file in folder.iterdir()}
+
+
+def copy_of_model(llm, name):
+    """The program converts into the model's own folder."""
+    return shutil.copytree(llm.hugging_face(name), llm.new_folder("model") / name)
+
+
+def tell_the_converter_of_grouped_queries(record):
+    """By itself, the stock program cannot export such a model."""
+    from mindspeed_llm.training import training
+
+    def train(*arguments):
+        training.get_args().num_key_value_heads = 2
+        return real(*arguments)
+
+    real, training.train = training.train, train
+
+
+@pytest.fixture(scope="module")
+def from_hugging_face(llm):
+    """Our run and the stock one, each with its --save. For such a --load, the program turns on both conversions."""
+    flags = f"{QWEN3} {TP2} {NO_STATE} --load {copy_of_model(llm, 'qwen3')} --model-type-hf qwen3 --save-interval 2"
+    ours, stock = llm.new_folder("ours"), llm.new_folder("stock")
+    oracle = llm.run(f"{flags} --save {stock}", stock=True, hook=tell_the_converter_of_grouped_queries)
+    return llm.run(f"{flags} --save {ours}"), ours, oracle, stock
+
+
+def test_hf2mg_trains_as_in_the_stock_program(from_hugging_face):
+    run, _, oracle, _ = from_hugging_face
+    assert run.steps == oracle.steps == [2, 3, 4]
+    assert_same_training(run, oracle)
+
+
+def test_mg2hf_exports_each_save_as_the_stock_program_does(from_hugging_face):
+    _, ours, _, stock = from_hugging_face
+    assert files_in(ours) == files_in(stock)
+    for export in ("mg2hf_iteration2", "mg2hf_iteration4"):
+        assert files_in(ours / export) == files_in(stock / export)
+        assert_same_tensors(exported(ours / export), exported(stock / export))
+
+
+def test_a_restart_is_told_to_drop_hf2mg_and_then_resumes(llm, from_hugging_face, tmp_path):
+    unbroken, ours, _, _ = from_hugging_face
+    root = shutil.copytree(ours, tmp_path / "run")
+    flags = f"{QWEN3} {TP2} --save {root} --model-type-hf qwen3"
+    restart = llm.run(f"{flags} {NO_STATE} --load {copy_of_model(llm, 'qwen3')} --enable-hf2mg-convert --skip-train")
+    assert "without --enable-hf2mg-convert, --finetune, --no-load-optim and --no-load-rng" in restart.log
+    assert_exact_resume(llm.run(f"{flags} --load {root} --ckpt-step 2"), unbroken)
+
+
+def test_mg2hf_exports_experts_beside_a_background_save(llm, tmp_path):
+    flags = f"""
+        {QWEN3_MOE.replace("--bf16", "")} {EP2} --train-iters 3 --save {tmp_path / "run"} --save-interval 2
+        --async-save --enable-mg2hf-convert --model-type-hf qwen3-moe --hf-save-dir {tmp_path / "exports"}
+        --hf-cfg-dir {llm.hugging_face("qwen3_moe")}
+    """
+    run = llm.run(flags)
+    assert files_in(tmp_path / "exports") == {"mg2hf_iteration2"}
+    assert llm.logit_error(tmp_path / "exports/mg2hf_iteration2", run, step=3) < 1e-5
