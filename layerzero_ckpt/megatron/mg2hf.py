@@ -10,8 +10,7 @@ import argparse
 import copy
 from collections.abc import Callable
 
-from layerzero_ckpt.errors import UsageError
-from layerzero_ckpt.io.locations import is_url, locate
+from layerzero_ckpt.io.locations import locate
 from layerzero_ckpt.megatron import stock, versions
 from layerzero_ckpt.megatron.hooks import overriding
 from layerzero_ckpt.megatron.job import current_job
@@ -23,17 +22,6 @@ _WEIGHTS_IN_RANK_FILES = {"ckpt_format": "torch", "use_dist_ckpt": False, "no_sa
 def is_enabled() -> bool:
     """Whether the job has the flag. The program also sets it by itself, if --load is a Hugging Face folder."""
     return bool(getattr(versions.get_args(), "enable_mg2hf_convert", False))
-
-
-def refuse_remote_save() -> None:
-    """Raise `UsageError` if the converter could not read from --save."""
-    save = versions.checkpoint_flags().save
-    if is_enabled() and save and is_url(save):
-        raise UsageError(
-            "--enable-mg2hf-convert needs a folder in --save, and not a URL.",
-            remedy="Save to a folder, or export afterwards with `layerzero-ckpt convert`. If --load is a Hugging Face "
-            "folder, pass --enable-hf2mg-convert, or the program turns on both flags.",
-        )
 
 
 def around_completeness_check(original: Callable[..., bool], *arguments: object, **named: object) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from layerzero_ckpt.errors import Unsupported, UsageError
+from layerzero_ckpt.io.locations import is_url
 from layerzero_ckpt.megatron import mindspeed_llm, mindspeed_mm, versions
 from layerzero_ckpt.megatron.flags import flag_of
 
@@ -30,6 +31,9 @@ _REFUSED = {
     "use_nd_matmul": _TWO_DIMENSIONS,
     "freeze_all_layers": "saves no weights",
     "ckpt_convert_format": "asks for Megatron's own writer; `layerzero-ckpt convert` does that work",
+    "dist_train": "gives each part of the model a layout and files of its own",
+    "enable_high_availability": "saves and repairs a failing job with code of its own",
+    "layerwise_disaggregated_training": "(or that `patch` in --mm-model) loads with code of its own",
 }
 
 
@@ -62,6 +66,8 @@ def _refuse_unserved(args: argparse.Namespace, flags: versions.CheckpointFlags) 
         )
     if flags.non_persistent_ckpt_type not in (None, "global"):
         problems.append("--non-persistent-ckpt-type must be `global`, whose folder may be on each node's own disk")
+    if getattr(args, "enable_mg2hf_convert", False) and is_url(flags.save or ""):
+        problems.append("--enable-mg2hf-convert, which a Hugging Face folder in --load implies, needs a local --save")
     if problems:
         raise Unsupported(
             f"layerzero-ckpt cannot serve this job: {'; '.join(problems)}.",
