@@ -64,6 +64,7 @@ class CheckpointMetadata:
         samples: The training samples consumed so far.
         created: The time of the save, in ISO 8601.
         versions: The versions of the packages that wrote it, by name.
+        base: The place of the checkpoint that a save of adapters has left the frozen weights to.
         has_optimizer: Whether it has optimizer state that can be read by name.
         optimizer_unavailable_reason: Why optimizer state that the files do hold cannot be read by name.
         ema_in_optimizer: Whether the EMA weights were the optimizer's state, and not a module of their own.
@@ -79,6 +80,7 @@ class CheckpointMetadata:
     samples: int | None = None
     created: str | None = None
     versions: Mapping[str, str] | None = None
+    base: str | None = None
     has_optimizer: bool = False
     optimizer_unavailable_reason: str | None = None
     ema_in_optimizer: bool | None = None
@@ -94,6 +96,7 @@ class CheckpointMetadata:
             "samples": self.samples,
             "created": self.created,
             "versions": self.versions,
+            "base": self.base,
             "optimizer": self.has_optimizer,
             "ema_in_optimizer": self.ema_in_optimizer,
             "transformer_impl": self.transformer_impl,
@@ -111,6 +114,7 @@ class CheckpointMetadata:
             samples=about.get("samples"),
             created=about.get("created"),
             versions=about.get("versions"),
+            base=None if about.get("base") is None else str(about["base"]),
             has_optimizer=bool(about.get("optimizer")),
             ema_in_optimizer=about.get("ema_in_optimizer"),
             transformer_impl=about.get("transformer_impl"),

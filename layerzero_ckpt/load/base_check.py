@@ -24,6 +24,7 @@ class BaseCheck(NamedTuple):
     wrong_in_base: frozenset[str] = frozenset()
     right_in_model: frozenset[str] = frozenset()  # of those that no base has, or has wrongly
     wrong_in_model: frozenset[str] = frozenset()
+    right_in_base: frozenset[str] = frozenset()
 
 
 class _Whereabouts(NamedTuple):
@@ -53,7 +54,7 @@ def check_bases(
     def locate() -> dict[str, _Whereabouts]:
         whereabouts = {}
         for matcher in matchers:
-            for tensor, saved_name in _left_out_tensors(main, matcher):
+            for tensor, saved_name in left_out_tensors(main, matcher):
                 left_out.append(tensor)
                 match = matcher.find(tensor, bases) if options.bases_give_all or tensor.ignored else None
                 if match:
@@ -73,10 +74,10 @@ def check_bases(
         lambda: _read_model([tensor for tensor in left_out if tensor.name not in right_in_base], records),
         lambda by_rank: _compare(by_rank, records),
     )
-    return BaseCheck(frozenset(in_base - right_in_base), right_in_model, wrong_in_model)
+    return BaseCheck(frozenset(in_base - right_in_base), right_in_model, wrong_in_model, right_in_base)
 
 
-def _left_out_tensors(main: Checkpoint, matcher: Matcher) -> list[tuple[LocalTensor, str]]:
+def left_out_tensors(main: Checkpoint, matcher: Matcher) -> list[tuple[LocalTensor, str]]:
     """The model's tensors that the save left out, each with the name that it had there."""
     records = main.caveats.left_out
     by_bare_name = {bare_name(name): name for name in records}

@@ -17,6 +17,7 @@ from layerzero_ckpt.formats.training_state import RngState
 from layerzero_ckpt.io.locations import Location, locate
 from layerzero_ckpt.megatron import parallelism, versions
 from layerzero_ckpt.megatron.chunks import make_resolvers
+from layerzero_ckpt.megatron.left_out import LoadedBase
 from layerzero_ckpt.megatron.objects import TrainingObjects
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.save.background import PendingSave
@@ -67,6 +68,7 @@ class Job:
         deferred_load: The resume that waits for the end of set-up, when LayerZero's optimizer exists.
         resumed_from: The folder of the checkpoint that the run resumed from.
         finetune_is_implied: --finetune was set by a start from --pretrained-checkpoint, and not by the user.
+        base: Where the run's frozen weights came from, if from a checkpoint.
         stock_save: Under --enable-mg2hf-convert: repeats the last save with the program's own function.
     """
 
@@ -80,6 +82,7 @@ class Job:
         self.resumed_from: str | None = None
         self.resumed_streams: ResumedStreams | None = None
         self.finetune_is_implied = False
+        self.base: LoadedBase | None = None
         self.stock_save: Callable[[], object] | None = None
         self.in_flight: SaveInFlight | None = None
         self._savers: dict[str, Saver] = {}  # by root

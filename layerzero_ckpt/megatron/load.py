@@ -136,6 +136,8 @@ def around_load(
         if not is_resume:
             _warn_of_moving_reference(job, request.ref, objects.chunks)
         progress = _load_now(job, original, request, objects)
+    if is_resume:
+        job.base = load_choice.base_given_by(requests)
     return progress
 
 

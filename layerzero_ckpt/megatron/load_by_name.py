@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
+import functools
 from collections.abc import Iterator
 
+import torch
+
 from layerzero_ckpt.adapters.local_tensor import LocalModelState, LocalTensor
-from layerzero_ckpt.errors import Mismatch, Unsupported
+from layerzero_ckpt.errors import CheckpointError, Mismatch, Unsupported
+from layerzero_ckpt.formats import discovery
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.registry import OpenedCheckpoint
 from layerzero_ckpt.io.locations import locate
 from layerzero_ckpt.load.choice import find_together, open_together, with_recovery_hint
+from layerzero_ckpt.load.loaded_base import prove_loaded_base
 from layerzero_ckpt.load.loader import Load, LoadTarget, OptimizerScope
 from layerzero_ckpt.load.matcher import Matcher
 from layerzero_ckpt.load.options import LoadOptions, matches_any
@@ -58,10 +64,15 @@ def load_by_name(job: Job, request: LoadRequest, objects: TrainingObjects) -> Pr
     model = coordinator.run_on_all(lambda: _without_video_encoders(job.local_state(objects, loading=True)))
     options = _options(request, model, run_state.saved.args, objects.scheduler)
     matcher = Matcher(model, options)
-    if request.keep_frozen:
+    if request.base and checkpoint.metadata.base:
+        open_base = functools.partial(_open_base, coordinator, request.base, model)
+        checkpoint = prove_loaded_base(coordinator, checkpoint, open_base, matcher, options)
+    if request.keep_frozen and request.supplies is Supplies.ADAPTERS:
         checkpoint = _without_frozen_weights(coordinator, checkpoint, request, matcher)
     main = OpenedCheckpoint(checkpoint, ref)
     sources = [main, *_bases_of_ignored(coordinator, main, request.flags, matcher)]
+    if mindspeed_mm.downcasts() and not request.wants_optimizer:  # it would spoil an exact resume
+        model = _with_downcast(matcher, checkpoint)
     target = LoadTarget(model=model, optimizer=objects.optimizer, optimizer_scope=_optimizer_scope(request))
     Load(coordinator, sources, target, options, same_layout=same_layout).run()
     return run_state.restore()
@@ -69,9 +80,28 @@ def load_by_name(job: Job, request: LoadRequest, objects: TrainingObjects) -> Pr
 
 def _without_video_encoders(model: LocalModelState) -> LocalModelState:
     """Frozen encoders count as ignored, so a checkpoint need not have them."""
-    frozen = (tensor for tensor in model.tensors if not tensor.trainable)
-    encoders = (tensor for tensor in frozen if mindspeed_mm.is_video_encoder(tensor.name))
-    return model.with_tensors(tensor._replace(ignored=True) for tensor in encoders)
+    return model.with_tensors(tensor._replace(ignored=True) for tensor in mindspeed_mm.frozen_encoders(model))
+
+
+def _open_base(coordinator: Coordinator, ref: CheckpointRef, model: LocalModelState) -> list[Checkpoint]:
+    try:
+        return [open_together(coordinator, ref, None, STEP_FLAG).checkpoint]
+    except CheckpointError:  # it has been loaded, so Megatron can read what we cannot
+        return []
+
+
+def _with_downcast(matcher: Matcher, checkpoint: Checkpoint) -> LocalModelState:
+    """The model, with --downcast-to-bf16 as the first step after the load."""
+    model = matcher.model
+    tensors = [tensor for tensor in model.tensors if tensor.data.dtype == torch.float32 and not tensor.ignored]
+    if checkpoint.format == discovery.MEGATRON:  # from any other format, the program rounds new adapters too
+        tensors = [tensor for tensor in tensors if matcher.find(tensor, [checkpoint])]
+
+    def downcast() -> None:
+        for tensor in tensors:
+            tensor.data.detach().copy_(tensor.data.bfloat16())
+
+    return dataclasses.replace(model, after_load=(downcast, *model.after_load))
 
 
 def _options(

@@ -5,16 +5,20 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from layerzero_ckpt.errors import Mismatch, Unsupported
-from layerzero_ckpt.formats import registry
+from layerzero_ckpt.formats import discovery, registry, tracker
 from layerzero_ckpt.formats.discovery import CheckpointRef
-from layerzero_ckpt.io.locations import locate
-from layerzero_ckpt.load.choice import find_together
+from layerzero_ckpt.formats.native.manifest import Manifest
+from layerzero_ckpt.formats.native.reader import metadata_of
+from layerzero_ckpt.io.locations import is_url, locate
+from layerzero_ckpt.load.choice import find_together, with_recovery_hint
 from layerzero_ckpt.megatron import mindspeed_llm, mindspeed_mm, versions
 from layerzero_ckpt.megatron.flags import STEP_FLAG, flag_of, or_non_persistent
 from layerzero_ckpt.megatron.job import Job
+from layerzero_ckpt.megatron.left_out import LoadedBase
 from layerzero_ckpt.megatron.request import LoadRequest, Supplies
 from layerzero_ckpt.megatron.versions import Call, CheckpointFlags
 from layerzero_ckpt.messages import log
@@ -37,6 +41,9 @@ def plan_loads(job: Job, call: Call, *, is_resume: bool, optional: bool) -> list
     flags = _flags_for_load(job, call, is_resume=is_resume)
     if optional:  # --ckpt-step is meant for the other checkpoint
         flags = dataclasses.replace(flags, ckpt_step=None)
+
+    if job.in_setup and _is_loaded_by_bridge(coordinator, flags):
+        return []
 
     lora_load = _find_lora_load(coordinator, flags, is_resume=is_resume)
     main: CheckpointRef | None
@@ -63,9 +70,19 @@ def plan_loads(job: Job, call: Call, *, is_resume: bool, optional: bool) -> list
     if main is None:
         return []
     request = LoadRequest(main, flags, call, is_resume)
+    keep_frozen = base is not None and lora_load is None
+    base = base or _find_base_of_adapters(coordinator, main, flags)
     if base is None:
         return [request]
-    return _base_then_adapters(coordinator, base, request, keep_frozen=lora_load is None)
+    return _base_then_adapters(coordinator, base, request, keep_frozen=keep_frozen)
+
+
+def base_given_by(requests: Sequence[LoadRequest]) -> LoadedBase | None:
+    """Where the model's frozen weights are from, after the loads that `plan_loads` has given."""
+    if not requests:
+        return None
+    first = requests[0]
+    return LoadedBase(str(first.ref.location), frozenset() if first.keep_frozen else first.with_adapters)
 
 
 def require(coordinator: Coordinator, path: str, flag: str) -> CheckpointRef:
@@ -89,8 +106,52 @@ def _base_then_adapters(
         LoadRequest.for_weights(base, strict=adapters.call.get("strict", True)),
         supplies=Supplies.BASE,
         with_adapters=coordinator.run_on_root(lambda: _bare_names(adapters.ref)),
+        keep_frozen=keep_frozen,
     )
-    return [base_request, dataclasses.replace(adapters, supplies=Supplies.ADAPTERS, keep_frozen=keep_frozen)]
+    return [base_request, dataclasses.replace(adapters, supplies=Supplies.ADAPTERS, keep_frozen=keep_frozen, base=base)]
+
+
+def _is_loaded_by_bridge(coordinator: Coordinator, flags: CheckpointFlags) -> bool:
+    path = flags.load
+    if not path or flags.pretrained_checkpoint or not mindspeed_mm.uses_bridge():
+        return False
+    is_loaded = coordinator.run_on_root(lambda: mindspeed_mm.bridge_reads(path))
+    if is_loaded and coordinator.is_root:
+        log.info("MindSpeed-MM's bridge_patch has read %s by itself.", locate(path))
+    return is_loaded
+
+
+def _find_base_of_adapters(
+    coordinator: Coordinator, adapters: CheckpointRef, flags: CheckpointFlags
+) -> CheckpointRef | None:
+    """For a save of ours that holds only adapters: its base, in --pretrained-checkpoint or else where it was."""
+    place = _recorded_base(coordinator, adapters)
+    if place is None:
+        return None
+    pretrained = _find(coordinator, flags.pretrained_checkpoint)
+    if pretrained and _recorded_base(coordinator, pretrained) is None:
+        return pretrained
+
+    summary = f"{adapters.location} holds only adapters, and its base was in {place}"
+    remedy = "Name the base in --pretrained-checkpoint."
+    if is_url(place) and not str(adapters.location).startswith(f"{place.partition('://')[0]}://"):
+        raise Mismatch(f"{summary}. A file cannot send us to another kind of store.", remedy=remedy)
+    exists = coordinator.run_on_root(lambda: locate(place).stat() is not None)
+    base = _find(coordinator, place) if exists else None
+    if base is None:
+        raise Mismatch(f"{summary}, which is gone.", remedy=remedy)
+    if coordinator.is_root:
+        log.info("%s.", summary)
+    if base.root is None and base.tag is not None and base.location.name == tracker.folder_name(base.tag):
+        return base._replace(root=base.location.parent)  # Megatron's loader takes only a root
+    return base
+
+
+def _recorded_base(coordinator: Coordinator, ref: CheckpointRef) -> str | None:
+    if ref.format != discovery.OURS:
+        return None
+    with with_recovery_hint(coordinator, ref, STEP_FLAG):
+        return coordinator.run_on_root(lambda: metadata_of(Manifest.read(ref.location), ref.location).base)
 
 
 def _flags_for_load(job: Job, call: Call, *, is_resume: bool) -> CheckpointFlags:

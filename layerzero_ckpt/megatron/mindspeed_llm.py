@@ -12,6 +12,12 @@ def loads_loosely() -> bool:
     return bool(getattr(versions.get_args(), "load_checkpoint_loosely", False))
 
 
+def filters_adapters() -> bool:
+    """Whether the program's own save would hold only the LoRA tensors."""
+    args = versions.get_args()
+    return bool(getattr(args, "lora_ckpt_filter", False) and getattr(args, "lora_target_modules", None))
+
+
 def is_loading_reference() -> bool:
     """Whether the DPO trainer is making its reference model, which is to have no adapters."""
     return bool(getattr(versions.get_args(), "is_load_refer", False))

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
+
+from layerzero_ckpt.adapters.local_tensor import LocalModelState, LocalTensor
 from layerzero_ckpt.megatron import versions
 from layerzero_ckpt.models import wrapper_names
 
@@ -12,6 +15,39 @@ _DPO_COPIES = ("actor", "reference")
 def is_running() -> bool:
     """Whether the job is one of MindSpeed-MM's programs."""
     return hasattr(versions.get_args(), "mm")
+
+
+def filters_adapters() -> bool:
+    """Whether the program's own save would hold only the LoRA tensors, as it does in every LoRA job."""
+    return is_running() and bool(getattr(versions.get_args(), "lora_target_modules", None))
+
+
+def downcasts() -> bool:
+    """Whether a load rounds fp32 weights to bf16. The program heeds that flag only with a distributed format."""
+    args = versions.get_args()
+    return bool(getattr(args, "downcast_to_bf16", False) and args.use_dist_ckpt)
+
+
+def uses_bridge() -> bool:
+    """Whether the model's JSON file has `bridge_patch`, under which `get_model` reads a Hugging Face --load."""
+    model = getattr(getattr(versions.get_args(), "mm", None), "model", None)
+    return bool(getattr(getattr(model, "patch", None), "bridge_patch", False))
+
+
+def bridge_reads(path: str) -> bool:
+    """Whether that patch takes this --load for a Hugging Face model."""
+    patch = importlib.import_module("mindspeed_mm.patchs.bridge_patch")
+    return bool(patch.contains_huggingface_weight(path))
+
+
+def frozen_encoders(model: LocalModelState) -> list[LocalTensor]:
+    """The tensors of the frozen VAE and text encoder that a video model keeps beside its predictor."""
+    frozen = (tensor for tensor in model.tensors if not tensor.trainable)
+    encoders = [tensor for tensor in frozen if is_video_encoder(tensor.name)]
+    # Other models have modules of these names too, and keep them in their checkpoints.
+    names = (tensor.name for tensor in model.tensors)
+    is_video_model = encoders and any(wrapper_names.is_in_predictor(name) or name_in_predictor(name) for name in names)
+    return encoders if is_video_model else []
 
 
 def is_video_encoder(name: str) -> bool:

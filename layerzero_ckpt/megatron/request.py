@@ -31,7 +31,8 @@ class LoadRequest:
         call: The further arguments of the call of `load_checkpoint`.
         is_resume: Only the run's own resume sets its iteration, counters, RNG streams and retention.
         with_adapters: For the base: the bare names in the adapters' checkpoint.
-        keep_frozen: For the adapters: frozen weights stay the base's, even if this checkpoint has them.
+        keep_frozen: Frozen weights stay the base's, even if the adapters' checkpoint has them.
+        base: For the adapters: the checkpoint that is loaded before them.
     """
 
     ref: CheckpointRef
@@ -41,6 +42,7 @@ class LoadRequest:
     supplies: Supplies = Supplies.ALL
     with_adapters: frozenset[str] = frozenset()
     keep_frozen: bool = False
+    base: CheckpointRef | None = None
 
     @classmethod
     def for_weights(cls, ref: CheckpointRef, *, strict: bool) -> LoadRequest:
@@ -87,7 +89,8 @@ class LoadRequest:
         if matches_any(name, self.allow_missing):
             return True
         if self.supplies is Supplies.BASE:
-            return is_adapter(name) or (trainable and bare_name(name) in self.with_adapters)
+            may_be_replaced = trainable or not self.keep_frozen
+            return is_adapter(name) or (may_be_replaced and bare_name(name) in self.with_adapters)
         # A resume that took a trained tensor from the base would undo its training.
         was_trained = trainable and self.is_resume and not self.is_fresh
         return self.supplies is Supplies.ADAPTERS and not is_adapter(name) and not was_trained

@@ -8,7 +8,7 @@ from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.formats.native.ranked import RankedCheckpoint
 from layerzero_ckpt.formats.registry import OpenedCheckpoint
 from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, TrainingState
-from layerzero_ckpt.megatron import loop_state, versions
+from layerzero_ckpt.megatron import loop_state, mindspeed_mm, versions
 from layerzero_ckpt.megatron.flags import flag_of
 from layerzero_ckpt.megatron.job import Job
 from layerzero_ckpt.megatron.objects import Progress, TrainingObjects
@@ -52,6 +52,7 @@ class MegatronStateLoad:
             versions.notify("set_checkpoint_version", CHECKPOINT_VERSION)
         if self._request.is_resume:
             self._note_resume(progress)
+            self._warn_of_data_order()
         return progress
 
     def _read(self) -> TrainingState:
@@ -142,6 +143,20 @@ class MegatronStateLoad:
                 "%s was saved on another layout, kind of device or format, so its RNG streams and per-rank state "
                 "cannot be restored. Each rank gets new streams, which follow from the seed and the iteration.",
                 self._checkpoint.location,
+            )
+
+    def _warn_of_data_order(self) -> None:
+        """MindSpeed-MM's samplers and Megatron's cyclic one shuffle by the number of ranks."""
+        args = versions.get_args()
+        shuffles_by_rank = mindspeed_mm.is_running() or getattr(args, "dataloader_type", None) == "cyclic"
+        then = getattr(self.saved.args, "data_parallel_size", None)
+        now = args.data_parallel_size
+        if self._is_root and shuffles_by_rank and not self._request.is_fresh and then not in (None, now):
+            log.warning(
+                "The data-parallel size was %s, and is now %s. The order of the data may change with it, so that "
+                "this epoch repeats some samples and skips others.",
+                then,
+                now,
             )
 
     def _note_resume(self, progress: Progress) -> None:

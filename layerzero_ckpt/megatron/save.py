@@ -17,7 +17,7 @@ from layerzero_ckpt.formats import tracker
 from layerzero_ckpt.formats.metadata import CheckpointMetadata
 from layerzero_ckpt.formats.native.rank_file import file_name
 from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, StoredState, TrainingState
-from layerzero_ckpt.megatron import hooks, loop_state, mg2hf, parallelism, refusals, stock, versions
+from layerzero_ckpt.megatron import hooks, left_out, loop_state, mg2hf, parallelism, refusals, stock, versions
 from layerzero_ckpt.megatron.flags import retention_policies
 from layerzero_ckpt.megatron.job import Job, SaveInFlight, current_job, existing_job
 from layerzero_ckpt.megatron.objects import Scheduler, TrainingObjects
@@ -91,6 +91,8 @@ def save_checkpoint(
     dataloader_folder = getattr(versions.get_args(), "dataloader_save", None)
     versions.notify("maybe_save_dataloader_state", data_iterator, iteration, dataloader_folder)
 
+    base = left_out.base_to_rely_on(job.base, flags)
+
     def capture(watch: Watcher) -> Snapshot:
         devices.synchronize(devices.current())  # counters are read here, ahead of the large tensors
         local_model = job.local_state(objects)
@@ -98,7 +100,10 @@ def save_checkpoint(
             flops=encode(num_floating_point_operations_so_far, "the FLOP count"),
             rerun_state=loop_state.capture_rerun(data_iterator),
         )
-        return take_snapshot(local_model, optimizer, state, save_optimizer=flags.save_optim, watch=watch)
+        dtypes = left_out.tensors_to_leave_out(local_model, base)
+        return take_snapshot(
+            local_model, optimizer, state, save_optimizer=flags.save_optim, leave_out=dtypes, watch=watch
+        )
 
     def on_durable() -> None:
         if job.coordinator.rank == job.coordinator.size - 1:  # the rank that Megatron logs metrics on
@@ -106,7 +111,9 @@ def save_checkpoint(
         if call.get("on_saved"):
             call["on_saved"]()
 
-    metadata = CheckpointMetadata(layout=job.layout(), samples=versions.progress().consumed_train_samples)
+    metadata = CheckpointMetadata(
+        layout=job.layout(), samples=versions.progress().consumed_train_samples, base=base.place if base else None
+    )
     request = SaveRequest(iteration, capture, metadata, is_release=bool(call.get("release")))
     if flags.async_save and not request.is_release:
         job.in_flight = SaveInFlight(saver.save_async(request), on_durable)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
+
+import torch
 
 from layerzero_ckpt.adapters.local_tensor import LocalTensor
 from layerzero_ckpt.formats.caveats import LeftOut, digest_of
@@ -45,16 +47,19 @@ class Digests:
         """Whether this rank's frozen tensors are other ones than at `refresh`, or have been written to."""
         return _signature(tensors) != self._signature
 
-    def refresh(self, coordinator: Coordinator, tensors: Sequence[LocalTensor]) -> None:
-        """A step of all ranks, which reads every byte of these tensors."""
+    def refresh(
+        self, coordinator: Coordinator, tensors: Sequence[LocalTensor], dtypes: Mapping[str, torch.dtype]
+    ) -> None:
+        """A step of all ranks, which reads every byte of these tensors. One that is in `dtypes` is cast first."""
         signature = self._signature
 
         def read() -> list[_ShardChecksum]:
             nonlocal signature
             devices.synchronize(devices.working_on(tensor.data for tensor in tensors))
             signature = _signature(tensors)
-            crcs = fingerprints.full_crcs(tensor.data for tensor in tensors)
-            return [_checksum(tensor, crc) for tensor, crc in zip(tensors, crcs)]
+            casts = [(tensor, dtypes.get(tensor.name, tensor.data.dtype)) for tensor in tensors]
+            crcs = fingerprints.full_crcs(tensor.data.detach().to(dtype) for tensor, dtype in casts)
+            return [_checksum(tensor, dtype, crc) for (tensor, dtype), crc in zip(casts, crcs)]
 
         coordinator.all_reduce(read, self._merge)
         self._signature = signature
@@ -73,9 +78,8 @@ class Digests:
             )
 
 
-def _checksum(tensor: LocalTensor, crc: int) -> _ShardChecksum:
-    dtype = dtype_name(tensor.data.dtype)
-    return _ShardChecksum(tensor.name, tuple(tensor.aliases), dtype, tensor.spec.shape, tensor.shard, crc)
+def _checksum(tensor: LocalTensor, dtype: torch.dtype, crc: int) -> _ShardChecksum:
+    return _ShardChecksum(tensor.name, tuple(tensor.aliases), dtype_name(dtype), tensor.spec.shape, tensor.shard, crc)
 
 
 def _record(checksums: Sequence[_ShardChecksum]) -> LeftOut:

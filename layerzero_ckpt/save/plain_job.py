@@ -34,8 +34,11 @@ def plain_save_request(
     def capture(watch: Watcher) -> Snapshot:
         local_model = collect_plain_state(model, names, optimizer)
         local_ema = None if ema is None else collect_plain_state(ema, names, is_ema=True)
+        frozen = {}
         if only_trainable:  # a parameter that was stepped and then frozen no longer equals the base's
             local_model = with_stepped_as_trainable(local_model, optimizer)
+            parameters = (tensor for tensor in local_model.tensors if tensor.param is not None)
+            frozen = {tensor.name: tensor.data.dtype for tensor in parameters if not tensor.trainable}
         model_devices = devices.working_on(tensor.data for tensor in local_model.tensors)
         devices.synchronize(model_devices)  # counters are read here, ahead of the large tensors
         training_state = _training_state(coordinator, iteration, state, ema, model_devices)
@@ -44,7 +47,7 @@ def plain_save_request(
             optimizer,
             StoredState.of(training_state),
             ema=local_ema,
-            only_trainable=only_trainable,
+            leave_out=frozen,
             unsaved_buffers=unsaved_buffers.sample_all(local_model) if coordinator.is_root else None,
             watch=watch,
         )

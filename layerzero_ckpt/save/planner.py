@@ -64,7 +64,7 @@ class Planner:
         needs = self._coordinator.all_reduce(take, self._decide)
         snapshot = snapshots[0]
         if needs.new_digests:
-            self.digests.refresh(self._coordinator, snapshot.left_out)
+            self.digests.refresh(self._coordinator, snapshot.left_out, snapshot.digest_dtypes)
         plan = self.plan
         self.plan = None  # after an error, the next save starts afresh
         if plan is None or needs.new_plan:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import TypeGuard
 
 import torch
@@ -43,6 +44,7 @@ class Snapshot:
         tensors: The live tensor of each of the schema's entries.
         values: The encoded value of each of the schema's placeholders.
         left_out: The model's tensors that the save leaves to a base.
+        digest_dtypes: For some of those, by name, the dtype to take the digest in.
         shared_values: Those of `values` that should be equal on all ranks that have their key.
         unsaved_buffers: Samples of the non-persistent buffers.
         ema_in_optimizer: Whether the EMA weights are the optimizer's state.
@@ -52,6 +54,7 @@ class Snapshot:
     tensors: Sequence[SavedTensor]
     values: Mapping[int, object]
     left_out: Sequence[LocalTensor]
+    digest_dtypes: Mapping[str, torch.dtype]
     shared_values: Sequence[SharedValue]
     unsaved_buffers: Mapping[str, BufferSample]
     ema_in_optimizer: bool
@@ -64,7 +67,7 @@ def take_snapshot(
     *,
     ema: LocalModelState | None = None,
     save_optimizer: bool = True,
-    only_trainable: bool = False,
+    leave_out: Mapping[str, torch.dtype] = MappingProxyType({}),
     unsaved_buffers: Mapping[str, BufferSample] | None = None,
     watch: Watcher = lambda tensors: None,
 ) -> Snapshot:
@@ -76,7 +79,7 @@ def take_snapshot(
         state: The rest of the job's state.
         ema: What this rank holds of a separate average of the model.
         save_optimizer: If false, only EMA weights are taken from the optimizer.
-        only_trainable: Leave frozen parameters to a base.
+        leave_out: The names of the tensors to leave to a base, each with the dtype to take its digest in.
         unsaved_buffers: Samples of the non-persistent buffers, to go into the manifest.
         watch: Is shown the tensors as they become known.
 
@@ -85,7 +88,7 @@ def take_snapshot(
         UsageError: `ema` does not fit the model or the optimizer.
     """
     builder = _SnapshotBuilder(save_optimizer=save_optimizer and optimizer is not None)
-    left_out = builder.add_weights(model, only_trainable=only_trainable)
+    left_out = builder.add_weights(model, leave_out)
     extra_state = _encode_extra_state(model)
     watch(builder.tensors)
 
@@ -116,6 +119,7 @@ def take_snapshot(
         tensors=builder.tensors,
         values=builder.values,
         left_out=left_out,
+        digest_dtypes=leave_out,
         shared_values=builder.shared_values,
         unsaved_buffers=unsaved_buffers or {},
         ema_in_optimizer=builder.ema_in_optimizer,
@@ -139,14 +143,14 @@ class _SnapshotBuilder:
         self.values[number] = value
         return Placeholder(number)
 
-    def add_weights(self, model: LocalModelState, *, only_trainable: bool) -> list[LocalTensor]:
+    def add_weights(self, model: LocalModelState, leave_out: Container[str]) -> list[LocalTensor]:
         """Returns the tensors that are left to a base."""
         left_out = []
         for tensor in model.tensors:
-            if tensor.spec.unused:
+            is_left_out = tensor.name in leave_out
+            if tensor.spec.unused or (is_left_out and tensor.spec.tied_to):  # its original stands for a tied copy
                 continue
-            is_frozen = tensor.param is not None and not tensor.trainable
-            if (only_trainable and is_frozen) or (model.is_layerzero and tensor.ignored):
+            if is_left_out or (model.is_layerzero and tensor.ignored):
                 _require_memory(tensor.data, tensor.name, MODEL)
                 left_out.append(tensor)
                 continue

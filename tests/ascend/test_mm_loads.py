@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import layerzero_ckpt
 from tests.formats.support import convert
 from tests.rigs import tiny_wan
 from tests.rigs.program import assert_exact_resume, assert_same_tensors, assert_same_training
@@ -59,10 +60,18 @@ def test_load_base_model_resumes_our_run(mm, our_lora):
     assert "other values than the run was trained with" not in run.log
 
 
+def test_a_lora_save_holds_only_the_adapters_and_finds_its_base(mm, our_lora):
+    saved = layerzero_ckpt.open(our_lora.root)
+    assert saved.names()
+    assert all("lora_" in name for name in saved.names())
+    assert_exact_resume(mm.run(f"{DDP} {LORA} --load {our_lora.halfway}", ranks=1), our_lora.run)
+
+
 @pytest.mark.parametrize("adapters", ["stock_lora", "our_lora"])
 def test_load_base_model_gives_the_base_and_nothing_else(mm, plain, request, adapters):
     trained = request.getfixturevalue(adapters)
-    run = mm.run(f"{DDP} {LORA} --load {trained.halfway} --load-base-model {plain.root}", ranks=1)  # of iteration 4
+    flags = f"--load {trained.halfway} --load-base-model {plain.root} --layerzero-allow-other-base"  # of iteration 4
+    run = mm.run(f"{DDP} {LORA} {flags}", ranks=1)
     assert run.steps == [3, 4]
     assert ("other values than the run was trained with" in run.log) == (adapters == "our_lora")
     assert run.ranks[0].progress == {step: trained.run.ranks[0].progress[step] for step in (3, 4)}

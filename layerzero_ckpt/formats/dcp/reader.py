@@ -21,6 +21,7 @@ from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.extra_state import EXTRA_STATE, is_empty
 from layerzero_ckpt.models.megatron.names import impl_of
+from layerzero_ckpt.models.wrapper_names import bare_name
 from layerzero_ckpt.serialization.values import decode
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.tensors.lazy import LazyTensor
@@ -159,7 +160,7 @@ def _read_optimizers(optimizers: Sequence[_Entries], weights: Mapping[str, LazyT
     trained = {}
     unavailable_reason = None
     for number, entries in enumerate(optimizers):
-        states, groups = _optimizer_tables(entries)
+        states, groups = _under_names_of(weights, *_optimizer_tables(entries))
         unknown_names = [name for name in states if name not in weights]
         if unknown_names:
             unavailable_reason = (
@@ -189,6 +190,26 @@ def _optimizer_tables(entries: _Entries) -> tuple[_Table, _Table]:
         row, _, field = rest.rpartition(".")
         tables[table].setdefault(row, {})[field] = value
     return tables["state"], tables["param_groups"]
+
+
+def _under_names_of(weights: Mapping[str, LazyTensor], states: _Table, groups: _Table) -> tuple[_Table, _Table]:
+    """MindSpeed-MM stores its predictor's weights under bare names, and their state under the whole model's."""
+    by_bare_name = defaultdict(list)
+    for name in weights:
+        by_bare_name[bare_name(name)].append(name)
+
+    def weight_of(name: str) -> str:
+        namesakes = by_bare_name.get(bare_name(name), [])
+        return namesakes[0] if len(namesakes) == 1 else name
+
+    renamed_states = {weight_of(name): state for name, state in states.items()}
+    if not weights.keys().isdisjoint(states) or len(renamed_states) < len(states):
+        return states, groups  # the pieces tell tensors apart, so they are no wrapper's
+    renamed_groups = {}
+    for key, group in groups.items():
+        params = [weight_of(name) for name in group.get("params", ()) if isinstance(name, str)]
+        renamed_groups[weight_of(key)] = {**group, "params": params}
+    return renamed_states, renamed_groups
 
 
 def _group_keys(groups: _Table, weights: Mapping[str, LazyTensor]) -> dict[str, str]:

@@ -1,0 +1,75 @@
+"""The proof that a base, which is already in the model, is the one that a save of adapters left its weights to."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+
+from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.load.base_check import check_bases, left_out_tensors
+from layerzero_ckpt.load.matcher import Matcher
+from layerzero_ckpt.load.options import LoadOptions
+from layerzero_ckpt.load.report import LoadReport
+from layerzero_ckpt.runtime.coordinator import Coordinator
+
+
+def prove_loaded_base(
+    coordinator: Coordinator,
+    adapters: Checkpoint,
+    open_base: Callable[[], Sequence[Checkpoint]],
+    matcher: Matcher,
+    options: LoadOptions,
+) -> Checkpoint:
+    """Compare the recorded digests with the model, and where that is cut otherwise with the base's files.
+
+    Args:
+        coordinator: The ranks, which all call this.
+        adapters: The save.
+        open_base: Steps of all ranks. Gives the base, or nothing if only Megatron can read it.
+        matcher: The model's.
+        options: The policy of the load.
+
+    Returns:
+        The save, without the records that are dealt with.
+
+    Raises:
+        Mismatch: The base has other values.
+    """
+
+    def own_records() -> dict[str, str]:
+        return {tensor.name: saved for tensor, saved in left_out_tensors(adapters, matcher) if not tensor.ignored}
+
+    saved_names = coordinator.all_reduce(own_records, _merged)
+    in_model = check_bases(coordinator, _with_records(adapters, saved_names.values()), [], [matcher], options)
+    unproven = saved_names.keys() - in_model.right_in_model
+    wrong = in_model.wrong_in_model
+    if unproven:
+        rest = _with_records(adapters, [saved_names[name] for name in unproven])
+        from_base = dataclasses.replace(options, bases_give_all=True)
+        in_base = check_bases(coordinator, rest, open_base(), [matcher], from_base)
+        unproven -= in_base.right_in_base
+        wrong = (wrong | in_base.wrong_in_base) - in_base.right_in_base
+    coordinator.run_on_root(lambda: _conclude(adapters, unproven, wrong, options))
+    return _with_records(adapters, adapters.caveats.left_out.keys() - saved_names.values())
+
+
+def _merged(by_rank: list[dict[str, str]]) -> dict[str, str]:
+    return {name: saved for names in by_rank for name, saved in names.items()}
+
+
+def _with_records(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
+    records = {name: checkpoint.caveats.left_out[name] for name in sorted(names)}
+    return dataclasses.replace(checkpoint, caveats=dataclasses.replace(checkpoint.caveats, left_out=records))
+
+
+def _conclude(adapters: Checkpoint, unproven: Collection[str], wrong: Collection[str], options: LoadOptions) -> None:
+    report = LoadReport()
+    remedy = f"name that base, or to go on with this one: {options.flags.allow_other_base}"
+    for name in sorted(unproven):
+        if name not in wrong:
+            report.warning("On this layout, these cannot be compared with the values that the run had", name)
+        elif options.allow_other_base:
+            report.warning("The base has other values than the run was trained with", name)
+        else:
+            report.problem(f"in the base with other values than the run was trained with ({remedy})", name)
+    report.conclude(f"{adapters.location} was trained on another base, which was in {adapters.metadata.base}.")

@@ -1,0 +1,63 @@
+"""What a save leaves out, as the program's own save does: frozen encoders, and under LoRA the base model."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+import torch
+
+from layerzero_ckpt.adapters.local_tensor import LocalModelState, LocalTensor
+from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.load.options import matches_any
+from layerzero_ckpt.megatron import layerzero, mindspeed_llm, mindspeed_mm, versions
+from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
+
+
+class LoadedBase(NamedTuple):
+    """The checkpoint that gave the run its frozen weights."""
+
+    place: str
+    replaced: frozenset[str] = frozenset()  # the bare names of the tensors that a second checkpoint then gave
+
+
+def base_to_rely_on(base: LoadedBase | None, flags: versions.CheckpointFlags) -> LoadedBase | None:
+    """The base, if saves are to leave the frozen weights to it. None if they must hold the whole model."""
+    saves_only_adapters = mindspeed_llm.filters_adapters() or mindspeed_mm.filters_adapters()
+    if base is None or not saves_only_adapters or layerzero.is_enabled():  # LayerZero's own save has no filter
+        return None
+    roots = filter(None, (flags.save, flags.non_persistent_root(flags.save)))
+    if any(_is_in_root(base.place, root) for root in roots):  # a later save may replace it, or prune it
+        return None
+    return base
+
+
+def tensors_to_leave_out(model: LocalModelState, base: LoadedBase | None) -> dict[str, torch.dtype]:
+    """Their names, each with the dtype in which its values equal those that it was loaded from."""
+    dtypes = {tensor.name: tensor.data.dtype for tensor in mindspeed_mm.frozen_encoders(model)}
+    if base is None:
+        return dtypes
+    downcasts = mindspeed_mm.downcasts()
+    for tensor in model.tensors:
+        if tensor.name not in dtypes and _came_from(base, tensor):
+            was_rounded = downcasts and tensor.data.dtype == torch.float32
+            dtypes[tensor.name] = torch.bfloat16 if was_rounded else tensor.data.dtype
+    return dtypes
+
+
+def _came_from(base: LoadedBase, tensor: LocalTensor) -> bool:
+    if tensor.param is None or tensor.trainable or is_adapter(tensor.name):
+        return False
+    bare = bare_name(tensor.name)
+    may_lack = getattr(versions.get_args(), "layerzero_allow_missing", ())
+    return bare not in base.replaced and not matches_any(tensor.name, may_lack) and not matches_any(bare, may_lack)
+
+
+def _is_in_root(place: str, root: str) -> bool:
+    """Also if it is in the root's folder of non-persistent checkpoints."""
+    real_root = _real_path(root)
+    return os.path.commonpath([_real_path(place), real_root]) == real_root
+
+
+def _real_path(path: str) -> str:
+    return os.path.realpath(str(locate(path)))

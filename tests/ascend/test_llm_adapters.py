@@ -1,0 +1,69 @@
+"""Under --lora-ckpt-filter a save holds only the adapters, and finds and checks its base."""
+
+import shutil
+
+import pytest
+
+import layerzero_ckpt
+from tests.formats.support import convert
+from tests.rigs.llm_recipes import PP2, QWEN3, QWEN3_LORA
+from tests.rigs.program import assert_exact_resume
+
+FILTERED = f"{QWEN3_LORA} --lora-ckpt-filter"
+PIPELINED = "--target-pipeline-parallel-size 2"
+
+
+@pytest.fixture(scope="module")
+def base(llm):
+    return llm.converted("qwen3", PIPELINED)
+
+
+@pytest.fixture(scope="module")
+def adapters(llm, base):
+    """With tied embeddings, so that the last stage has a frozen copy."""
+    return llm.trained(f"{FILTERED} {PP2} --pretrained-checkpoint {base}")
+
+
+def test_the_save_holds_only_the_adapters_and_the_place_of_the_base(adapters, base):
+    saved = layerzero_ckpt.open(adapters.root)
+    assert saved.names()
+    assert all("lora_" in name for name in saved.names())
+    assert saved.metadata.base == str(base / "iter_0000001")
+
+
+def test_the_run_resumes_from_load_alone_and_saves_only_adapters_again(llm, adapters, tmp_path):
+    run = llm.run(f"{FILTERED} {PP2} --load {adapters.halfway} --save {tmp_path} --save-interval 4")
+    assert_exact_resume(run, adapters.run)
+    assert "[layerzero-ckpt] WARNING" not in run.log.replace("WARNING: This job's checkpoints will resume", "")
+    again, unbroken = layerzero_ckpt.open(tmp_path), layerzero_ckpt.open(adapters.root)
+    assert (again.names(), again.metadata.base) == (unbroken.names(), unbroken.metadata.base)
+
+
+def test_lora_load_resumes_on_another_layout_with_the_base_in_another_format(llm, adapters, tmp_path):
+    convert(llm.hugging_face("qwen3"), tmp_path / "base", "--to layerzero")
+    run = llm.run(f"{FILTERED} --load {tmp_path / 'base'} --lora-load {adapters.halfway}", ranks=1)
+    assert run.losses == pytest.approx({step: adapters.run.losses[step] for step in (3, 4)}, abs=2e-3)
+    assert "cannot be compared" not in run.log
+
+
+def test_another_base_is_refused(llm, adapters, base):
+    message = llm.refusal(f"{FILTERED} --load {llm.trained(QWEN3).root} --lora-load {adapters.halfway}", ranks=1)
+    assert f"trained on another base, which was in {base}" in message
+    assert "--layerzero-allow-other-base" in message
+
+
+def test_a_base_that_has_moved_is_asked_for(llm, adapters, base, tmp_path):
+    moved = shutil.move(base, tmp_path / "moved")
+    try:
+        flags = f"{FILTERED} {PP2} --load {adapters.halfway}"
+        assert "which is gone. Name the base in --pretrained-checkpoint" in llm.refusal(flags)
+        assert_exact_resume(llm.run(f"{flags} --pretrained-checkpoint {moved}"), adapters.run)
+    finally:
+        shutil.move(moved, base)
+
+
+def test_a_base_that_retention_could_delete_is_not_relied_on(llm, tmp_path):
+    root = shutil.copytree(llm.trained(QWEN3).halfway, tmp_path / "run")
+    flags = f"--load {root} --save {root} --no-load-optim --train-iters 3 --layerzero-keep-last 1"
+    llm.run(f"{FILTERED} {flags}", ranks=1)
+    assert any(name.endswith("word_embeddings.weight") for name in layerzero_ckpt.open(root).names())
