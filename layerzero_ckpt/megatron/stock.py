@@ -21,7 +21,7 @@ from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.metadata import ParallelLayout
 from layerzero_ckpt.io.locations import Location, locate
 from layerzero_ckpt.load.choice import with_recovery_hint
-from layerzero_ckpt.megatron import hooks, mindspeed_llm, mindspeed_mm, safe_pickles, versions
+from layerzero_ckpt.megatron import hooks, mindspeed_llm, mindspeed_mm, safe_pickles, spread_files, versions
 from layerzero_ckpt.megatron.flags import STEP_FLAG
 from layerzero_ckpt.megatron.hooks import overriding
 from layerzero_ckpt.megatron.job import Job
@@ -93,7 +93,12 @@ def megatron_should_load(
         return True
 
     with with_recovery_hint(coordinator, ref, STEP_FLAG):
-        suits: bool = coordinator.all_reduce(suits_megatron, all)
+        if spread_files.is_spread(coordinator, ref):  # only Megatron's loader makes do with one file for each rank
+            files = spread_files.own_files(coordinator, ref, layout)
+            coordinator.run_on_all(lambda: _verify_files(files))
+            suits = True
+        else:
+            suits = coordinator.all_reduce(suits_megatron, all)
     if suits and would_lose_optimizer and coordinator.is_root:
         log.warning(
             "LayerZero cannot use the optimizer state of %s, so the optimizer and scheduler start afresh.", ref.location
@@ -139,8 +144,7 @@ def _verify(coordinator: Coordinator, ref: CheckpointRef, checkpoint: Checkpoint
     entries = sorted(ref.location.entries())
     folders = [ref.location / name for name in entries if name.startswith(discovery.MEGATRON_FOLDER_PREFIX)]
     files = [folder / name for folder in folders for name in sorted(folder.entries()) if name.endswith(".pt")]
-    for file in files[own_share]:
-        _verify_file(file)
+    _verify_files(files[own_share])
     if files or checkpoint is None:
         return
     names = [(part, name) for part in checkpoint.parts for name in checkpoint.tensors[part]]
@@ -149,14 +153,15 @@ def _verify(coordinator: Coordinator, ref: CheckpointRef, checkpoint: Checkpoint
             pass  # reading verifies
 
 
-def _verify_file(file: Location) -> None:
-    try:
-        records = Archive(file).records
-    except Unsupported as error:
-        raise CorruptCheckpoint(str(error)) from error
-    with reader.scratch_buffer() as scratch:
-        for key, record in records.items():
-            record.verify(f"record {key}", scratch)
+def _verify_files(files: Sequence[Location]) -> None:
+    for file in files:
+        try:
+            records = Archive(file).records
+        except Unsupported as error:
+            raise CorruptCheckpoint(str(error)) from error
+        with reader.scratch_buffer() as scratch:
+            for key, record in records.items():
+                record.verify(f"record {key}", scratch)
 
 
 def load(original: Loader, request: LoadRequest, objects: TrainingObjects) -> Progress:

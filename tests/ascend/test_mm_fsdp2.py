@@ -82,7 +82,12 @@ def without_the_bridges_for_qwen(record):
 
 def test_the_bridge_patch_reads_a_hugging_face_folder_by_itself(mm):
     flags = f"{DOWNCAST} {NO_STATE} --load {mm.bases / 'diffusers'} --train-iters 1"
-    options = {"ranks": 1, "model": {"patch": {"bridge_patch": True}}, "hook": without_the_bridges_for_qwen}
+    options = {
+        "ranks": 1,
+        "model": {"patch": {"bridge_patch": True}},
+        "config": {"recompute_modules": ["predictor.blocks.{*}"]},  # the bridge knows the blocks only so wrapped
+        "hook": without_the_bridges_for_qwen,
+    }
     run = mm.run(flags, **options)
     assert_same_training(run, mm.run(flags, stock=True, **options))
     assert "bridge_patch has read" in run.log

@@ -1,0 +1,41 @@
+"""--no-shared-storage. Each rank plays a node: it works in a folder of its own, and the job's paths are relative."""
+
+import functools
+import os
+import shutil
+
+import pytest
+
+from tests.rigs.llm_recipes import PP2, QWEN3
+from tests.rigs.program import assert_exact_resume
+
+FLAGS = f"{QWEN3} {PP2} --no-shared-storage"
+TRACKER = "latest_checkpointed_iteration.txt"
+
+
+def enter_own_disk(disks, record):
+    from mindspeed_llm.core.datasets import blended_megatron_dataset_builder as datasets
+
+    datasets.need_to_build_dataset = lambda: os.environ["RANK"] == "0"  # it would ask for the NPU's number
+    disk = disks / os.environ["RANK"]
+    disk.mkdir(exist_ok=True)
+    os.chdir(disk)
+
+
+@pytest.fixture
+def on_own_disks(tmp_path):
+    return {"hook": functools.partial(enter_own_disk, tmp_path)}
+
+
+def test_a_run_resumes_from_each_nodes_own_disk(llm, on_own_disks, tmp_path):
+    unbroken = llm.run(f"{FLAGS} --save run --save-interval 2", **on_own_disks)
+    assert not (tmp_path / "0/run/iter_0000002/model_1.pt").exists()
+    assert_exact_resume(llm.run(f"{FLAGS} --load run --ckpt-step 2", **on_own_disks), unbroken)
+
+
+def test_a_stock_run_moves_over_once_every_node_has_the_tracker(llm, on_own_disks, tmp_path):
+    unbroken = llm.run(f"{FLAGS} --save run --save-interval 2", stock=True, **on_own_disks)
+    resume = f"{FLAGS} --load run --ckpt-step 2"
+    assert f"has no {TRACKER}. Copy that to every node." in llm.refusal(resume, **on_own_disks)
+    shutil.copy(tmp_path / "0/run" / TRACKER, tmp_path / "1/run")
+    assert llm.run(resume, **on_own_disks).losses == {step: unbroken.losses[step] for step in (3, 4)}
