@@ -10,6 +10,7 @@ from layerzero_ckpt.load.base_check import check_bases, left_out_tensors
 from layerzero_ckpt.load.matcher import Matcher
 from layerzero_ckpt.load.options import LoadOptions
 from layerzero_ckpt.load.report import LoadReport
+from layerzero_ckpt.models.wrapper_names import is_video_encoder
 from layerzero_ckpt.runtime.coordinator import Coordinator
 
 
@@ -49,8 +50,10 @@ def prove_loaded_base(
         in_base = check_bases(coordinator, rest, open_base(), [matcher], from_base)
         unproven -= in_base.right_in_base
         wrong = (wrong | in_base.wrong_in_base) - in_base.right_in_base
+    others = adapters.caveats.left_out.keys() - saved_names.values()
+    unproven.update(name for name in others if not is_video_encoder(name))  # such as experts in another form
     coordinator.run_on_root(lambda: _conclude(adapters, unproven, wrong, options))
-    return _with_records(adapters, adapters.caveats.left_out.keys() - saved_names.values())
+    return _with_records(adapters, others)
 
 
 def _merged(by_rank: list[dict[str, str]]) -> dict[str, str]:

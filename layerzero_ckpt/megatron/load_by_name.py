@@ -17,6 +17,7 @@ from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.registry import OpenedCheckpoint
 from layerzero_ckpt.io.locations import locate
 from layerzero_ckpt.load.choice import find_together, open_together, with_recovery_hint
+from layerzero_ckpt.load.experts import with_experts_of_job
 from layerzero_ckpt.load.loaded_base import prove_loaded_base
 from layerzero_ckpt.load.loader import Load, LoadTarget, OptimizerScope
 from layerzero_ckpt.load.matcher import Matcher
@@ -85,9 +86,10 @@ def _without_video_encoders(model: LocalModelState) -> LocalModelState:
 
 def _open_base(coordinator: Coordinator, ref: CheckpointRef, model: LocalModelState) -> list[Checkpoint]:
     try:
-        return [open_together(coordinator, ref, None, STEP_FLAG).checkpoint]
+        base, _ = open_together(coordinator, ref, None, STEP_FLAG)
     except CheckpointError:  # it has been loaded, so Megatron can read what we cannot
         return []
+    return with_experts_of_job(coordinator, [base], model)
 
 
 def _with_downcast(matcher: Matcher, checkpoint: Checkpoint) -> LocalModelState:

@@ -1,5 +1,6 @@
 """--no-shared-storage. Each rank plays a node: it works in a folder of its own, and the job's paths are relative."""
 
+import argparse
 import functools
 import os
 import shutil
@@ -16,7 +17,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 def enter_own_disk(disks, record):
     from mindspeed_llm.core.datasets import blended_megatron_dataset_builder as datasets
 
-    datasets.need_to_build_dataset = lambda: os.environ["RANK"] == "0"  # it would ask for the NPU's number
+    datasets.get_args = lambda: argparse.Namespace(no_shared_storage=False)  # the text is in one place for all
     disk = disks / os.environ["RANK"]
     disk.mkdir(exist_ok=True)
     os.chdir(disk)
