@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -25,6 +26,7 @@ from optim_state.names import clean, is_wrapper_child, walk
 from optim_state.protocols import is_a
 
 _REGIONS_ATTRIBUTE = "_layerzero_ckpt_regions"
+_LORA_OUTPUTS = re.compile(r"\.(base_layer|lora_B\.[^.]+)$")  # these have the rows of the layer that they are in
 _UNSET_DIM = -1  # Megatron's `partition_dim` of a parameter that has none
 
 
@@ -187,7 +189,7 @@ class MegatronSpecResolver:
         if not getattr(param, "tensor_model_parallel", False):
             return None
         rank, size = self._position.expert_tp if is_expert else self._position.tp
-        is_gated = name.rpartition(".")[0] in self._gated_modules
+        is_gated = _LORA_OUTPUTS.sub("", name.rpartition(".")[0]) in self._gated_modules
         sections = GATED_SECTIONS if is_gated else getattr(param, "partition_stride", 1)
         return Region(*tensor_parallel(local_shape, marked_dim, rank, size, sections))
 

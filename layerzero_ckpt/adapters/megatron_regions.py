@@ -19,6 +19,8 @@ from optim_state.protocols import is_a
 
 # The lists whose items the parent's sharded_state_dict() asks itself.
 _ASKED_LISTS = ("layers", "local_experts")
+# These only number layers and tie embeddings, which fails under MindSpeed's uneven stages and dualpipev.
+_CONTAINERS = ("LanguageModule", "LanguageModelEmbedding", "TransformerBlock", "MultiTokenPredictionBlock")
 
 
 class ParallelPosition(NamedTuple):
@@ -64,27 +66,46 @@ def declared_regions(model: nn.Module) -> dict[str, Region]:
 
 def _ask(model: nn.Module) -> dict[str, Region]:
     regions: dict[str, Region] = {}
-    for module, prefix in _modules_to_ask(model, "", is_asked_by_parent=False):
-        for name, entry in _sharded_state_dict(module, prefix).items():
-            if not isinstance(getattr(entry, "data", None), torch.Tensor) or name.endswith(EXTRA_STATE):
-                continue
-            if split_packed(name):  # see megatron_experts.py
-                continue
-            region = _region_of(name, entry)
-            is_cut = region.whole_shape != tuple(entry.data.shape)
-            if is_cut or clean(name) not in regions:
-                regions[clean(name)] = region
+    for name, entry in _entries(model, "", is_asked_by_parent=False):
+        if not isinstance(getattr(entry, "data", None), torch.Tensor) or name.endswith(EXTRA_STATE):
+            continue
+        if split_packed(name):  # see megatron_experts.py
+            continue
+        region = _region_of(name, entry)
+        is_cut = region.whole_shape != tuple(entry.data.shape)
+        if is_cut or clean(name) not in regions:
+            regions[clean(name)] = region
     return regions
 
 
-def _sharded_state_dict(module: Any, prefix: str) -> dict[str, Any]:
+def _entries(module: nn.Module, prefix: str, *, is_asked_by_parent: bool) -> Iterator[tuple[str, Any]]:
+    """Megatron takes all below a plain module for replicated, so parallel layers down there are asked themselves."""
+    # Not hasattr(module): peft's wrappers pass the call on, and the answer would lack their part of the names.
+    has_answered = hasattr(type(module), "sharded_state_dict") or "sharded_state_dict" in vars(module)
+    if has_answered and not is_asked_by_parent:
+        answer = _sharded_state_dict(module, prefix)
+        has_answered = answer is not None
+        yield from (answer or {}).items()
+    for name, child in module.named_children():
+        if has_answered and isinstance(child, nn.ModuleList) and name in _ASKED_LISTS:
+            for index, item in child.named_children():
+                yield from _entries(item, f"{prefix}{name}.{index}.", is_asked_by_parent=True)
+        else:
+            yield from _entries(child, f"{prefix}{name}.", is_asked_by_parent=has_answered)
+
+
+def _sharded_state_dict(module: Any, prefix: str) -> dict[str, Any] | None:
+    """None if the module cannot answer, but loses nothing by having its children asked instead."""
     try:
         return dict(module.sharded_state_dict(prefix=prefix))
-    except (AttributeError, AssertionError, KeyError, NotImplementedError, TypeError) as error:
+    except Exception as error:
+        has_no_parameters = next(module.parameters(), None) is None
+        if has_no_parameters or is_a(module, *_CONTAINERS):
+            return None
         raise Unsupported(
-            f"The model cannot say how tensor parallelism has cut it: {type(module).__name__}.sharded_state_dict() "
-            f"ends in {error!r}.",
-            remedy="Give that layer a sharded_state_dict(), or use TP 1.",
+            f"The model cannot say how tensor parallelism has cut {prefix.rstrip('.') or 'it'}: "
+            f"{type(module).__name__}.sharded_state_dict() ends in {error!r}.",
+            remedy="Give each of its parallel layers a sharded_state_dict(), or use TP 1.",
         ) from error
 
 
@@ -121,19 +142,6 @@ def _add_lora_regions(regions: dict[str, Region], name: str, layer: Any) -> None
                 whole = Box.whole(base.whole_shape).along(rank_dim, 0, weight.shape[rank_dim])
                 boxes = (box.along(rank_dim, 0, weight.shape[rank_dim]) for box in base.shard.boxes)
                 regions[f"{name}.{piece}.{leaf}"] = Region(whole.shape, Shard.of(*boxes))
-
-
-def _modules_to_ask(module: nn.Module, prefix: str, *, is_asked_by_parent: bool) -> Iterator[tuple[Any, str]]:
-    """Megatron takes all below a plain module for replicated, so parallel layers down there are asked themselves."""
-    can_answer = hasattr(module, "sharded_state_dict")
-    if can_answer and not is_asked_by_parent:
-        yield module, prefix
-    for name, child in module.named_children():
-        if can_answer and isinstance(child, nn.ModuleList) and name in _ASKED_LISTS:
-            for index, item in child.named_children():
-                yield from _modules_to_ask(item, f"{prefix}{name}.{index}.", is_asked_by_parent=True)
-        else:
-            yield from _modules_to_ask(child, f"{prefix}{name}.", is_asked_by_parent=can_answer)
 
 
 def _region_of(name: str, entry: Any) -> Region:
