@@ -20,7 +20,7 @@ from layerzero_ckpt.formats.parts import WEIGHT_PARTS
 from layerzero_ckpt.formats.registry import open_offline
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log
-from layerzero_ckpt.models.wrapper_names import bare_name
+from layerzero_ckpt.models.wrapper_names import bare_name, is_video_encoder
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
@@ -86,9 +86,12 @@ def _require_whole_modules(checkpoint: Checkpoint) -> None:
     """A frozen VAE beside a video model is a model of its own, and the video model is whole without it."""
     stored_modules = set(top_modules(checkpoint.tensors[MODEL]))
     lacking = [name for name in checkpoint.caveats.left_out if name.partition(".")[0] in stored_modules]
+    if not any(map(is_video_encoder, checkpoint.tensors[MODEL])):  # under peft, all are in one top module
+        lacking = [name for name in lacking if not is_video_encoder(name)]
     if lacking:
+        where = f", which was in {checkpoint.metadata.base}" if checkpoint.metadata.base else ""
         raise Mismatch(
-            f"{checkpoint.location} is partial: its save left {format_list(lacking)} to a base model.",
+            f"{checkpoint.location} is partial: its save left {format_list(lacking)} to a base model{where}.",
             remedy="Name that with --base, or pass --allow-partial to write the rest alone.",
         )
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+from layerzero_ckpt.convert import lora_names
 from layerzero_ckpt.convert.completeness import Remedies, require_complete
 from layerzero_ckpt.convert.destination import check_destination, publish
 from layerzero_ckpt.convert.targets import TARGETS, Target
 from layerzero_ckpt.formats.checkpoint import Checkpoint
-from layerzero_ckpt.formats.discovery import folders, format_of
+from layerzero_ckpt.formats.discovery import OURS, folders, format_of
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Progress
 from layerzero_ckpt.formats.registry import open_offline, with_recovery_hint
 from layerzero_ckpt.io.locations import Location
@@ -61,6 +62,10 @@ def convert(
         if adjust:
             options = adjust(checkpoint, options)
         checkpoint = require_complete(checkpoint, target, options, remedies or Remedies())
+        if target.name != OURS and lora_names.has_two_paths(checkpoint):
+            checkpoint = lora_names.with_one_path(checkpoint)
+            if options.prefix or not target.is_tensor_set:
+                options = lora_names.inside_peft(options)
         export = target.plan(checkpoint, options, destination)
         with progress(export.nbytes) as advance:
             publish(export, destination, checkpoint.location, advance)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from layerzero_ckpt.errors import CheckpointError, treat_as_corrupt
 from layerzero_ckpt.formats import discovery
+from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.metadata import CheckpointMetadata
 from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.io.locations import Location, locate
@@ -22,7 +23,7 @@ def warn_of_lost_progress(save: str | None, request: LoadRequest | None) -> None
     if saved is None or not saved.iteration:
         return
     keeps_optimizer = saved.has_optimizer
-    if request is None or request.is_fresh or _reads_conversion():
+    if request is None or request.is_fresh or _is_behind(request.ref, root, saved.iteration):
         log.warning(
             "THIS RUN STARTS OVER. --save %s already holds iteration %d, and new saves will replace the old ones. "
             "To go on from there, stop now, and pass --load %s without %s. "
@@ -40,14 +41,15 @@ def warn_of_lost_progress(save: str | None, request: LoadRequest | None) -> None
         )
 
 
-def _reads_conversion() -> bool:
-    """MindSpeed-LLM's converter calls its output iteration 1, so such a start looks like a resume."""
-    return bool(getattr(versions.get_args(), "enable_hf2mg_convert", False))
+def _is_behind(ref: CheckpointRef, root: Location, iteration: int) -> bool:
+    """Whether it is an earlier checkpoint from elsewhere. MindSpeed-LLM's converter calls its output iteration 1."""
+    is_own = str(ref.location).startswith(f"{root}/")
+    return not is_own and isinstance(ref.tag, int) and ref.tag < iteration
 
 
 def _blockers(*, keeps_optimizer: bool) -> str:
     """The flags that a resume must do without."""
-    flags = ["--enable-hf2mg-convert"] if _reads_conversion() else []
+    flags = ["--enable-hf2mg-convert"] if getattr(versions.get_args(), "enable_hf2mg_convert", False) else []
     flags.append("--finetune")
     if keeps_optimizer:
         flags += ["--no-load-optim", "--no-load-rng"]

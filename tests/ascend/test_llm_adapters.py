@@ -3,9 +3,10 @@
 import shutil
 
 import pytest
+import torch
 
 import layerzero_ckpt
-from tests.formats.support import convert
+from tests.formats.support import convert, refused
 from tests.rigs.llm_recipes import PP2, QWEN3, QWEN3_LORA
 from tests.rigs.program import assert_exact_resume
 
@@ -67,3 +68,19 @@ def test_a_base_that_retention_could_delete_is_not_relied_on(llm, tmp_path):
     flags = f"--load {root} --save {root} --no-load-optim --train-iters 3 --layerzero-keep-last 1"
     llm.run(f"{FILTERED} {flags}", ranks=1)
     assert any(name.endswith("word_embeddings.weight") for name in layerzero_ckpt.open(root).names())
+
+
+def stored_weights(root):
+    files = sorted(root.glob("iter_0000002/mp_rank_*/model_optim_rng.pt"))
+    stages = [torch.load(file, weights_only=False)["model"] for file in files]
+    return [{name for name, value in stage.items() if isinstance(value, torch.Tensor)} for stage in stages]
+
+
+def test_an_export_has_each_tensor_once_and_the_stock_program_loads_it(llm, adapters, base, tmp_path):
+    assert f"which was in {base}" in refused(adapters.halfway, tmp_path / "adapters", "--to megatron")
+    convert(adapters.halfway, tmp_path / "adapters", "--to megatron --allow-partial")
+    convert(adapters.halfway, tmp_path / "whole", f"--to megatron --base {base}")
+    flags = f"{QWEN3_LORA} {PP2} --no-load-optim --no-load-rng --exit-interval 3"
+    for sources in (f"--load {base} --lora-load {tmp_path / 'adapters'}", f"--load {tmp_path / 'whole'}"):
+        assert llm.run(f"{flags} {sources}", stock=True).losses == {3: adapters.run.losses[3]}
+    assert [len(names) for names in stored_weights(tmp_path / "adapters")] == [16, 16]  # 2 layers of 4 pairs

@@ -1,10 +1,13 @@
 """MindSpeed-LLM's second checkpoints, DPO's reference model and --lora-load, with the stock program as the oracle."""
 
+import sys
+
 import pytest
 
 from tests.formats.support import convert
 from tests.rigs.llm_recipes import DEEPSEEK, DPO, DROPOUT, GROUPED_GEMM, MTP, PP2, QWEN3, QWEN3_LORA
 from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors, assert_same_training
+from tests.rigs.program_job import weights_of
 
 ONE_STEP = f"{WEIGHTS_ONLY} --train-iters 1"
 
@@ -28,7 +31,7 @@ def our_lora(llm):
     """The same with our format for the base and the saves."""
     base = llm.new_folder("base") / "ours"
     convert(llm.converted("qwen3"), base, "--to layerzero")
-    return llm.trained(f"{QWEN3_LORA} --load {base} {WEIGHTS_ONLY}", ranks=1)
+    return llm.trained(f"{QWEN3_LORA} --load {base} {WEIGHTS_ONLY} --lora-ckpt-filter", ranks=1)
 
 
 def test_lora_on_a_base_of_ours_trains_as_on_the_stock_one(our_lora, stock_lora):
@@ -89,3 +92,41 @@ def train_the_final_norm_too(record):
 def test_a_resume_does_not_take_a_trained_tensor_from_the_base(llm, stock_lora):
     flags = f"{QWEN3_LORA} --load {llm.converted('qwen3')} --lora-load {stock_lora.halfway} --no-load-optim"
     assert "final_layernorm.weight" in llm.refusal(flags, ranks=1, hook=train_the_final_norm_too)
+
+
+def test_a_loose_load_passes_over_surplus_tensors(llm):
+    base = llm.trained(QWEN3)
+    flags = f"{QWEN3} --num-layers 3 --load {base.root} {ONE_STEP}"
+    assert "decoder.layers.3." in llm.refusal(flags, ranks=1)
+    loaded = llm.run(f"{flags} --load-checkpoint-loosely", ranks=1).ranks[0].first_weights
+    trained = base.run.ranks[0].last_weights
+    assert_same_tensors(loaded, {name: value for name, value in trained.items() if ".layers.3." not in name})
+
+
+def stop_once_the_model_is_loaded(record):
+    """Generating text needs further kernels of the NPU's."""
+    from megatron.training import get_args
+    from mindspeed_llm.tasks.inference.module import MegatronModuleForCausalLM
+
+    def from_pretrained(**options):
+        real(**options)
+        record.first_weights = weights_of(get_args().model)
+        sys.exit()
+
+    real, MegatronModuleForCausalLM.from_pretrained = MegatronModuleForCausalLM.from_pretrained, from_pretrained
+
+
+def weights_loaded_by(llm, script, flags):
+    run = llm.launch(script, [*flags.split(), *llm._tokenizer_flags()], 1, hook=stop_once_the_model_is_loaded)
+    return run.ranks[0].first_weights
+
+
+def test_inference_loads_our_checkpoint(llm):
+    trained = llm.trained(QWEN3)
+    loaded = weights_loaded_by(llm, "inference.py", f"{QWEN3} --load {trained.root}")
+    assert_same_tensors(loaded, trained.run.ranks[0].last_weights)
+
+
+def test_evaluation_loads_our_adapters_onto_a_stock_base(llm, our_lora):
+    flags = f"{QWEN3_LORA} --load {llm.converted('qwen3')} --lora-load {our_lora.root}"
+    assert_same_tensors(weights_loaded_by(llm, "evaluation.py", flags), our_lora.run.ranks[0].last_weights)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import layerzero_ckpt
-from tests.formats.support import convert
+from tests.formats.support import assert_same, convert, full
 from tests.rigs import tiny_wan
 from tests.rigs.program import assert_exact_resume, assert_same_tensors, assert_same_training
 from tests.rigs.tiny_wan import DDP, EMA, LORA
@@ -65,6 +65,11 @@ def test_a_lora_save_holds_only_the_adapters_and_finds_its_base(mm, our_lora):
     assert saved.names()
     assert all("lora_" in name for name in saved.names())
     assert_exact_resume(mm.run(f"{DDP} {LORA} --load {our_lora.halfway}", ranks=1), our_lora.run)
+
+
+def test_exported_adapters_have_the_names_and_values_of_the_stock_programs(our_lora, stock_lora, tmp_path):
+    convert(our_lora.root, tmp_path / "export", "--to megatron --allow-partial --prefix predictor --dtype bf16")
+    assert_same(full(tmp_path / "export", tmp_path), full(stock_lora.root, tmp_path))
 
 
 @pytest.mark.parametrize("adapters", ["stock_lora", "our_lora"])

@@ -1,7 +1,10 @@
 """MindSpeed-MM's pretrain_sora.py trains, saves, resumes and exports."""
 
+from pathlib import Path
+
 import pytest
 
+import layerzero_ckpt
 from tests.formats.support import convert
 from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors, assert_same_training
 from tests.rigs.tiny_wan import DDP, EMA, FSDP2, LAYERZERO, run_converter
@@ -28,3 +31,16 @@ def test_the_stock_program_gets_the_trained_weights_from_an_export(mm, tmp_path)
     mm.compute(run_converter, "hf_to_mm", tmp_path / "diffusers", tmp_path / "stock")
     run = mm.run(f"{DDP} {WEIGHTS_ONLY} --train-iters 1 --load {tmp_path / 'stock'}", ranks=1, stock=True)
     assert_same_tensors(run.ranks[0].first_weights, base.run.ranks[0].last_weights)
+
+
+def test_the_output_of_layerzero_to_mm_has_the_trained_weights(mm, tmp_path):
+    """It keeps `predictor.` in the names, without which MindSpeed's own LayerZero loader would fill nothing."""
+    base = mm.trained(LAYERZERO)
+    script = Path(__file__).parents[1] / "rigs/layerzero_to_mm.py"
+    trusting = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
+    mm.launch(script, [str(base.root), str(tmp_path / "mm")], 1, stock=True, environment=trusting)
+    run = mm.run(f"{DDP} {WEIGHTS_ONLY} --train-iters 1 --load {tmp_path / 'mm'}", ranks=1)
+    saved = layerzero_ckpt.open(base.root)
+    assert_same_tensors(
+        run.ranks[0].first_weights, {f"0:{name}": saved.read(name).bfloat16() for name in saved.names()}
+    )

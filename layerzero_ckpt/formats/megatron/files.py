@@ -113,7 +113,7 @@ def open_files(folder: Location) -> MegatronFiles:
             sizes[kind] = max(ranks) + 1
     documents = {}
     for (name, numbers), archive in zip(numbers_by_name.items(), archives):
-        documents[_rank_of(folder / name, numbers, sizes)] = archive.document
+        documents[_rank_of(folder / name, numbers, sizes)] = _unnested(archive.document)
 
     files = MegatronFiles(folder, archives, documents, args, sizes)
     if args.get("num_experts") and sizes["tp"] % files.expert_layout.slices:
@@ -148,8 +148,15 @@ def _open_archives(folder: Location, rank_folders: Iterable[str]) -> list[Archiv
     return archives
 
 
+def _unnested(document: Document) -> Document:
+    """`mm-convert layerzero_to_mm` stores the file's whole dict in the place of the weights."""
+    inner = document.get("model")
+    is_nested = isinstance(inner, Mapping) and "checkpoint_version" in inner and "model" in inner
+    return inner if inner and is_nested else document
+
+
 def _arguments_in(archive: Archive) -> Arguments:
-    return StoredState.from_document(archive.document).arguments()
+    return StoredState.from_document(_unnested(archive.document)).arguments()
 
 
 def _require_one_save(archives: Sequence[Archive]) -> None:
