@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from layerzero_ckpt.cli import convert, diff, doctor, inspect, listing, prune, verify
+from layerzero_ckpt.cli import convert, diff, doctor, inspect, listing, prune, recipes, verify
 from layerzero_ckpt.cli.output import guarded, say, show_warnings
 
 _PROGRAM = "layerzero-ckpt"
@@ -17,6 +17,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "diff": diff.run,
     "prune": prune.run,
     "doctor": doctor.run,
+    "recipes": recipes.run,
 }
 
 

@@ -6,15 +6,18 @@ import os
 import platform
 import sys
 from importlib import metadata, util
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from layerzero_ckpt.cli import recipes
 from layerzero_ckpt.cli.output import Json, say, say_json
 from layerzero_ckpt.messages import throughput
 
 if TYPE_CHECKING:
     from layerzero_ckpt.cli.trial import TrialResult
+    from layerzero_ckpt.recipes.report import Finding
 
 _PACKAGES = ("layerzero-ckpt", "torch", "torch-npu", "numpy", "megatron-core", "mindspeed", "fsspec", "s3fs")
 _MIB = 1 << 20
@@ -25,11 +28,15 @@ def run(
         str, typer.Argument(metavar="[FOLDER]", help="Where checkpoints are going to be saved: a folder or a URL.")
     ] = ".",
     size: Annotated[int, typer.Option(min=1, metavar="MIB", help="MiB of tensors for each rank.")] = 256,
+    script: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Your training script. It is read, and never run.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Report versions and the device, then really save and load there. Works under torchrun too."""
     from layerzero_ckpt.cli.trial import run_trial
 
+    findings = _examine(script) if script else []
     versions: dict[str, str | None] = {"python": platform.python_version()}
     versions.update({package: installed_version(package) for package in _PACKAGES})
     patches = _describe_patches()
@@ -39,14 +46,18 @@ def run(
             _say_field(package, version or "not installed")
         for patch in patches:
             _say_field("patches", patch)
+        for finding in findings:
+            _say_finding(finding)
 
     trial = run_trial(folder, size * _MIB)
     if not is_first_rank:
         return
     if as_json:
-        say_json({"versions": versions, "patches": patches, **trial._asdict()})
+        reports = [recipes.as_dict(finding) for finding in findings]
+        say_json({"versions": versions, "patches": patches, "recipes": reports, **trial._asdict()})
     else:
         _say_trial(trial)
+    recipes.exit_unless_accepted(findings)
 
 
 def installed_version(package: str) -> str | None:
@@ -59,6 +70,20 @@ def installed_version(package: str) -> str | None:
 
 def _say_field(label: str, value: str) -> None:
     say(f"{label + ':':17}{value}")
+
+
+def _examine(script: str) -> list[Finding]:
+    from layerzero_ckpt.recipes.report import examine
+
+    return examine(Path(script))
+
+
+def _say_finding(finding: Finding) -> None:
+    _say_field("script", finding.script)
+    _say_field("accepted", recipes.ANSWERS[finding.accepted.answer])
+    _say_field("exports", recipes.ANSWERS[finding.exports.answer])
+    for remark in recipes.remarks(finding):
+        _say_field("remark", remark)
 
 
 def _say_trial(trial: TrialResult) -> None:

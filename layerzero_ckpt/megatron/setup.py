@@ -9,7 +9,7 @@ from typing import Any
 
 from layerzero_ckpt.adapters import megatron as adapter
 from layerzero_ckpt.errors import Mismatch, Unsupported
-from layerzero_ckpt.formats.hf.forecast import forecast_export
+from layerzero_ckpt.formats.hf.forecast import export_obstacle
 from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.megatron import layerzero, loop_state, parallelism, refusals, restarts, versions
 from layerzero_ckpt.megatron.flags import retention_policies
@@ -73,7 +73,7 @@ def around_setup(original: Callable[..., Any], *arguments: Any, **named: Any) ->
     objects = TrainingObjects.of(*result[:3])
     job.note_trained_model(objects.chunks)
     if flags.save or deferred_load:
-        _check_save_plan(job, objects, flags.save)
+        _check_save_plan(job, objects, will_save=bool(flags.save))
     if deferred_load:
         from megatron.training.global_vars import get_timers
 
@@ -107,8 +107,8 @@ def _check_start(job: Job, flags: versions.CheckpointFlags) -> None:
         restarts.warn_of_lost_progress(flags.save, None)
 
 
-def _check_save_plan(job: Job, objects: TrainingObjects, root: str | None) -> None:
-    """All of a save's planning, and none of its writing. `root` is where the job saves, if it does."""
+def _check_save_plan(job: Job, objects: TrainingObjects, *, will_save: bool) -> None:
+    """All of a save's planning, and none of its writing."""
     arguments: dict[str, object] = {}
 
     def plan() -> LocalPlan:
@@ -119,8 +119,8 @@ def _check_save_plan(job: Job, objects: TrainingObjects, root: str | None) -> No
 
     def check(plans: list[LocalPlan]) -> None:
         index, _ = assign(plans, disks=[0] * len(plans))
-        if root:
-            _warn_unless_exportable(root, index, arguments)
+        if will_save:
+            _warn_unless_exportable(index, arguments)
 
     job.number_layers(objects.chunks)
     try:
@@ -135,11 +135,11 @@ def _check_save_plan(job: Job, objects: TrainingObjects, root: str | None) -> No
         ) from error
 
 
-def _warn_unless_exportable(root: str, index: TensorIndex, arguments: dict[str, object]) -> None:
+def _warn_unless_exportable(index: TensorIndex, arguments: dict[str, object]) -> None:
     weights = index.tensors.get(MODEL, {})
     shapes = {name: weight.locations.sharding.shape for name, weight in weights.items() if name not in index.ties}
     shapes.update((alias, shapes[name]) for alias, name in index.aliases.items() if name in shapes)
-    obstacle = forecast_export(root, shapes, *plain_args(arguments)).obstacle
+    obstacle = export_obstacle(shapes, *plain_args(arguments))
     if obstacle:
         log.warning(
             "This job's checkpoints will resume, but `layerzero-ckpt convert --to hf` will stop at them: %s",

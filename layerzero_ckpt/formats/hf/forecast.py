@@ -6,7 +6,6 @@ import argparse
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import torch
 
@@ -16,7 +15,7 @@ from layerzero_ckpt.formats.export_plan import ExportOptions
 from layerzero_ckpt.formats.foreign import ForeignCheckpoint
 from layerzero_ckpt.formats.hf.writer import export_hf
 from layerzero_ckpt.formats.training_state import StoredState
-from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.io.local import LocalPath
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.sharding.boxes import Shape
 from layerzero_ckpt.sharding.index import MODEL
@@ -26,25 +25,12 @@ from layerzero_ckpt.tensors.lazy import zeros
 _PREFIXES = ("predictor", "actor", "base_model.model.predictor", "base_model.model")
 
 
-class Forecast(NamedTuple):
-    """How an export will go.
-
-    Attributes:
-        prefix: The --prefix that it needs, if any.
-        obstacle: The error that it will end with, or None if it will work.
-    """
-
-    prefix: str | None
-    obstacle: CheckpointError | None
-
-
-def forecast_export(
-    root: str, shapes: Mapping[str, Shape], args: argparse.Namespace, dropped_args: Sequence[str] = ()
-) -> Forecast:
-    """Try an export without --like. Nothing is read, written or logged.
+def export_obstacle(
+    shapes: Mapping[str, Shape], args: argparse.Namespace, dropped_args: Sequence[str] = ()
+) -> CheckpointError | None:
+    """The error that an export without --like will end with, or None. Nothing is read, written or logged.
 
     Args:
-        root: What the error calls the checkpoint.
         shapes: The whole shape of each weight, without pipeline stages' copies of tied ones.
         args: The arguments that a save will record.
         dropped_args: The names of those that it cannot record.
@@ -52,18 +38,17 @@ def forecast_export(
     # Tensors of one shape are one object, so that tied weights are found equal without a pass over them.
     zeros_of = {shape: zeros(torch.float32, shape) for shape in shapes.values()}
     checkpoint = ForeignCheckpoint(
-        location=locate(root),
+        location=LocalPath("The checkpoint"),  # only messages use it
         format=discovery.OURS,
         tensors={MODEL: {name: zeros_of[shape] for name, shape in shapes.items()}},
         common_state=StoredState().with_fields(args=args, dropped_args=list(dropped_args)),
     )
-    prefix = _prefix_of(shapes)
     try:
         with _without_warnings():
-            export_hf(checkpoint, ExportOptions(prefix=prefix))
+            export_hf(checkpoint, ExportOptions(prefix=_prefix_of(shapes)))
     except CheckpointError as error:
-        return Forecast(prefix, error)
-    return Forecast(prefix, None)
+        return error
+    return None
 
 
 def _prefix_of(names: Collection[str]) -> str | None:

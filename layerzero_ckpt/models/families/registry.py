@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.families import gpt2, llama, mistral, qwen2, qwen3, wan
+from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily
 from layerzero_ckpt.models.mapping.family import Family
 from layerzero_ckpt.models.mapping.operations import Config
 from layerzero_ckpt.models.megatron.arguments import Arguments
@@ -26,6 +27,14 @@ def family_of(config: Config) -> Family | None:
     """The family that a config.json names, or None."""
     for family in FAMILIES:
         if config.get("model_type") == family.name or config.get("_class_name") == family.architecture:
+            return family
+    return None
+
+
+def family_of_mm_model(model_id: str) -> Family | None:
+    """The family of the model that MindSpeed-MM builds for this `model_id`, or None."""
+    for family in FAMILIES:
+        if isinstance(family, DiffusionFamily) and family.mm_model_id == model_id:
             return family
     return None
 

@@ -107,6 +107,7 @@ def _head_size(width: int, like: Config) -> int:
 FAMILY = DiffusionFamily(
     name="wan",
     architecture="WanTransformer3DModel",
+    mm_model_id="wandit",
     detection=Detection(has=("patch_embedding.weight", "head.modulation")),
     rules=_RULES,
     counts={"layer": "num_layers"},

@@ -15,10 +15,12 @@ class DiffusionFamily(Family):
     """A family whose runs record no settings in their arguments, so that an export takes them from the tensors.
 
     Attributes:
+        mm_model_id: The `model_id` of its predictor in MindSpeed-MM's settings.
         further_arguments: Gives the arguments that `settings` does not, from a complete config.
         measure: Gives the settings, from the tensors and from the config of --like, which may be empty.
     """
 
+    mm_model_id: str
     further_arguments: Callable[[Config], Arguments]
     measure: Callable[[Tensors, Config], Config]
 

@@ -1,0 +1,12 @@
+"""What can be said of a recipe, which is a shell script that starts a training program, without running it.
+
+uncertainty what only a run can tell
+expansion   the words that bash makes of variables, quotes and arithmetic
+shell       the commands that a script would run
+launches    those of them that start training, and the files that they name
+arguments   from a launch's flags to the program's `args`
+gpt_model   the weights that follow from those
+exports     whether the model will export
+groups      the features that touch a checkpoint
+report      all of it for one script or a folder
+"""

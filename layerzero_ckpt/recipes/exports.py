@@ -1,0 +1,73 @@
+"""Whether the model of a recipe will export to Hugging Face."""
+
+from __future__ import annotations
+
+import argparse
+from typing import NamedTuple
+
+from layerzero_ckpt.errors import CheckpointError
+from layerzero_ckpt.formats.hf.forecast import export_obstacle
+from layerzero_ckpt.megatron.flags import flag_of
+from layerzero_ckpt.messages import format_list
+from layerzero_ckpt.models.families.registry import family_names, family_of_mm_model
+from layerzero_ckpt.models.megatron import known_arguments
+from layerzero_ckpt.models.megatron.arguments import Arguments
+from layerzero_ckpt.recipes.arguments import MINDSPEED_LLM_DEFAULTS, is_on_mindspore
+from layerzero_ckpt.recipes.gpt_model import gpt_shapes
+from layerzero_ckpt.recipes.launches import Launch, find
+
+_GPT_PROGRAMS = ("pretrain_gpt.py", "posttrain_gpt.py")
+_SIZES = ("num_layers", "hidden_size", "num_attention_heads")
+_OPTIONAL_SIZES = ("ffn_hidden_size", "kv_channels", "num_query_groups", "max_position_embeddings", "vocab_size")
+_MOST_LAYERS = 10_000
+
+
+class Verdict(NamedTuple):
+    """An answer about a recipe: True, False, or None if it cannot be told. All but True have a reason."""
+
+    answer: bool | None
+    reason: str = ""
+
+
+def language_model_exports(launch: Launch, args: Arguments) -> Verdict:
+    """Whether the export takes the tensors that Megatron's GPT model has under these arguments."""
+    given = [*_SIZES, *(name for name in _OPTIONAL_SIZES if name in args)]
+    unclear = [flag_of(name) for name in given if type(args.get(name)) is not int or args[name] < 1]
+    if unclear or args["num_layers"] > _MOST_LAYERS:
+        return Verdict(None, f"The script gives no usable number for {format_list(unclear or ['--num-layers'])}.")
+
+    known = {name: value for name, value in args.items() if known_arguments.is_known(name)}
+    verdict = _try_export({**MINDSPEED_LLM_DEFAULTS, **known})
+    if not find(launch.script, "mindspeed_llm") and _try_export(known).answer != verdict.answer:
+        return Verdict(None, "That depends on whether the program is MindSpeed-LLM's, whose checkout is not here.")
+    if not verdict.answer:
+        return verdict
+    if known != args:
+        unknown_flags = format_list(flag_of(name) for name in args if name not in known)
+        return Verdict(None, f"It is not known what {unknown_flags} does to the model. Set-up will tell.")
+    if launch.program not in _GPT_PROGRAMS:
+        return Verdict(None, f"It is not known which model {launch.program} builds. Set-up will tell.")
+    return verdict
+
+
+def multimodal_model_exports(launch: Launch, args: Arguments, model_id: str) -> Verdict:
+    """Whether a family has this model of MindSpeed-MM's. Its tensors follow from code, so they are not tried."""
+    if args.get("lora_target_modules"):
+        return Verdict(False, "The model has LoRA adapters, which none of the families has.")
+    if is_on_mindspore(args):
+        return Verdict(None, "It runs on MindSpore, where layerzero-ckpt has not been tried.")
+    family = family_of_mm_model(model_id)
+    if family is None and launch.program == "pretrain_transformers.py":
+        return Verdict(None, "It exports with --like if its tensors have the names and shapes of those in that folder.")
+    if family is None:
+        return Verdict(False, f"{model_id} is no model of a known family ({family_names()}).")
+    try:
+        known_arguments.require_neutral(family.architecture, args, known_arguments.REACH_MULTIMODAL)
+    except CheckpointError as error:
+        return Verdict(False, error.summary)
+    return Verdict(True)
+
+
+def _try_export(args: Arguments) -> Verdict:
+    obstacle = export_obstacle(gpt_shapes(args), argparse.Namespace(**args))
+    return Verdict(False, obstacle.summary) if obstacle else Verdict(True)

@@ -1,0 +1,127 @@
+"""`layerzero-ckpt recipes`, and `doctor --script`."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.rigs.plain import cli
+
+EXAMPLE = (Path(__file__).parents[2] / "examples/recipes/pretrain_qwen3.sh").read_text()
+
+
+def recipe(folder, flags="", name="train.sh"):
+    """The example, with further flags."""
+    folder.mkdir(exist_ok=True)
+    (folder / name).write_text(EXAMPLE.replace("--save-interval 500", f"--save-interval 500 {flags}"))
+    return folder / name
+
+
+def finding_for(script):
+    status, report, _ = cli("recipes", script, "--json")
+    (finding,) = report["recipes"]
+    assert status == (0 if finding["accepted"]["answer"] else 1)
+    return finding
+
+
+@pytest.mark.parametrize(
+    ("flags", "answer", "reason"),
+    [
+        ("", True, ""),
+        ("--fp8-param-gather", False, "--fp8-param-gather keeps"),
+        ("--compress-optimizer", False, "--no-save-optim --no-load-optim"),
+        ("--compress-optimizer --no-save-optim --no-load-optim", True, ""),
+        ("--non-persistent-ckpt-type=local", False, "must be `global`"),
+    ],
+)
+def test_flags_are_accepted_as_at_set_up(flags, answer, reason, tmp_path):
+    accepted = finding_for(recipe(tmp_path, flags))["accepted"]
+    assert accepted["answer"] is answer
+    assert reason in accepted["reason"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "answer", "reason"),
+    [
+        ("--noop-layers 26,27 --no-masked-softmax-fusion --no-rope-fusion", True, ""),
+        ("--rotary-percent 0.5", False, "rotary_percent=0.5"),
+        ("--rotary-percent 0.5 --rotary-percent 1.0", True, ""),
+        ("--num-experts 8", False, "num_experts=8"),
+        ("--lora-target-modules linear_qkv linear_proj", False, "LoRA"),
+        ("--add-output-layer-bias", False, "output_layer.bias"),
+        ("--my-own-flag", None, "--my-own-flag"),
+        ("--hidden-size $WIDTH_THAT_IS_NOT_SET", None, "--hidden-size"),
+        ("--apply-query-key-layer-scaling", None, "MindSpeed-LLM"),
+    ],
+)
+def test_an_export_is_foreseen(flags, answer, reason, tmp_path):
+    exports = finding_for(recipe(tmp_path, flags))["exports"]
+    assert exports["answer"] is answer
+    assert reason in exports["reason"]
+
+
+def test_a_script_in_a_checkout_of_mindspeed_llm_gets_its_defaults(tmp_path):
+    (tmp_path / "mindspeed_llm").mkdir()
+    exports = finding_for(recipe(tmp_path / "examples", "--apply-query-key-layer-scaling"))["exports"]
+    assert exports["answer"] is False
+
+
+@pytest.mark.parametrize(("model_id", "answer"), [("wandit", True), ("vace", False)])
+def test_mindspeed_mm_has_its_model_in_a_file(model_id, answer, tmp_path):
+    (tmp_path / "train.sh").write_text("torchrun pretrain_sora.py --mm-model ./model.json --layerzero")
+    assert "model.json" in finding_for(tmp_path / "train.sh")["exports"]["reason"]
+    (tmp_path / "model.json").write_text(json.dumps({"predictor": {"model_id": model_id}}), encoding="utf-8-sig")
+    finding = finding_for(tmp_path / "train.sh")
+    assert (finding["exports"]["answer"], finding["group"]) == (answer, f"{model_id} + LayerZero")
+
+
+def test_mindspeed_mm_takes_its_flags_from_a_yaml_file_alone(tmp_path):
+    (tmp_path / "train.sh").write_text("torchrun pretrain_transformers.py job.yaml --use-custom-fsdp")
+    (tmp_path / "job.yaml").write_text("gpt_args: {precision: {fp8_param_gather: true}}\nmodel: {model_id: qwen3_vl}")
+    reason = finding_for(tmp_path / "train.sh")["accepted"]["reason"]
+    assert "--fp8-param-gather" in reason
+    assert "--use-custom-fsdp" not in reason
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "gbk"])
+def test_a_script_saved_on_windows_reads_the_same(encoding, tmp_path):
+    script = recipe(tmp_path, "--rotary-percent 0.5")
+    clean = finding_for(script)
+    script.write_text(f"{script.read_text()}# 训练\n", encoding=encoding, newline="\r\n")
+    assert finding_for(script) == clean
+
+
+def test_a_script_in_utf_16_is_named_as_such(tmp_path):
+    (tmp_path / "train.sh").write_text(EXAMPLE, encoding="utf-16")
+    assert "not text in UTF-8" in finding_for(tmp_path / "train.sh")["accepted"]["reason"]
+
+
+def test_a_folder_gets_a_row_for_each_recipe_and_each_group(tmp_path):
+    recipe(tmp_path, name="dense.sh")
+    recipe(tmp_path, "--use-custom-fsdp $FLAGS_THAT_ARE_NOT_SET", name="[red]\x1b.sh")
+    recipe(tmp_path / "moe", "--num-experts 8 --expert-model-parallel-size 4")
+    (tmp_path / "convert.sh").write_text("python convert_ckpt_v2.py --save-dir out")
+    status, text, _ = cli("recipes", tmp_path)
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    assert status == 1
+    assert lines[1].startswith(r"[red]\x1b.sh no yes") and lines[1].endswith("unset: $FLAGS_THAT_ARE_NOT_SET.")
+    assert lines[2] == "dense.sh yes yes"
+    assert lines[3].startswith("moe/train.sh yes no The model has num_experts=8")
+    assert lines[6:8] == ["gpt 2 TP 2, packed masters 2", "gpt + experts 1 TP 1, EP 1, packed masters 1"]
+    assert "3 recipe(s): 2 accepted, 1 refused, 0 unknown." in lines
+
+
+@pytest.mark.parametrize(("name", "cause"), [("absent.sh", "There is no"), (".", "starts a training program")])
+def test_a_path_without_a_recipe_is_bad_usage(name, cause, tmp_path):
+    status, _, errors = cli("recipes", tmp_path / name)
+    assert status == 2
+    assert cause in errors
+
+
+@pytest.mark.parametrize(("flags", "status", "accepted"), [("", 0, "yes"), ("--use-custom-fsdp", 1, "no")])
+def test_doctor_reads_a_script_and_still_makes_its_trial(flags, status, accepted, tmp_path):
+    found_status, text, _ = cli("doctor", tmp_path, "--size", 1, "--script", recipe(tmp_path, flags))
+    assert found_status == status
+    assert f"accepted: {accepted} exports: yes" in " ".join(text.split())
+    assert flags in text
+    assert "bit for bit" in text

@@ -1,0 +1,57 @@
+"""The recipes that MindSpeed-LLM and MindSpeed-MM ship. .ci/run names their sources; without those the tests skip."""
+
+import re
+from collections import Counter
+
+import pytest
+
+from layerzero_ckpt.recipes.launches import launches_in
+from layerzero_ckpt.recipes.report import examine
+from layerzero_ckpt.recipes.uncertainty import unknown_line
+from tests.rigs import manual, sources
+from tests.rigs.bash import arguments_under_bash
+
+FOLDERS = {"MINDSPEED_LLM": "examples/mcore", "MINDSPEED_MM": "examples"}
+COUNTS = {"MINDSPEED_LLM": 100, "MINDSPEED_MM": 57}
+
+
+@pytest.fixture(scope="module", params=FOLDERS)
+def program(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def findings(program):
+    (checkout,) = sources.folders(program)
+    return examine(checkout / FOLDERS[program], {})
+
+
+def test_every_recipe_is_accepted(program, findings):
+    assert [finding for finding in findings if not finding.accepted.answer] == []
+    assert len(findings) == COUNTS[program]
+
+
+def test_the_manual_has_each_group_with_its_counts(findings):
+    recipes = Counter(finding.group for finding in findings)
+    exporting = Counter(finding.group for finding in findings if finding.exports.answer)
+    rows = [f"| {group} | {count} | {exporting[group]} |" for group, count in recipes.items()]
+    assert [row for row in rows if row not in manual.text_of("docs/recipes.md")] == []
+
+
+def test_the_flags_are_those_that_bash_passes(program, findings, tmp_path):
+    (checkout,) = sources.folders(program)
+    compared = 0
+    for number, finding in enumerate(findings):
+        script = checkout / finding.script
+        (launch,) = launches_in(script, {})
+        text = re.sub(r"=<\w+>", "=filled_in", script.read_text())
+        if re.search(r"^\s*exit|config_path=", text, re.MULTILINE):  # it looks for files, or has its flags in one
+            continue
+        if any(map(unknown_line, launch.words)):  # its batch size follows from a file of hosts
+            continue
+        (expected,) = arguments_under_bash(
+            re.sub(r"(?m)^\s*source ", "# ", text), launch.program, tmp_path / str(number)
+        )
+        assert launch.words == expected, script
+        compared += 1
+    assert compared >= 0.8 * len(findings)
