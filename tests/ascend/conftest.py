@@ -7,15 +7,17 @@ pytest.register_assert_rewrite("tests.rigs.program")
 from tests.rigs.mindspeed_llm import MindSpeedLLM  # noqa: E402
 from tests.rigs.mindspeed_mm import MindSpeedMM  # noqa: E402
 
+_OWN_RUNS = {"test_llm_experts": "experts", "test_llm_groups": "groups", "test_llm_tensor_parallel": "groups"}
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Each program's tests go to one worker, where they share runs."""
+    """Tests that share runs go to one worker."""
     for item in items:
         if Path(__file__).parent in item.path.parents:
             item.add_marker(pytest.mark.slow)
             program = next((name for name in ("llm", "mm") if name in item.fixturenames), "layerzero")
-            item.add_marker(pytest.mark.xdist_group(program))
+            item.add_marker(pytest.mark.xdist_group(_OWN_RUNS.get(item.path.stem, program)))
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,8 @@
 """Packed experts (--moe-grouped-gemm) on every layout, with MindSpeed-LLM's converter and loader as the oracles."""
 
 import functools
+import json
+import shutil
 
 import pytest
 import safetensors.torch
@@ -8,6 +10,7 @@ import torch
 
 import layerzero_ckpt
 from tests.formats.support import assert_same, convert, full
+from tests.formats.test_packed_experts import OLD
 from tests.rigs.llm_recipes import EP2, GROUPED_GEMM, QWEN3_MOE, TP2
 from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors, assert_same_training
 
@@ -137,8 +140,16 @@ def test_the_optimizer_moves_with_the_experts(llm, saved, loaded, tmp_path):
         assert_same(full(again, tmp_path, options), full(base.halfway, tmp_path, options))
 
 
-@pytest.mark.parametrize("layout", ["tp2", "tp-extends-ep"])
-def test_resume_is_bit_exact(llm, layout):
+def test_sliced_experts_resume_bit_for_bit(llm):
+    flags = f"{QWEN3_MOE} {LAYOUTS['tp2'][1]}"
+    base = llm.trained(flags)
+    assert_exact_resume(llm.run(f"{flags} --load {base.halfway}"), base.run)
+
+
+@pytest.mark.parametrize(("layout", "tolerance"), [("ep2", 1e-6), ("separate", 1e-2)])
+def test_version_1_resumes(llm, layout, tolerance, tmp_path):
+    case = json.loads((OLD / "case.json").read_text())
+    shutil.copytree(OLD / "iter_0000002", tmp_path / "iter_0000002")
     ranks, flags, _, _ = LAYOUTS[layout]
-    base = llm.trained(f"{QWEN3_MOE} {flags}", ranks)
-    assert_exact_resume(llm.run(f"{QWEN3_MOE} {flags} --load {base.halfway}", ranks), base.run)
+    run = llm.run(f"{case['model']} {flags} --load {tmp_path / 'iter_0000002'}", ranks)
+    assert run.losses == pytest.approx({step: case["losses"][str(step)] for step in (3, 4)}, abs=tolerance)

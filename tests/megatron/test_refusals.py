@@ -37,6 +37,22 @@ def add_flag(job, name):
     training.setup_model_and_optimizer = setup
 
 
+def cut_unevenly(job):
+    from megatron.training import get_args, training
+
+    real = training.setup_model_and_optimizer
+
+    def setup(*args, **kwargs):
+        vars(get_args()).update(unaligned_linear=True, ffn_hidden_size=get_args().ffn_hidden_size + 1)
+        return real(*args, **kwargs)
+
+    training.setup_model_and_optimizer = setup
+
+
+def test_slices_of_unequal_sizes(megatron, tmp_path):
+    assert "--unaligned-linear gives" in refusal(megatron, f"{TP2} {saving(tmp_path)}", hook=cut_unevenly)
+
+
 @pytest.mark.parametrize("flag", ["--compress-optimizer", "--optimizer-cpu-offload", "--use-precision-aware-optimizer"])
 def test_an_optimizer_whose_state_cannot_be_read(megatron, tmp_path, flag):
     hook = functools.partial(add_flag, name=flag[2:].replace("-", "_"))

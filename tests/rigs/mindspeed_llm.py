@@ -40,6 +40,8 @@ class MindSpeedLLM(Program):
         stage = words[words.index("--stage") + 1] if "--stage" in words else None
         data = self._dataset({None: "corpus", "sft": "chats", "dpo": "pairs"}[stage])
         script = "posttrain_gpt.py" if stage else "pretrain_gpt.py"
+        if "deepseek4" in words and not stage:
+            script = "pretrain_deepseek4.py"
         return self.launch(script, [*self._tokenizer_flags(), "--data-path", data, *words], ranks, **options)
 
     @functools.cached_property

@@ -20,7 +20,9 @@ def install(torch_npu):
     # These would be compiled against CANN.
     _add_module("mindspeed.ops.npu_rotary_position_embedding", npu_rotary_position_embedding=_rotary)
     _add_module("mindspeed.ops.npu_apply_fused_ema_adamw", npu_apply_fused_ema_adamw=_ema_adamw)
-    _add_module("mindspeed.ops.gmm", npu_gmm=_grouped_matmul, GMMFunction=None, npu_gmm_v2=None)
+    builder = types.SimpleNamespace(load=lambda: types.SimpleNamespace(npu_gmm=_grouped_matmul_of_lists))
+    function = types.SimpleNamespace(builder=builder)
+    _add_module("mindspeed.ops.gmm", npu_gmm=_grouped_matmul, GMMFunction=function, npu_gmm_v2=None)
     _add_module("mindspeed.ops.npu_apply_fused_adamw_v2", npu_apply_fused_adamw_v2=_adamw_v2)
     wrapt.register_post_import_hook(_offer_reuse_data_ptr, "mindspeed.op_builder")
     _accept_npu_dtypes()
@@ -40,13 +42,25 @@ def _accept_npu_dtypes():
 
     torch._fused_adamw_ = with_integer_steps
     torch.histc = lambda x, *args, **kwargs: histc(x.float(), *args, **kwargs).to(x.dtype)
+    layer_norm, scatter, matmul = functional.layer_norm, torch.Tensor.scatter_, torch.matmul
+    gather = torch.gather
+    torch.gather = lambda input, dim, index, **options: gather(input, dim, index.long(), **options)
+    torch.matmul = lambda left, right, **options: matmul(left, right.to(left.dtype), **options)
+    torch.Tensor.scatter_ = lambda x, dim, index, *args, **kwargs: scatter(x, dim, index.long(), *args, **kwargs)
+
+    def in_the_inputs_dtype(input, shape, weight=None, bias=None, eps=1e-5):
+        return layer_norm(
+            input, shape, *(None if each is None else each.to(input.dtype) for each in (weight, bias)), eps
+        )
+
+    functional.layer_norm = in_the_inputs_dtype
     # Wan's time embedding gives fp32 to a bf16 layer.
     functional.linear = lambda input, weight, bias=None: linear(input.to(weight.dtype), weight, bias)
 
 
-def _rms_norm(x, weight, epsilon=1e-6):
+def _rms_norm(x, gamma, epsilon=1e-6):
     scale = torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + epsilon)
-    return (x.float() * scale).to(x.dtype) * weight, scale
+    return ((x.float() * scale).to(x.dtype) * gamma).to(x.dtype), scale
 
 
 def _swiglu(x, dim=-1):
@@ -85,6 +99,16 @@ def _attention(q, k, v, heads, layout, *, atten_mask=None, scale=None, keep_prob
 def _grouped_matmul(x, weight, *, group_list, **unused):
     groups = x.tensor_split(group_list[:-1].tolist())
     return torch.cat([rows @ matrix for rows, matrix in zip(groups, weight)])
+
+
+def _grouped_matmul_of_lists(xs, weights, biases, group_list, group_type, list_type):
+    """With `group_type` 2 the groups cut the dimension that is summed over, as for the weights' gradient."""
+    (x,), (weight,) = xs, weights
+    ends = torch.as_tensor(group_list)
+    if group_type == 0:
+        return [_grouped_matmul(x, weight, group_list=ends)]
+    cuts = ends[:-1].tolist()
+    return [torch.stack([left @ right for left, right in zip(x.tensor_split(cuts, 1), weight.tensor_split(cuts))])]
 
 
 def _adamw(power1, power2, lr, decay, beta1, beta2, eps, grad, peak, amsgrad, maximize, *, out):

@@ -131,25 +131,38 @@ def _tools(torch_npu):
 
 def _backend(torch_npu):
     real_new_group, real_all_gather = dist.new_group, dist.all_gather_into_tensor
+    real_all_reduce, real_all_to_all = dist.all_reduce, dist.all_to_all_single
 
     @functools.wraps(real_new_group)
     def new_group(ranks=None, timeout=None, backend=None, pg_options=None, **kwargs):
         return real_new_group(ranks, timeout=timeout, backend="gloo", **kwargs)
 
-    def all_gather_into_tensor(output_tensor, input_tensor, *args, **kwargs):
+    def all_gather_into_tensor(output_tensor, input_tensor, group=None, async_op=False):
         # gloo compares shapes, where HCCL counts elements.
-        return real_all_gather(output_tensor.detach().view(-1), input_tensor.detach().reshape(-1), *args, **kwargs)
+        real_all_gather(output_tensor.detach().view(-1), input_tensor.detach().reshape(-1), group)
+        return cpu_stand_in.Idle() if async_op else None
+
+    def all_reduce(tensor, op=dist.ReduceOp.SUM, group=None, async_op=False):
+        if op == dist.ReduceOp.AVG:  # gloo cannot average
+            tensor.detach().div_(dist.get_world_size(group))
+            op = dist.ReduceOp.SUM
+        return real_all_reduce(tensor, op=op, group=group, async_op=async_op)
 
     def reduce_scatter_tensor(output, input, op=dist.ReduceOp.SUM, group=None, async_op=False):
         size = dist.get_world_size(group)
         total = input.detach().clone().reshape(size, -1)
-        if op == dist.ReduceOp.AVG:  # gloo cannot average
-            total, op = total / size, dist.ReduceOp.SUM
-        dist.all_reduce(total, op=op, group=group)
+        all_reduce(total, op=op, group=group)
         output.detach().copy_(total[dist.get_rank(group)].view(output.shape))
         return cpu_stand_in.Idle() if async_op else None
 
+    def all_to_all_single(*args, async_op=False, **kwargs):
+        # MindSpeed frees the input at once, which only a device's streams allow.
+        real_all_to_all(*args, **kwargs)
+        return cpu_stand_in.Idle() if async_op else None
+
+    dist.all_to_all_single = all_to_all_single
     dist.new_group = new_group
+    dist.all_reduce = all_reduce
     dist.all_gather_into_tensor = all_gather_into_tensor
     dist.reduce_scatter_tensor = reduce_scatter_tensor
     torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options = lambda: types.SimpleNamespace(hccl_config={})

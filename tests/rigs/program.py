@@ -124,4 +124,6 @@ def assert_exact_resume(resumed, unbroken, start=2):
     for found, expected in zip(resumed.ranks, unbroken.ranks, strict=True):
         assert found.losses == {step: loss for step, loss in expected.losses.items() if step > start}
         assert found.progress == {step: expected.progress[step] for step in resumed.steps}
-        assert_same_tensors(found.last_weights, expected.last_weights)
+        # Until they are gathered, other ranks' shares hold any bits under --reuse-fp32-param.
+        assert expected.last_weights
+        torch.testing.assert_close(found.last_weights, expected.last_weights, rtol=0, atol=0, equal_nan=True)

@@ -136,6 +136,8 @@ def weights_of(chunks):
     weights = {}
     for number, chunk in enumerate(chunks):
         for name, tensor in (*chunk.named_parameters(), *chunk.named_buffers()):
+            if name.endswith("local_tokens_per_expert"):  # a hash router counts into it, and never reads or resets it
+                continue
             local = getattr(tensor, "_local_tensor", tensor)
             weights[f"{number}:{name.replace('module.', '')}"] = local.detach().clone()
     return weights
