@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from layerzero_ckpt.adapters.megatron_regions import ParallelPosition, Region
 from layerzero_ckpt.errors import Unsupported
@@ -12,6 +15,15 @@ from layerzero_ckpt.models.megatron.packed_experts import PackedName
 from layerzero_ckpt.models.megatron.tensor_parallel import GATED_SECTIONS
 from layerzero_ckpt.sharding.boxes import Box, Shape
 from layerzero_ckpt.sharding.shards import Shard
+
+
+def widen_router_biases(chunks: Iterable[nn.Module]) -> None:
+    """A new model's router biases are 16 bits wide until its first forward pass, so a load would round them."""
+    for chunk in chunks:
+        for module in chunk.modules():
+            widen = getattr(type(module), "_maintain_float32_expert_bias", None)
+            if widen:
+                widen(module)
 
 
 class LocalExperts(NamedTuple):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from layerzero_ckpt.adapters.local_tensor import LocalModelState, SpecResolver
+from layerzero_ckpt.adapters.megatron_experts import widen_router_biases
 from layerzero_ckpt.adapters.model_walk import collect_local_state
 from layerzero_ckpt.formats.metadata import ParallelLayout, SaveIdentity
 from layerzero_ckpt.formats.training_state import RngState
@@ -110,6 +111,8 @@ class Job:
     def local_state(self, objects: TrainingObjects, *, loading: bool = False) -> LocalModelState:
         """What this rank holds of the model."""
         resolvers = [self._resolvers[chunk] for chunk in objects.chunks]
+        if loading:
+            widen_router_biases(objects.chunks)
         return collect_local_state(objects.chunks, resolvers, objects.optimizer, loading=loading)
 
     def note_trained_model(self, chunks: Sequence[nn.Module]) -> None:

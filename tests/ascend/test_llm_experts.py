@@ -11,7 +11,7 @@ import torch
 import layerzero_ckpt
 from tests.formats.support import assert_same, convert, full
 from tests.formats.test_packed_experts import OLD
-from tests.rigs.llm_recipes import EP2, GROUPED_GEMM, QWEN3_MOE, TP2
+from tests.rigs.llm_recipes import DEEPSEEK, EP2, GROUPED_GEMM, QWEN3_MOE, TP2
 from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors, assert_same_training
 
 _TARGET_TP2 = "--target-tensor-parallel-size 2"
@@ -36,6 +36,7 @@ LAYOUTS = {
         "--tp 2 --ep 2 --experts tp-extend-ep",
     ),
 }
+FINE_BIAS = torch.tensor([7.001, 7.002, 6.999, 7.003])
 PACKED = [name for name in LAYOUTS if name != "separate"]
 
 
@@ -138,6 +139,30 @@ def test_the_optimizer_moves_with_the_experts(llm, saved, loaded, tmp_path):
     for part in ("model", "exp_avg", "exp_avg_sq"):
         options = f"--part {part} --experts separate"
         assert_same(full(again, tmp_path, options), full(base.halfway, tmp_path, options))
+
+
+def with_fine_router_biases(record):
+    """A few steps do not move them far enough to need more than 16 bits."""
+    from mindspeed_llm.training import training
+
+    save = training.save_checkpoint
+
+    def save_with_biases(iteration, chunks, *arguments, **named):
+        for name, bias in chunks[0].named_buffers():
+            if name.endswith("expert_bias"):
+                bias.copy_(FINE_BIAS)
+        save(iteration, chunks, *arguments, **named)
+
+    training.save_checkpoint = save_with_biases
+
+
+def test_router_biases_resume_in_fp32(llm, tmp_path):
+    flags = f"{DEEPSEEK} --save {tmp_path} --load {tmp_path}"
+    llm.run(f"{flags} --exit-interval 1", 1, hook=with_fine_router_biases)
+    (resumed,) = llm.run(f"{flags} --exit-interval 2", 1).ranks
+    torch.testing.assert_close(
+        resumed.first_weights["0:decoder.layers.1.mlp.router.expert_bias"], FINE_BIAS, rtol=0, atol=0
+    )
 
 
 def test_sliced_experts_resume_bit_for_bit(llm):
