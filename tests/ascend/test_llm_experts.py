@@ -36,7 +36,6 @@ LAYOUTS = {
         "--tp 2 --ep 2 --experts tp-extend-ep",
     ),
 }
-FINE_BIAS = torch.tensor([7.001, 7.002, 6.999, 7.003])
 PACKED = [name for name in LAYOUTS if name != "separate"]
 
 
@@ -141,28 +140,13 @@ def test_the_optimizer_moves_with_the_experts(llm, saved, loaded, tmp_path):
         assert_same(full(again, tmp_path, options), full(base.halfway, tmp_path, options))
 
 
-def with_fine_router_biases(record):
-    """A few steps do not move them far enough to need more than 16 bits."""
-    from mindspeed_llm.training import training
-
-    save = training.save_checkpoint
-
-    def save_with_biases(iteration, chunks, *arguments, **named):
-        for name, bias in chunks[0].named_buffers():
-            if name.endswith("expert_bias"):
-                bias.copy_(FINE_BIAS)
-        save(iteration, chunks, *arguments, **named)
-
-    training.save_checkpoint = save_with_biases
-
-
 def test_router_biases_resume_in_fp32(llm, tmp_path):
     flags = f"{DEEPSEEK} --save {tmp_path} --load {tmp_path}"
-    llm.run(f"{flags} --exit-interval 1", 1, hook=with_fine_router_biases)
-    (resumed,) = llm.run(f"{flags} --exit-interval 2", 1).ranks
-    torch.testing.assert_close(
-        resumed.first_weights["0:decoder.layers.1.mlp.router.expert_bias"], FINE_BIAS, rtol=0, atol=0
-    )
+    name = "0:decoder.layers.1.mlp.router.expert_bias"
+    saved = llm.run(f"{flags} --exit-interval 1", 1).ranks[0].last_weights[name]
+    loaded = llm.run(f"{flags} --exit-interval 2", 1).ranks[0].first_weights[name]
+    assert not torch.equal(saved.bfloat16().float(), saved)
+    assert torch.equal(loaded, saved)
 
 
 def test_sliced_experts_resume_bit_for_bit(llm):
