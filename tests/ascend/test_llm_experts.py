@@ -140,10 +140,25 @@ def test_the_optimizer_moves_with_the_experts(llm, saved, loaded, tmp_path):
         assert_same(full(again, tmp_path, options), full(base.halfway, tmp_path, options))
 
 
+def with_large_router_biases(record):
+    """As published models have them. A step then moves them by less than 16 bits can tell."""
+    from mindspeed_llm.training import training
+
+    step = training.train_step
+
+    def train_step(forward, data, chunks, *arguments):
+        for name, bias in chunks[0].named_buffers():
+            if name.endswith("expert_bias"):
+                bias.fill_(7)
+        return step(forward, data, chunks, *arguments)
+
+    training.train_step = train_step
+
+
 def test_router_biases_resume_in_fp32(llm, tmp_path):
     flags = f"{DEEPSEEK} --save {tmp_path} --load {tmp_path}"
     name = "0:decoder.layers.1.mlp.router.expert_bias"
-    saved = llm.run(f"{flags} --exit-interval 1", 1).ranks[0].last_weights[name]
+    saved = llm.run(f"{flags} --exit-interval 1", 1, hook=with_large_router_biases).ranks[0].last_weights[name]
     loaded = llm.run(f"{flags} --exit-interval 2", 1).ranks[0].first_weights[name]
     assert not torch.equal(saved.bfloat16().float(), saved)
     assert torch.equal(loaded, saved)
