@@ -76,6 +76,10 @@ class OptimizerAdapter:
         """The tensor that holds the parameter's weight between steps. A load fills it in place."""
         return param
 
+    def master_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
+        """The dtype of a weight's master, for a rank that holds none of it."""
+        return torch.float32
+
     def state(self, param: torch.Tensor) -> dict[str, Any]:
         """The parameter's state by key; empty if it has none yet. A load fills those of its tensors that fit."""
         state: dict[str, Any] = self.optimizer.state.get(param, {})
@@ -94,12 +98,20 @@ class OptimizerAdapter:
         """
         return tensor
 
+    def options(self, group: dict[str, Any]) -> dict[str, Any]:
+        """What a save stores of one of `optimizer.param_groups`, besides its parameters."""
+        return {name: value for name, value in group.items() if name != "params"}
+
     def declared_state_spec(self, options: dict[str, Any]) -> StateSpec | None:
         """The state that a group with these options keeps, or None to have `infer_state_spec` try a step."""
         return None
 
     def before_load(self) -> None:
         """Brings the masters and the state into a form in which they can be filled."""
+
+    def state_to_fill(self, param: torch.Tensor, key: str, dtype: torch.dtype) -> torch.Tensor | None:
+        """The tensor to read an elementwise state into. None means the one in `state`, or a new one beside `param`."""
+        return None
 
     def set_state(self, param: torch.Tensor, state: dict[str, Any]) -> None:
         """Makes what a load has read the parameter's state. It is empty for one that was saved before any step."""
@@ -112,3 +124,6 @@ class OptimizerAdapter:
         """Undoes `before_load`, and derives this rank's share of the model's own weights from the masters."""
         if hasattr(self.wrapper, "_copy_main_params_to_model_params"):
             self.wrapper._copy_main_params_to_model_params()
+
+    def after_foreign_load(self) -> None:
+        """Makes up for what Megatron's own loader leaves undone when it loads the weights alone."""

@@ -5,13 +5,24 @@ from __future__ import annotations
 import torch
 
 from optim_state.adapter import OptimizerAdapter
+from optim_state.offloaded import OffloadedAdapter
 from optim_state.packed import PackedAdapter
 from optim_state.protocols import OptimizerLike
+from optim_state.scaled import ScaledAdapter
 from optim_state.swapped import SwappedAdapter
+from optim_state.virtual import PackedVirtualAdapter, VirtualAdapter
 from optim_state.wrappers import inner_optimizers, members, stepper_of
 
 # The first that serves an optimizer is taken. The last serves any.
-MODES: tuple[type[OptimizerAdapter], ...] = (PackedAdapter, SwappedAdapter, OptimizerAdapter)
+MODES: tuple[type[OptimizerAdapter], ...] = (
+    PackedVirtualAdapter,
+    PackedAdapter,
+    SwappedAdapter,
+    OffloadedAdapter,
+    ScaledAdapter,
+    VirtualAdapter,
+    OptimizerAdapter,
+)
 
 
 def adapters_for(optimizer: OptimizerLike | None) -> list[OptimizerAdapter]:

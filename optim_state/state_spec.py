@@ -41,6 +41,15 @@ def has_stepped(state: dict[str, Any] | None) -> bool:
     return "step" not in state or bool(state["step"])
 
 
+def adam_state_spec(options: dict[str, Any]) -> StateSpec:
+    """The state of MindSpeed's Adam steps that count in a tensor in each group."""
+    keys = ["exp_avg", "exp_avg_sq"]
+    if options.get("amsgrad"):
+        keys.append("max_exp_avg_sq")
+    step = torch.zeros((), dtype=torch.int64, device="cpu")  # the next step moves it to the device
+    return StateSpec(dict.fromkeys(keys, torch.float32), others={}, group_step=step)
+
+
 def infer_state_spec(optimizer: torch.optim.Optimizer, group: dict[str, Any], like: torch.Tensor) -> StateSpec | None:
     """Finds out which state an optimizer keeps. The optimizer and the random state stay as they are.
 

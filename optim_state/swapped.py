@@ -8,7 +8,7 @@ import torch
 
 from optim_state.adapter import OptimizerAdapter
 from optim_state.errors import Unsupported
-from optim_state.state_spec import StateSpec
+from optim_state.state_spec import StateSpec, adam_state_spec
 
 
 class SwappedAdapter(OptimizerAdapter):
@@ -36,11 +36,7 @@ class SwappedAdapter(OptimizerAdapter):
 
     def declared_state_spec(self, options: dict[str, Any]) -> StateSpec:
         """Its step() finds its parameters in a table of its own, so a scratch copy would step the real ones."""
-        keys = ["exp_avg", "exp_avg_sq"]
-        if options.get("amsgrad"):
-            keys.append("max_exp_avg_sq")
-        step = torch.zeros((), dtype=torch.int64, device="cpu")  # the next step moves it to the device
-        return StateSpec(dict.fromkeys(keys, torch.float32), others={}, group_step=step)
+        return adam_state_spec(options)
 
     def after_load(self) -> None:
         for masters in self.wrapper.shard_fp32_from_float16_groups:

@@ -65,12 +65,19 @@ def inner_optimizers(optimizer: OptimizerLike | None) -> list[torch.optim.Optimi
     return [_unwrap(member) for member in members(optimizer)]
 
 
+def is_offloading(wrapper: object) -> bool:
+    """Whether this is Megatron's distributed optimizer with a HybridDeviceOptimizer inside."""
+    attributes = vars(wrapper)
+    return "shard_float16_groups" in attributes and is_a(attributes.get("optimizer"), "HybridDeviceOptimizer")
+
+
 def _unwrap(member: object) -> torch.optim.Optimizer:
+    nesting_is_known = is_offloading(member)
     while vars(member).get("optimizer") is not None:
         member = vars(member)["optimizer"]
     if not isinstance(member, torch.optim.Optimizer):
         raise Unsupported(f"{type(member).__name__} is not a torch.optim.Optimizer, nor a known wrapper of one.")
-    if torch_private.overlaps_with_ddp(member) or _has_second_optimizer(member):
+    if torch_private.overlaps_with_ddp(member) or (_has_second_optimizer(member) and not nesting_is_known):
         raise Unsupported(
             f"{type(member).__name__} keeps state in a second optimizer inside it, which would be lost.",
             remedy="If its state_dict() is complete, pass it as state={'optimizer': PerRank(...)} instead.",
@@ -79,6 +86,8 @@ def _unwrap(member: object) -> torch.optim.Optimizer:
 
 
 def _has_second_optimizer(optimizer: torch.optim.Optimizer) -> bool:
+    if is_a(optimizer, "HybridDeviceOptimizer"):  # it may have them only in a list
+        return True
     nested = [value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer)]
     return any(other.state is not stepper_of(optimizer).state for other in nested)
 
@@ -92,11 +101,7 @@ def stepper_of(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
 
 
 def main_params_of(optimizer: OptimizerLike | None) -> dict[int, MainParam]:
-    """The masters of the parameters that Megatron's optimizers train through another tensor, by the parameter's id.
-
-    Raises:
-        Unsupported: The optimizer keeps its masters where they cannot be read.
-    """
+    """The masters of the parameters that Megatron's optimizers train through another tensor, by the parameter's id."""
     main_params = {}
     for member in members(optimizer):
         for attributes in _MEGATRON_GROUPS:
@@ -108,10 +113,10 @@ def _main_params_in(wrapper: Any, attributes: _GroupAttributes) -> dict[int, Mai
     main_params = {}
     param_groups = vars(wrapper).get(attributes.params, ())
     master_groups = vars(wrapper).get(attributes.masters, ())
-    for params, masters in zip(param_groups, master_groups):
+    for number, (params, masters) in enumerate(zip(param_groups, master_groups)):
+        if masters and masters[0] is None:  # the optimizer trains the 16-bit shards, and has the masters itself
+            masters = wrapper.shard_float16_groups[number]
         for param, master in zip(params, masters, strict=True):
-            if master is None:
-                raise Unsupported("The optimizer keeps no fp32 master weights that can be read.")
             start = wrapper._get_model_param_range_map(param)["param"].start if attributes.is_sharded else None
             main_params[id(param)] = MainParam(master, start)
     return main_params

@@ -34,7 +34,8 @@ def with_optimizer(model: LocalModelState, optimizer: OptimizerLike | None) -> L
             changed.append(_with_master(tensor, main_param, adapter_of.get(id(main_param.tensor))))
         elif is_distributed and tensor.trainable and id(tensor.param) not in adapter_of:
             # All of its master is other ranks' share.
-            changed.append(tensor._replace(shard=NOTHING, data=tensor.data.new_empty(0, dtype=torch.float32)))
+            dtype = adapters[0].master_dtype(tensor.data.dtype)
+            changed.append(tensor._replace(shard=NOTHING, data=tensor.data.new_empty(0, dtype=dtype)))
     return model.with_tensors(changed, after_load=[functools.partial(_derive_compute_copies, adapters)])
 
 

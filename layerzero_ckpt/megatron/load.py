@@ -36,6 +36,7 @@ from layerzero_ckpt.megatron.versions import Call
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS
 from layerzero_ckpt.runtime import rng
+from optim_state.modes import adapters_for
 from optim_state.protocols import OptimizerLike
 
 
@@ -205,6 +206,9 @@ def _load_with_megatron(job: Job, original: Loader, request: LoadRequest, object
     masters_were_copied = optimizer is not None and not request.wants_optimizer and (args.fp16 or args.bf16)
     if masters_were_copied and any(tensor.trainable for tensor in outcome.unfilled):
         optimizer.reload_model_params()  # Megatron copied them while they still bore our marks
+    if not request.wants_optimizer:
+        for adapter in adapters_for(optimizer):
+            adapter.after_foreign_load()
 
     try:
         load_proof.judge(job.coordinator, request, outcome)

@@ -10,15 +10,13 @@ from layerzero_ckpt.megatron import mindspeed_llm, mindspeed_mm, versions
 from layerzero_ckpt.megatron.flags import flag_of
 
 _MASTERS = "keeps the master weights packed, swapped out or quantised, so they cannot be read"
-# Their masters are ordinary, so they serve a job that saves and loads weights alone.
-_SPECIAL_MOMENTS = ("virtual_optimizer", "compress_optimizer", "quant_states")
+# Their weights can be read, so they serve a job that saves and loads those alone.
+_SPECIAL_MOMENTS = ("compress_optimizer", "quant_states", "use_precision_aware_optimizer")
 _WHY_NO_MOMENTS = (
     "keeps the moments in a form that cannot be saved or loaded (--no-save-optim --no-load-optim does without)"
 )
 _TWO_DIMENSIONS = "cuts weights along both dimensions, and its layers do not say which part a rank has"
 _REFUSED = {
-    "use_precision_aware_optimizer": _MASTERS,
-    "optimizer_cpu_offload": _MASTERS,
     "offload_optimizer_states": _MASTERS,
     "fp8_param_gather": _MASTERS,
     "fp4_param_gather": _MASTERS,
@@ -59,6 +57,8 @@ def _refuse_unserved(args: argparse.Namespace, flags: versions.CheckpointFlags) 
     loads_moments = flags.load and flags.load_optim and not flags.finetune
     if saves_moments or loads_moments:
         refused.update(dict.fromkeys(_SPECIAL_MOMENTS, _WHY_NO_MOMENTS))
+    if getattr(args, "optimizer_cpu_offload", False):  # it demands that flag, and keeps ordinary fp32 state even so
+        refused.pop("use_precision_aware_optimizer", None)
     problems = [f"{flag_of(name)} {why}" for name, why in refused.items() if getattr(args, name, None)]
     if _has_uneven_slices(args):
         problems.append(

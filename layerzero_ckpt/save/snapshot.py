@@ -251,8 +251,7 @@ class _SnapshotBuilder:
         return numbers if is_flat_parameter else numbers[0]
 
     def _add_options(self, group: ParamGroup, keys: list[int]) -> dict[str, Placeholder | list[int]]:
-        options = {name: value for name, value in group.options.items() if name != "params"}
-        encoded = encode(options, "the optimizer's param_groups")
+        encoded = encode(group.adapter.options(group.options), "the optimizer's param_groups")
         placeholders = {name: self.placeholder(value) for name, value in encoded.items()}
         return {**placeholders, "params": keys}
 

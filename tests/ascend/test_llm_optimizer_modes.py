@@ -53,7 +53,7 @@ def assert_holds_the_state_of(run, folder):
 
 def bit_patterns(tensors):
     """The values that occur, whatever their places and however many ranks hold them."""
-    return torch.cat([tensor.flatten() for tensor in tensors]).view(torch.int32).unique()
+    return torch.cat([tensor.flatten().float() for tensor in tensors]).view(torch.int32).unique()
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -93,11 +93,3 @@ def test_a_base_model_starts_as_in_the_stock_program(llm, flags, tmp_path):
     oracle = llm.run(f"{start} {llm.converted('qwen3')}", stock=True)
     for base in (llm.converted("qwen3"), tmp_path / "ours"):
         assert_same_training(llm.run(f"{start} {base}"), oracle)
-
-
-def test_a_mode_whose_moments_cannot_be_saved_serves_a_job_that_saves_none(llm, tmp_path):
-    flags = f"{QWEN3} --virtual-optimizer all --save {tmp_path} --train-iters 1"
-    assert "--no-save-optim --no-load-optim" in llm.refusal(flags, ranks=1)
-    (rank,) = llm.run(f"{flags} --no-save-optim", ranks=1).ranks
-    name = "decoder.layers.3.mlp.linear_fc2.weight"
-    assert_same_tensors([layerzero_ckpt.open(tmp_path).read(name).bfloat16()], [rank.last_weights[f"0:{name}"]])

@@ -7,7 +7,7 @@ import pytest
 import layerzero_ckpt
 from tests.formats.support import convert
 from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors, assert_same_training
-from tests.rigs.tiny_wan import DDP, EMA, FSDP2, LAYERZERO, run_converter
+from tests.rigs.tiny_wan import DDP, EMA, FSDP2, LAYERZERO, PREDICTOR, run_converter
 
 RECIPES = {"layerzero": LAYERZERO, "ddp-ema": f"{DDP} {EMA}", "fsdp2": FSDP2}
 
@@ -44,3 +44,12 @@ def test_the_output_of_layerzero_to_mm_has_the_trained_weights(mm, tmp_path):
     assert_same_tensors(
         run.ranks[0].first_weights, {f"0:{name}": saved.read(name).bfloat16() for name in saved.names()}
     )
+
+
+def test_a_mode_whose_moments_cannot_be_saved_serves_a_job_that_saves_none(mm, tmp_path):
+    flags = f"{DDP} --compress-optimizer --save {tmp_path} --train-iters 1 --global-batch-size 1"
+    small = {"predictor": {**PREDICTOR, "hidden_size": 48}}  # a larger moment would be compressed by a kernel
+    assert "--no-save-optim --no-load-optim" in mm.refusal(flags, ranks=1, model=small)
+    (rank,) = mm.run(f"{flags} --no-save-optim", ranks=1, model=small).ranks
+    name = "predictor.blocks.1.ffn.0.weight"
+    assert_same_tensors([layerzero_ckpt.open(tmp_path).read(name).bfloat16()], [rank.last_weights[f"0:{name}"]])

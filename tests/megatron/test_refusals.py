@@ -53,7 +53,7 @@ def test_slices_of_unequal_sizes(megatron, tmp_path):
     assert "--unaligned-linear gives" in refusal(megatron, f"{TP2} {saving(tmp_path)}", hook=cut_unevenly)
 
 
-@pytest.mark.parametrize("flag", ["--compress-optimizer", "--optimizer-cpu-offload", "--use-precision-aware-optimizer"])
+@pytest.mark.parametrize("flag", ["--compress-optimizer", "--fp8-param-gather", "--use-precision-aware-optimizer"])
 def test_an_optimizer_whose_state_cannot_be_read(megatron, tmp_path, flag):
     hook = functools.partial(add_flag, name=flag[2:].replace("-", "_"))
     assert flag in refusal(megatron, f"--bf16 {DISTOPT} {saving(tmp_path)}", hook=hook)

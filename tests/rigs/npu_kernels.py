@@ -15,6 +15,7 @@ def install(torch_npu):
     torch_npu.npu_rms_norm = _rms_norm
     torch_npu.npu_swiglu = _swiglu
     torch_npu.npu_apply_adam_w = _adamw
+    torch_npu.empty_with_swapped_memory = _mapped_memory
     torch_npu.npu_rotary_mul = lambda x, cos, sin, rotary_mode="half": _rotary(x, cos, sin, rotary_mode)
     torch_npu.npu_fusion_attention = cpu_stand_in.drawing_on_device(_attention)
     # These would be compiled against CANN.
@@ -124,6 +125,15 @@ def _adamw_v2(weight, grad, mean, square, peak, step, lr, beta1, beta2, weight_d
     options = {"lr": lr, "beta1": beta1, "beta2": beta2, "weight_decay": weight_decay, "eps": eps, "maximize": maximize}
     peaks = [peak] if amsgrad else []
     torch._fused_adamw_([weight], [grad], [mean], [square], peaks, [step], amsgrad=amsgrad, **options)
+
+
+MAPPED = {}  # by address, the storages that stand for host memory which is mapped to the device
+
+
+def _mapped_memory(size, device):
+    tensor = torch.full(size, torch.nan)
+    MAPPED[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+    return tensor
 
 
 def _offer_reuse_data_ptr(builders):

@@ -80,13 +80,13 @@ class Program(Server):
     def run(self, flags, ranks=2, **options):
         raise NotImplementedError
 
-    def trained(self, flags, ranks=2, *, stock=False):
-        """Trained once for the whole session."""
-        key = (tuple(flags.split()), ranks, stock)
+    def trained(self, flags, ranks=2, *, stock=False, **options):
+        """Trained once for the whole session. `options` are those of `run`."""
+        key = (tuple(flags.split()), ranks, stock, repr(options))
         if key not in self._trained:
             folder = self.new_folder("trained")
             root, halfway = folder / "whole", folder / "halfway"
-            run = self.run(f"{flags} --save {root} --save-interval 2", ranks, stock=stock)
+            run = self.run(f"{flags} --save {root} --save-interval 2", ranks, stock=stock, **options)
             assert run.steps == [1, 2, 3, 4]
             shutil.copytree(root / "iter_0000002", halfway / "iter_0000002")
             (halfway / "latest_checkpointed_iteration.txt").write_text("2")

@@ -98,9 +98,11 @@ class OptimizerLoad:
 
 
 def _state_tensor(plan: ParamPlan, key: str) -> torch.Tensor:
-    tensor = _reusable_state(plan, key)
-    if tensor is None:
-        with torch.inference_mode(False):  # training must be able to update it
+    with torch.inference_mode(False):  # training must be able to update it
+        tensor = plan.group.adapter.state_to_fill(plan.param, key, plan.dtypes[key])
+        if tensor is None:
+            tensor = _reusable_state(plan, key)
+        if tensor is None:
             tensor = composite_state.empty_in_form(plan.forms.get(key, {}), plan.param, plan.dtypes[key])
     has_padding = plan.tensors[0].flat_offset is not None
     if has_padding or key not in plan.read_keys:
