@@ -16,7 +16,7 @@ from layerzero_ckpt.adapters.model_walk import collect_local_state
 from layerzero_ckpt.formats.metadata import ParallelLayout, SaveIdentity
 from layerzero_ckpt.formats.training_state import RngState
 from layerzero_ckpt.io.locations import Location, locate
-from layerzero_ckpt.megatron import parallelism, versions
+from layerzero_ckpt.megatron import mindspeed_mm, parallelism, versions
 from layerzero_ckpt.megatron.chunks import make_resolvers
 from layerzero_ckpt.megatron.left_out import LoadedBase
 from layerzero_ckpt.megatron.objects import TrainingObjects
@@ -110,7 +110,7 @@ class Job:
 
     def local_state(self, objects: TrainingObjects, *, loading: bool = False) -> LocalModelState:
         """What this rank holds of the model."""
-        resolvers = [self._resolvers[chunk] for chunk in objects.chunks]
+        resolvers = [mindspeed_mm.with_fsdp_experts(self._resolvers[chunk]) for chunk in objects.chunks]
         if loading:
             widen_router_biases(objects.chunks)
         return collect_local_state(objects.chunks, resolvers, objects.optimizer, loading=loading)

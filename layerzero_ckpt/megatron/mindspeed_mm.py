@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import sys
+from typing import Any
 
-from layerzero_ckpt.adapters.local_tensor import LocalModelState, LocalTensor
+from layerzero_ckpt.adapters.local_tensor import GlobalTensorSpec, LocalModelState, LocalTensor, SpecResolver
 from layerzero_ckpt.megatron import versions
 from layerzero_ckpt.models import wrapper_names
+from layerzero_ckpt.sharding.boxes import Shape
+from layerzero_ckpt.sharding.shards import tensor_parallel
 
 BASE_MODEL_ARGUMENT = "load_base_model"  # under LoRA: the base, while --load names the adapters
 _DPO_COPIES = ("actor", "reference")
@@ -59,3 +63,23 @@ def name_in_predictor(name: str) -> str | None:
     """For a tensor of the DPO model for video, its name in the one predictor that both copies start from."""
     owner, _, rest = name.partition(".")
     return rest if owner in _DPO_COPIES and is_running() else None
+
+
+def with_fsdp_experts(resolve: SpecResolver) -> SpecResolver:
+    """The resolver under `expert_parallel_size` of the FSDP2 file, which leaves each rank some rows of the experts.
+
+    Only the program's own load knows of that cut: to FSDP2, those rows are the whole tensor.
+    """
+    state: Any = sys.modules.get("mindspeed_mm.models.transformers.global_vars")
+    if state is None or state.get_ep_size() == 1:
+        return resolve
+    is_expert = state.get_check_moe_func()
+
+    def resolve_experts(name: str, local_shape: Shape) -> GlobalTensorSpec:
+        spec = resolve(name, local_shape)
+        if not is_expert(name):
+            return spec
+        shape, region = tensor_parallel(local_shape, 0, state.get_ep_rank(), state.get_ep_size())
+        return spec._replace(shape=shape, region=region)
+
+    return resolve_experts

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import layerzero_ckpt
+from layerzero_ckpt.formats.native.manifest import Manifest
+from layerzero_ckpt.io.locations import locate
 from tests.formats.support import convert, refused
-from tests.rigs.llm_recipes import PP2, QWEN3, QWEN3_LORA
+from tests.rigs.llm_recipes import DISTOPT, EP2, GROUPED_GEMM, LORA, PP2, QWEN3, QWEN3_LORA, QWEN3_MOE
 from tests.rigs.program import assert_exact_resume
 
 FILTERED = f"{QWEN3_LORA} --lora-ckpt-filter"
@@ -63,11 +65,29 @@ def test_a_base_that_has_moved_is_asked_for(llm, adapters, base, tmp_path):
         shutil.move(moved, base)
 
 
+def test_a_local_checkpoint_cannot_name_a_base_in_another_kind_of_store(llm, adapters, tmp_path):
+    folder = locate(shutil.copytree(adapters.halfway / "iter_0000002", tmp_path / "iter_0000002"))
+    manifest = Manifest.read(folder)
+    manifest.about["base"] = "memory://elsewhere"
+    (folder / "manifest.json").replace_with(manifest.dumps())
+    assert "another kind of store" in llm.refusal(f"{FILTERED} --load {folder}", ranks=1)
+
+
 def test_a_base_that_retention_could_delete_is_not_relied_on(llm, tmp_path):
     root = shutil.copytree(llm.trained(QWEN3).halfway, tmp_path / "run")
     flags = f"--load {root} --save {root} --no-load-optim --train-iters 3 --layerzero-keep-last 1"
     llm.run(f"{FILTERED} {flags}", ranks=1)
     assert any(name.endswith("word_embeddings.weight") for name in layerzero_ckpt.open(root).names())
+
+
+def test_adapters_of_packed_experts_start_on_the_converters_base_and_resume(llm):
+    base = llm.converted("qwen3_moe", "--target-expert-parallel-size 2 --moe-grouped-gemm")
+    flags = f"{QWEN3_MOE.replace(DISTOPT, '')} {GROUPED_GEMM} {EP2} {LORA} --lora-ckpt-filter"
+    trained = llm.trained(f"{flags} --pretrained-checkpoint {base}")
+    assert all("lora_" in name for name in layerzero_ckpt.open(trained.root).names())
+    resumed = llm.run(f"{flags} --load {trained.halfway}")
+    assert_exact_resume(resumed, trained.run)
+    assert "cannot be compared" not in resumed.log
 
 
 def stored_weights(root):

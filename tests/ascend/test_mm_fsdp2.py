@@ -103,3 +103,39 @@ def test_a_frozen_vae_is_not_saved(mm, wrapper, tmp_path):
     resumed = mm.run(f"{wrapper} --load {tmp_path / 'run'} --ckpt-step 2", **options)
     assert_exact_resume(resumed, unbroken)
     assert "other values" not in resumed.log
+
+
+EXPERTS = torch.arange(4 * 2 * 3.0).view(4, 2, 3)
+
+
+class Experts(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros_like(EXPERTS))
+
+    def ep_forward(self):
+        """The program asks for one."""
+
+
+def with_idle_experts(record):
+    """The program's models that have experts need the NPU's kernels."""
+    from mindspeed_mm.models.predictor.dits.wan_dit import WanDiT
+
+    def build(self, *arguments, **options):
+        real(self, *arguments, **options)
+        self.experts = Experts()
+
+    real, WanDiT.__init__ = WanDiT.__init__, build
+
+
+def test_experts_that_the_fsdp2_file_divides_are_loaded_and_saved_whole(mm, tmp_path):
+    weights = torch.load(mm.bases / "stock/release/mp_rank_00/model_optim_rng.pt")["model"]
+    torch.save({**weights, "experts.weight": EXPERTS}, tmp_path / "base.pt")
+    config = {"expert_parallel_size": 2, "moe_modules": ["predictor.experts"]}
+    flags = (
+        f"{FSDP2} {NO_STATE} --load {tmp_path / 'base.pt'} --train-iters 1 --weight-decay 0 --save {tmp_path / 'run'}"
+    )
+    run = mm.run(flags, config=config, hook=with_idle_experts)
+    for rank, expected in zip(run.ranks, EXPERTS.chunk(2)):
+        assert torch.equal(rank.first_weights["0:predictor.experts.weight"], expected)
+    assert torch.equal(layerzero_ckpt.open(tmp_path / "run").read("predictor.experts.weight"), EXPERTS)
