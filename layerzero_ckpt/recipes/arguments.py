@@ -42,6 +42,7 @@ ANY_VALUE = re.compile(
     r"|.+-(dir|iters|interval|batch-size|parallel-size)|(data|data-cache|tokenizer-name-or)-path)"
 )
 
+_PATHS = ("save", "load", "pretrained_checkpoint", "mm_model")
 _FLAG = re.compile(r"--[A-Za-z0-9][\w-]*")
 
 
@@ -59,6 +60,8 @@ def parse_flags(words: Sequence[str]) -> dict[str, Any]:
             args[SWITCHES_OFF[flag]] = False
         elif not values and not is_known(name) and is_known(positive):
             args[positive] = False
+        elif name in _PATHS:  # the shipped recipes have several words there, to be replaced
+            args[name] = " ".join(values) or "unset"
         elif len(values) > 1:
             args[name] = [_typed(value) for value in values]
         else:

@@ -92,6 +92,8 @@ def _is_accepted(arguments: Arguments) -> Verdict:
         refusals.refuse_at_start(args, versions.checkpoint_flags(args=args))
     except CheckpointError as error:
         return Verdict(False, " ".join(error.lines))
+    except (TypeError, ValueError):  # the program's parser has not seen these values
+        return Verdict(None, "A flag that set-up checks has no usable value in the script.")
     return Verdict(True)
 
 

@@ -31,6 +31,9 @@ def finding_for(script):
         ("--fp8-param-gather", False, "--fp8-param-gather keeps"),
         ("--compress-optimizer", False, "--no-save-optim --no-load-optim"),
         ("--compress-optimizer --no-save-optim --no-load-optim", True, ""),
+        ("--enable-mg2hf-convert --save your save path", True, ""),
+        ("--enable-mg2hf-convert --save s3://bucket/run", False, "a local --save"),
+        ("--unaligned-linear --tensor-model-parallel-size $(cat tp)", None, "no usable value"),
         ("--non-persistent-ckpt-type=local", False, "must be `global`"),
     ],
 )
