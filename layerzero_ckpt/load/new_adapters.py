@@ -12,6 +12,7 @@ from layerzero_ckpt.load.report import LoadReport
 from layerzero_ckpt.runtime import devices
 
 _LORA = re.compile(r"(?P<layer>.*)\.(lora_B|lora_magnitude_vector)(\..*)?")
+_RANDOM = "The program has set these to random values, and not to zero, so the model starts unlike its base"
 _CAUSE = "new adapters that were made for other weights than the stored ones; load the base before adding them"
 
 
@@ -27,7 +28,9 @@ def check_new_adapters(
         weight = read_by_name.get(f"{lora['layer']}.base_layer.weight")
         if weight is None or _is_zero(tensor) or weight.match.is_already_in(weight.tensor):
             continue
-        if options.excuses(tensor.name):
+        if options.adapters_are_random:
+            report.warning(_RANDOM, tensor.name)
+        elif options.excuses(tensor.name):
             report.warning(f"These are {_CAUSE}", tensor.name)
         else:
             report.problem(f"{_CAUSE} (to go on all the same: {options.flags.allow_missing})", tensor.name)

@@ -36,6 +36,7 @@ class LoadOptions:
         allow_other_base: Go on with a base that has other values than the run was trained with.
         bases_give_all: Later sources give any weight that the first lacks. Otherwise only ignored parameters.
         expects_new_adapters: The job starts from a base, which is not expected to hold its adapters.
+        adapters_are_random: The program initialises new adapters like any layer, without a look at the weights.
         strict_extra_state: A module's extra state must be in the checkpoint, and the other way round.
         spellings: Gives the other names that a tensor may be stored under.
         vocabulary: The rows of a padded tensor that the checkpoint really uses. None for all.
@@ -50,6 +51,7 @@ class LoadOptions:
     allow_other_base: bool = False
     bases_give_all: bool = False
     expects_new_adapters: bool = False
+    adapters_are_random: bool = False
     strict_extra_state: bool = True
     spellings: Callable[[str], Iterable[str]] = lambda name: ()
     vocabulary: int | None = None

@@ -120,6 +120,7 @@ def _options(
         take_first_copy=getattr(args, "layerzero_take_first_copy", ()),
         allow_other_base=getattr(args, "layerzero_allow_other_base", False),
         expects_new_adapters=request.supplies is Supplies.ALL,
+        adapters_are_random=mindspeed_mm.builds_on_meta_device(),
         strict_extra_state=False,
         spellings=_spellings,
         vocabulary=_rows_in_use(saved_args),

@@ -26,6 +26,11 @@ def filters_adapters() -> bool:
     return is_running() and bool(getattr(versions.get_args(), "lora_target_modules", None))
 
 
+def builds_on_meta_device() -> bool:
+    """Whether the program builds the model without values, and then initialises every layer, LoRA's too."""
+    return is_running() and bool(getattr(versions.get_args(), "init_model_with_meta_device", False))
+
+
 def downcasts() -> bool:
     """Whether a load rounds fp32 weights to bf16. The program heeds that flag only with a distributed format."""
     args = versions.get_args()

@@ -11,7 +11,7 @@ from layerzero_ckpt.adapters import megatron as adapter
 from layerzero_ckpt.errors import Mismatch, Unsupported
 from layerzero_ckpt.formats.hf.forecast import export_obstacle
 from layerzero_ckpt.formats.training_state import StoredState
-from layerzero_ckpt.megatron import layerzero, loop_state, parallelism, refusals, restarts, versions
+from layerzero_ckpt.megatron import data_loaders, layerzero, loop_state, parallelism, refusals, restarts, versions
 from layerzero_ckpt.megatron.flags import retention_policies
 from layerzero_ckpt.megatron.hooks import overriding
 from layerzero_ckpt.megatron.job import Job, current_job, existing_job
@@ -93,8 +93,9 @@ def around_data_iterators(original: Callable[..., Any], *arguments: Any, **named
     result = original(*arguments, **named)
     job = existing_job()
     streams = job.streams_if_just_resumed() if job else None
-    if streams:
+    if job and streams:
         rng.restore_host(streams)
+        data_loaders.keep_streams_as_loaders_start(job)
     return result
 
 
