@@ -158,6 +158,8 @@ class Checkpoint:
         tensor = self._part(part).get(name)
         if tensor is None and self.was_packed:
             tensor = packed_experts.pack(self._part(part)).get(name)
+        if tensor is None and self.under_own_names:
+            tensor = self.under_own_names.tensors.get(part, {}).get(name)
         if tensor is None:
             raise Mismatch(
                 f"{self.location} has no tensor {name!r} in part {part!r}.",

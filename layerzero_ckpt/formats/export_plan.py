@@ -35,6 +35,7 @@ PACKED = "packed"
 TP_EXTEND_EP = "tp-extend-ep"  # packed, with whole experts on each tensor-parallel rank
 
 _CASTABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_ROUTER_BIASES = (".expert_bias", ".e_score_correction_bias")  # rounded, they would choose other experts
 _RANGE_CHECK_SLAB = 1 << 20
 
 
@@ -180,7 +181,7 @@ def cast(tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None) -> dict[s
     """The tensors in this dtype, but for integers, booleans and 8-bit floats. Raises `Mismatch` on an overflow."""
     by_identity: dict[int, LazyTensor] = {}
     for name, tensor in tensors.items():
-        if dtype and tensor.dtype in _CASTABLE and id(tensor) not in by_identity:
+        if dtype and tensor.dtype in _CASTABLE and not name.endswith(_ROUTER_BIASES) and id(tensor) not in by_identity:
             _check_range(name, tensor, dtype)
             by_identity[id(tensor)] = tensor.cast(dtype)
     return {name: by_identity.get(id(tensor), tensor) for name, tensor in tensors.items()}

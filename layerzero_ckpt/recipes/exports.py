@@ -10,6 +10,7 @@ from layerzero_ckpt.formats.hf.forecast import export_obstacle
 from layerzero_ckpt.megatron.flags import flag_of
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.families.registry import family_names, family_of_mm_model
+from layerzero_ckpt.models.mapping import latent
 from layerzero_ckpt.models.megatron import known_arguments
 from layerzero_ckpt.models.megatron.arguments import Arguments
 from layerzero_ckpt.recipes.arguments import MINDSPEED_LLM_DEFAULTS, is_on_mindspore
@@ -18,8 +19,22 @@ from layerzero_ckpt.recipes.launches import Launch, find
 
 _GPT_PROGRAMS = ("pretrain_gpt.py", "posttrain_gpt.py")
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")
-_OPTIONAL_SIZES = ("ffn_hidden_size", "kv_channels", "num_query_groups", "max_position_embeddings", "vocab_size")
+_OPTIONAL_SIZES = (
+    "ffn_hidden_size",
+    "kv_channels",
+    "num_query_groups",
+    "max_position_embeddings",
+    "vocab_size",
+    "num_experts",
+    "moe_ffn_hidden_size",
+    "moe_router_topk",
+    "moe_shared_expert_intermediate_size",
+    "n_shared_experts",
+    "mtp_num_layers",
+    *latent.SIZES.values(),
+)
 _MOST_LAYERS = 10_000
+_MOST_EXPERTS = 100_000  # in all layers together
 
 
 class Verdict(NamedTuple):
@@ -33,7 +48,9 @@ def language_model_exports(launch: Launch, args: Arguments) -> Verdict:
     """Whether the export takes the tensors that Megatron's GPT model has under these arguments."""
     given = [*_SIZES, *(name for name in _OPTIONAL_SIZES if name in args)]
     unclear = [flag_of(name) for name in given if type(args.get(name)) is not int or args[name] < 1]
-    if unclear or args["num_layers"] > _MOST_LAYERS:
+    if type(args.get("first_k_dense_replace", 0)) is not int:
+        unclear.append("--first-k-dense-replace")
+    if unclear or _is_too_large(args):
         return Verdict(None, f"The script gives no usable number for {format_list(unclear or ['--num-layers'])}.")
 
     known = {name: value for name, value in args.items() if known_arguments.is_known(name)}
@@ -66,6 +83,11 @@ def multimodal_model_exports(launch: Launch, args: Arguments, model_id: str) -> 
     except CheckpointError as error:
         return Verdict(False, error.summary)
     return Verdict(True)
+
+
+def _is_too_large(args: Arguments) -> bool:
+    layers = args["num_layers"] + args.get("mtp_num_layers", 0)
+    return bool(layers > _MOST_LAYERS or layers * args.get("num_experts", 0) > _MOST_EXPERTS)
 
 
 def _try_export(args: Arguments) -> Verdict:

@@ -2,55 +2,108 @@
 
 from __future__ import annotations
 
-from layerzero_ckpt.models.mapping.language import ATTENTION, LAYER, MLP
+from layerzero_ckpt.models.mapping import latent
+from layerzero_ckpt.models.mapping.language import LAYER
 from layerzero_ckpt.models.megatron import pipeline
 from layerzero_ckpt.models.megatron.arguments import Arguments
 from layerzero_ckpt.models.megatron.names import EMBEDDING, OUTPUT, POSITION_EMBEDDING
 from layerzero_ckpt.models.megatron.ties import UNTIE
 from layerzero_ckpt.sharding.boxes import Shape
 
+_ATTENTION = "self_attention."
+
 
 def gpt_shapes(args: Arguments) -> dict[str, Shape]:
-    """The weights of a dense GPT model. Experts, latent attention and the like show in the arguments anyway."""
+    """The weights of the model. What only a spec of its own would add shows in the arguments anyway."""
     hidden = args["hidden_size"]
     rows = args.get("vocab_size", 1)  # the tokenizer decides, and no verdict depends on it
-    shapes: dict[str, Shape] = {EMBEDDING: (rows, hidden), **_norm(args, "decoder.final_layernorm", hidden)}
+    final_norm = "final_layernorm" if args.get("mtp_num_layers") else "decoder.final_layernorm"
+    shapes: dict[str, Shape] = {EMBEDDING: (rows, hidden), **_norm(args, final_norm, hidden)}
     if args["position_embedding_type"] == "learned_absolute":
         shapes[POSITION_EMBEDDING] = (args.get("max_position_embeddings", 1), hidden)
     if args[UNTIE]:
         shapes[OUTPUT] = (rows, hidden)
     if args.get("add_output_layer_bias"):
         shapes["output_layer.bias"] = (rows,)
-    layer_shapes = _layer_shapes(args)
-    for layer in range(pipeline.promised_layers({"noop_layers": None, **args}) or 0):
-        shapes.update((name.format(layer=layer), shape) for name, shape in layer_shapes.items())
+    layers = pipeline.promised_layers({"noop_layers": None, **args}) or 0
+    for layer in range(layers):
+        shapes.update((LAYER.format(layer=layer) + name, shape) for name, shape in _layer_shapes(args, layer).items())
+    for number in range(args.get("mtp_num_layers") or 0):
+        own = {f"transformer_layer.{name}": shape for name, shape in _layer_shapes(args, layers + number).items()}
+        own |= _norm(args, "enorm", hidden) | _norm(args, "hnorm", hidden) | {"eh_proj.weight": (hidden, 2 * hidden)}
+        shapes.update((f"mtp.layers.{number}.{name}", shape) for name, shape in own.items())
+        shapes |= _norm(args, f"mtp.final_layernorms.{number}", hidden)
     return shapes
 
 
-def _layer_shapes(args: Arguments) -> dict[str, Shape]:
+def _layer_shapes(args: Arguments, layer: int) -> dict[str, Shape]:
+    hidden = args["hidden_size"]
+    norms = ["input_layernorm", "pre_mlp_layernorm"]
+    if args.get("post_norm"):
+        norms += ["post_attn_norm", "post_mlp_layernorm"]
+    shapes = _latent_attention(args) if args.get("multi_latent_attention") else _attention(args)
+    for norm in norms:
+        shapes |= _norm(args, norm, hidden)
+    inner = args.get("ffn_hidden_size", 4 * hidden)
+    if not args.get("num_experts") or layer < args.get("first_k_dense_replace", 0):
+        return shapes | _mlp(args, "mlp.", inner)
+
+    inner = args.get("moe_ffn_hidden_size", inner)
+    shapes["mlp.router.weight"] = (args["num_experts"], hidden)
+    if args.get("moe_router_enable_expert_bias"):
+        shapes["mlp.router.expert_bias"] = (args["num_experts"],)
+    for expert in range(args["num_experts"]):
+        shapes |= _mlp(args, f"mlp.experts.local_experts.{expert}.", inner)
+    shared = args.get("n_shared_experts", 0) * inner or args.get("moe_shared_expert_intermediate_size")
+    if shared:
+        shapes |= _mlp(args, "mlp.shared_experts.", shared)
+    if shared and args.get("moe_shared_expert_gate"):
+        shapes["mlp.shared_experts.gate_weight"] = (1, hidden)
+    return shapes
+
+
+def _attention(args: Arguments) -> dict[str, Shape]:
     hidden = args["hidden_size"]
     heads = args["num_attention_heads"]
     head_size = args.get("kv_channels", hidden // heads)
     groups = args.get("num_query_groups", 1) if args.get("group_query_attention") else heads
-    inner = args.get("ffn_hidden_size", 4 * hidden)
-    is_gated = any(args.get(name) for name in ("swiglu", "geglu", "gelu_tanh"))
-    has_biases = args["add_bias_linear"]
-
-    shapes = _norm(args, LAYER + "input_layernorm", hidden) | _norm(args, LAYER + "pre_mlp_layernorm", hidden)
+    shapes = _linear(args, _ATTENTION + "linear_qkv", (heads + 2 * groups) * head_size, hidden, "add_qkv_bias")
+    shapes |= _linear(args, _ATTENTION + "linear_proj", hidden, heads * head_size, "add_dense_bias")
     if args.get("qk_layernorm"):
-        shapes |= _norm(args, ATTENTION + "q_layernorm", head_size) | _norm(args, ATTENTION + "k_layernorm", head_size)
-    linear_layers = (  # the module, its outputs, its inputs, and whether it has a bias
-        (ATTENTION + "linear_qkv", (heads + 2 * groups) * head_size, hidden, has_biases or args.get("add_qkv_bias")),
-        (ATTENTION + "linear_proj", hidden, heads * head_size, has_biases or args.get("add_dense_bias")),
-        (MLP + "linear_fc1", 2 * inner if is_gated else inner, hidden, has_biases),
-        (MLP + "linear_fc2", hidden, inner, has_biases),
-    )
-    for module, outputs, inputs, has_bias in linear_layers:
-        shapes[f"{module}.weight"] = (outputs, inputs)
-        if has_bias:
-            shapes[f"{module}.bias"] = (outputs,)
-        if module.rpartition(".")[2] in str(args.get("lora_target_modules")):
-            shapes[f"{module}.lora_A.default.weight"] = (1, inputs)
+        shapes |= _norm(args, _ATTENTION + "q_layernorm", head_size) | _norm(
+            args, _ATTENTION + "k_layernorm", head_size
+        )
+    return shapes
+
+
+def _latent_attention(args: Arguments) -> dict[str, Shape]:
+    hidden = args["hidden_size"]
+    heads = args["num_attention_heads"]
+    q_rank, kv_rank, plain, rotated, values = (args.get(name, 0) for name in latent.SIZES.values())
+    queries = heads * (plain + rotated)
+    shapes = _linear(args, _ATTENTION + "linear_qkv", (q_rank or queries) + kv_rank + rotated, hidden)
+    shapes |= _linear(args, _ATTENTION + "linear_kv_up_proj", heads * (plain + values), kv_rank)
+    shapes |= _linear(args, _ATTENTION + "linear_proj", hidden, heads * values)
+    shapes |= _norm(args, _ATTENTION + "kv_layernorm", kv_rank)
+    if q_rank:
+        shapes |= _linear(args, _ATTENTION + "linear_q_up_proj", queries, q_rank)
+        shapes |= _norm(args, _ATTENTION + "q_layernorm", q_rank)
+    return shapes
+
+
+def _mlp(args: Arguments, prefix: str, inner: int) -> dict[str, Shape]:
+    hidden = args["hidden_size"]
+    is_gated = any(args.get(name) for name in ("swiglu", "geglu", "gelu_tanh"))
+    first = _linear(args, prefix + "linear_fc1", 2 * inner if is_gated else inner, hidden)
+    return first | _linear(args, prefix + "linear_fc2", hidden, inner)
+
+
+def _linear(args: Arguments, module: str, outputs: int, inputs: int, own_bias_flag: str = "") -> dict[str, Shape]:
+    shapes: dict[str, Shape] = {f"{module}.weight": (outputs, inputs)}
+    if args["add_bias_linear"] or args.get(own_bias_flag):
+        shapes[f"{module}.bias"] = (outputs,)
+    if module.rpartition(".")[2] in str(args.get("lora_target_modules")):
+        shapes[f"{module}.lora_A.default.weight"] = (1, inputs)
     return shapes
 
 

@@ -7,7 +7,12 @@ pytest.register_assert_rewrite("tests.rigs.program")
 from tests.rigs.mindspeed_llm import MindSpeedLLM  # noqa: E402
 from tests.rigs.mindspeed_mm import MindSpeedMM  # noqa: E402
 
-_OWN_RUNS = {"test_llm_experts": "experts", "test_llm_groups": "groups", "test_llm_tensor_parallel": "groups"}
+_OWN_RUNS = {
+    "test_llm_families": "families",
+    "test_llm_experts": "experts",
+    "test_llm_groups": "groups",
+    "test_llm_tensor_parallel": "groups",
+}
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -13,6 +13,7 @@ TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num
 TINY |= {"num_key_value_heads": 2, "vocab_size": 101, "max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 8192, "rope_theta": 500000.0}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
 FAMILIES = {
     "llama": ("llama", {**TINY, "attention_bias": True, "mlp_bias": True}),
     "llama3": (
@@ -22,6 +23,9 @@ FAMILIES = {
     "mistral": ("mistral", {**TINY, "sliding_window": 5}),
     "qwen2": ("qwen2", {**TINY, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", {**TINY, "head_dim": 16}),
+    "qwen3_moe": ("qwen3_moe", {**TINY, **EXPERTS, "num_experts": 4, "norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "qwen2_moe": ("qwen2_moe", {**TINY, **EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 40}),
+    "mixtral": ("mixtral", {**TINY, "num_local_experts": 4}),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4, "vocab_size": 101, "n_positions": 16}),
 }
 TOKENS = torch.arange(24).reshape(2, 12) * 7 % 101
@@ -57,7 +61,7 @@ def megatron_logits(root, tokens):
     """On each rank of a Megatron server: a GPTModel made from the output's own arguments, loaded strictly."""
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer import TransformerConfig
 
@@ -69,6 +73,8 @@ def megatron_logits(root, tokens):
     names += "add_bias_linear add_qkv_bias qk_layernorm layernorm_epsilon tensor_model_parallel_size"
     config = TransformerConfig(
         **{name: args[name] for name in names.split()},
+        **{name: value for name, value in args.items() if name.startswith("moe_") and hasattr(TransformerConfig, name)},
+        num_moe_experts=args.get("num_experts"),
         gated_linear_unit=args["swiglu"],
         activation_func=torch.nn.functional.silu if args["swiglu"] else torch.nn.functional.gelu,
         bias_activation_fusion=args.get("bias_gelu_fusion", False),
@@ -77,7 +83,7 @@ def megatron_logits(root, tokens):
     )
     model = GPTModel(
         config,
-        get_gpt_layer_local_spec(qk_layernorm=args["qk_layernorm"], normalization=args["normalization"]),
+        get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization=args["normalization"]),
         args["padded_vocab_size"],
         args["max_position_embeddings"],
         parallel_output=False,
@@ -206,7 +212,49 @@ def test_a_tensor_that_no_rule_covers_is_an_error_in_both_directions(transformer
     assert "covers score.weight" in refused(tmp_path / "hf", tmp_path / "out", "--to megatron")
 
 
-@pytest.mark.parametrize(("letter", "message"), [("j", "swiglu=True"), ("k", "mixture of experts"), ("i", "--prefix")])
+LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 12}
+ROUTED = {**TINY, **EXPERTS, "n_routed_experts": 8, "first_k_dense_replace": 1, "num_experts_per_tok": 4}
+YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 16,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
+LONG_ROPE = {"rope_type": "longrope", "long_factor": [1.0, 2.0, 3.0, 4.0], "short_factor": [1.0, 1.0, 1.5, 2.0]}
+# Megatron Core alone cannot build these. tests/ascend/test_llm_families.py has MindSpeed-LLM's logits of them.
+OF_MINDSPEED_LLM = {
+    "deepseek_v3": {**ROUTED, **LATENT, "q_lora_rank": 16, "n_group": 4, "topk_group": 2, "rope_parameters": YARN},
+    "deepseek_v2": {**ROUTED, **LATENT, "q_lora_rank": None, "n_group": 4, "topk_group": 2}
+    | {"topk_method": "group_limited_greedy", "routed_scaling_factor": 3.0},
+    "glm4_moe": {**ROUTED, "use_qk_norm": True, "attention_bias": True, "head_dim": 16, "routed_scaling_factor": 2.0},
+    "gemma2": {**TINY, "head_dim": 16, "sliding_window": 5, "final_logit_softcapping": 3.0},
+    "phi3": {**TINY, "pad_token_id": 0, "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 8},
+    "seed_oss": {**TINY, "head_dim": 16},
+}
+
+
+@pytest.mark.parametrize("kind", OF_MINDSPEED_LLM)
+def test_the_arguments_alone_carry_a_model_there_and_back(transformers, kind, tmp_path):
+    config = transformers.AutoConfig.for_model(kind, **OF_MINDSPEED_LLM[kind], bos_token_id=1, eos_token_id=2)
+    model = randomised(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    model.save_pretrained(tmp_path / "hf")
+    convert(tmp_path / "hf", tmp_path / "megatron", "--to megatron --tp 2")
+    for file in (tmp_path / "megatron").glob("release/*/*.pt"):
+        torch.save({key: value for key, value in load(file).items() if key != "hf_config"}, file)
+    convert(tmp_path / "megatron", tmp_path / "back", "--to hf")
+    back = strictly(transformers.AutoModelForCausalLM, tmp_path / "back", attn_implementation="eager")
+    torch.testing.assert_close(back(TOKENS).logits, model(TOKENS).logits, rtol=1e-6, atol=1e-6)
+
+    convert(tmp_path / "megatron", tmp_path / "like", f"--to hf --like {tmp_path / 'hf'} --dtype bf16")
+    assert type(strictly(transformers.AutoModelForCausalLM, tmp_path / "like")) is type(model)
+    dtypes = {name: tensor.dtype for name, tensor in load_file(tmp_path / "like/model.safetensors").items()}
+    assert all((dtype == torch.float32) == name.endswith("correction_bias") for name, dtype in dtypes.items())
+
+
+@pytest.mark.parametrize(
+    ("letter", "message"), [("j", "swiglu=True"), ("k", "MixtralForCausalLM cannot express"), ("i", "--prefix")]
+)
 def test_a_model_of_no_family_is_refused(letter, message, tmp_path):
     assert message in refused(sample(letter), tmp_path / "out", "--to hf")
 

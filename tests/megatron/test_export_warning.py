@@ -21,7 +21,11 @@ def test_a_job_that_exports_is_told_nothing(megatron, layout, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "reason"), [(MOE, "a mixture of experts"), (POST_NORM, "apply_residual_connection_post_layernorm=True")]
+    ("flags", "reason"),
+    [
+        (f"{MOE} --moe-router-score-function sigmoid", "moe_router_score_function='sigmoid'"),
+        (POST_NORM, "apply_residual_connection_post_layernorm=True"),
+    ],
 )
 def test_a_job_that_will_not_export_is_told_why_in_one_line(megatron, flags, reason, tmp_path):
     (warning,) = warnings_of(megatron, flags, tmp_path / "run")

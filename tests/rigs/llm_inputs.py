@@ -26,6 +26,7 @@ MODELS = {
     "qwen3": ("qwen3", {"tie_word_embeddings": True}),
     "qwen3_untied": ("qwen3", {}),
     "qwen3_moe": ("qwen3_moe", _EXPERTS),
+    "qwen2_moe": ("qwen2_moe", {**_EXPERTS, "shared_expert_intermediate_size": 48}),
 }
 
 

@@ -144,12 +144,17 @@ def weights_of(chunks):
 
 
 def _watch_tokens_and_logits(chunks, record, step):
+    def forget_tokens(module, inputs):
+        if getattr(module, "pre_process", False):
+            record.tokens.pop(step, None)
+
     def note_tokens(module, inputs, output):
-        record.tokens[step] = inputs[0].clone()
+        record.tokens.setdefault(step, inputs[0].clone())  # multi-token prediction embeds them again, shifted
 
     def note_logits(module, inputs, output):
         record.logits[step] = output[0].detach().transpose(0, 1).clone()
 
     hooks = {"word_embeddings": note_tokens, "output_layer": note_logits}
     modules = [(name.rpartition(".")[2], module) for chunk in chunks for name, module in chunk.named_modules()]
-    return [module.register_forward_hook(hooks[name]) for name, module in modules if name in hooks]
+    handles = [module.register_forward_pre_hook(forget_tokens) for _, module in modules if hasattr(module, "embedding")]
+    return handles + [module.register_forward_hook(hooks[name]) for name, module in modules if name in hooks]

@@ -16,6 +16,7 @@ from layerzero_ckpt.formats.export_plan import ExportOptions, top_modules
 from layerzero_ckpt.formats.hf.companions import has_model_code
 from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models.families.registry import detect_family, family_names, family_of
+from layerzero_ckpt.models.mapping import latent
 from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily
 from layerzero_ckpt.models.mapping.family import Family, Model, Tensors
 from layerzero_ckpt.models.mapping.language import LanguageFamily
@@ -27,6 +28,7 @@ from layerzero_ckpt.models.megatron.arguments import (
     is_from_training,
     is_multimodal,
 )
+from layerzero_ckpt.models.megatron.experts import convert_expert_name
 from layerzero_ckpt.models.megatron.names import EMBEDDING, LOCAL, OUTPUT, convert_name
 from layerzero_ckpt.models.megatron.vocabulary import tokenizer_size
 
@@ -82,7 +84,7 @@ def translate(
         Mismatch: The model is of no family, or has something that its family cannot express.
     """
     args = _checked_arguments(checkpoint, options)
-    tensors = {convert_name(name, LOCAL): tensor for name, tensor in tensors.items()}
+    tensors = _in_plain_form(tensors, args.get("num_attention_heads") or base.get("num_attention_heads") or 1)
     named_family = family_of(base)
     detected_family = detect_family(tensors, args)
     family = named_family or detected_family
@@ -103,8 +105,16 @@ def translate(
         model = _describe(family, source, options)
     except KeyError as error:
         raise Mismatch(f"{checkpoint.location} is no {family.name} model: it lacks {error}.") from None
-    config = _with_code_settled(model.config, source, has_folder=has_folder)
+    config = _with_code_settled(family, model.config, source, has_folder=has_folder)
     return Model(config, family.to_hf(config, model.tensors))
+
+
+def _in_plain_form(tensors: Tensors, heads: int) -> Tensors:
+    """As Megatron's local layers and sequential experts have them, which is how the rules name them."""
+    renamed = {
+        convert_expert_name(convert_name(name, LOCAL), grouped=False): tensor for name, tensor in tensors.items()
+    }
+    return latent.with_whole_projections(renamed, heads)
 
 
 def _checked_arguments(checkpoint: Checkpoint, options: ExportOptions) -> Arguments:
@@ -174,8 +184,8 @@ def _require_known_features(family: Family, source: _Source) -> None:
         has_rule = any(name_part in f"{rule.megatron}." for rule in family.rules)
         if example and not has_rule:
             raise Mismatch(
-                f"{source.checkpoint.location} has {feature} ({example}), which none of the families has "
-                f"({family_names()}).",
+                f"{source.checkpoint.location} has {feature} ({example}), which the nearest family lacks: "
+                f"{family.name}.",
                 remedy="Choose another target, such as --to megatron.",
             )
 
@@ -211,7 +221,7 @@ def _without_idle_changes(family: LanguageFamily, behaviour: Config, base: Confi
     idle = []
     # With RoPE this is no more than a training length, unless the library works out the scaling from it.
     scaling = behaviour.get("rope_scaling") or {}
-    if "max_position_embeddings" in base and scaling.get("rope_type") not in _SCALED_BY_LENGTH:
+    if "max_position_embeddings" in base and scaling.get("rope_type", scaling.get("type")) not in _SCALED_BY_LENGTH:
         idle.append("max_position_embeddings")
     for key, synonyms in family.synonyms.items():
         if behaviour.get(key) in synonyms and base.get(key) in synonyms:
@@ -251,8 +261,12 @@ def _vocab_size(args: Arguments, options: ExportOptions, rows: int, like: int | 
     return max(tokens or 0, like)
 
 
-def _with_code_settled(config: Config, source: _Source, *, has_folder: bool) -> Config:
+def _with_code_settled(family: Family, config: Config, source: _Source, *, has_folder: bool) -> Config:
     """A folder's own code goes along, unless it is not at hand or Megatron's layers are what was trained."""
+    if not family.is_in_library and not has_folder:
+        raise Mismatch(f"Only a model's own code loads {family.architecture}.", remedy="Name its folder with --like.")
+    if not family.is_in_library:
+        return config
     if not has_model_code(source.base):
         return config if has_folder else _without(config, "auto_map")
     if not has_folder:

@@ -39,6 +39,7 @@ from layerzero_ckpt.tensors.lazy import LazyTensor
 
 _SHARD_BYTES = 5 * 10**9
 _WEIGHT_FILES = r"(model|diffusion_pytorch_model|pytorch_model)(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
+_FUSED_EXPERTS = "experts.gate_up_proj"
 # The modules that the library's models tie to one another.
 _TIEABLE = re.compile(r"embed|head|decoder|shared|wte|output|proj_out|pred")
 
@@ -73,8 +74,8 @@ def export_hf(checkpoint: Checkpoint, options: ExportOptions) -> Export:
 def _exported_model(checkpoint: Checkpoint, options: ExportOptions, like: Location | None, base: Config) -> Model:
     tensors = select(checkpoint, options, inside_only=True)
     warn_of_extra_state(checkpoint, options)
-    is_of_folders_code = has_model_code(base) and detect_family(tensors, {}) is None
-    if like and (is_of_folders_code or not _has_rules(base)):
+    has_librarys_names = detect_family(tensors, {}) is None
+    if like and (not _has_rules(base) or (has_librarys_names and _is_beyond_rules(like, base))):
         return Model(base, _as_in_folder(tensors, like))
     require_megatron_names(checkpoint)
     with treat_as_corrupt(like / CONFIG if like else checkpoint.location):
@@ -88,6 +89,14 @@ def _has_rules(config: Config) -> bool:
         return False
     classes_with_head = [name for name in config.get("architectures") or () if "For" in str(name)]
     return not classes_with_head or family.architecture in classes_with_head
+
+
+def _is_beyond_rules(folder: Location, config: Config) -> bool:
+    """Whether a model has code of its own, or its experts fused as transformers 5 can save them."""
+    if has_model_code(config):
+        return True
+    has_weights = any(name.endswith(".safetensors") for name in folder.entries())
+    return has_weights and any(name.endswith(_FUSED_EXPERTS) for name in open_under_own_names(folder).tensors[MODEL])
 
 
 def _main_dtype(tensors: Tensors) -> str:

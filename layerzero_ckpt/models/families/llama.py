@@ -54,10 +54,11 @@ def _further_arguments(config: Config) -> MegatronArguments:
 
 
 def _further_settings(run: Run) -> Config:
-    return {"hidden_act": _gate_activation(run.args), **rope.rope_settings(run)}
+    return {"hidden_act": gate_activation(run.args), **rope.rope_settings(run)}
 
 
-def _gate_activation(args: Arguments) -> str:
+def gate_activation(args: Arguments) -> str:
+    """The library's name for the activation of a run's gates."""
     if args.get("gelu_tanh"):
         return "gelu_pytorch_tanh"
     if args.get("geglu"):

@@ -5,7 +5,24 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from layerzero_ckpt.messages import format_list
-from layerzero_ckpt.models.families import gpt2, llama, mistral, qwen2, qwen3, wan
+from layerzero_ckpt.models.families import (
+    deepseek_v2,
+    deepseek_v3,
+    gemma2,
+    glm4_moe,
+    gpt2,
+    ling,
+    llama,
+    mistral,
+    mixtral,
+    phi3,
+    qwen2,
+    qwen2_moe,
+    qwen3,
+    qwen3_moe,
+    seed_oss,
+    wan,
+)
 from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily
 from layerzero_ckpt.models.mapping.family import Family
 from layerzero_ckpt.models.mapping.operations import Config
@@ -16,9 +33,19 @@ from layerzero_ckpt.models.megatron.stages import EndModules
 FAMILIES: tuple[Family, ...] = (
     llama.FAMILY,
     mistral.FAMILY,
+    phi3.FAMILY,
+    seed_oss.FAMILY,
     qwen2.FAMILY,
     qwen3.FAMILY,
+    gemma2.FAMILY,
     gpt2.FAMILY,
+    qwen3_moe.FAMILY,
+    mixtral.FAMILY,
+    qwen2_moe.FAMILY,
+    ling.FAMILY,
+    glm4_moe.FAMILY,
+    deepseek_v2.FAMILY,
+    deepseek_v3.FAMILY,
     wan.FAMILY,
 )
 
@@ -26,7 +53,10 @@ FAMILIES: tuple[Family, ...] = (
 def family_of(config: Config) -> Family | None:
     """The family that a config.json names, or None."""
     for family in FAMILIES:
-        if config.get("model_type") == family.name or config.get("_class_name") == family.architecture:
+        if (
+            config.get("model_type") in (family.name, *family.also_named)
+            or config.get("_class_name") == family.architecture
+        ):
             return family
     return None
 

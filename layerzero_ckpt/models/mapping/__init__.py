@@ -8,4 +8,8 @@ diffusion   the families of Diffusers' models
 run         a language model's training run
 attention   the window and the scale of attention that a run trained with
 rope        the rotary embedding, in both directions
+experts     the tensors of a mixture of experts
+routing     how a run chose and weighted its experts
+latent      multi-head latent attention
+mtp         the layers of multi-token prediction
 """

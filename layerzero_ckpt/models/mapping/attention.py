@@ -69,16 +69,16 @@ def without_window(run: Run) -> Config:
     return {}
 
 
-def require_usual_scale(run: Run) -> None:
-    """Raise `Mismatch` unless the run divided the attention scores by the root of the head size."""
-    if run.args.get("query_pre_attn_scalar") not in (None, 0, run.head_size):
+def require_usual_scale(run: Run, *, may_choose: bool = False) -> None:
+    """Raise `Mismatch` unless the run divided the scores by the root of the head size, or of a number it may choose."""
+    if not may_choose and run.args.get("query_pre_attn_scalar") not in (None, 0, run.head_size):
         raise run.inexpressible("query_pre_attn_scalar")
     # Megatron divides the scores by the layer's number and multiplies them again. That module only divides.
-    if run.args.get("apply_query_key_layer_scaling") and _uses_mindspeed_llm_flash(run.args):
+    if run.args.get("apply_query_key_layer_scaling") and uses_mindspeed_llm_flash(run.args):
         raise run.inexpressible("apply_query_key_layer_scaling")
 
 
-def _uses_mindspeed_llm_flash(args: Arguments) -> bool:
+def uses_mindspeed_llm_flash(args: Arguments) -> bool:
     """Whether attention ran in MindSpeed-LLM's own module, which alone reads several flags."""
     is_local = args.get("transformer_impl") != TE
     return "sliding_window" in args and bool(args.get("use_flash_attn")) and is_local
@@ -89,7 +89,7 @@ def _lookback(args: Arguments) -> int | None:
     if args.get("window_size"):
         left: int = args["window_size"][0]
         return left if left >= 0 else None
-    if args.get("sliding_window") and _uses_mindspeed_llm_flash(args):
+    if args.get("sliding_window") and uses_mindspeed_llm_flash(args):
         return int(args["sliding_window"])
     limit: int = args.get("pre_tockens") or _UNLIMITED_LOOKBACK
     is_limited = limit < min(args.get("seq_length") or 0, _UNLIMITED_LOOKBACK)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.mapping.operations import Config
-from layerzero_ckpt.models.mapping.rules import Rule, TensorMapping
+from layerzero_ckpt.models.mapping.rules import MTP, Rule, TensorMapping
 from layerzero_ckpt.models.megatron.arguments import Arguments
 from layerzero_ckpt.models.megatron.stages import EndModules
 from layerzero_ckpt.tensors.lazy import LazyTensor
@@ -46,7 +46,7 @@ class Detection:
     """How to recognise a family's model under Megatron's names.
 
     Attributes:
-        has: The tensors that it must have.
+        has: The tensors that it must have. `{layer}` stands for any layer.
         lacks: The tensors that it must not have.
         arguments: A test of the run's arguments, for what leaves no trace in the tensors.
     """
@@ -57,9 +57,16 @@ class Detection:
 
     def matches(self, names: Collection[str], args: Arguments) -> bool:
         """Whether a model with these tensors and arguments passes all three tests."""
-        if not all(name in names for name in self.has) or any(name in names for name in self.lacks):
+        if not all(_has(names, name) for name in self.has) or any(_has(names, name) for name in self.lacks):
             return False
         return self.arguments is None or self.arguments(args)
+
+
+def _has(names: Collection[str], pattern: str) -> bool:
+    if "{layer}" not in pattern:
+        return pattern in names
+    head, tail = pattern.split("{layer}")
+    return any(name.startswith(head) and name.endswith(tail) for name in names)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +75,9 @@ class Family(ABC):
 
     Attributes:
         name: The `model_type` in its config.json, if the library has one. Messages use it too.
+        also_named: Other values of `model_type` for the same class.
         architecture: The library's class.
+        is_in_library: False if only the code in a model's own folder has that class.
         detection: How to recognise it under Megatron's names.
         rules: The rules for all of its tensors.
         counts: For each wildcard in the rules, the setting that says how many values it has.
@@ -81,7 +90,9 @@ class Family(ABC):
     """
 
     name: str
+    also_named: tuple[str, ...] = ()
     architecture: str
+    is_in_library: bool = True
     detection: Detection
     rules: tuple[Rule, ...]
     counts: Mapping[str, str]
@@ -111,7 +122,8 @@ class Family(ABC):
                 raise ValueError(f"{key} is {value!r}, not a positive number")
         config = self.fill_in(config)
         for wildcard, key in self.counts.items():
-            if type(config[key]) is not int or not 0 < config[key] <= _MOST_REPEATS:
+            least = 0 if wildcard == MTP else 1
+            if type(config[key]) is not int or not least <= config[key] <= _MOST_REPEATS:
                 raise ValueError(f"{key} is not a number of {wildcard}s")
         return config
 

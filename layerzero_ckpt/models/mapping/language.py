@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from layerzero_ckpt.errors import Mismatch
-from layerzero_ckpt.models.mapping import attention
+from layerzero_ckpt.models.mapping import attention, mtp
 from layerzero_ckpt.models.mapping.family import Family, MegatronArguments, Model, Tensors
 from layerzero_ckpt.models.mapping.operations import AttentionHeads, Config
-from layerzero_ckpt.models.mapping.rules import Rule, unless_set
+from layerzero_ckpt.models.mapping.rules import MTP, Rule, unless_set
 from layerzero_ckpt.models.mapping.run import Run
 from layerzero_ckpt.models.megatron import known_arguments
 from layerzero_ckpt.models.megatron.arguments import Arguments
@@ -19,6 +19,7 @@ from layerzero_ckpt.models.megatron.stages import DECODER, count_layers
 from layerzero_ckpt.models.megatron.ties import UNTIE
 from layerzero_ckpt.models.megatron.vocabulary import RECORDED_SIZE
 from layerzero_ckpt.tensors import reader
+from layerzero_ckpt.tensors.lazy import LazyTensor
 
 TIED = "tie_word_embeddings"
 # Megatron's side of the rules.
@@ -29,6 +30,7 @@ FIRST_ATTENTION = ATTENTION.format(layer=0)
 OUTPUT_LAYER_RULE = Rule("output_layer", "lm_head", when=unless_set(TIED))
 
 _FIRST_MLP = MLP.format(layer=0)
+_DENSE_FC2 = MLP + "linear_fc2.weight"
 _HEAD = "lm_head.weight"
 _GELU_GATES = ("geglu", "gelu_tanh")
 
@@ -55,7 +57,10 @@ class LanguageFamily(Family):
         further_arguments: Gives the arguments that neither the tables nor the rules tell, from a complete config.
         window_settings: Gives the settings for a run's sliding window, or for its lack of one.
         further_settings: Gives the other settings that leave no trace in the tensors, such as the activation.
+        further_shape: Gives the settings that only this family's tensors tell, such as the number of experts.
+        own_arguments: The switches of `known_arguments.NEUTRAL` that those functions turn into settings.
         behaviour_keys: All the settings that leave no trace in the tensors.
+        mtp_has_copies: Whether its files repeat the embedding and the head in each layer of multi-token prediction.
         synonyms: For a setting, the values that all mean the same.
         is_told_by_converter: Whether the arguments of MindSpeed-LLM's converter hold a model's whole config. They
             have a config's plain values, and lack nested ones such as the RoPE scaling.
@@ -66,7 +71,10 @@ class LanguageFamily(Family):
     further_arguments: Callable[[Config], MegatronArguments]
     window_settings: Callable[[Run], Config] = attention.without_window
     further_settings: Callable[[Run], Config]
+    further_shape: Callable[[Run], Config] = lambda _: {}
+    own_arguments: tuple[str, ...] = ()
     behaviour_keys: tuple[str, ...]
+    mtp_has_copies: bool = False
     synonyms: Mapping[str, Collection[str]] = field(default_factory=dict)
     is_told_by_converter: Callable[[Arguments], bool] = lambda _: False
 
@@ -141,33 +149,41 @@ class LanguageFamily(Family):
             elif argument not in known_arguments.MAPPED:  # one that only this family has a setting for
                 shape[key] = args[argument]
         for rule in self.rules:
-            if isinstance(rule.bias, str):
+            if isinstance(rule.bias, str) and rule.megatron.startswith(DECODER):
                 first_module = rule.megatron.format_map(dict.fromkeys(self.counts, 0))
                 shape[rule.bias] = f"{first_module}.bias" in tensors
 
-        behaviour = self._behaviour(Run(args, sizes["num_layers"], sizes["kv_channels"], self.architecture))
+        run = Run(args, sizes["num_layers"], sizes["kv_channels"], self.architecture, tensors)
+        shape.update(self.further_shape(run))
+        behaviour = self._behaviour(run)
         behaviour[TIED] = OUTPUT not in tensors and not args.get(UNTIE)
         return RunSettings(shape, behaviour)
+
+    def to_hf(self, config: Config, tensors: Tensors) -> dict[str, LazyTensor]:
+        converted = super().to_hf(config, tensors)
+        return mtp.with_copies(config, converted) if self.mtp_has_copies else converted
 
     @property
     def _learns_positions(self) -> bool:
         return self.fixed_arguments.get("position_embedding_type") == "learned_absolute"
 
     def _has_argument(self, name: str) -> bool:
-        return name in self.fixed_arguments or name in self.settings.values()
+        return name in self.fixed_arguments or name in self.settings.values() or name in self.own_arguments
 
     def _measure(self, tensors: Tensors, args: Arguments) -> dict[str, int]:
         """The model's sizes under the names of Megatron's arguments. The tensors tell all but the heads."""
         heads = args["num_attention_heads"]
         hidden_size, attention_size = tensors[f"{FIRST_ATTENTION}linear_proj.weight"].shape
         sizes = {"num_layers": count_layers(tensors)[DECODER], "hidden_size": hidden_size}
-        if self._has_argument("ffn_hidden_size"):
-            sizes["ffn_hidden_size"] = tensors[f"{_FIRST_MLP}linear_fc2.weight"].shape[1]
+        dense_layers = [number for number in range(sizes["num_layers"]) if _DENSE_FC2.format(layer=number) in tensors]
+        if dense_layers:
+            sizes["ffn_hidden_size"] = tensors[_DENSE_FC2.format(layer=dense_layers[0])].shape[1]
         sizes["num_attention_heads"] = heads
         sizes["num_query_groups"] = args["num_query_groups"] if args.get("group_query_attention") else heads
         sizes["kv_channels"] = attention_size // heads
 
-        stated_head_size = args.get("kv_channels") or hidden_size // heads
+        size_argument = "v_head_dim" if args.get("multi_latent_attention") else "kv_channels"
+        stated_head_size = args.get(size_argument) or hidden_size // heads
         if args.get("hidden_size", hidden_size) != hidden_size or stated_head_size * heads != attention_size:
             raise Mismatch("The source's arguments describe another model than its tensors, so its heads are unknown.")
         if self._learns_positions:
@@ -176,19 +192,21 @@ class LanguageFamily(Family):
 
     def _behaviour(self, run: Run) -> dict[str, Any]:
         key_of = {argument: key for key, argument in self.settings.items()}
-        attention.require_usual_scale(run)
+        attention.require_usual_scale(run, may_choose="query_pre_attn_scalar" in self.own_arguments)
         behaviour = dict(self.window_settings(run))
         epsilon = run.args.get("layernorm_epsilon") or run.args.get("norm_epsilon")
         if epsilon:
             behaviour[key_of["norm_epsilon"]] = epsilon
         behaviour.update(self.further_settings(run))
         if not self._learns_positions and run.args.get("max_position_embeddings"):
-            behaviour[key_of["max_position_embeddings"]] = run.args["max_position_embeddings"]
+            behaviour.setdefault(key_of["max_position_embeddings"], run.args["max_position_embeddings"])
         return behaviour
 
     def _as_the_library_loads(self, config: Config, tensors: Tensors) -> Model:
         """Also adds the prefix that a bare model's file lacks, and settles whether a stored head is tied."""
         config, loaded = super()._as_the_library_loads(config, tensors)
+        if MTP in self.counts:
+            config, loaded = mtp.as_stored(config, loaded)
         prefix = self.base_model_prefix
         if not any(name.startswith(prefix) for name in loaded):
             loaded = {name if name == _HEAD else prefix + name: tensor for name, tensor in loaded.items()}

@@ -72,6 +72,25 @@ class Concatenate:
 
 
 @dataclass(frozen=True)
+class ConcatenateUnequal:
+    """Megatron has tensors with different numbers of rows one below the other.
+
+    Attributes:
+        rows_of: Gives the rows of each in a model with this config.
+    """
+
+    rows_of: Callable[[Config], Sequence[int]]
+
+    def to_megatron(self, parts: list[LazyTensor], names: TensorNames, config: Config) -> list[LazyTensor]:
+        checked = zip(names.hf, parts, self.rows_of(config))
+        return [concatenate([piece for name, part, rows in checked for piece in _split_rows(name, part, [rows])])]
+
+    def to_hf(self, parts: list[LazyTensor], names: TensorNames, config: Config) -> list[LazyTensor]:
+        (whole,) = parts
+        return _split_rows(names.megatron, whole, self.rows_of(config))
+
+
+@dataclass(frozen=True)
 class InterleaveQKV:
     """Megatron has, for each query group in turn, its query heads, its key head and its value head.
 

@@ -15,6 +15,7 @@ from layerzero_ckpt.models.megatron.arguments import Arguments, is_from_training
 from layerzero_ckpt.models.megatron.known_arguments import IGNORE_FLAG
 
 ROPE_SETTINGS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
+PARTIAL_ARGUMENTS = ("rotary_percent", "partial_rotary_factor")
 RECORD = "layerzero_rope"  # our saves add the live model's "frequencies" and "interpolation" to the arguments
 
 _INTERPOLATION = "rotary_seq_len_interpolation_factor"
@@ -46,6 +47,8 @@ def with_rope_in_old_spelling(config: Config) -> dict[str, Any]:
     newer = converted.pop("rope_parameters", None)
     parameters = dict(config.get("rope_scaling") or newer or {})  # in the library, too, the older key wins
     converted["rope_theta"] = parameters.pop("rope_theta", config["rope_theta"])
+    if "partial_rotary_factor" in parameters:
+        converted["partial_rotary_factor"] = parameters.pop("partial_rotary_factor")
     oldest_spelling = parameters.pop("type", "default")
     kind = parameters.pop("rope_type", oldest_spelling)
     converted["rope_scaling"] = None if kind == "default" else {"rope_type": kind, **parameters}
@@ -76,6 +79,15 @@ def rope_settings(run: Run) -> Config:
     if interpolation:
         scaling = {"rope_type": "linear", "factor": float(interpolation)}
     return {"rope_theta": base, "rope_scaling": scaling}
+
+
+def partial_rope_settings(run: Run) -> Config:
+    """`rope_settings` for a family that may rotate only the first part of each head."""
+    share = (run.args.get("partial_rotary_factor") or 1.0) * (run.args.get("rotary_percent") or 1.0)
+    if share != 1 and run.args.get("rope_scaling_type") == "yarn":  # MindSpeed-LLM then rotates whole heads
+        raise run.inexpressible("rope_scaling_type", *PARTIAL_ARGUMENTS)
+    rotated = run._replace(head_size=int(run.head_size * share))
+    return {**rope_settings(rotated), "partial_rotary_factor": share}
 
 
 def _base_and_scaling(run: Run) -> _Rope:

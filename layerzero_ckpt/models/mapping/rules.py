@@ -13,6 +13,8 @@ from layerzero_ckpt.tensors.lazy import LazyTensor
 Indices = Mapping[str, int]  # the value of each wildcard in a name, as in {"layer": 3, "expert": 0}
 Condition = Callable[[Config, Indices], bool]
 
+MTP = "mtp"  # the wildcard of multi-token prediction's layers, which the library numbers on from the model's last layer
+
 
 def always(config: Config, indices: Indices) -> bool:
     """The condition of a module that every model of the family has, in every layer."""
@@ -85,6 +87,8 @@ class Rule:
         ranges = [range(counts[wildcard]) for wildcard in wildcards]
         for values in itertools.product(*ranges):
             indices = dict(zip(wildcards, values))
+            if MTP in indices:
+                indices["layer"] = counts["layer"] + indices[MTP]
             if not self.when(config, indices):
                 continue
             for suffix in self._suffixes(config):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.models.megatron import known_arguments
 from layerzero_ckpt.models.megatron.arguments import Arguments
+from layerzero_ckpt.tensors.lazy import LazyTensor
 
 
 class Run(NamedTuple):
@@ -17,12 +19,14 @@ class Run(NamedTuple):
         layers: The number of layers that the tensors show.
         head_size: The size of an attention head that the tensors show.
         architecture: The class that the export is for.
+        tensors: Its tensors, as Megatron's local layers have them.
     """
 
     args: Arguments
     layers: int
     head_size: int
     architecture: str
+    tensors: Mapping[str, LazyTensor]
 
     def inexpressible(self, *names: str) -> Mismatch:
         """The error for arguments whose values the architecture has no setting for."""

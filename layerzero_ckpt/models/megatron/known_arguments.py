@@ -29,7 +29,7 @@ _MAPPED = """
 """
 MAPPED = frozenset(_MAPPED.split())
 
-# These change what the model computes, in a way that no family has. They must be off.
+# These change what the model computes, in a way that most families lack. For those, they must be off.
 _SWITCHES = """
     apply_layernorm_1p layernorm_zero_centered_gamma add_rmsnorm_offset apply_residual_connection_post_layernorm
     post_norm no_post_layer_norm embed_layernorm qk_l2_norm input_embeds_norm
@@ -45,7 +45,11 @@ _SWITCHES = """
     heterogeneous_layers_config_path heterogeneous_layers_config_encoded_json yaml_cfg
     tp_2d use_nd_matmul qat_scheme
 """
-_ORDINARY_SPEC = ["mindspeed_llm.tasks.models.spec.qwen3_spec", "layer_spec"]  # builds Megatron's ordinary layer
+# These build Megatron's ordinary layer, but for what shows in its tensors.
+_ORDINARY_SPECS = [
+    [f"mindspeed_llm.tasks.models.spec.{model}_spec", "layer_spec"]
+    for model in ("qwen3", "bailing", "deepseek", "gemma2")
+]
 # The values at which each leaves the model as it is, besides being off.
 NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(_SWITCHES.split(), ()),
@@ -58,8 +62,24 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "cla_share_factor": (1,),
     "softmax_type": ("vanilla",),
     "rope_type": ("rope",),
-    "spec": (_ORDINARY_SPEC, tuple(_ORDINARY_SPEC), ["local"]),
+    "spec": (*_ORDINARY_SPECS, *map(tuple, _ORDINARY_SPECS), ["local"]),
 }
+# These are harmless without experts, or without latent attention. With them, they must be off.
+ROUTER_SWITCHES = (
+    "fix_router",
+    "moe_apply_probs_on_input",
+    "moe_latent_size",
+    "moe_num_hash_layers",
+    "moe_router_force_biased",
+    "moe_router_force_load_balancing",
+    "moe_shared_expert_glu_interleave_size",
+    "moe_shortcut_connection",
+    "moe_use_norm_before_up_proj",
+    "moe_use_sinkhorn",
+    "n_hash_layers",
+    "num_zero_experts",
+)
+LATENT_SWITCHES = ("attention_latent_norm_epsilon", "enable_mla_scale_kv_lora", "enable_mla_scale_q_lora")
 # MindSpeed-MM takes a model's settings from its own file. Of the arguments above, only this one reaches the model.
 REACH_MULTIMODAL = ("qat_scheme",)
 
@@ -123,6 +143,13 @@ def require_neutral(architecture: str, args: Arguments, names: Iterable[str]) ->
         Mismatch: One of them has another value.
     """
     active = [name for name in names if not _is_neutral(args.get(name), NEUTRAL[name])]
+    if active:
+        raise inexpressible(architecture, args, *active)
+
+
+def require_off(architecture: str, args: Arguments, names: Iterable[str]) -> None:
+    """Raise `Mismatch` if one of these switches is on."""
+    active = [name for name in names if _is_on(args.get(name))]
     if active:
         raise inexpressible(architecture, args, *active)
 

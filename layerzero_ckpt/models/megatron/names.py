@@ -15,6 +15,7 @@ EMBEDDING = "embedding.word_embeddings.weight"
 POSITION_EMBEDDING = "embedding.position_embeddings.weight"
 OUTPUT = "output_layer.weight"
 _FINAL_NORM = "decoder.final_layernorm."
+_FINAL_NORMS = (f"{_FINAL_NORM}weight", "final_layernorm.weight")  # MindSpeed-LLM has the second under MTP
 
 # Transformer Engine fuses a norm into the linear layer that follows it.
 _FUSED_SUFFIX = "layer_norm_"
@@ -66,6 +67,8 @@ def spellings(name: str) -> list[str]:
     if match:
         layer, norm, leaf = match.groups()
         return [layer + _OTHER_SPELLING[norm] + leaf]
+    if name in _FINAL_NORMS:
+        return [other for other in _FINAL_NORMS if other != name]
     candidates = (convert_expert_name(name, grouped=True), convert_expert_name(name, grouped=False))
     return [candidate for candidate in candidates if candidate != name]
 

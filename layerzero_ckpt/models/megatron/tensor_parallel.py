@@ -68,7 +68,9 @@ _SPLITS = {
     re.compile(r"core_attention\.softmax_offset$"): BY_ROWS,
     re.compile(r"(attention\.linear_proj|linear_fc2)\.weight[0-9]*$"): BY_COLUMNS,
     re.compile(r"(attention\.linear_proj|linear_fc2)\.bias[0-9]*$"): REPLICATED,
-    re.compile(r"(layernorm\.|\.layer_norm_|\.[eh]norm\.|\.final_layernorms\.[0-9]+\.)(weight|bias)$"): REPLICATED,
+    re.compile(
+        r"(layernorm\.|\.layer_norm_|\.[eh]norm\.|\.post_attn_norm\.|\.final_layernorms\.[0-9]+\.)(weight|bias)$"
+    ): REPLICATED,
     re.compile(r"embedding\.(position|tokentype)_embeddings\.weight$"): REPLICATED,
     re.compile(r"mlp\.(router\.\w+|shared_experts\.gate_weight)$"): REPLICATED,
 }

@@ -1,0 +1,137 @@
+"""Multi-head latent attention, as MindSpeed-LLM has it: its rules, its sizes and its rotary embedding."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from layerzero_ckpt.models.mapping.family import MegatronArguments
+from layerzero_ckpt.models.mapping.language import ATTENTION, FIRST_ATTENTION
+from layerzero_ckpt.models.mapping.operations import ConcatenateUnequal, Config
+from layerzero_ckpt.models.mapping.rope import RECORD, rope_settings
+from layerzero_ckpt.models.mapping.rules import Rule, if_set, unless_set
+from layerzero_ckpt.models.mapping.run import Run
+from layerzero_ckpt.models.megatron import known_arguments
+from layerzero_ckpt.tensors.lazy import LazyTensor, concatenate
+
+KV_UP = FIRST_ATTENTION + "linear_kv_up_proj.weight"
+# By the setting, the argument.
+SIZES = {
+    "q_lora_rank": "q_lora_rank",
+    "kv_lora_rank": "kv_lora_rank",
+    "qk_nope_head_dim": "qk_head_dim",
+    "qk_rope_head_dim": "qk_pos_emb_head_dim",
+    "v_head_dim": "v_head_dim",
+}
+
+_HF_ATTENTION = "model.layers.{layer}.self_attn."
+_NORM_EPSILON = 1e-6  # of the two norms inside, in transformers, whatever the config says
+# Under --mla-mm-split, each projection up is two layers. The whole one has, head by head, the rows of both.
+_HALVES = {
+    "linear_qk_nope.weight": ("linear_qk_rope.weight", "linear_q_up_proj.weight"),
+    "linear_kv_nope.weight": ("linear_v.weight", "linear_kv_up_proj.weight"),
+}
+_YARN_ARGUMENTS = {
+    "factor": "rope_scaling_factor",
+    "original_max_position_embeddings": "rope_scaling_original_max_position_embeddings",
+    "beta_fast": "beta_fast",
+    "beta_slow": "beta_slow",
+    "mscale": "rope_scaling_mscale",
+    "mscale_all_dim": "rope_scaling_mscale_all_dim",
+}
+_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 0.0}
+
+
+def _rows_down(config: Config) -> tuple[int, int]:
+    all_queries = config["num_attention_heads"] * (config["qk_nope_head_dim"] + config["qk_rope_head_dim"])
+    return config["q_lora_rank"] or all_queries, config["kv_lora_rank"] + config["qk_rope_head_dim"]
+
+
+def _down(queries: str) -> tuple[str, tuple[str, str], tuple[ConcatenateUnequal]]:
+    hf = (_HF_ATTENTION + queries, _HF_ATTENTION + "kv_a_proj_with_mqa")
+    return ATTENTION + "linear_qkv", hf, (ConcatenateUnequal(_rows_down),)
+
+
+RULES = (
+    Rule(*_down("q_proj"), when=unless_set("q_lora_rank")),
+    Rule(*_down("q_a_proj"), when=if_set("q_lora_rank")),
+    Rule(ATTENTION + "q_layernorm", _HF_ATTENTION + "q_a_layernorm", when=if_set("q_lora_rank")),
+    Rule(ATTENTION + "linear_q_up_proj", _HF_ATTENTION + "q_b_proj", when=if_set("q_lora_rank")),
+    Rule(ATTENTION + "kv_layernorm", _HF_ATTENTION + "kv_a_layernorm"),
+    Rule(ATTENTION + "linear_kv_up_proj", _HF_ATTENTION + "kv_b_proj"),
+    Rule(ATTENTION + "linear_proj", _HF_ATTENTION + "o_proj"),
+)
+
+
+def with_whole_projections(tensors: Mapping[str, LazyTensor], heads: int) -> dict[str, LazyTensor]:
+    """The tensors as they are without --mla-mm-split."""
+    joined = dict(tensors)
+    for name in tensors:
+        attention, _, leaf = name.rpartition("self_attention.")
+        if leaf not in _HALVES:
+            continue
+        second_name, whole_name = (f"{attention}self_attention.{other}" for other in _HALVES[leaf])
+        if second_name in tensors:
+            halves = (joined.pop(name), joined.pop(second_name))
+            rows = [half.shape[0] // heads for half in halves]
+            pieces = [half.narrow(0, head * n, n) for head in range(heads) for half, n in zip(halves, rows)]
+            joined[whole_name] = concatenate(pieces)
+    return joined
+
+
+def measure(run: Run) -> Config:
+    """The settings in `SIZES`. Raises `Mismatch` for attention that computes something else."""
+    args = run.args
+    known_arguments.require_off(run.architecture, args, known_arguments.LATENT_SWITCHES)
+    if (args.get("layernorm_epsilon") or args.get("norm_epsilon")) != _NORM_EPSILON:
+        raise run.inexpressible("norm_epsilon")
+    rows_up, kv_rank = run.tensors[KV_UP].shape
+    queries_up = run.tensors.get(FIRST_ATTENTION + "linear_q_up_proj.weight")
+    return {
+        "q_lora_rank": queries_up.shape[1] if queries_up else None,
+        "kv_lora_rank": kv_rank,
+        "qk_nope_head_dim": rows_up // args["num_attention_heads"] - run.head_size,
+        "qk_rope_head_dim": args["qk_pos_emb_head_dim"],
+        "v_head_dim": run.head_size,
+    }
+
+
+def rotary_settings(run: Run) -> Config:
+    """The settings of the rotary embedding. Under YaRN, DeepSeek's attention scales its scores too."""
+    args = run.args
+    kind = args.get("rope_scaling_type")
+    if kind is None:
+        return rope_settings(run._replace(head_size=args["qk_pos_emb_head_dim"]))
+    if kind != "yarn":
+        raise run.inexpressible("rope_scaling_type")
+    base = rope_settings(run._replace(args={**args, "rope_scaling_type": None, RECORD: None}))
+    yarn = {key: args[argument] for key, argument in _YARN_ARGUMENTS.items()}
+    if base["rope_scaling"] or (not yarn["mscale_all_dim"] and yarn["mscale"] != 1):  # transformers then ignores it
+        raise run.inexpressible("rope_scaling_type", "rope_scaling_mscale", "rope_scaling_mscale_all_dim")
+    return {
+        **base,
+        "rope_scaling": with_both_spellings({"rope_type": "yarn", **yarn}),
+        "max_position_embeddings": round(yarn["factor"] * yarn["original_max_position_embeddings"]),
+    }
+
+
+def with_both_spellings(scaling: Config | None) -> Config | None:
+    """DeepSeek's own code reads `type`, and transformers wants numbers as floats."""
+    if not scaling:
+        return None
+    floats = {key: float(scaling[key]) for key in ("factor", *_YARN_DEFAULTS) if scaling.get(key) is not None}
+    return {**scaling, **floats, "type": scaling["rope_type"]}
+
+
+def to_arguments(config: Config) -> MegatronArguments:
+    """MindSpeed-LLM's arguments for the attention of a complete config."""
+    values: dict[str, Any] = {"rotary_base": config["rope_theta"], "qk_layernorm": True}
+    values |= {argument: config[key] for key, argument in SIZES.items()}
+    scaling = config["rope_scaling"]
+    if not scaling:
+        return MegatronArguments(values)
+    if scaling["rope_type"] != "yarn":
+        return MegatronArguments(values, inexpressible=("rope_scaling",))
+    yarn = {**_YARN_DEFAULTS, "original_max_position_embeddings": config["max_position_embeddings"], **scaling}
+    values |= {argument: yarn[key] for key, argument in _YARN_ARGUMENTS.items()}
+    return MegatronArguments({**values, "rope_scaling_type": "yarn"})
