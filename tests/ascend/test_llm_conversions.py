@@ -5,6 +5,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
+from tests.formats.support import convert
 from tests.rigs.llm_recipes import EP2, QWEN3, QWEN3_MOE, TP2
 from tests.rigs.program import assert_exact_resume, assert_same_tensors, assert_same_training
 
@@ -56,6 +57,13 @@ def test_mg2hf_exports_each_save_as_the_stock_program_does(from_hugging_face):
     for export in ("mg2hf_iteration2", "mg2hf_iteration4"):
         assert files_in(ours / export) == files_in(stock / export)
         assert_same_tensors(exported(ours / export), exported(stock / export))
+
+
+def test_our_own_export_of_that_run_is_the_same(llm, from_hugging_face, tmp_path):
+    _, ours, _, _ = from_hugging_face
+    convert(ours, tmp_path, f"--to hf --dtype bf16 --like {llm.hugging_face('qwen3')}")
+    theirs = exported(ours / "mg2hf_iteration4")
+    assert_same_tensors(exported(tmp_path), {name: value for name, value in theirs.items() if name != "lm_head.weight"})
 
 
 def test_a_restart_is_told_to_drop_hf2mg_and_then_resumes(llm, from_hugging_face, tmp_path):
