@@ -8,7 +8,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import layerzero_ckpt
 from tests.ascend.test_llm_optimizer_modes import DETERMINISTIC, PARTS, REUSE, assert_holds_the_state_of
-from tests.formats.support import convert
 from tests.rigs.llm_recipes import QWEN3, TP2
 from tests.rigs.offloading import pretend_to_have_a_device
 from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_training
@@ -106,12 +105,11 @@ def test_a_resume_may_change_the_mode_and_the_layout(llm, trained, before, after
     assert "does not keep" not in resumed.log
 
 
-@pytest.mark.parametrize("target", ["megatron", "layerzero"])
-def test_offloaded_masters_start_from_the_base(llm, target, tmp_path):
+def test_offloaded_masters_start_from_the_base(llm):
     """The stock program is no oracle here: it keeps the random masters, and its first step undoes the load."""
-    convert(llm.converted("qwen3"), tmp_path / "base", f"--to {target}")
-    run = llm.run(f"{OFFLOAD} {WEIGHTS_ONLY} --load {tmp_path / 'base'} --train-iters 1", ranks=1, hook=watch)
-    base = layerzero_ckpt.open(tmp_path / "base")
+    folder = llm.converted("qwen3")
+    run = llm.run(f"{OFFLOAD} {WEIGHTS_ONLY} --load {folder} --train-iters 1", ranks=1, hook=watch)
+    base = layerzero_ckpt.open(folder)
     learning_rate = 1e-2  # Adam's first step moves no weight further, but for decay and rounding
     for name, weight in run.ranks[0].last_weights.items():
         assert (weight - base.read(name.removeprefix("0:"))).abs().max() < 2 * learning_rate

@@ -18,7 +18,7 @@ MODES = {  # flags and ranks
     "reuse-dp1-deterministic": (f"{QWEN3} {REUSE} {DETERMINISTIC}", 1),
     "reuse-plain-lora": (f"{QWEN3_LORA} {REUSE}", 2),
     "reuse-plain-deterministic": (f"{PLAIN} {REUSE} {DETERMINISTIC}", 1),
-    "swap-dp2-background": (f"{QWEN3} {SWAP} --async-save", 2),
+    "swap-dp2-background": (f"{QWEN3} {SWAP} --swap-optimizer-times 4 --async-save", 2),
 }
 PARTS = ("model", "exp_avg", "exp_avg_sq")
 

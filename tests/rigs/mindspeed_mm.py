@@ -26,10 +26,17 @@ class MindSpeedMM(Program):
         super().__init__(sources.folders("MINDSPEED_MM", "MINDSPEED", "MEGATRON"), _LIBRARIES.split(), workspace)
         self._data = tiny_wan.write_features(self.new_folder("features"))
 
-    def run(self, flags, ranks=2, *, model=None, config=None, script="pretrain_sora.py", **options):
-        """`model` changes entries of the model's JSON file, and `config` those of LayerZero's or FSDP2's YAML."""
+    def run(self, flags, ranks=2, *, model=None, config=None, data=None, script="pretrain_sora.py", **options):
+        """`model` changes entries of the model's JSON file, and `config` those of LayerZero's or FSDP2's YAML.
+
+        A `model` with a `model_id` is no video model, and is the whole file. So is `data`.
+        """
         words = f"{tiny_wan.COMMON} {flags}".split()
-        files = {"--mm-model": {**tiny_wan.MODEL, **(model or {})}, "--mm-data": self._data}
+        model = model or {}
+        files = {
+            "--mm-model": model if "model_id" in model else {**tiny_wan.MODEL, **model},
+            "--mm-data": data or self._data,
+        }
         if "--layerzero" in words:
             files["--layerzero-config"] = {**tiny_wan.LAYERZERO_CONFIG, **(config or {})}
         if "--use-torch-fsdp2" in words:

@@ -19,7 +19,7 @@ import torch.distributed as dist
 import torch.utils.cpp_extension  # inspects torch.cuda when imported, and must see the real one
 import wrapt
 
-from tests.rigs import npu_kernels
+from tests.rigs import mm_stand_in, npu_kernels
 
 _ABSENT = ("torch_npu", "torchair", "acl")
 _SHARED_WITH_CUDA = """
@@ -77,6 +77,7 @@ def install():
     _meshes()
     _dataset_helpers()
     npu_kernels.install(torch_npu)
+    mm_stand_in.install(torch_npu)
 
 
 def skip_compiling():

@@ -69,6 +69,7 @@ def _import_and_launch(job, folder, timeout):
 
     atexit._clear()  # or the first rank to end would delete the server's temporary folders
     os.chdir(folder)
+    Path("mindspeed_mm").symlink_to(Path(os.environ["MINDSPEED_MM"], "mindspeed_mm"))  # some scripts read from there
     os.environ.update(job.environment)
     sys.argv = [job.script, *job.words]
     try:
@@ -79,10 +80,13 @@ def _import_and_launch(job, folder, timeout):
     except BaseException:
         return RanksFailed({0: traceback.format_exc()})
     gc.freeze()  # or each rank's first collection copies the whole heap
-    return server.launch(job.ranks, pickle.dumps(functools.partial(_be_rank, job)), timeout, "cpu", learn_imports=False)
+    return server.launch(
+        job.ranks, pickle.dumps(functools.partial(_be_rank, job, folder)), timeout, "cpu", learn_imports=False
+    )
 
 
-def _be_rank(job):
+def _be_rank(job, folder):
+    os.chdir(folder)
     record = Record()
     for name in _TRAINING_LOOPS:
         if name in sys.modules:
@@ -126,7 +130,8 @@ def _record_steps(training, record):
         record.last_weights = weights_of(chunks)
         losses = result[0]
         if losses:
-            record.losses[step] = float(losses.get("lm loss", next(iter(losses.values()))))
+            name = next((name for name in ("lm loss", "dpo loss") if name in losses), next(iter(losses)))
+            record.losses[step] = float(losses[name])
         return result
 
     training.train_step = train_step

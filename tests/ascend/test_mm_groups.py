@@ -1,0 +1,124 @@
+"""A tiny version of each group of MindSpeed-MM's recipes trains, resumes bit for bit, and resumes on another layout."""
+
+import functools
+import math
+import os
+
+import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from tests.ascend.test_llm_optimizer_modes import PARTS, assert_holds_the_state_of
+from tests.rigs import mm_groups, tiny_wan
+from tests.rigs.program import assert_exact_resume, assert_same_tensors, assert_same_training
+
+GROUPS = {
+    "wandit + DPO": mm_groups.video_dpo,
+    "vace + FSDP2": mm_groups.vace,
+    "hunyuanvideo15dit + FSDP2": mm_groups.hunyuan_video,
+    "bagel + FSDP2": mm_groups.bagel,
+    "qwen2_5vl + FSDP2": mm_groups.qwen2_5vl_fsdp2,
+    "qwen3_vl + FSDP2": functools.partial(mm_groups.from_transformers, model_id="qwen3_vl"),
+    "qwen3_vl_moe + FSDP2": functools.partial(mm_groups.from_transformers, model_id="qwen3_vl_moe"),
+    "mistral3 + FSDP2, LoRA": functools.partial(mm_groups.from_transformers, model_id="mistral3", lora=True),
+    "glm4v_moe + FSDP2": functools.partial(mm_groups.from_transformers, model_id="glm4v_moe"),
+    "qwen3_omni_moe + FSDP2": functools.partial(mm_groups.from_transformers, model_id="qwen3_omni_moe"),
+}
+# The others are wrapped and started as one of these is.
+ALWAYS = ("wandit + DPO", "vace + FSDP2", "mistral3 + FSDP2, LoRA")
+
+
+def note_state(record, also=None):
+    """Notes the masters and moments with which step 3 begins."""
+    if also:
+        also(record)
+    record.notes.update({part: torch.empty(0) for part in PARTS})
+
+    def note(optimizer, *_):
+        if max(record.progress, default=0) != 3:
+            return
+        for master, state in optimizer.state.items():
+            for part, values in zip(PARTS, (master, state["exp_avg"], state["exp_avg_sq"])):
+                local = getattr(values, "_local_tensor", values)
+                record.notes[part] = torch.cat([record.notes[part], local.detach().flatten().float()])
+
+    register_optimizer_step_pre_hook(note)
+
+
+def noting(options):
+    return {**options, "hook": functools.partial(note_state, also=options.get("hook"))}
+
+
+def whole_weights(run, like):
+    """Two data-parallel ranks each have all of a weight, or under FSDP2 half of its rows."""
+    first, second = (rank.first_weights for rank in run.ranks)
+    is_cut = {name: weight.shape != like[name].shape for name, weight in first.items()}
+    return {name: torch.cat([first[name], second[name]]) if is_cut[name] else first[name] for name in first}
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_a_group_resumes_exactly_and_on_one_rank(mm, group):
+    if group not in ALWAYS and not os.environ.get("ALL_GROUPS"):
+        pytest.skip("runs with ALL_GROUPS=1")
+    flags, options, start = GROUPS[group](mm)
+    options = noting(options)
+    base = mm.trained(f"{flags} {start}", **options)
+    assert all(map(math.isfinite, base.run.losses.values()))
+    assert_holds_the_state_of(base.run, base.halfway)
+    if "LoRA" in group:  # the meta device gives the adapters other first values than peft does
+        assert "random values" in base.run.log
+        assert_same_training(base.run, mm.run(f"{flags} {start}", stock=True, **options))
+
+    resumed = mm.run(f"{flags} --load {base.halfway}", **options)
+    assert_exact_resume(resumed, base.run)
+
+    moved = mm.run(f"{flags} --load {base.halfway}", ranks=1, **options)
+    assert moved.steps == [3, 4]
+    weights = moved.ranks[0].first_weights
+    assert_same_tensors(weights, whole_weights(resumed, weights))
+    assert_holds_the_state_of(moved, base.halfway)
+
+
+def test_qwen2_5vl_resumes_exactly_on_two_stages_and_moves_to_two_tp_ranks(mm):
+    flags, options, _ = mm_groups.qwen2_5vl(mm, stages=2)
+    base = mm.trained(flags, **options)
+    assert_exact_resume(mm.run(f"{flags} --load {base.halfway}", **options), base.run)
+
+    flags, options, _ = mm_groups.qwen2_5vl(mm, layout="--tensor-model-parallel-size 2")
+    moved = mm.run(f"{flags} --load {base.halfway}", **noting(options))
+    assert_holds_the_state_of(moved, base.halfway)
+    assert moved.losses == pytest.approx({step: base.run.losses[step] for step in (3, 4)}, abs=0.002)
+
+
+def test_qwen3_5_resumes_exactly_under_tp_and_ep_and_moves_to_neither(mm):
+    flags, options, _ = mm_groups.qwen3_5(mm, tp=2, ep=2)
+    base = mm.trained(flags, ranks=4, **options)
+    assert_exact_resume(mm.run(f"{flags} --load {base.halfway}", ranks=4, **options), base.run)
+
+    flags, options, _ = mm_groups.qwen3_5(mm)
+    flags += " --layerzero-take-first-copy *.out_norm.weight"  # the program does not sum its gradient over TP ranks
+    moved = mm.run(f"{flags} --load {base.halfway}", **noting(options))
+    assert_holds_the_state_of(moved, base.halfway)
+    # Linear attention blows up the rounding at a few tokens, and so in the loss.
+    expected = torch.cat([rank.logits[3] for rank in base.run.ranks[:2]], dim=-1).float()
+    errors = (moved.ranks[0].logits[3] - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.median() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(tiny_wan.LAYERZERO, tiny_wan.FSDP2), (tiny_wan.FSDP2, tiny_wan.DDP), (tiny_wan.DDP, tiny_wan.FSDP2)],
+    ids=["layerzero-to-fsdp2", "fsdp2-to-ddp", "ddp-to-fsdp2"],
+)
+def test_wan_moves_to_one_rank_and_another_wrapper(mm, before, after):
+    base = mm.trained(before)
+    moved = mm.run(f"{after} --load {base.halfway}", ranks=1, hook=note_state)
+    assert_holds_the_state_of(moved, base.halfway)
+
+
+def test_a_resume_at_the_end_of_an_epoch_is_exact_too(mm):
+    """There, and only there, an unbroken run starts its loader anew. That draws from the stream of the timesteps."""
+    flags, options, start = mm_groups.video_dpo(mm)
+    flags += f" --micro-batch-size 1 --global-batch-size {tiny_wan.SAMPLES // 2}"
+    base = mm.trained(f"{flags} {start}", ranks=1, **options)
+    assert_exact_resume(mm.run(f"{flags} --load {base.halfway}", ranks=1, **options), base.run)
