@@ -35,7 +35,11 @@ SWITCHES_OFF = {
     "--no-position-embedding": "add_position_embedding",
     "--no-rope-fusion": "apply_rope_fusion",
 }
-RENAMED = {"--fp8-format": "fp8", "--use-mcore-models": "deprecated_use_mcore_models"}
+RENAMED = {
+    "--cp-attention-mask-type": "deprecated_cp_attention_mask_type",
+    "--fp8-format": "fp8",
+    "--use-mcore-models": "deprecated_use_mcore_models",
+}
 # These always take a value, and no verdict depends on which.
 ANY_VALUE = re.compile(
     r"--(save|load|lr|seed|mm-data|mm-tool|pretrained-checkpoint|wandb-.+"

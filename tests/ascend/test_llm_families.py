@@ -39,7 +39,7 @@ GLM = f"""
     --rotary-percent 0.5 --kv-channels 16
 """
 GEMMA = f"""
-    {without(COMMON, "--swiglu", "--use-fused-swiglu", "--use-flash-attn")} {DISTOPT} {SPECS}.gemma2_spec layer_spec
+    {without(COMMON, "--swiglu", "--use-fused-swiglu")} {DISTOPT} {SPECS}.gemma2_spec layer_spec
     --group-query-attention --num-query-groups 2 --gelu-tanh --post-norm --add-rmsnorm-offset --input-embeds-norm
     --query-pre-attn-scalar 20 --output-logit-softcapping 3 --interleave-sliding-window 8
 """

@@ -77,7 +77,7 @@ def _rotary(x, cos, sin, mode=0):
 
 
 def _attention(q, k, v, heads, layout, *, atten_mask=None, scale=None, keep_prob=1.0, pre_tockens=1 << 30, **unused):
-    """Any mask is taken to be causal, with a window of `pre_tockens`."""
+    """A mask is taken to be causal, with a window of `pre_tockens`. One for just this length may hide more."""
     if layout not in ("BNSD", "SBH"):
         raise NotImplementedError(f"no stand-in for attention in the layout {layout}")
     if layout == "SBH":
@@ -91,6 +91,8 @@ def _attention(q, k, v, heads, layout, *, atten_mask=None, scale=None, keep_prob
         positions = torch.arange(q.shape[2])
         distance = positions[:, None] - positions
         visible = (distance >= 0) & (distance <= pre_tockens)
+        if atten_mask.shape[-2:] == visible.shape:
+            visible = visible & ~atten_mask.bool()
     result = attend(q.float(), k.float(), v.float(), attn_mask=visible, enable_gqa=True).to(q.dtype)
     if layout == "SBH":
         result = result.permute(2, 0, 1, 3).flatten(2)

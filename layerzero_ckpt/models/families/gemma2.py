@@ -11,6 +11,7 @@ from layerzero_ckpt.models.mapping.language import LAYER, TIED
 from layerzero_ckpt.models.mapping.operations import Config
 from layerzero_ckpt.models.mapping.rules import Rule
 from layerzero_ckpt.models.mapping.run import Run
+from layerzero_ckpt.models.megatron.arguments import is_from_training
 
 _PRE_MLP_NORM = LAYER + "pre_mlp_layernorm"
 _AS_IN_LLAMA = llama.rules(qkv_bias="attention_bias", proj_bias="attention_bias", mlp_bias=False)
@@ -42,12 +43,14 @@ def _window_settings(run: Run) -> Config:
 def _further_settings(run: Run) -> Config:
     args = run.args
     settings = dict(llama.FAMILY.further_settings(run))
-    is_capped = not attention.uses_mindspeed_llm_flash(args)  # the NPU's kernel has no cap
+    # In training, MindSpeed-LLM caps no scores, and only its own attention reads the scalar.
+    was_trained = is_from_training(args)
+    has_scalar = attention.uses_mindspeed_llm_flash(args) or not was_trained
     return {
         **settings,
         "hidden_activation": settings["hidden_act"],
-        "query_pre_attn_scalar": args.get("query_pre_attn_scalar") or run.head_size,
-        "attn_logit_softcapping": args.get("attn_logit_softcapping") if is_capped else None,
+        "query_pre_attn_scalar": (has_scalar and args.get("query_pre_attn_scalar")) or run.head_size,
+        "attn_logit_softcapping": None if was_trained else args.get("attn_logit_softcapping"),
         "final_logit_softcapping": args.get("output_logit_softcapping"),
     }
 

@@ -142,19 +142,20 @@ class LanguageFamily(Family):
             KeyError: A tensor or an argument that every model of the family has is missing.
         """
         sizes = self._measure(tensors, args)
+        run = Run(args, sizes["num_layers"], sizes["kv_channels"], self.architecture, tensors)
+        further_shape = self.further_shape(run)
         shape = {}
         for key, argument in self.settings.items():
             if argument in sizes:
                 shape[key] = sizes[argument]
-            elif argument not in known_arguments.MAPPED:  # one that only this family has a setting for
+            elif argument not in known_arguments.MAPPED and key not in further_shape:  # only this family has it
                 shape[key] = args[argument]
         for rule in self.rules:
             if isinstance(rule.bias, str) and rule.megatron.startswith(DECODER):
                 first_module = rule.megatron.format_map(dict.fromkeys(self.counts, 0))
                 shape[rule.bias] = f"{first_module}.bias" in tensors
 
-        run = Run(args, sizes["num_layers"], sizes["kv_channels"], self.architecture, tensors)
-        shape.update(self.further_shape(run))
+        shape.update(further_shape)
         behaviour = self._behaviour(run)
         behaviour[TIED] = OUTPUT not in tensors and not args.get(UNTIE)
         return RunSettings(shape, behaviour)
