@@ -49,7 +49,7 @@ def test_flags_are_accepted_as_at_set_up(flags, answer, reason, tmp_path):
         ("--noop-layers 26,27 --no-masked-softmax-fusion --no-rope-fusion", True, ""),
         ("--rotary-percent 0.5", False, "rotary_percent=0.5"),
         ("--rotary-percent 0.5 --rotary-percent 1.0", True, ""),
-        ("--num-experts 8", False, "num_experts=8"),
+        ("--enable-dsa-indexer", False, "enable_dsa_indexer=True"),
         ("--lora-target-modules linear_qkv linear_proj", False, "LoRA"),
         ("--add-output-layer-bias", False, "output_layer.bias"),
         ("--my-own-flag", None, "--my-own-flag"),
@@ -102,14 +102,14 @@ def test_a_script_in_utf_16_is_named_as_such(tmp_path):
 def test_a_folder_gets_a_row_for_each_recipe_and_each_group(tmp_path):
     recipe(tmp_path, name="dense.sh")
     recipe(tmp_path, "--use-custom-fsdp $FLAGS_THAT_ARE_NOT_SET", name="[red]\x1b.sh")
-    recipe(tmp_path / "moe", "--num-experts 8 --expert-model-parallel-size 4")
+    recipe(tmp_path / "moe", "--num-experts 8 --expert-model-parallel-size 4 --enable-mhc")
     (tmp_path / "convert.sh").write_text("python convert_ckpt_v2.py --save-dir out")
     status, text, _ = cli("recipes", tmp_path)
     lines = [" ".join(line.split()) for line in text.splitlines()]
     assert status == 1
     assert lines[1].startswith(r"[red]\x1b.sh no yes") and lines[1].endswith("unset: $FLAGS_THAT_ARE_NOT_SET.")
     assert lines[2] == "dense.sh yes yes"
-    assert lines[3].startswith("moe/train.sh yes no The model has num_experts=8")
+    assert lines[3].startswith("moe/train.sh yes no The model has enable_mhc=True")
     assert lines[6:8] == ["gpt 2 TP 2, packed masters 2", "gpt + experts 1 TP 1, EP 1, packed masters 1"]
     assert "3 recipe(s): 2 accepted, 1 refused, 0 unknown." in lines
 
