@@ -73,7 +73,12 @@ def _run(arguments: argparse.Namespace) -> None:
 
     part = "ema" if arguments.ema_model else None
     options = ExportOptions(
-        part=part, tp=arguments.target_tp, pp=arguments.target_pp, ep=1, release=arguments.for_release
+        part=part,
+        tp=arguments.target_tp,
+        pp=arguments.target_pp,
+        ep=1,
+        release=arguments.for_release,
+        keep_adapters=True,
     )
     with unwinding_on_sigterm():
         _, export = convert(

@@ -97,6 +97,9 @@ def run(
     base: Annotated[
         str | None, typer.Option(metavar="PATH", help="The base model that has what a partial checkpoint left out.")
     ] = None,
+    keep_adapters: Annotated[
+        bool, typer.Option("--keep-adapters", help="For megatron and torch-dist: do not merge LoRA into its base.")
+    ] = False,
     allow_partial: Annotated[
         bool, typer.Option("--allow-partial", help="Write a partial checkpoint without its base.")
     ] = False,
@@ -128,6 +131,7 @@ def run(
         tp=tp,
         pp=pp,
         ep=ep,
+        keep_adapters=keep_adapters,
         expert_tp=expert_tp,
         experts=experts.value if experts else None,
         release=release,

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from layerzero_ckpt.convert import lora_names
+from layerzero_ckpt.convert import adapters, lora_names
 from layerzero_ckpt.convert.completeness import Remedies, require_complete
 from layerzero_ckpt.convert.destination import check_destination, publish
 from layerzero_ckpt.convert.targets import TARGETS, Target
@@ -61,16 +62,34 @@ def convert(
     with with_recovery_hint(ref, flag):
         if adjust:
             options = adjust(checkpoint, options)
-        checkpoint = require_complete(checkpoint, target, options, remedies or Remedies())
+        remedies = remedies or Remedies()
+        checkpoint = _whole(checkpoint, target, options, remedies)
         if target.name != OURS and lora_names.has_two_paths(checkpoint):
             checkpoint = lora_names.with_one_path(checkpoint)
             if options.prefix or not target.is_tensor_set:
                 options = lora_names.inside_peft(options)
+        if _is_one_model(target, remedies) and not options.keep_adapters and adapters.can_merge(checkpoint):
+            checkpoint = adapters.merged(checkpoint, options)
         export = target.plan(checkpoint, options, destination)
         with progress(export.nbytes) as advance:
             publish(export, destination, checkpoint.location, advance)
     _warn_if_hidden(destination, target)
     return checkpoint, export
+
+
+def _is_one_model(target: Target, remedies: Remedies) -> bool:
+    """Whether the output is to be loaded as a whole model by another program."""
+    return target.name != OURS and not target.is_tensor_set and not remedies.allow_partial
+
+
+def _whole(checkpoint: Checkpoint, target: Target, options: ExportOptions, remedies: Remedies) -> Checkpoint:
+    """The source with what it left to a base, if the user names one or the target is of no use without."""
+    if target.name != OURS and remedies.base and adapters.holds_only_adapters(checkpoint):
+        checkpoint = require_complete(checkpoint, target, options, dataclasses.replace(remedies, base=None))
+        return adapters.on_unproved_base(checkpoint, remedies.base)
+    if _is_one_model(target, remedies) and not remedies.base:
+        remedies = dataclasses.replace(remedies, base=adapters.recorded_base(checkpoint))
+    return require_complete(checkpoint, target, options, remedies)
 
 
 def _warn_if_hidden(destination: Location, target: Target) -> None:

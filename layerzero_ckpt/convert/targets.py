@@ -69,7 +69,7 @@ class Target:
 
 _TENSOR_OPTIONS = ("prefix", "dtype")
 _SET_OPTIONS = (*_TENSOR_OPTIONS, "experts")
-_MEGATRON_OPTIONS = (*_TENSOR_OPTIONS, "release", "transformer_impl", "like", "vocab_size")
+_MEGATRON_OPTIONS = (*_TENSOR_OPTIONS, "release", "transformer_impl", "like", "vocab_size", "keep_adapters")
 _HF_OPTIONS = (*_TENSOR_OPTIONS, "like", "max_shard_size", "vocab_size", "ignore_argument")
 _ALL = (
     Target(name=discovery.FULL, export=export_full, options=_SET_OPTIONS, is_file=True, is_tensor_set=True),

@@ -57,6 +57,7 @@ class ExportOptions:
     ignore_argument: tuple[str, ...] = ()
     experts: str | None = None  # one of the three below
     expert_tp: int | None = None
+    keep_adapters: bool = False
 
 
 class Export(NamedTuple):

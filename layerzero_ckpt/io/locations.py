@@ -184,6 +184,11 @@ def redact(text: str) -> str:
     return _URL_QUERY.sub(r"\1", text)
 
 
+def is_in_another_store(path: str, seen_from: Location) -> bool:
+    """Whether a path that a file names is the URL of another kind of store than the file's own."""
+    return is_url(path) and not str(seen_from).startswith(f"{path.partition('://')[0]}://")
+
+
 def is_url(path: PathLike) -> bool:
     """Whether a path is the URL of a remote store. A file:// URL is not."""
     return bool(_REMOTE_SCHEME.match(os.fspath(path)))

@@ -13,7 +13,7 @@ from layerzero_ckpt.formats import discovery, registry, tracker
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.formats.native.reader import metadata_of
-from layerzero_ckpt.io.locations import is_url, locate
+from layerzero_ckpt.io.locations import is_in_another_store, locate
 from layerzero_ckpt.load.choice import find_together, with_recovery_hint
 from layerzero_ckpt.megatron import mindspeed_llm, mindspeed_mm, versions
 from layerzero_ckpt.megatron.flags import STEP_FLAG, flag_of, or_non_persistent
@@ -134,7 +134,7 @@ def _find_base_of_adapters(
 
     summary = f"{adapters.location} holds only adapters, and its base was in {place}"
     remedy = "Name the base in --pretrained-checkpoint."
-    if is_url(place) and not str(adapters.location).startswith(f"{place.partition('://')[0]}://"):
+    if is_in_another_store(place, adapters.location):
         raise Mismatch(f"{summary}. A file cannot send us to another kind of store.", remedy=remedy)
     exists = coordinator.run_on_root(lambda: locate(place).stat() is not None)
     base = _find(coordinator, place) if exists else None

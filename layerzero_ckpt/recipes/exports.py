@@ -69,8 +69,8 @@ def language_model_exports(launch: Launch, args: Arguments) -> Verdict:
 
 def multimodal_model_exports(launch: Launch, args: Arguments, model_id: str) -> Verdict:
     """Whether a family has this model of MindSpeed-MM's. Its tensors follow from code, so they are not tried."""
-    if args.get("lora_target_modules"):
-        return Verdict(False, "The model has LoRA adapters, which none of the families has.")
+    if args.get("lora_target_parameters"):
+        return Verdict(False, "The adapters of --lora-target-parameters cannot be merged.")
     if is_on_mindspore(args):
         return Verdict(None, "It runs on MindSpore, where layerzero-ckpt has not been tried.")
     family = family_of_mm_model(model_id)

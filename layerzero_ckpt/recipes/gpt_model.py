@@ -104,6 +104,7 @@ def _linear(args: Arguments, module: str, outputs: int, inputs: int, own_bias_fl
         shapes[f"{module}.bias"] = (outputs,)
     if module.rpartition(".")[2] in str(args.get("lora_target_modules")):
         shapes[f"{module}.lora_A.default.weight"] = (1, inputs)
+        shapes[f"{module}.lora_B.default.weight"] = (outputs, 1)
     return shapes
 
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 from zlib_ng.zlib_ng import crc32
 
 from layerzero_ckpt.errors import CorruptCheckpoint
-from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list
 
 SMALLEST_BLOCK = 64 << 10
@@ -34,6 +34,17 @@ def block_count(size: int) -> int:
     return max(1, (size + block - 1) // block)
 
 
+class ByteSource(Protocol):
+    """What a record needs of its file. `tensors/computed.py` has one that is no file."""
+
+    @property
+    def path(self) -> str:
+        """Tells it from other sources."""
+
+    def read(self, offset: int, size: int, scratch: memoryview | None = None, /) -> memoryview:
+        """These bytes, which may lie in `scratch`."""
+
+
 class Record:
     """A run of bytes in a file, with its checksums. A method's `label` names the content in error messages.
 
@@ -47,7 +58,9 @@ class Record:
 
     __slots__ = ("_lock", "_offset", "block", "crcs", "file", "labels", "size")
 
-    def __init__(self, file: Location, offset: int | Callable[[], int], size: int, crcs: Sequence[int] | None) -> None:
+    def __init__(
+        self, file: ByteSource, offset: int | Callable[[], int], size: int, crcs: Sequence[int] | None
+    ) -> None:
         self.file = file
         self._offset = offset
         self.size = size

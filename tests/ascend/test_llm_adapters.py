@@ -8,7 +8,7 @@ import torch
 import layerzero_ckpt
 from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.io.locations import locate
-from tests.formats.support import convert, refused
+from tests.formats.support import convert
 from tests.rigs.llm_recipes import DISTOPT, EP2, GROUPED_GEMM, LORA, PP2, QWEN3, QWEN3_LORA, QWEN3_MOE
 from tests.rigs.program import assert_exact_resume
 
@@ -97,9 +97,8 @@ def stored_weights(root):
 
 
 def test_an_export_has_each_tensor_once_and_the_stock_program_loads_it(llm, adapters, base, tmp_path):
-    assert f"which was in {base}" in refused(adapters.halfway, tmp_path / "adapters", "--to megatron")
     convert(adapters.halfway, tmp_path / "adapters", "--to megatron --allow-partial")
-    convert(adapters.halfway, tmp_path / "whole", f"--to megatron --base {base}")
+    convert(adapters.halfway, tmp_path / "whole", "--to megatron --keep-adapters")
     flags = f"{QWEN3_LORA} {PP2} --no-load-optim --no-load-rng --exit-interval 3"
     for sources in (f"--load {base} --lora-load {tmp_path / 'adapters'}", f"--load {tmp_path / 'whole'}"):
         assert llm.run(f"{flags} {sources}", stock=True).losses == {3: adapters.run.losses[3]}

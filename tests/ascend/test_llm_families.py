@@ -10,7 +10,20 @@ import torch
 
 from tests.formats.support import assert_same, convert, full, refused
 from tests.rigs import llm_inputs
-from tests.rigs.llm_recipes import COMMON, DEEPSEEK, DISTOPT, EP2, LLAMA_FP32, MTP, QWEN3_MOE, UNTIED
+from tests.rigs.llm_recipes import (
+    COMMON,
+    DEEPSEEK,
+    DISTOPT,
+    EP2,
+    LLAMA_FP32,
+    LORA,
+    MTP,
+    QWEN3_FP32,
+    QWEN3_MOE,
+    SFT,
+    UNTIED,
+)
+from tests.rigs.program import WEIGHTS_ONLY
 
 
 def without(flags, *unwanted):
@@ -132,8 +145,40 @@ def test_ling_is_a_glm_without_its_folder_and_has_its_own_names_with_it(llm, tmp
     assert_same(full(theirs, tmp_path), full(as_glm, tmp_path))
 
 
+def test_gemma_2_has_its_window_where_the_run_had_masks(llm):
+    base, folder = exported(llm, f"{GEMMA} {SFT}")
+    assert "sliding_attention" in json.loads((folder / "config.json").read_text())["layer_types"]
+    assert llm.logit_error(folder, base.run, step=3, cap=3, length=14) < 1e-5  # padding follows, which has a mask too
+
+
+@pytest.mark.parametrize(
+    "model",
+    [f"{DEEPSEEK3} --moe-token-dispatcher-type alltoall_seq", f"{GLM} --add-qkv-bias"],
+    ids=["deepseek_v3", "glm4_moe"],
+)
+def test_merged_adapters_give_the_logits_of_the_training(llm, model):
+    base, folder = exported(llm, f"{model} {LORA} --lr 0.1")
+    assert llm.logit_error(folder, base.run, step=3) < 1e-5
+    assert "--to hf" not in base.run.log
+
+
+@pytest.mark.parametrize("stock", [False, True], ids=["ours", "stock"])
+def test_a_save_of_adapters_alone_is_merged_into_its_base(llm, stock, tmp_path):
+    converted, like = llm.converted("qwen3"), llm.hugging_face("qwen3")
+    base = llm.trained(f"{QWEN3_FP32} {LORA} --lora-ckpt-filter --load {converted} {WEIGHTS_ONLY}", 1, stock=stock)
+    if stock:  # its files do not name the base
+        assert "--base" in refused(base.halfway, tmp_path / "hf", "--to hf")
+    convert(base.halfway, tmp_path / "hf", f"--to hf --dtype fp32 {f'--base {like}' if stock else ''}")
+    assert llm.logit_error(tmp_path / "hf", base.run, step=3) < 1e-5
+    assert llm.logit_error(like, base.run, step=3) > 1e-2
+
+    convert(base.halfway, tmp_path / "merged", f"--to megatron --dtype fp32 --base {converted} --vocab-size 128")
+    plain = llm.run(f"{QWEN3_FP32} --load {tmp_path / 'merged'} --no-load-optim --no-load-rng", 1, stock=True)
+    assert plain.losses[3] == pytest.approx(base.run.losses[3], abs=1e-5)
+
+
 def test_a_job_starts_from_a_published_mixture_as_from_its_conversion(llm):
-    flags = f"{QWEN3_MOE} --moe-grouped-gemm --finetune --no-load-optim --no-load-rng --train-iters 1"
+    flags = f"{QWEN3_MOE} --moe-grouped-gemm {WEIGHTS_ONLY} --train-iters 1"
     ours = llm.run(f"{flags} --pretrained-checkpoint {llm.hugging_face('qwen3_moe')}", 1)
     stock = llm.run(f"{flags} --load {llm.converted('qwen3_moe', '--moe-grouped-gemm')}", 1, stock=True)
     assert ours.losses == stock.losses

@@ -23,7 +23,7 @@ def test_a_job_that_exports_is_told_nothing(megatron, layout, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        (f"{MOE} --moe-router-score-function sigmoid", "moe_router_score_function='sigmoid'"),
+        (MOE, "MixtralForCausalLM cannot express"),
         (POST_NORM, "apply_residual_connection_post_layernorm=True"),
     ],
 )

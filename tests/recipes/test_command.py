@@ -50,7 +50,7 @@ def test_flags_are_accepted_as_at_set_up(flags, answer, reason, tmp_path):
         ("--rotary-percent 0.5", False, "rotary_percent=0.5"),
         ("--rotary-percent 0.5 --rotary-percent 1.0", True, ""),
         ("--enable-dsa-indexer", False, "enable_dsa_indexer=True"),
-        ("--lora-target-modules linear_qkv linear_proj", False, "LoRA"),
+        ("--lora-target-modules linear_qkv linear_proj --lora-alpha 8", True, ""),
         ("--add-output-layer-bias", False, "output_layer.bias"),
         ("--my-own-flag", None, "--my-own-flag"),
         ("--hidden-size $WIDTH_THAT_IS_NOT_SET", None, "--hidden-size"),

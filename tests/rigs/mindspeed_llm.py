@@ -70,15 +70,17 @@ class MindSpeedLLM(Program):
             self._converted[model, layout] = folder
         return self._converted[model, layout]
 
-    def logit_error(self, folder, run, step, *, cap=None, logits=None):
+    def logit_error(self, folder, run, step, *, cap=None, length=None, logits=None):
         """How far transformers' logits for `folder` are from those of that step, relative to their norm. TP 1 only.
 
-        `cap` is the run's --output-logit-softcapping. `logits` is a function to use in place of llm_inputs.logits.
+        `cap` is the run's --output-logit-softcapping. Only the first `length` tokens count.
+        `logits` is a function to use in place of llm_inputs.logits.
         """
         tokens = next(rank.tokens[step] for rank in run.ranks if step in rank.tokens)
         expected = next(rank.logits[step] for rank in run.ranks if step in rank.logits)
         found = logits(folder, tokens) if logits else self.compute(llm_inputs.logits, folder, tokens)
-        expected = expected[..., : found.shape[-1]].float()
+        found = found[:, :length]
+        expected = expected[:, :length, : found.shape[-1]].float()
         if cap:
             expected = cap * (expected / cap).tanh()
         return float((found - expected).norm() / expected.norm())

@@ -17,6 +17,7 @@ from layerzero_ckpt.formats.hf.writer import export_hf
 from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.io.local import LocalPath
 from layerzero_ckpt.messages import log
+from layerzero_ckpt.models import lora
 from layerzero_ckpt.sharding.boxes import Shape
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.tensors.lazy import zeros
@@ -45,6 +46,8 @@ def export_obstacle(
     )
     try:
         with _without_warnings():
+            if checkpoint.has_adapters and getattr(args, lora.ALPHA, None):
+                checkpoint = checkpoint.with_weights(lora.merge(checkpoint.tensors[MODEL], alpha=1, dtype=None))
             export_hf(checkpoint, ExportOptions(prefix=_prefix_of(shapes)))
     except CheckpointError as error:
         return error

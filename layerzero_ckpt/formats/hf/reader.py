@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from layerzero_ckpt.errors import CorruptCheckpoint, Mismatch, treat_as_corrupt
 from layerzero_ckpt.formats.discovery import HF
 from layerzero_ckpt.formats.foreign import ForeignCheckpoint, label_records
+from layerzero_ckpt.formats.hf.block_scales import dequantised
 from layerzero_ckpt.formats.metadata import CheckpointMetadata
 from layerzero_ckpt.formats.model_config import CONFIG, MOST_JSON_BYTES, read_config, why_no_family
 from layerzero_ckpt.formats.training_state import StoredState
@@ -49,7 +50,9 @@ def open_hf(folder: Location) -> ForeignCheckpoint:
 
     with treat_as_corrupt(folder / CONFIG):
         try:
-            model = family.to_megatron(family.complete(stored_config), as_stored.tensors[MODEL])
+            model = family.to_megatron(
+                family.complete(stored_config), dequantised(stored_config, as_stored.tensors[MODEL])
+            )
         except Mismatch as error:  # such as a classifier's head: still good for a plain PyTorch job
             warning = f"it is read under its own names, since {error}"
             metadata = CheckpointMetadata(unmapped_reason=str(error), warnings=(warning,))

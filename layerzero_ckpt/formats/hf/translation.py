@@ -31,6 +31,7 @@ from layerzero_ckpt.models.megatron.arguments import (
 from layerzero_ckpt.models.megatron.experts import convert_expert_name
 from layerzero_ckpt.models.megatron.names import EMBEDDING, LOCAL, OUTPUT, convert_name
 from layerzero_ckpt.models.megatron.vocabulary import tokenizer_size
+from layerzero_ckpt.models.wrapper_names import is_adapter
 
 _STALE_SETTINGS = ("_name_or_path", "transformers_version", "quantization_config")
 # The kinds of RoPE scaling that the library works out from `max_position_embeddings`.
@@ -39,7 +40,6 @@ _SCALED_BY_LENGTH = ("yarn", "dynamic", "longrope")
 _FEATURES = {
     ".mlp.experts.": "a mixture of experts",
     ".linear_kv_up_proj.": "latent attention",
-    ".lora_A.": "LoRA adapters",
 }
 
 
@@ -83,6 +83,13 @@ def translate(
     Raises:
         Mismatch: The model is of no family, or has something that its family cannot express.
     """
+    adapters = [name for name in tensors if is_adapter(name)]
+    if adapters:
+        raise Mismatch(
+            f"{checkpoint.location} has LoRA adapters that are not merged ({format_list(adapters, 1)}). That takes "
+            "their base, and the --lora-alpha of a run of MindSpeed-LLM or MindSpeed-MM.",
+            remedy="Name the base with --base, and leave out --allow-partial.",
+        )
     args = _checked_arguments(checkpoint, options)
     tensors = _in_plain_form(tensors, args.get("num_attention_heads") or base.get("num_attention_heads") or 1)
     named_family = family_of(base)

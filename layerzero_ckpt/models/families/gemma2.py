@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
+from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.families import llama
 from layerzero_ckpt.models.mapping import attention
 from layerzero_ckpt.models.mapping.family import Detection, MegatronArguments
@@ -11,7 +12,7 @@ from layerzero_ckpt.models.mapping.language import LAYER, TIED
 from layerzero_ckpt.models.mapping.operations import Config
 from layerzero_ckpt.models.mapping.rules import Rule
 from layerzero_ckpt.models.mapping.run import Run
-from layerzero_ckpt.models.megatron.arguments import is_from_training
+from layerzero_ckpt.models.megatron.arguments import Arguments, is_from_training
 
 _PRE_MLP_NORM = LAYER + "pre_mlp_layernorm"
 _AS_IN_LLAMA = llama.rules(qkv_bias="attention_bias", proj_bias="attention_bias", mlp_bias=False)
@@ -33,9 +34,18 @@ def _further_arguments(config: Config) -> MegatronArguments:
     return MegatronArguments({**values, "swiglu": False, "gelu_tanh": True}, inexpressible)
 
 
+def _was_masked(args: Arguments) -> bool:
+    """Whether the layers were given a mask, into which they put their window. Otherwise the kernel makes its own."""
+    is_tuning = args.get("stage") and not args.get("reset_attention_mask")
+    return bool(is_tuning or args.get("create_attention_mask_in_dataloader") or not is_from_training(args))
+
+
 def _window_settings(run: Run) -> Config:
     attention.without_window(run)  # of the usual kinds
     size = run.args.get(_WINDOW)
+    if size and not _was_masked(run.args) and run.args["seq_length"] > size:
+        log.warning("--interleave-sliding-window acts only on a mask that the data brings, so the run had no window.")
+        size = None
     kinds = ("sliding_attention" if size else "full_attention", "full_attention")
     return {"sliding_window": size or 4096, "layer_types": [kinds[layer % 2] for layer in range(run.layers)]}
 

@@ -1,0 +1,55 @@
+"""A LoRA run on its way to a target that is loaded as one model: its base is found, and its adapters are merged."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.export_plan import ExportOptions
+from layerzero_ckpt.formats.registry import open_offline
+from layerzero_ckpt.io.locations import Location, is_in_another_store, locate
+from layerzero_ckpt.messages import log
+from layerzero_ckpt.models import lora
+from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
+from layerzero_ckpt.sharding.index import MODEL
+
+
+def can_merge(checkpoint: Checkpoint) -> bool:
+    """Whether it has adapters and other weights, and its arguments say how strongly the adapters act."""
+    has_both = checkpoint.has_adapters and not all(map(is_adapter, checkpoint.tensors[MODEL]))
+    return has_both and bool(getattr(checkpoint.args, lora.ALPHA, None))
+
+
+def recorded_base(checkpoint: Checkpoint) -> Location | None:
+    """The base that a save of adapters names, if it is still there."""
+    place = checkpoint.metadata.base
+    if place is None or is_in_another_store(place, checkpoint.location) or not locate(place).stat():
+        return None
+    log.info("The base of %s is %s.", checkpoint.location, place)
+    return locate(place)
+
+
+def holds_only_adapters(checkpoint: Checkpoint) -> bool:
+    """Whether it is a save of adapters that records nothing of its base, as the programs' own are."""
+    has_base_weights = any(".base_layer." in name for name in checkpoint.tensors[MODEL])
+    return checkpoint.has_adapters and not has_base_weights and not checkpoint.caveats.left_out
+
+
+def on_unproved_base(checkpoint: Checkpoint, location: Location) -> Checkpoint:
+    """Such a save with the weights of this base, under the names without wrappers."""
+    base, _ = open_offline(location, None, "--base <the folder of iteration {}>")
+    if base.has_adapters or base.find_diverged().get(MODEL):
+        raise Mismatch(f"{base.location} is no base: it has adapters, or different copies of some weights.")
+    log.warning("%s records no digests of its base, so %s cannot be proved to be it.", checkpoint.location, location)
+    weights = {bare_name(name): tensor for name, tensor in base.state_dict().items()}
+    for name, tensor in checkpoint.state_dict().items():
+        weights[bare_name(name)] = tensor
+    return checkpoint.with_weights(weights)
+
+
+def merged(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
+    """The plain model that computes what the chosen part of the checkpoint does."""
+    part = options.part or MODEL
+    weights = lora.merge(checkpoint.state_dict(part), getattr(checkpoint.args, lora.ALPHA), options.dtype)
+    return dataclasses.replace(checkpoint, tensors={MODEL: weights, part: weights})

@@ -1,0 +1,41 @@
+"""Matrices that are computed from stored tensors as they are read, a few rows at a time."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+import torch
+
+from layerzero_ckpt.tensors import reader
+from layerzero_ckpt.tensors.lazy import Extent, LazyTensor, StridedLazyTensor
+from layerzero_ckpt.tensors.records import Record
+
+Rows = Callable[[int, int], torch.Tensor]  # takes the first row and the number of rows
+
+
+def computed(name: str, dtype: torch.dtype, shape: tuple[int, ...], rows: Rows) -> LazyTensor:
+    """A matrix whose rows come from a function. To the reader it is a record like any other."""
+    row_count, columns = shape
+    source = _ComputedBytes(name, dtype, columns * dtype.itemsize, rows)
+    record = Record(source, 0, row_count * columns * dtype.itemsize, crcs=None)  # its inputs are verified
+    return StridedLazyTensor(Extent(record, 0, dtype), shape)
+
+
+class _ComputedBytes:
+    def __init__(self, name: str, dtype: torch.dtype, row_bytes: int, rows: Rows) -> None:
+        self.path = f"{name} (computed)"
+        self._dtype = dtype
+        self._row_bytes = row_bytes
+        self._rows = rows
+        self._one_at_a_time = threading.Lock()  # which bounds the memory; torch has threads of its own
+
+    def __str__(self) -> str:
+        return self.path
+
+    def read(self, offset: int, size: int, scratch: memoryview | None = None, /) -> memoryview:
+        first, skipped = divmod(offset, self._row_bytes)
+        count = -(-(skipped + size) // self._row_bytes)
+        with self._one_at_a_time:
+            values = self._rows(first, count).to(self._dtype).contiguous()
+        return reader.as_bytes(values)[skipped : skipped + size]
