@@ -21,6 +21,7 @@ import layerzero_ckpt
 from benchmarks.options import parse_options as parse_benchmark
 from layerzero_ckpt import Checkpointer, convert_to_megatron
 from layerzero_ckpt.cli import build
+from layerzero_ckpt.models.families.registry import FAMILIES
 from tests.rigs import manual
 from tests.rigs.manual import PAGES, ROOT
 from tests.rigs.plain import assert_same, cli
@@ -219,6 +220,11 @@ def test_every_option_of_the_command_line_is_in_the_manual():
         text = manual.text_of("docs/converting.md" if name == "convert" else "docs/commands.md")
         options = [option for parameter in command.params for option in parameter.opts if option.startswith("--")]
         assert [option for option in options if option not in text] == []
+
+
+def test_the_table_of_families_is_that_of_the_family_files():
+    classes = re.findall(r"^\| [^|]+ \| `(\w+(?:LM|Model))` \|", manual.text_of("docs/converting.md"), re.MULTILINE)
+    assert classes == [family.architecture for family in FAMILIES]
 
 
 def test_the_manual_has_all_of_our_megatron_flags_and_no_other():

@@ -52,4 +52,5 @@ def merged(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
     """The plain model that computes what the chosen part of the checkpoint does."""
     part = options.part or MODEL
     weights = lora.merge(checkpoint.state_dict(part), getattr(checkpoint.args, lora.ALPHA), options.dtype)
+    log.info("The LoRA adapters are merged into their base. For Megatron's formats, --keep-adapters keeps them apart.")
     return dataclasses.replace(checkpoint, tensors={MODEL: weights, part: weights})

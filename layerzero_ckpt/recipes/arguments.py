@@ -39,6 +39,7 @@ SWITCHES_OFF = {
 RENAMED = {
     "--cp-attention-mask-type": "deprecated_cp_attention_mask_type",
     "--fp8-format": "fp8",
+    "--moe-intermediate-size": "deprecated_moe_intermediate_size",
     "--use-mcore-models": "deprecated_use_mcore_models",
 }
 # These always take a value, and no verdict depends on which.
