@@ -14,6 +14,7 @@ import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, PerRank
 from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.models.wrapper_names import bare_name
 from layerzero_ckpt.tensors import reader
 from tests.checkpointer.test_whole_state import Lookahead
 from tests.rigs.plain import assert_same, cli, job, whole
@@ -80,6 +81,22 @@ def test_version_2_resumes_each_ranks_own_state_on_its_base(caplog):
     assert checkpoint.caveats.diverged == {"exp_avg": {"1.bias": "differs on ranks 0, 1"}}
     assert list(checkpoint.caveats.left_out) == ["0.weight", "0.bias"]
     assert cli("verify", checkpoint.location)[0] == 0
+
+
+def test_version_2_has_the_experts_that_mindspeed_llm_packed_at_tp_2():
+    """The truth is the live model of a stock job with separate experts, from which that job started."""
+    with layerzero_ckpt.open(DATA / "format_2/experts") as checkpoint:
+        found = {name: checkpoint.read(name).bfloat16() for name in checkpoint.names()}
+        assert checkpoint.names("exp_avg") == checkpoint.names()
+    assert_same(found, load_file(DATA / "format_2/experts.safetensors"))
+
+
+def test_version_2_has_the_adapters_of_a_lora_run_and_knows_its_base(tmp_path):
+    source, output = DATA / "format_2/adapters", tmp_path / "whole.safetensors"
+    assert cli("convert", source, output, "--base", DATA / "programs/llm_tp2", "--dtype", "bf16")[0] == 0
+    expected = load_file(DATA / "programs/llm.safetensors") | load_file(DATA / "format_2/adapters.safetensors")
+    found = {bare_name(name): tensor for name, tensor in load_file(output).items()}
+    assert_same(found, {bare_name(name): tensor.bfloat16() for name, tensor in expected.items()})
 
 
 def test_copies_that_differ_are_found_in_a_manifest_of_version_1(tmp_path):
