@@ -181,8 +181,12 @@ def test_extra_state_that_a_target_cannot_hold_is_named(tmp_path):
         assert "no place for model.norm._extra_state" in result.stderr
 
 
-@pytest.mark.parametrize("family", LANGUAGE_FAMILIES, ids=lambda family: family.name)
+@pytest.mark.parametrize(
+    "family", [family for family in LANGUAGE_FAMILIES if family.is_in_library], ids=lambda family: family.name
+)
 def test_a_familys_defaults_are_those_of_transformers(family):
-    theirs = transformers.AutoConfig.for_model(family.name).to_dict()
+    config = transformers.AutoConfig.for_model(family.name)
+    theirs = config.to_dict()
     theirs.update(theirs.get("rope_parameters") or {})
+    theirs.update({alias: theirs[key] for alias, key in config.attribute_map.items() if key in theirs})
     assert family.defaults == {key: theirs[key] for key in family.defaults}

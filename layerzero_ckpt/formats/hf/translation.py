@@ -172,7 +172,7 @@ def _describe_language_model(family: LanguageFamily, source: _Source, options: E
             tensors[name] = tensors[name].with_rows(vocab_size)
     config.update(vocab_size=vocab_size, model_type=family.name, architectures=[family.architecture])
     if not base:  # the library's defaults name tokens of another vocabulary
-        config.update(bos_token_id=None, eos_token_id=None)
+        config.update(bos_token_id=None, eos_token_id=None, pad_token_id=None)
     return Model(config, tensors)
 
 

@@ -77,12 +77,11 @@ FAMILY = dataclasses.replace(
         Rule(LAYER + "post_mlp_layernorm", llama.HF_LAYER + "post_feedforward_layernorm"),
     ),
     defaults={
-        **llama.FAMILY.defaults,
+        **{key: value for key, value in llama.FAMILY.defaults.items() if key != "hidden_act"},
         TIED: True,
         "max_position_embeddings": 8192,
         "num_key_value_heads": 4,
         "head_dim": 256,
-        "hidden_act": "gelu_pytorch_tanh",
         "hidden_activation": "gelu_pytorch_tanh",
         "query_pre_attn_scalar": 256,
         "attn_logit_softcapping": 50.0,

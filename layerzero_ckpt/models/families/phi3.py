@@ -49,6 +49,8 @@ def _further_settings(run: Run) -> Config:
     if settings["rope_scaling"] or args.get("long_mscale"):
         raise run.inexpressible("rope_scaling_type", "use_rope_scaling", "long_mscale")
     if is_long:
+        if not all(args.get(key) for key in _FACTORS):
+            raise run.inexpressible("rope_scaling_type", *_FACTORS)
         settings["rope_scaling"] = {"type": _LONG_ROPE, **{key: args[key] for key in _FACTORS}}
         settings[_ORIGINAL] = args[f"rope_scaling_{_ORIGINAL}"]
     return settings
@@ -67,7 +69,6 @@ FAMILY = dataclasses.replace(
         "rms_norm_eps": 1e-5,
         "sliding_window": None,
         "partial_rotary_factor": 1.0,
-        "pad_token_id": None,  # the library's own is a token of Phi's vocabulary
     },
     fill_in=_fill_in,
     further_arguments=_further_arguments,
