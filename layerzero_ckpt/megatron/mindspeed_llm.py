@@ -2,9 +2,19 @@
 
 from __future__ import annotations
 
+import sys
+
 from layerzero_ckpt.megatron import versions
 
 ADAPTERS_ARGUMENT = "lora_load"  # under LoRA: the adapters, while --load names the base
+
+
+def restrict_permissions() -> None:
+    """Do as the program does after its own last background save, which it skips since we hide --async-save."""
+    args = versions.get_args()
+    chmod = getattr(sys.modules.get("mindspeed_llm.training.training"), "update_save_checkpoint_chmod", None)
+    if chmod and args.save and getattr(args, "layerzero_async_save", False):
+        chmod(args.save)
 
 
 def loads_loosely() -> bool:

@@ -17,7 +17,17 @@ from layerzero_ckpt.formats import tracker
 from layerzero_ckpt.formats.metadata import CheckpointMetadata
 from layerzero_ckpt.formats.native.rank_file import file_name
 from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, StoredState, TrainingState
-from layerzero_ckpt.megatron import hooks, left_out, loop_state, mg2hf, parallelism, refusals, stock, versions
+from layerzero_ckpt.megatron import (
+    hooks,
+    left_out,
+    loop_state,
+    mg2hf,
+    mindspeed_llm,
+    parallelism,
+    refusals,
+    stock,
+    versions,
+)
 from layerzero_ckpt.megatron.flags import retention_policies
 from layerzero_ckpt.megatron.job import Job, SaveInFlight, current_job, existing_job
 from layerzero_ckpt.megatron.objects import Scheduler, TrainingObjects
@@ -138,6 +148,7 @@ def around_finalize(original: Callable[..., Any], blocking: bool = False, *argum
     job = existing_job()
     if job and blocking:
         job.settle()
+        mindspeed_llm.restrict_permissions()
     elif job:
         job.finish_save_if_done()
     return original(blocking, *arguments, **named)

@@ -8,8 +8,7 @@ from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.metadata import ParallelLayout
 from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.io.locations import Location, locate
-from layerzero_ckpt.megatron import versions
-from layerzero_ckpt.models.megatron.arguments import parallel_sizes
+from layerzero_ckpt.megatron import stock_fit, versions
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.serialization.archives import Archive
 
@@ -25,11 +24,13 @@ def is_spread(coordinator: Coordinator, ref: CheckpointRef) -> bool:
     return ref.format == discovery.MEGATRON and coordinator.all_reduce(rank_folders, lambda seen: len(set(seen)) > 1)
 
 
-def own_files(coordinator: Coordinator, ref: CheckpointRef, layout: ParallelLayout) -> list[Location]:
+def own_files(
+    coordinator: Coordinator, ref: CheckpointRef, layout: ParallelLayout, *, with_optimizer: bool
+) -> list[Location]:
     """The files that Megatron's loader will read on this rank. A step of all ranks.
 
     Raises:
-        Mismatch: Some rank lacks its file or the tracker, or the save had another layout.
+        Mismatch: Some rank lacks its file or the tracker, or the save had another layout or packing.
         CorruptCheckpoint: The nodes' files are of different saves.
     """
     from megatron.core import mpu
@@ -46,9 +47,10 @@ def own_files(coordinator: Coordinator, ref: CheckpointRef, layout: ParallelLayo
             raise Mismatch(f"{summary}, and this rank's has no {tracker.NAME}.", remedy="Copy that to every node.")
         document = Archive(file).document
         args = StoredState.from_document(document).arguments()
-        sizes = parallel_sizes(args)
-        if args and (sizes["tp"], sizes["pp"], sizes["ep"]) != (layout.tp, layout.pp, layout.ep):
+        if not stock_fit.has_same_layout(args, layout):
             raise Mismatch(f"{summary}, and was saved on another layout.", remedy=_REMEDY)
+        if with_optimizer:
+            stock_fit.require_same_packing(ref.location, args)
         return document.get("iteration"), args.get("seed"), args.get("consumed_train_samples")
 
     def require_one_save(saves: list[tuple[object, ...]]) -> None:

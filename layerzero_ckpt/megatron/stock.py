@@ -19,18 +19,18 @@ from layerzero_ckpt.formats import discovery, registry, tracker
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.metadata import ParallelLayout
+from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.io.locations import Location, locate
 from layerzero_ckpt.load.choice import with_recovery_hint
-from layerzero_ckpt.megatron import hooks, mindspeed_llm, mindspeed_mm, safe_pickles, spread_files, versions
+from layerzero_ckpt.megatron import hooks, mindspeed_llm, mindspeed_mm, safe_pickles, spread_files, stock_fit, versions
 from layerzero_ckpt.megatron.flags import STEP_FLAG
 from layerzero_ckpt.megatron.hooks import overriding
 from layerzero_ckpt.megatron.job import Job
 from layerzero_ckpt.megatron.objects import Progress, TrainingObjects
 from layerzero_ckpt.megatron.request import LoadRequest
 from layerzero_ckpt.messages import log
-from layerzero_ckpt.models.megatron import experts, pipeline
-from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS
-from layerzero_ckpt.models.megatron.expert_layout import ExpertLayout
+from layerzero_ckpt.models.megatron import experts
+from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS, Arguments, is_from_training
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.serialization.archives import Archive
 from layerzero_ckpt.sharding.index import MODEL
@@ -67,6 +67,7 @@ def megatron_should_load(
 
     Raises:
         CorruptCheckpoint: A file is damaged.
+        Mismatch: Megatron's loader would misread it, and we cannot read it either.
     """
     ref = request.ref
     coordinator = job.coordinator
@@ -82,19 +83,29 @@ def megatron_should_load(
             return False
         try:
             checkpoint = registry.open_ref(ref)
-        except (Unsupported, Mismatch):  # only Megatron can read it
+        except (Unsupported, Mismatch) as reason:  # only Megatron can read it
             _verify(coordinator, ref, None)
+            saved_args = _arguments_in_first_file(ref)
+            if is_from_training(saved_args) and not stock_fit.has_same_layout(saved_args, layout):
+                raise Mismatch(
+                    f"{ref.location} was saved on another layout, and only Megatron's loader reads it. {reason}",
+                    remedy="Resume once on the layout of the save: what the patches then save loads on any.",
+                ) from reason
+            if request.wants_optimizer:
+                stock_fit.require_same_packing(ref.location, saved_args)
             return True
         if ref.format == discovery.MEGATRON and not _has_same_files(checkpoint, layout):
             return False
         if would_lose_optimizer and checkpoint.metadata.has_optimizer:
             return False
+        if request.wants_optimizer and checkpoint.args:
+            stock_fit.require_same_packing(ref.location, vars(checkpoint.args))
         _verify(coordinator, ref, checkpoint)
         return True
 
     with with_recovery_hint(coordinator, ref, STEP_FLAG):
         if spread_files.is_spread(coordinator, ref):  # only Megatron's loader makes do with one file for each rank
-            files = spread_files.own_files(coordinator, ref, layout)
+            files = spread_files.own_files(coordinator, ref, layout, with_optimizer=request.wants_optimizer)
             coordinator.run_on_all(lambda: _verify_files(files))
             suits = True
         else:
@@ -120,30 +131,30 @@ def _has_same_files(checkpoint: Checkpoint, layout: ParallelLayout) -> bool:
     if (saved.tp, saved.pp, saved.ep, saved.vp) != (layout.tp, layout.pp, layout.ep, layout.vp):
         return False
     saved_args = vars(checkpoint.args) if checkpoint.args else {}
-    if pipeline.is_v_shaped(saved_args) != pipeline.is_v_shaped(vars(args)):
-        return False  # two chunks on each rank then hold other layers than two interleaved ones do
-    if not _has_same_experts(checkpoint, layout):
+    if not stock_fit.has_same_schedule(saved_args):
+        return False
+    has_experts = experts.count_experts(checkpoint.tensors[MODEL]) > 0
+    if saved_args and has_experts and not stock_fit.has_same_experts(saved_args, layout):
         return False
     return checkpoint.metadata.transformer_impl in (None, args.transformer_impl)
 
 
-def _has_same_experts(checkpoint: Checkpoint, layout: ParallelLayout) -> bool:
-    """Packed matrices have the same shapes however TP divides the experts, so Megatron's loader would not notice."""
-    if not experts.count_experts(checkpoint.tensors[MODEL]) or not checkpoint.args:
-        return True
-    args = vars(versions.get_args())
-    saved_args = vars(checkpoint.args)
-    if ExpertLayout.of(saved_args, layout.tp, layout.ep) != ExpertLayout.of(args, layout.tp, layout.ep):
-        return False
-    return bool(saved_args.get("moe_grouped_gemm")) == bool(args.get("moe_grouped_gemm"))
+def _arguments_in_first_file(ref: CheckpointRef) -> Arguments:
+    """Empty unless the checkpoint has mp_rank_* files."""
+    files = [file for file in _rank_files(ref) if file.name.startswith("model_")]
+    return StoredState.from_document(Archive(files[0]).document).arguments() if files else {}
+
+
+def _rank_files(ref: CheckpointRef) -> list[Location]:
+    entries = sorted(ref.location.entries())
+    folders = [ref.location / name for name in entries if name.startswith(discovery.MEGATRON_FOLDER_PREFIX)]
+    return [folder / name for folder in folders for name in sorted(folder.entries()) if name.endswith(".pt")]
 
 
 def _verify(coordinator: Coordinator, ref: CheckpointRef, checkpoint: Checkpoint | None) -> None:
     """Check this rank's share of the checksums: by file if there are mp_rank_* files, and otherwise by tensor."""
     own_share = slice(coordinator.rank, None, coordinator.size)
-    entries = sorted(ref.location.entries())
-    folders = [ref.location / name for name in entries if name.startswith(discovery.MEGATRON_FOLDER_PREFIX)]
-    files = [folder / name for folder in folders for name in sorted(folder.entries()) if name.endswith(".pt")]
+    files = _rank_files(ref)
     _verify_files(files[own_share])
     if files or checkpoint is None:
         return

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.ascend.test_llm_optimizer_modes import assert_holds_the_state_of
+from tests.ascend.test_mm_groups import note_state
 from tests.rigs.llm_groups import GROUPS
 from tests.rigs.program import assert_exact_resume
 
@@ -12,7 +14,7 @@ def test_a_group_of_recipes(llm, name):
     flags = f"{group.model} {group.layout}"
     base = llm.trained(flags, group.ranks)
     assert_exact_resume(llm.run(f"{flags} --load {base.halfway}", group.ranks), base.run)
-    moved = llm.run(f"{group.model} {group.other_layout} --load {base.halfway}", group.other_ranks)
-    print("LOSSES", name, base.run.losses, moved.losses)
+    moved = llm.run(f"{group.model} {group.other_layout} --load {base.halfway}", group.other_ranks, hook=note_state)
+    assert_holds_the_state_of(moved, base.halfway)
     assert moved.steps == [3, 4]
     assert moved.losses[3] == pytest.approx(base.run.losses[3], abs=1e-2)  # bf16 sums in another order

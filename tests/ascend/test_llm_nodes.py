@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from tests.rigs.llm_recipes import PP2, QWEN3
+from tests.rigs.llm_recipes import DUALPIPEV, PP2, QWEN3, VPP
 from tests.rigs.program import assert_exact_resume
 
 FLAGS = f"{QWEN3} {PP2} --no-shared-storage"
@@ -40,3 +40,9 @@ def test_a_stock_run_moves_over_once_every_node_has_the_tracker(llm, on_own_disk
     assert f"has no {TRACKER}. Copy that to every node." in llm.refusal(resume, **on_own_disks)
     shutil.copy(tmp_path / "0/run" / TRACKER, tmp_path / "1/run")
     assert llm.run(resume, **on_own_disks).losses == {step: unbroken.losses[step] for step in (3, 4)}
+
+
+def test_a_spread_stock_run_is_refused_under_a_schedule_that_holds_other_layers(llm, on_own_disks, tmp_path):
+    llm.run(f"{FLAGS} {VPP} --save run --save-interval 4", stock=True, **on_own_disks)
+    shutil.copy(tmp_path / "0/run" / TRACKER, tmp_path / "1/run")
+    assert "was saved on another layout" in llm.refusal(f"{FLAGS} {DUALPIPEV} --load run", **on_own_disks)

@@ -1,5 +1,7 @@
 """MindSpeed's optimizers that pack or swap out their state. The oracle is the stock program and its own checkpoint."""
 
+import stat
+
 import pytest
 import torch
 
@@ -93,3 +95,20 @@ def test_a_base_model_starts_as_in_the_stock_program(llm, flags, tmp_path):
     oracle = llm.run(f"{start} {llm.converted('qwen3')}", stock=True)
     for base in (llm.converted("qwen3"), tmp_path / "ours"):
         assert_same_training(llm.run(f"{start} {base}"), oracle)
+
+
+@pytest.mark.parametrize("flags", [QWEN3, PLAIN], ids=["distributed", "plain"])
+def test_a_stock_save_of_packed_masters_resumes_only_with_the_same_packing(llm, flags):
+    stock = llm.trained(f"{flags} {REUSE}", 1, stock=True)
+    resume = f"{flags} --load {stock.halfway}"
+    oracle = llm.run(f"{resume} {REUSE}", 1, stock=True)
+    assert llm.run(f"{resume} {REUSE}", 1).losses == oracle.losses
+    assert "this job has them in plain fp32" in llm.refusal(resume, 1)
+    if flags == QWEN3:
+        assert "EP 1, DP 2" in llm.refusal(f"{resume} {REUSE}", 2)
+        assert llm.run(f"{resume} --no-load-optim", 1).losses[3] == stock.run.losses[3]
+
+
+def test_the_last_background_save_gets_the_programs_file_mode(llm):
+    files = llm.trained(*MODES["swap-dp2-background"]).root.glob("iter_0000004/*")
+    assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o640}

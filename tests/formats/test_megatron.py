@@ -112,6 +112,22 @@ def test_moments_without_names_are_refused_with_the_flag_that_names_them(megatro
     assert "--dist-ckpt-optim-fully-reshardable" in refused(tmp_path / "run", tmp_path / "out.pt", "--part exp_avg")
 
 
+def claim_packed_masters(job):
+    """MindSpeed's own torch_dist save under this flag does not finish on a CPU."""
+    from megatron.training import get_args
+
+    job.after_setup = lambda: setattr(get_args(), "reuse_fp32_param", True)
+
+
+@pytest.mark.slow
+def test_packed_masters_are_not_taken_for_weights(megatron, tmp_path):
+    flags = f"{NAMED} --save {tmp_path}/run --save-interval 3 --exit-interval 3"
+    run = megatron.pretrain(flags, 1, patches=False, hook=claim_packed_masters)
+    weights = {name: master.bfloat16() for name, master in run.state(3)["model"].items()}
+    assert_same(full(tmp_path / "run", tmp_path), weights)
+    assert "--reuse-fp32-param" in refused(tmp_path / "run", tmp_path / "out.pt", "--part exp_avg")
+
+
 @pytest.mark.slow
 def test_we_resume_from_a_stock_torch_dist_save_with_the_losses_of_the_unbroken_run(megatron, tmp_path):
     run = stock_run(megatron, tmp_path / "run", NAMED, 2)

@@ -152,3 +152,16 @@ def test_a_stock_file_that_lacks_a_weight_is_an_error(megatron, unbroken, tmp_pa
     assert "decoder.final_layernorm.weight" in refusal(megatron, flags)
     run = megatron.pretrain(f"{flags} --layerzero-allow-missing '*.final_layernorm.*'", hook=only_setup)
     assert_same_state(run.state(0), {"model": {**weights, "decoder.final_layernorm.weight": torch.ones(32)}}, ["model"])
+
+
+def add_a_tensor_of_unknown_cut(root):
+    for rank, file in enumerate(sorted(root.glob("iter_0000003/*/model_optim_rng.pt"))):
+        stored = torch.load(file, weights_only=False)
+        stored["model"]["own_module.weight"] = torch.full((2, 2), float(rank))
+        torch.save(stored, file)
+
+
+def test_files_that_only_megatron_reads_are_refused_on_another_layout(megatron, tmp_path):
+    megatron.pretrain(f"{TP2} --ckpt-format torch --save {tmp_path} --save-interval 3 --exit-interval 3", patches=False)
+    megatron.call(1, add_a_tensor_of_unknown_cut, tmp_path)
+    assert "only Megatron's loader reads it" in refusal(megatron, f"--ckpt-format torch --load {tmp_path}")

@@ -11,7 +11,7 @@ import torch
 
 from layerzero_ckpt.formats.checkpoint import Tensors
 from layerzero_ckpt.formats.parts import part_of
-from layerzero_ckpt.models.megatron.arguments import Arguments
+from layerzero_ckpt.models.megatron.arguments import PACKED_MASTERS, Arguments
 from layerzero_ckpt.models.megatron.experts import split_expert
 from layerzero_ckpt.models.megatron.names import has_weight_decay
 from layerzero_ckpt.serialization.values import decode
@@ -65,6 +65,8 @@ def why_unavailable(
     """Why the optimizer's states, which are by name as the weights are, cannot be used. None if they can."""
     if has_flat_buckets:
         return f"Its optimizer state is in flat buckets without names. {_REMEDY}"
+    if states and args.get(PACKED_MASTERS):
+        return "It was saved under --reuse-fp32-param, so its master weights are packed halves, not fp32 numbers."
     if states and any(value for name, value in args.items() if name.endswith("glu_interleave_size")):
         return "Its optimizer state has interleaved gate rows, unlike its weights."
     for tensors in states.values():

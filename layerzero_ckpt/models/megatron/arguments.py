@@ -15,6 +15,7 @@ PARALLEL_SIZES = {
     "ep": "expert_model_parallel_size",
     "vp": "virtual_pipeline_model_parallel_size",
 }
+PACKED_MASTERS = "reuse_fp32_param"
 
 
 def parallel_sizes(args: Arguments) -> dict[str, int]:
