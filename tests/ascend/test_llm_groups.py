@@ -17,4 +17,4 @@ def test_a_group_of_recipes(llm, name):
     moved = llm.run(f"{group.model} {group.other_layout} --load {base.halfway}", group.other_ranks, hook=note_state)
     assert_holds_the_state_of(moved, base.halfway)
     assert moved.steps == [3, 4]
-    assert moved.losses[3] == pytest.approx(base.run.losses[3], abs=1e-2)  # bf16 sums in another order
+    assert moved.losses[3] == pytest.approx(base.run.losses[3], abs=group.loss_tolerance)

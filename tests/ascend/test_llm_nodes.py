@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from tests.rigs.llm_recipes import DUALPIPEV, PP2, QWEN3, VPP
+from tests.rigs.llm_recipes import DUALPIPEV, PP2, QWEN3, UNTIED, VPP
 from tests.rigs.program import assert_exact_resume
 
 FLAGS = f"{QWEN3} {PP2} --no-shared-storage"
@@ -43,6 +43,7 @@ def test_a_stock_run_moves_over_once_every_node_has_the_tracker(llm, on_own_disk
 
 
 def test_a_spread_stock_run_is_refused_under_a_schedule_that_holds_other_layers(llm, on_own_disks, tmp_path):
-    llm.run(f"{FLAGS} {VPP} --save run --save-interval 4", stock=True, **on_own_disks)
+    llm.run(f"{FLAGS} {UNTIED} {VPP} --save run --save-interval 4", stock=True, **on_own_disks)
     shutil.copy(tmp_path / "0/run" / TRACKER, tmp_path / "1/run")
-    assert "was saved on another layout" in llm.refusal(f"{FLAGS} {DUALPIPEV} --load run", **on_own_disks)
+    resume = f"{FLAGS} {UNTIED} {DUALPIPEV} --load run"
+    assert "was saved on another layout" in llm.refusal(resume, **on_own_disks)

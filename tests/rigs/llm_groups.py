@@ -29,6 +29,7 @@ class Group(NamedTuple):
     layout: str
     other_ranks: int = 1
     other_layout: str = ""
+    loss_tolerance: float = 0.01  # bf16 sums in another order
 
 
 def _spec(name):
@@ -102,6 +103,7 @@ GROUPS = {
         """,
         2,
         VPP,
+        loss_tolerance=0.1,  # its router draws random numbers, and another layout has other streams
     ),
     "deepseek3": Group(
         f"{DEEPSEEK} {GROUPED_GEMM} {MTP} --mla-mm-split --micro-batch-size 1 --num-layers 7",
