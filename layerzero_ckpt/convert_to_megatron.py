@@ -40,12 +40,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _prefix_to_remove(requested: str | None, names: Iterable[str]) -> str | None:
+def _prefix_to_remove(requested: str | None, names: Iterable[str]) -> str:
     """Scripts pass MindSpeed's default for any model, so that one prefix is removed only if the names have it."""
     prefix = _DEFAULT_PREFIX if requested is None else requested.rstrip(".")
     is_present = any(name.startswith((f"{prefix}.", f"base_model.model.{prefix}.")) for name in names)
     if prefix in ("", _DEFAULT_PREFIX) and not is_present:
-        return None
+        return ""  # no other prefix is taken in its place
     return prefix
 
 

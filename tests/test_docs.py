@@ -223,7 +223,9 @@ def test_every_option_of_the_command_line_is_in_the_manual():
 
 
 def test_the_table_of_families_is_that_of_the_family_files():
-    classes = re.findall(r"^\| [^|]+ \| `(\w+(?:LM|Model))` \|", manual.text_of("docs/families.md"), re.MULTILINE)
+    classes = re.findall(
+        r"^\| [^|]+ \| `(\w+(?:LM|Model|Generation))` \|", manual.text_of("docs/families.md"), re.MULTILINE
+    )
     assert classes == [family.architecture for family in FAMILIES]
 
 

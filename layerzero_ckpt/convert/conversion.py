@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager
 from layerzero_ckpt.convert import adapters, lora_names
 from layerzero_ckpt.convert.completeness import Remedies, require_complete
 from layerzero_ckpt.convert.destination import check_destination, publish
+from layerzero_ckpt.convert.prefix import with_plain_prefix
+from layerzero_ckpt.convert.sections import with_whole_sections
 from layerzero_ckpt.convert.targets import TARGETS, Target
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import OURS, folders, format_of
@@ -64,6 +66,8 @@ def convert(
             options = adjust(checkpoint, options)
         remedies = remedies or Remedies()
         checkpoint = _whole(checkpoint, target, options, remedies)
+        checkpoint = checkpoint if target.name == OURS else with_whole_sections(checkpoint)
+        options = with_plain_prefix(checkpoint, target, options)
         if target.name != OURS and lora_names.has_two_paths(checkpoint):
             checkpoint = lora_names.with_one_path(checkpoint)
             if options.prefix or not target.is_tensor_set:

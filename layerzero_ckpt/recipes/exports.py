@@ -15,7 +15,7 @@ from layerzero_ckpt.models.megatron import known_arguments
 from layerzero_ckpt.models.megatron.arguments import Arguments
 from layerzero_ckpt.recipes.arguments import MINDSPEED_LLM_DEFAULTS, is_on_mindspore
 from layerzero_ckpt.recipes.gpt_model import gpt_shapes
-from layerzero_ckpt.recipes.launches import Launch, find
+from layerzero_ckpt.recipes.launches import Launch, find, read_settings
 
 _GPT_PROGRAMS = ("pretrain_gpt.py", "posttrain_gpt.py")
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")
@@ -76,6 +76,8 @@ def multimodal_model_exports(launch: Launch, args: Arguments, model_id: str) -> 
     family = family_of_mm_model(model_id)
     if family is None and launch.program == "pretrain_transformers.py":
         return Verdict(None, "It exports with --like if its tensors have the names and shapes of those in that folder.")
+    if family and read_settings(launch, str(args["mm_model"])).get("audio_encoder"):
+        return Verdict(False, f"The model has an audio tower, which the nearest family lacks: {family.name}.")
     if family is None:
         return Verdict(False, f"{model_id} is no model of a known family ({family_names()}).")
     try:

@@ -69,7 +69,7 @@ def test_a_script_in_a_checkout_of_mindspeed_llm_gets_its_defaults(tmp_path):
     assert exports["answer"] is False
 
 
-@pytest.mark.parametrize(("model_id", "answer"), [("wandit", True), ("vace", False)])
+@pytest.mark.parametrize(("model_id", "answer"), [("wandit", True), ("vace", True), ("bagel", False)])
 def test_mindspeed_mm_has_its_model_in_a_file(model_id, answer, tmp_path):
     (tmp_path / "train.sh").write_text("torchrun pretrain_sora.py --mm-model ./model.json --layerzero")
     assert "model.json" in finding_for(tmp_path / "train.sh")["exports"]["reason"]

@@ -11,10 +11,12 @@ import cpu_stand_in
 import torch
 import torch.distributed as dist
 import wrapt
+from torch.nn.functional import scaled_dot_product_attention
 
 _NAMING_THE_NPU = (
     "mindspeed_mm.models.diffusion.hunyuan_video_15_scheduler",
     "mindspeed_mm.models.predictor.dits.hunyuan_video_15_dit",
+    "mindspeed_mm.models.predictor.dits.hunyuan_video_dit",
 )
 # Qwen3.5 imports these compiled kernels even where it is told to use its own torch versions.
 _UNUSED_KERNELS = (
@@ -71,7 +73,11 @@ class _NpuAsCpuFinder(importlib.abc.MetaPathFinder):
 
 
 def _read_npu_as_cpu(module):
-    changed = {"device": _on_cpu, "autocast": lambda device_type, dtype: torch.autocast("cpu", dtype)}
+    changed = {
+        "device": _on_cpu,
+        "autocast": lambda device_type, dtype: torch.autocast("cpu", dtype),
+        "zeros": lambda *shape, device=None, **options: torch.zeros(*shape, **options),
+    }
     module.torch = types.SimpleNamespace(**{**vars(torch), **changed})
 
 
@@ -82,9 +88,13 @@ def _offer_kernels(torch_npu):
     attend = torch_npu.npu_fusion_attention
 
     def attention(q, k, v, *arguments, actual_seq_qlen=None, **options):
-        """Adds the layout TND, in which several sequences are packed."""
+        """Adds the layouts BSND, with any mask, and TND, in which several sequences are packed."""
         heads = arguments[0] if arguments else options.pop("head_num")
         layout = arguments[1] if len(arguments) > 1 else options.pop("input_layout")
+        if layout == "BSND":
+            heads_first = (each.transpose(1, 2) for each in (q, k, v))
+            result = scaled_dot_product_attention(*heads_first, ~options["atten_mask"], scale=options["scale"])
+            return result.transpose(1, 2).contiguous(), None, None
         if layout != "TND":
             return attend(q, k, v, heads, layout, **options)
         results = []

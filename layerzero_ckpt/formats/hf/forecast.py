@@ -18,12 +18,12 @@ from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.io.local import LocalPath
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models import lora
+from layerzero_ckpt.models.families.registry import trained_module
 from layerzero_ckpt.sharding.boxes import Shape
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.tensors.lazy import zeros
 
-# Where MindSpeed-MM's video models, their DPO trainer and peft keep the model that is trained.
-_PREFIXES = ("predictor", "actor", "base_model.model.predictor", "base_model.model")
+_PEFT = "base_model.model"
 
 
 def export_obstacle(
@@ -48,17 +48,15 @@ def export_obstacle(
         with _without_warnings():
             if checkpoint.has_adapters and getattr(args, lora.ALPHA, None):
                 checkpoint = checkpoint.with_weights(lora.merge(checkpoint.tensors[MODEL], alpha=1, dtype=None))
-            export_hf(checkpoint, ExportOptions(prefix=_prefix_of(shapes)))
+            export_hf(checkpoint, ExportOptions(prefix=_prefix_of(shapes, args)))
     except CheckpointError as error:
         return error
     return None
 
 
-def _prefix_of(names: Collection[str]) -> str | None:
-    for prefix in _PREFIXES:
-        if any(name.startswith(f"{prefix}.") for name in names):
-            return prefix
-    return None
+def _prefix_of(names: Collection[str], args: argparse.Namespace) -> str | None:
+    in_peft = _PEFT if any(name.startswith(f"{_PEFT}.") for name in names) else None
+    return trained_module(names, vars(args)) or in_peft
 
 
 @contextmanager

@@ -15,12 +15,13 @@ from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.export_plan import ExportOptions, top_modules
 from layerzero_ckpt.formats.hf.companions import has_model_code
 from layerzero_ckpt.messages import format_list, log
-from layerzero_ckpt.models.families.registry import detect_family, family_names, family_of
-from layerzero_ckpt.models.mapping import latent
+from layerzero_ckpt.models.families.registry import describe_nearest, detect_family, family_names, family_of
+from layerzero_ckpt.models.mapping import latent, vision
 from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily
 from layerzero_ckpt.models.mapping.family import Family, Model, Tensors
 from layerzero_ckpt.models.mapping.language import LanguageFamily
 from layerzero_ckpt.models.mapping.operations import Config
+from layerzero_ckpt.models.mapping.vision import VisionLanguageFamily
 from layerzero_ckpt.models.megatron import known_arguments, pipeline, ties
 from layerzero_ckpt.models.megatron.arguments import (
     Arguments,
@@ -94,16 +95,19 @@ def translate(
     tensors = _in_plain_form(tensors, args.get("num_attention_heads") or base.get("num_attention_heads") or 1)
     named_family = family_of(base)
     detected_family = detect_family(tensors, args)
-    family = named_family or detected_family
+    is_variant = named_family and any(variant is detected_family for variant in named_family.variants)
+    family = detected_family if is_variant else named_family or detected_family
     if family is None:
+        nearest = describe_nearest(tensors) or f"It is like none of them: {family_names()}."
         raise Mismatch(
-            f"{checkpoint.location} is no model of a known family ({family_names()}).",
+            f"{checkpoint.location} is no model of a known family. {nearest}",
             remedy=f"Its names start with {format_list(top_modules(tensors))}: remove a wrapper's prefix with "
             "--prefix, or name the model's folder with --like.",
         )
     if named_family:
         base = {key: value for key, value in family.complete(base).items() if key not in _STALE_SETTINGS}
-    if detected_family is None:  # trained under the library's own names
+    uncovered = [name for name in tensors if family.rule_for(name) is None]
+    if detected_family is None and len(uncovered) > len(tensors) / 2:  # trained under the library's own names
         base, tensors = family.to_megatron(base, tensors)
         args = {}
 
@@ -137,11 +141,32 @@ def _describe(family: Family, source: _Source, options: ExportOptions) -> Model:
     """The export's config, and the tensors that it describes, still under Megatron's names."""
     if isinstance(family, LanguageFamily):
         return _describe_language_model(family, source, options)
-    assert isinstance(family, DiffusionFamily)
     known_arguments.require_neutral(family.architecture, source.args, known_arguments.REACH_MULTIMODAL)
-    config = _merge(family, source.base, family.measure(source.tensors, source.base), {})
+    if isinstance(family, VisionLanguageFamily):
+        return _describe_vision_language_model(family, source, options)
+    assert isinstance(family, DiffusionFamily)
+    return _describe_diffusion_model(family, source)
+
+
+def _describe_diffusion_model(family: DiffusionFamily, source: _Source) -> Model:
+    tensors = source.tensors
+    built_in = family.built_in if is_from_training(source.args) or not source.base else {}
+    config = _merge(family, source.base, family.measure(tensors, source.base), built_in)
     config["_class_name"] = family.architecture
-    return Model(config, dict(source.tensors))
+    return Model(config, {**tensors, **family.unused_tensors(tensors, config)})
+
+
+def _describe_vision_language_model(family: VisionLanguageFamily, source: _Source, options: ExportOptions) -> Model:
+    if not source.base:
+        raise _without_settings(source)
+    config, tensors = family.with_settled_tie(source.base, source.tensors)
+    rows = tensors[family.embedding].shape[0]
+    vocab_size = _vocab_size(source.args, options, rows, vision.text_of(config)["vocab_size"])
+    for name in (family.embedding, family.head):
+        if name in tensors:
+            tensors[name] = tensors[name].with_rows(vocab_size)
+    config = vision.with_text(config, {"vocab_size": vocab_size})
+    return Model({**config, "architectures": [family.architecture]}, tensors)
 
 
 def _describe_language_model(family: LanguageFamily, source: _Source, options: ExportOptions) -> Model:
@@ -208,7 +233,11 @@ def _describing_arguments(family: LanguageFamily, source: _Source) -> Arguments:
     if is_converted and family.is_told_by_converter(args):
         log.warning("MindSpeed-LLM's converter records no RoPE scaling, so the export has none. --like gives it.")
         return family.to_arguments(family.complete(args)).values
-    raise Mismatch(
+    raise _without_settings(source)
+
+
+def _without_settings(source: _Source) -> Mismatch:
+    return Mismatch(
         f"{source.checkpoint.location} does not record the model's settings.", remedy="Name its folder with --like."
     )
 

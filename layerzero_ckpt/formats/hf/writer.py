@@ -23,7 +23,7 @@ from layerzero_ckpt.formats.export_plan import (
     warn_of_extra_state,
 )
 from layerzero_ckpt.formats.hf.companions import companion_files, has_model_code
-from layerzero_ckpt.formats.hf.reader import open_under_own_names
+from layerzero_ckpt.formats.hf.reader import open_hf, open_under_own_names
 from layerzero_ckpt.formats.hf.translation import carried_config, translate
 from layerzero_ckpt.formats.model_config import CONFIG, read_config
 from layerzero_ckpt.io.locations import Location
@@ -92,10 +92,12 @@ def _has_rules(config: Config) -> bool:
 
 
 def _is_beyond_rules(folder: Location, config: Config) -> bool:
-    """Whether a model has code of its own, or its experts fused as transformers 5 can save them."""
+    """Whether a model has code of its own, tensors that no rule has, or experts fused as by transformers 5."""
     if has_model_code(config):
         return True
     has_weights = any(name.endswith(".safetensors") for name in folder.entries())
+    if has_weights and open_hf(folder).metadata.unmapped_reason:
+        return True
     return has_weights and any(name.endswith(_FUSED_EXPERTS) for name in open_under_own_names(folder).tensors[MODEL])
 
 

@@ -11,10 +11,11 @@ from layerzero_ckpt.formats.megatron.files import MegatronFiles
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.extra_state import EXTRA_STATE
+from layerzero_ckpt.models.families.registry import family_with_cuts
+from layerzero_ckpt.models.mapping.cuts import split_of
 from layerzero_ckpt.models.megatron import experts, packed_experts
 from layerzero_ckpt.models.megatron.expert_layout import ExpertShare
 from layerzero_ckpt.models.megatron.packed_experts import PackedName, split_packed
-from layerzero_ckpt.models.megatron.tensor_parallel import split_of
 from layerzero_ckpt.sharding.boxes import Shape
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor
@@ -117,8 +118,10 @@ def _join_slices(folder: Location, state_dicts: Sequence[StateDict], *, of_exper
     """Join the numbered experts' tensors, or all others, over the state dicts of the tensor-parallel ranks."""
     joined = Joined({}, {})
     without_rule = []
-    for name, slices in _slices_by_name(folder, state_dicts, of_experts=of_experts).items():
-        split = split_of(name, state_dicts[0])
+    slices_by_name = _slices_by_name(folder, state_dicts, of_experts=of_experts)
+    family = family_with_cuts(slices_by_name) if len(state_dicts) > 1 else None
+    for name, slices in slices_by_name.items():
+        split = split_of(name, state_dicts[0], family)
         if split is not None and split.dim is not None:
             try:
                 joined.tensors[name] = split.join(slices)

@@ -17,11 +17,15 @@ from layerzero_ckpt.formats.tracker import RELEASE, Tag
 from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, StoredState, TrainingState
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.models.extra_state import EXTRA_STATE
-from layerzero_ckpt.models.families.registry import detect_family, family_of
+from layerzero_ckpt.models.families.registry import detect_family, family_of, family_with_cuts
+from layerzero_ckpt.models.mapping.cuts import name_in_rules
+from layerzero_ckpt.models.mapping.family import Tensors
+from layerzero_ckpt.models.mapping.operations import Config
 from layerzero_ckpt.models.megatron import experts, pipeline, ties, vocabulary
 from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS, Arguments
 from layerzero_ckpt.models.megatron.expert_layout import EXPERT_TP
 from layerzero_ckpt.models.megatron.names import EMBEDDING, TE, convert_name, impl_of, modules_with_extra_state
+from layerzero_ckpt.models.wrapper_names import is_adapter
 from layerzero_ckpt.serialization.values import plain_args
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
@@ -62,6 +66,7 @@ class MegatronModel:
         hf_config: The text of the config.json that it came from, if any.
         source_args: The source's own arguments. They may tell the tokenizer's size.
         like_vocab_size: The size of the vocabulary in the folder of --like.
+        head_counts: The heads that tensor parallelism must divide, by what they count, if the family tells them.
     """
 
     tensors: Mapping[str, LazyTensor]
@@ -73,6 +78,7 @@ class MegatronModel:
     hf_config: str | None
     source_args: Arguments
     like_vocab_size: int | None
+    head_counts: Mapping[str, int]
 
     def with_arguments(self, changes: Arguments) -> MegatronModel:
         """The model with these arguments changed, if it has any."""
@@ -189,20 +195,30 @@ def prepare_model(checkpoint: Checkpoint, options: ExportOptions) -> MegatronMod
     carried = checkpoint.training_state("hf_config", "flops")
     args = source_args
     hf_config = carried.hf_config
+    config_text = hf_config
     like_vocab_size = None
     if options.like:
         like = _described_by(options.like, tensors)
         tensors = like.tensors
+        config_text = like.config_text
         like_vocab_size = like.args.get("vocab_size")
         if not source_args:  # the folder is all that describes the model, so its config goes along
             args = like.args
             hf_config = hf_config or like.config_text
     warn_of_extra_state(checkpoint, options)
 
+    with treat_as_corrupt(options.like or checkpoint.location):
+        stored_config = dict(json.loads(config_text or "{}"))
+        family = family_of(stored_config)
+        config = family.complete(stored_config) if family and family.mm_model_id else {}
+        is_from_run = bool(checkpoint.args) and not checkpoint.under_own_names
+        if config and (options.transformer_impl or not is_from_run):
+            tensors = _on_megatron_layers(config, tensors)
+
     impl = impl_of(tensors)
     if impl is None and options.transformer_impl:
         raise Mismatch(f"{checkpoint.location} has no Megatron transformer layers: leave out --transformer-impl.")
-    if impl is None and (checkpoint.under_own_names or not checkpoint.args):
+    if (impl is None or config) and not is_from_run:
         args = {}  # MindSpeed-MM would compare them with the placeholders on its command line
     model = MegatronModel(
         tensors=tensors,
@@ -214,10 +230,30 @@ def prepare_model(checkpoint: Checkpoint, options: ExportOptions) -> MegatronMod
         hf_config=hf_config,
         source_args=source_args,
         like_vocab_size=like_vocab_size,
+        head_counts=_head_counts(tensors, config),
     )
     if options.transformer_impl and options.transformer_impl != impl:
         model = model.with_impl(options.transformer_impl)
     return model.without_tied_copies()
+
+
+def _on_megatron_layers(config: Config, tensors: Tensors) -> Tensors:
+    """A model of the library's own modules as its variant has it that is built from Megatron's, if there is one."""
+    family = detect_family(tensors, {})
+    if family is None or not family.variants or impl_of(tensors):
+        return tensors
+    return family.variants[0].to_megatron(config, family.to_hf(config, tensors)).tensors
+
+
+def _head_counts(tensors: Tensors, config: Config) -> Mapping[str, int]:
+    weights = {name_in_rules(name): tensor for name, tensor in tensors.items() if not is_adapter(name)}
+    family = family_with_cuts(weights)
+    if family is None or family.count_heads is None:
+        return {}
+    try:
+        return family.count_heads(weights, config)
+    except KeyError:  # a part of a model
+        return {}
 
 
 def _plain_arguments(checkpoint: Checkpoint) -> Arguments:

@@ -8,13 +8,15 @@ from collections.abc import Collection, Container, Iterable, Mapping
 from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.formats.megatron.model import MegatronModel
 from layerzero_ckpt.messages import format_list
-from layerzero_ckpt.models.families.registry import end_modules
+from layerzero_ckpt.models.families.registry import end_modules, family_with_cuts
+from layerzero_ckpt.models.mapping.cuts import split_of
 from layerzero_ckpt.models.megatron import experts, pipeline, stages, ties
 from layerzero_ckpt.models.megatron.arguments import Arguments
 from layerzero_ckpt.models.megatron.expert_layout import ExpertLayout
 from layerzero_ckpt.models.megatron.names import EMBEDDING
-from layerzero_ckpt.models.megatron.tensor_parallel import REPLICATED, TensorParallelSplit, split_of
+from layerzero_ckpt.models.megatron.tensor_parallel import REPLICATED, TensorParallelSplit
 from layerzero_ckpt.models.megatron.vocabulary import is_vocabulary
+from layerzero_ckpt.models.wrapper_names import bare_name
 
 StageNames = dict[str, str]  # for a stage's own name of a tensor, the whole model's
 
@@ -39,11 +41,12 @@ def tensor_splits(
     """
     if layout.tp == 1:
         return dict.fromkeys(model.tensors, REPLICATED)
+    family = family_with_cuts(model.tensors)
     splits = {}
     without_rule = []
     for name in model.tensors:
         is_whole_expert = layout.slices == 1 and experts.split_expert(name)
-        split = REPLICATED if is_whole_expert else split_of(name, model.tensors)
+        split = REPLICATED if is_whole_expert else split_of(name, model.tensors, family)
         if split is not None:
             splits[name] = split
         elif name in replicated:
@@ -93,10 +96,16 @@ def pipeline_stages(model: MegatronModel, pp: int, vp: int, buffers: Container[s
     if pp * vp == 1:
         return [{name: name for name in model.tensors}]
     families_ends = end_modules()
-    outside_layers = [name for name in model.tensors if not stages.split_layer(name)]
-    end_stage_of = {name: stages.end_stage_of(name, families_ends) for name in outside_layers}
+    towers = tuple(tower for ends in families_ends for tower in ends.towers)
+    end_stage_of: dict[str, int | None] = {}
+    for name in model.tensors:
+        if bare_name(name).startswith(towers):
+            end_stage_of[name] = 0
+        elif not stages.split_layer(name):
+            end_stage_of[name] = stages.end_stage_of(name, families_ends)
+    in_layers = [name for name in model.tensors if name not in end_stage_of]
     without_rule = [name for name, stage in end_stage_of.items() if stage is None]
-    real_layers = _count_layers(model.tensors, [name for name in without_rule if name not in buffers])
+    real_layers = _count_layers(in_layers, [name for name in without_rule if name not in buffers])
     noops = pipeline.noop_layers(model.args)
     layers = real_layers + len(noops)
     _require_divisor("--pp", pp, {"layers": layers}, parts_per_rank=vp)
@@ -105,7 +114,7 @@ def pipeline_stages(model: MegatronModel, pp: int, vp: int, buffers: Container[s
     stage_names = [{name: name for name in without_rule} for _ in range(pp * vp)]
     for name in model.tensors:
         layer = stages.split_layer(name)
-        if layer:
+        if layer and name not in end_stage_of:
             stage, number = stage_and_number[layer.number]
             stage_names[stage][layer.with_number(number)] = name
             continue
@@ -137,7 +146,9 @@ def _sizes_to_divide(model: MegatronModel, splits: Mapping[str, TensorParallelSp
     """Each size that tensor parallelism must divide, once, by what it counts."""
     tensors = model.tensors
     sizes = {}
-    if any("attention.linear_" in name for name in splits):
+    if model.head_counts and not all(map(experts.split_expert, splits)):
+        sizes = dict(model.head_counts)
+    elif any("attention.linear_" in name for name in splits):
         sizes = _head_counts(model.args)
     embedding_rows = {tensor.shape[0] for name, tensor in tensors.items() if name.endswith(EMBEDDING)}
     for name, split in splits.items():
@@ -146,7 +157,7 @@ def _sizes_to_divide(model: MegatronModel, splits: Mapping[str, TensorParallelSp
             continue
         if is_vocabulary(name) and embedding_rows == {shape[0]}:  # it will be padded to fit
             continue
-        length = shape[split.dim] // split.sections
+        length = math.gcd(*split.section_lengths(shape[split.dim]))
         if length not in sizes.values():
             axis = "rows" if split.dim == 0 else "columns"
             sizes[f"{axis} of {name}"] = length

@@ -1,26 +1,44 @@
-"""Wan2.1's video transformer. Megatron's side of the rules has the names of MindSpeed-MM's model."""
+"""The video transformer of Wan2.1 and Wan2.2. Megatron's side of the rules has the names of MindSpeed-MM's model."""
 
 from __future__ import annotations
 
 from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.messages import log
-from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily
+from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily, size_of
 from layerzero_ckpt.models.mapping.family import Detection, Tensors
 from layerzero_ckpt.models.mapping.operations import Config
 from layerzero_ckpt.models.mapping.rules import Rule, if_set
-from layerzero_ckpt.models.megatron.arguments import Arguments
 from layerzero_ckpt.models.megatron.stages import EndModules, count_layers
 
 _HEAD_SIZE = 128  # in every released size
 
 _BLOCK = "blocks.{layer}."
-_SELF = _BLOCK + "self_attn."
-_CROSS = _BLOCK + "cross_attn."
-_HF_SELF = _BLOCK + "attn1."
-_HF_CROSS = _BLOCK + "attn2."
 _HF_IMAGE = "condition_embedder.image_embedder."
 _TAKES_IMAGES = if_set("image_dim")
 _ATTENDS_TO_IMAGES = if_set("added_kv_proj_dim")
+
+
+def block_rules(block: str, hf_block: str) -> list[Rule]:
+    """The rules for a block that attends to the video and to text, under these two prefixes."""
+    rules = [
+        Rule(block + "ffn.0", hf_block + "ffn.net.0.proj", bias=True),
+        Rule(block + "ffn.2", hf_block + "ffn.net.2", bias=True),
+        Rule(block + "norm3", hf_block + "norm2", bias=True, when=if_set("cross_attn_norm")),
+        Rule(block + "modulation", hf_block + "scale_shift_table", is_tensor=True),
+    ]
+    for attention, hf_attention in (("self_attn.", "attn1."), ("cross_attn.", "attn2.")):
+        ours = block + attention
+        theirs = hf_block + hf_attention
+        rules += [
+            Rule(ours + "proj_q", theirs + "to_q", bias=True),
+            Rule(ours + "proj_k", theirs + "to_k", bias=True),
+            Rule(ours + "proj_v", theirs + "to_v", bias=True),
+            Rule(ours + "proj_out", theirs + "to_out.0", bias=True),
+            Rule(ours + "q_norm", theirs + "norm_q"),
+            Rule(ours + "k_norm", theirs + "norm_k"),
+        ]
+    return rules
+
 
 _RULES = (
     Rule("patch_embedding", "patch_embedding", bias=True),
@@ -29,43 +47,21 @@ _RULES = (
     Rule("time_embedding.0", "condition_embedder.time_embedder.linear_1", bias=True),
     Rule("time_embedding.2", "condition_embedder.time_embedder.linear_2", bias=True),
     Rule("time_projection.1", "condition_embedder.time_proj", bias=True),
-    Rule(_BLOCK + "ffn.0", _BLOCK + "ffn.net.0.proj", bias=True),
-    Rule(_BLOCK + "ffn.2", _BLOCK + "ffn.net.2", bias=True),
+    *block_rules(_BLOCK, _BLOCK),
     Rule("head.head", "proj_out", bias=True),
-    Rule(_SELF + "proj_q", _HF_SELF + "to_q", bias=True),
-    Rule(_SELF + "proj_k", _HF_SELF + "to_k", bias=True),
-    Rule(_SELF + "proj_v", _HF_SELF + "to_v", bias=True),
-    Rule(_SELF + "proj_out", _HF_SELF + "to_out.0", bias=True),
-    Rule(_CROSS + "proj_q", _HF_CROSS + "to_q", bias=True),
-    Rule(_CROSS + "proj_k", _HF_CROSS + "to_k", bias=True),
-    Rule(_CROSS + "proj_v", _HF_CROSS + "to_v", bias=True),
-    Rule(_CROSS + "proj_out", _HF_CROSS + "to_out.0", bias=True),
-    Rule(_SELF + "q_norm", _HF_SELF + "norm_q"),
-    Rule(_SELF + "k_norm", _HF_SELF + "norm_k"),
-    Rule(_CROSS + "q_norm", _HF_CROSS + "norm_q"),
-    Rule(_CROSS + "k_norm", _HF_CROSS + "norm_k"),
-    Rule(_BLOCK + "norm3", _BLOCK + "norm2", bias=True, when=if_set("cross_attn_norm")),
-    Rule(_BLOCK + "modulation", _BLOCK + "scale_shift_table", is_tensor=True),
     Rule("head.modulation", "scale_shift_table", is_tensor=True),
     Rule("img_emb.proj.0", _HF_IMAGE + "norm1", bias=True, when=_TAKES_IMAGES),
     Rule("img_emb.proj.1", _HF_IMAGE + "ff.net.0.proj", bias=True, when=_TAKES_IMAGES),
     Rule("img_emb.proj.3", _HF_IMAGE + "ff.net.2", bias=True, when=_TAKES_IMAGES),
     Rule("img_emb.proj.4", _HF_IMAGE + "norm2", bias=True, when=_TAKES_IMAGES),
     Rule("img_emb.emb_pos", _HF_IMAGE + "pos_embed", is_tensor=True, when=if_set("pos_embed_seq_len")),
-    Rule(_CROSS + "k_img", _HF_CROSS + "add_k_proj", bias=True, when=_ATTENDS_TO_IMAGES),
-    Rule(_CROSS + "v_img", _HF_CROSS + "add_v_proj", bias=True, when=_ATTENDS_TO_IMAGES),
-    Rule(_CROSS + "k_norm_img", _HF_CROSS + "norm_added_k", when=_ATTENDS_TO_IMAGES),
+    Rule(_BLOCK + "cross_attn.k_img", _BLOCK + "attn2.add_k_proj", bias=True, when=_ATTENDS_TO_IMAGES),
+    Rule(_BLOCK + "cross_attn.v_img", _BLOCK + "attn2.add_v_proj", bias=True, when=_ATTENDS_TO_IMAGES),
+    Rule(_BLOCK + "cross_attn.k_norm_img", _BLOCK + "attn2.norm_added_k", when=_ATTENDS_TO_IMAGES),
 )
 
 
-def _further_arguments(config: Config) -> Arguments:
-    return {"hidden_size": config["num_attention_heads"] * config["attention_head_dim"]}
-
-
 def _measure(tensors: Tensors, like: Config) -> Config:
-    def size(name: str, dim: int) -> int | None:
-        return tensors[name].shape[dim] if name in tensors else None
-
     width, channels, *patch_size = tensors["patch_embedding.weight"].shape
     head_size = _head_size(width, like)
     return {
@@ -74,14 +70,14 @@ def _measure(tensors: Tensors, like: Config) -> Config:
         "attention_head_dim": head_size,
         "in_channels": channels,
         "out_channels": tensors["head.head.weight"].shape[0] // _patch_volume(patch_size),
-        "text_dim": size("text_embedding.linear_1.weight", 1),
-        "freq_dim": size("time_embedding.0.weight", 1),
-        "ffn_dim": size("blocks.0.ffn.0.weight", 0),
+        "text_dim": size_of(tensors, "text_embedding.linear_1.weight", 1),
+        "freq_dim": size_of(tensors, "time_embedding.0.weight", 1),
+        "ffn_dim": size_of(tensors, "blocks.0.ffn.0.weight", 0),
         "num_layers": count_layers(tensors)["blocks."],
         "cross_attn_norm": "blocks.0.norm3.weight" in tensors,
-        "image_dim": size("img_emb.proj.0.weight", 0),
-        "added_kv_proj_dim": size("blocks.0.cross_attn.k_img.weight", 1),
-        "pos_embed_seq_len": size("img_emb.emb_pos", 1),
+        "image_dim": size_of(tensors, "img_emb.proj.0.weight", 0),
+        "added_kv_proj_dim": size_of(tensors, "blocks.0.cross_attn.k_img.weight", 1),
+        "pos_embed_seq_len": size_of(tensors, "img_emb.emb_pos", 1),
     }
 
 
@@ -118,6 +114,5 @@ FAMILY = DiffusionFamily(
         first=r"(patch_embedding|text_embedding|time_embedding|time_projection|img_emb)\.",
         last=r"head\.head\.|head\.modulation",
     ),
-    further_arguments=_further_arguments,
     measure=_measure,
 )

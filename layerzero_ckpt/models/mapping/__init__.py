@@ -5,6 +5,10 @@ rules       which of the library's tensors make each of Megatron's
 operations  how they make it, and back
 language    the families of transformers' language models
 diffusion   the families of Diffusers' models
+vision      the families of transformers' vision-language models
+stacked_experts  experts that the library has in one tensor
+nearest     the family that a model of none comes closest to
+cuts        how tensor parallelism cuts a family's own modules
 run         a language model's training run
 attention   the window and the scale of attention that a run trained with
 rope        the rotary embedding, in both directions

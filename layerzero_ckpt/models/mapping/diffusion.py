@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models.mapping.family import Family, MegatronArguments, Tensors
 from layerzero_ckpt.models.mapping.operations import Config
 from layerzero_ckpt.models.megatron.arguments import Arguments
@@ -15,14 +17,42 @@ class DiffusionFamily(Family):
     """A family whose runs record no settings in their arguments, so that an export takes them from the tensors.
 
     Attributes:
-        mm_model_id: The `model_id` of its predictor in MindSpeed-MM's settings.
         further_arguments: Gives the arguments that `settings` does not, from a complete config.
         measure: Gives the settings, from the tensors and from the config of --like, which may be empty.
+        built_in: The settings that are always the same in MindSpeed-MM's model, and that no tensor shows.
+        unused_tensors: Gives, for a model and its config, the tensors that it lacks and that the library's class has
+            without using them.
     """
 
-    mm_model_id: str
-    further_arguments: Callable[[Config], Arguments]
+    further_arguments: Callable[[Config], Arguments] = lambda config: {"hidden_size": width_of(config)}
     measure: Callable[[Tensors, Config], Config]
+    built_in: Config = field(default_factory=dict)
+    unused_tensors: Callable[[Tensors, Config], Tensors] = lambda tensors, config: {}
 
     def to_arguments(self, config: Config) -> MegatronArguments:
-        return MegatronArguments({**self._mapped_arguments(config), **self.further_arguments(config)})
+        differing = tuple(key for key, value in self.built_in.items() if config.get(key) != value)
+        return MegatronArguments({**self._mapped_arguments(config), **self.further_arguments(config)}, differing)
+
+
+def width_of(config: Config) -> int:
+    """The size of a token in the model with this complete config."""
+    width: int = config["num_attention_heads"] * config["attention_head_dim"]
+    return width
+
+
+def size_of(tensors: Tensors, name: str, dim: int) -> int | None:
+    """The size of an optional tensor along one dimension, or None if the model lacks it."""
+    return tensors[name].shape[dim] if name in tensors else None
+
+
+def warn_of_assumed(settings: Config) -> None:
+    """Say that an export without --like gets these settings."""
+    listed = format_list(f"{key}={value}" for key, value in settings.items())
+    log.warning(
+        "The tensors do not tell all settings. These are assumed, as in a release: %s. --like sets them.", listed
+    )
+
+
+def needs_folder(reason: str) -> Mismatch:
+    """The error for a model whose settings neither its tensors nor a release tell."""
+    return Mismatch(f"The model's settings are not known: {reason}.", remedy="Pass its folder as --like.")

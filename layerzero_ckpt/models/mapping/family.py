@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from abc import ABC, abstractmethod
@@ -12,13 +13,14 @@ from typing import Any, NamedTuple
 from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.mapping.operations import Config
-from layerzero_ckpt.models.mapping.rules import MTP, Rule, TensorMapping
+from layerzero_ckpt.models.mapping.rules import Rule, TensorMapping
 from layerzero_ckpt.models.megatron.arguments import Arguments
 from layerzero_ckpt.models.megatron.stages import EndModules
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
 Tensors = Mapping[str, LazyTensor]
 
+_NEVER_EMPTY = ("layer", "expert")
 _MOST_REPEATS = 10_000  # of a layer or an expert; a damaged config must not make the rules expand without end
 
 
@@ -87,6 +89,10 @@ class Family(ABC):
         fixed_arguments: Megatron's arguments that are the same for all of its models.
         ignored_tensors: A pattern for constants that old files store, and that the library computes and ignores.
         end_modules: What the first and the last pipeline stage hold, unless it is as in Megatron's language model.
+        mm_model_id: Its `model_id` in MindSpeed-MM's settings, if that program trains it.
+        count_heads: Gives the numbers of heads that tensor parallelism must divide, by what they count, from the
+            tensors and a complete or empty config. Only a family with it is cut as its rules say.
+        variants: The same class with other tensors on Megatron's side. They export, and an import gives this one.
     """
 
     name: str
@@ -102,6 +108,9 @@ class Family(ABC):
     fixed_arguments: Arguments = field(default_factory=dict)
     ignored_tensors: str | None = None
     end_modules: EndModules | None = None
+    mm_model_id: str | None = None
+    count_heads: Callable[[Tensors, Config], Mapping[str, int]] | None = None
+    variants: tuple[Family, ...] = ()
 
     @abstractmethod
     def to_arguments(self, config: Config) -> MegatronArguments:
@@ -122,15 +131,21 @@ class Family(ABC):
                 raise ValueError(f"{key} is {value!r}, not a positive number")
         config = self.fill_in(config)
         for wildcard, key in self.counts.items():
-            least = 0 if wildcard == MTP else 1
-            if type(config[key]) is not int or not least <= config[key] <= _MOST_REPEATS:
+            least = 1 if wildcard in _NEVER_EMPTY else 0
+            count = self._setting(config, key)
+            if type(count) is not int or not least <= count <= _MOST_REPEATS:
                 raise ValueError(f"{key} is not a number of {wildcard}s")
         return config
 
     def mappings(self, config: Config) -> list[TensorMapping]:
         """One mapping for each of Megatron's tensors in the model with this complete config."""
-        counts = {wildcard: config[key] for wildcard, key in self.counts.items()}
+        counts = {wildcard: self._setting(config, key) for wildcard, key in self.counts.items()}
         return [mapping for rule in self.rules for mapping in rule.expand(config, counts)]
+
+    def rule_for(self, name: str) -> Rule | None:
+        """The rule that has a tensor of this name on Megatron's side, in some model of the family."""
+        match = self._rule_finder.fullmatch(name)
+        return self.rules[match.lastindex - 1] if match and match.lastindex else None
 
     def to_megatron(self, config: Config, tensors: Tensors) -> Model:
         """Give a model Megatron's names and arrangement.
@@ -169,6 +184,14 @@ class Family(ABC):
         for mapping in mappings:
             converted.update(mapping.to_hf(tensors, config))
         return converted
+
+    @functools.cached_property
+    def _rule_finder(self) -> re.Pattern[str]:
+        return re.compile("|".join(f"({rule.pattern})" for rule in self.rules))
+
+    def _setting(self, config: Config, key: str) -> Any:
+        """The value of a setting that `counts` names."""
+        return config[key]
 
     def _as_the_library_loads(self, config: Config, tensors: Tensors) -> Model:
         """The tensors of a file under the names that the rules have."""

@@ -91,6 +91,32 @@ class ConcatenateUnequal:
 
 
 @dataclass(frozen=True)
+class Reorder:
+    """Megatron has the same blocks of rows in another order, such as a shift and a scale. All blocks have one size.
+
+    Attributes:
+        order: For each of Megatron's blocks, its number among those of the library's tensors, one below the other.
+    """
+
+    order: tuple[int, ...]
+
+    def to_megatron(self, parts: list[LazyTensor], names: TensorNames, config: Config) -> list[LazyTensor]:
+        (whole,) = Concatenate().to_megatron(parts, names, config)
+        blocks = self._blocks(names.hf[0], whole)
+        return [concatenate([blocks[number] for number in self.order])]
+
+    def to_hf(self, parts: list[LazyTensor], names: TensorNames, config: Config) -> list[LazyTensor]:
+        (whole,) = parts
+        by_number = dict(zip(self.order, self._blocks(names.megatron, whole)))
+        restored = concatenate([by_number[number] for number in sorted(by_number)])
+        return Concatenate().to_hf([restored], names, config)
+
+    def _blocks(self, name: str, whole: LazyTensor) -> list[LazyTensor]:
+        count = len(self.order)
+        return _split_rows(name, whole, [whole.shape[0] // count] * count)
+
+
+@dataclass(frozen=True)
 class InterleaveQKV:
     """Megatron has, for each query group in turn, its query heads, its key head and its value head.
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 from layerzero_ckpt.models.mapping.operations import Config, Operation, TensorNames
+from layerzero_ckpt.models.megatron.tensor_parallel import SplitFinder, TensorParallelSplit
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
 Indices = Mapping[str, int]  # the value of each wildcard in a name, as in {"layer": 3, "expert": 0}
@@ -65,6 +67,7 @@ class Rule:
         bias: Whether the module has a bias besides its weight, or the name of the setting that says so.
         when: Whether the module exists. It is asked for each value of the wildcards, so layers may differ.
         is_tensor: Whether the names are those of a bare parameter, without `.weight`.
+        cut: How tensor parallelism cuts the weight, if the module is none of Megatron's GPT model. See `cuts.py`.
     """
 
     megatron: str
@@ -74,6 +77,14 @@ class Rule:
     bias: bool | str = False
     when: Condition = always
     is_tensor: bool = False
+    cut: TensorParallelSplit | SplitFinder | None = None
+
+    @property
+    def pattern(self) -> str:
+        """A regular expression for Megatron's names of its tensors, in any model."""
+        literals = re.split(r"\{\w+\}", self.megatron)
+        module = "[0-9]+".join(map(re.escape, literals))
+        return module if self.is_tensor else rf"{module}\.(?:weight|bias)"
 
     def expand(self, config: Config, counts: Mapping[str, int]) -> Iterator[TensorMapping]:
         """List the tensors that this rule stands for in one model.
@@ -83,7 +94,9 @@ class Rule:
             counts: How many values each wildcard has.
         """
         hf_patterns = (self.hf,) if isinstance(self.hf, str) else self.hf
-        wildcards = [wildcard for wildcard in counts if f"{{{wildcard}}}" in self.megatron]
+        # The library may number a module in a list of its own. `when` then pairs that number with Megatron's.
+        numbered = self.megatron if f"{{{MTP}}}" in self.megatron else self.megatron + "".join(hf_patterns)
+        wildcards = [wildcard for wildcard in counts if f"{{{wildcard}}}" in numbered]
         ranges = [range(counts[wildcard]) for wildcard in wildcards]
         for values in itertools.product(*ranges):
             indices = dict(zip(wildcards, values))

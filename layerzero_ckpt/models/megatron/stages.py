@@ -52,10 +52,12 @@ class EndModules(NamedTuple):
     Attributes:
         first: Matches the tensors that the first pipeline stage holds.
         last: Matches those of the last.
+        towers: The prefixes of modules that the first stage holds whole, although they have layers.
     """
 
     first: str
     last: str
+    towers: tuple[str, ...] = ()
 
 
 _LANGUAGE_MODEL_ENDS = EndModules(first=r"embedding\.", last=r"final_layernorm\.|output_layer\.")

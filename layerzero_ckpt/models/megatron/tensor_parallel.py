@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from layerzero_ckpt.models.megatron.vocabulary import is_vocabulary
@@ -26,32 +26,41 @@ class TensorParallelSplit(NamedTuple):
     Attributes:
         dim: The dimension that is cut. None if every rank has the whole tensor.
         sections: The tensor is this many sections along `dim`, and each rank has a slice of each.
+        shares: The relative lengths of the sections, unless they are equal.
     """
 
     dim: int | None
     sections: int = 1
+    shares: tuple[int, ...] = ()
+
+    def section_lengths(self, length: int) -> list[int]:
+        """The lengths of the sections in a whole tensor, or in a slice, that has this length along `dim`."""
+        shares = self.shares or (1,) * self.sections
+        return [length * share // sum(shares) for share in shares]
 
     def slice(self, whole: LazyTensor, rank: int, size: int) -> LazyTensor:
         """The slice of a whole tensor that one of `size` ranks holds."""
         if self.dim is None or size == 1:
             return whole
-        length = whole.shape[self.dim] // (size * self.sections)
         pieces = []
-        for section in range(self.sections):
-            start = (section * size + rank) * length
-            pieces.append(whole.narrow(self.dim, start, length))
+        start = 0
+        for section_length in self.section_lengths(whole.shape[self.dim]):
+            length = section_length // size
+            pieces.append(whole.narrow(self.dim, start + rank * length, length))
+            start += section_length
         return concatenate(pieces, self.dim)
 
     def join(self, slices: list[LazyTensor]) -> LazyTensor:
         """The whole tensor from all ranks' slices. Raises `Mismatch` if they do not fit together."""
         if self.dim is None or len(slices) == 1:
             return slices[0]
-        length = slices[0].shape[self.dim] // self.sections
         if self.sections == 1:
             return concatenate(slices, self.dim)
         pieces: list[LazyTensor] = []
-        for section in range(self.sections):
-            pieces += [tensor.narrow(self.dim, section * length, length) for tensor in slices]
+        start = 0
+        for length in self.section_lengths(slices[0].shape[self.dim]):
+            pieces += [tensor.narrow(self.dim, start, length) for tensor in slices]
+            start += length
         return concatenate(pieces, self.dim)
 
 
@@ -59,6 +68,10 @@ REPLICATED = TensorParallelSplit(None)
 BY_ROWS = TensorParallelSplit(0)
 BY_COLUMNS = TensorParallelSplit(1)
 GATED = TensorParallelSplit(0, GATED_SECTIONS)
+STACKED_QKV = TensorParallelSplit(0, 3)  # [queries; keys; values], as MindSpeed-MM's video models have them
+
+# Gives the split of a tensor outside LoRA, from its name, the tensor, and all tensors of the model or of one rank.
+SplitFinder = Callable[[str, HasShape, Mapping[str, HasShape]], TensorParallelSplit | None]
 
 # By the end of the name. A number at the very end is a grouped expert's.
 _SPLITS = {
@@ -79,30 +92,33 @@ _QKV_TENSOR = re.compile(r"(?P<attention>.*attention\.)linear_qkv\.(?:weight|bia
 _IN_LORA_LAYER = re.compile(r"(?P<layer>.*)\.(?P<piece>base_layer|lora_A|lora_B)(?:\.default)?\.(?P<leaf>weight|bias)")
 
 
-def split_of(name: str, tensors: Mapping[str, HasShape]) -> TensorParallelSplit | None:
+def split_of(name: str, tensors: Mapping[str, HasShape], find: SplitFinder | None = None) -> TensorParallelSplit | None:
     """Tell how Megatron cuts a tensor.
 
     Args:
         name: One of `tensors`.
         tensors: The model's whole tensors, or one rank's slices.
+        find: The rules of a model that has modules of its own. By default `megatron_split`.
 
     Returns:
         The split, or None if the name and the shapes do not tell.
     """
+    find = find or megatron_split
     in_lora_layer = _IN_LORA_LAYER.fullmatch(name)
     if in_lora_layer is None:
-        return _split_of_plain(name, tensors[name], tensors)
+        return find(name, tensors[name], tensors)
     # A has the layer's inputs, and B its outputs. Each is cut as those are.
     layer, piece, leaf = in_lora_layer.groups()
     if piece == "lora_A" and layer.endswith(FC1):
         return REPLICATED
-    split = _split_of_plain(f"{layer}.{leaf}", tensors[name], tensors)
+    split = find(f"{layer}.{leaf}", tensors[name], tensors)
     if split is None or piece == "base_layer":
         return split
-    return split if (split == BY_COLUMNS) == (piece == "lora_A") else REPLICATED
+    return split if (split.dim == BY_COLUMNS.dim) == (piece == "lora_A") else REPLICATED
 
 
-def _split_of_plain(name: str, tensor: HasShape, tensors: Mapping[str, HasShape]) -> TensorParallelSplit | None:
+def megatron_split(name: str, tensor: HasShape, tensors: Mapping[str, HasShape]) -> TensorParallelSplit | None:
+    """The `SplitFinder` of Megatron's own modules."""
     if is_vocabulary(name):
         return BY_ROWS
     fc1 = _FC1_TENSOR.fullmatch(name)
