@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.formats.support import assert_same, convert, refused
-from tests.rigs.llm_recipes import LLAMA_FP32, QWEN3_FP32
+from tests.rigs.llm_recipes import EP2, GROUPED_GEMM, LLAMA_FP32, PP2, QWEN3, QWEN3_FP32, QWEN3_MOE, TP2
 
 LLAMA3 = """
     --rope-scaling-type llama3 --rope-scaling-factor 4 --low-freq-factor 1 --high-freq-factor 4
@@ -56,3 +56,19 @@ def test_the_converters_checkpoint_exports_like_its_folder(llm, tmp_path):
     assert "--like" in refused(source, tmp_path / "hf", "--to hf")
     convert(source, tmp_path / "hf", f"--to hf --like {folder}")
     assert_same(load_file(tmp_path / "hf/model.safetensors"), load_file(folder / "model.safetensors"))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"{QWEN3} {TP2}",
+        f"{QWEN3_MOE} {EP2} {GROUPED_GEMM}",
+        f"{QWEN3_MOE} {PP2} --weight-decay 0",  # with decay, Megatron 0.12 mixes up the second stage's groups
+    ],
+    ids=["dense", "packed experts", "stages"],
+)
+def test_the_stock_program_resumes_from_torch_dist_with_the_optimizer(llm, flags, tmp_path):
+    base = llm.trained(flags)
+    convert(base.halfway, tmp_path / "out", "--to torch-dist")
+    resumed = llm.run(f"{flags} --ckpt-format torch_dist --load {tmp_path / 'out'}", stock=True)
+    assert resumed.losses == {step: base.run.losses[step] for step in (3, 4)}

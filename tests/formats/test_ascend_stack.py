@@ -80,3 +80,13 @@ def test_megatron_0_12s_flattened_optimizer_state_is_read_by_name(plain, tmp_pat
     run = plain.pretrain(f"{flags} --save {tmp_path}/run --save-interval 6", 4, hook=without_layerzero)
     for part in ("model", "exp_avg", "exp_avg_sq"):
         assert_same(full(tmp_path / "run", tmp_path, f"--part {part}"), run.state(6)[part])
+
+
+def test_a_layerzero_run_leaves_for_plain_megatron_0_12(patched, plain, tmp_path):
+    flags = "--hidden-dropout 0 --attention-dropout 0 --clip-grad 0"
+    run = patched.pretrain(f"{flags} --save {tmp_path}/run --save-interval 3")
+    convert(tmp_path / "run/iter_0000003", tmp_path / "out", "--to torch-dist")
+    resumed = plain.pretrain(f"{flags} --ckpt-format torch_dist --load {tmp_path}/out", hook=without_layerzero)
+    for part in ("model", "exp_avg", "exp_avg_sq"):
+        assert_same(resumed.state(3)[part], run.state(3)[part])
+    assert resumed.losses == pytest.approx({step: run.losses[step] for step in (4, 5, 6)}, abs=1e-5)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from layerzero_ckpt.formats.dcp.files import METADATA
+from layerzero_ckpt.formats.dcp.files import METADATA, UNFLATTENED_SHAPE
 from layerzero_ckpt.formats.dcp.flattening import KeyPath
 from layerzero_ckpt.formats.export_plan import Progress, Writer
 from layerzero_ckpt.io.locations import Location
@@ -63,6 +65,7 @@ class DcpWriter:
     def __init__(self) -> None:
         self.nbytes = 0
         self._dtypes_and_shapes: dict[str, tuple[torch.dtype, Shape]] = {}
+        self._megatron_data: dict[str, dict[str, Shape]] = {}
         self._items_by_file: list[list[_Item]] = [[]]
         self._bytes_in_last_file = 0
         self._written: list[_WrittenItem] = []
@@ -85,13 +88,23 @@ class DcpWriter:
         self._dtypes_and_shapes[key] = (tensor.dtype, (*stack_shape, *tensor.shape))
         one_entry = (1,) * len(index)
         for box, values in _split_into_chunks(tensor):
-            if self._bytes_in_last_file and self._bytes_in_last_file + values.nbytes > _FILE_BYTES:
-                self._items_by_file.append([])
-                self._bytes_in_last_file = 0
-            box_in_stack = Box((*index, *box.offset), (*one_entry, *box.shape))
-            self._items_by_file[-1].append(_ChunkItem(key, box_in_stack, values))
-            self._bytes_in_last_file += values.nbytes
-            self.nbytes += values.nbytes
+            self._add_chunk(key, Box((*index, *box.offset), (*one_entry, *box.shape)), values)
+
+    def add_flattened(self, key: str, tensor: LazyTensor, index: Shape, stack_shape: Shape, grid: Shape) -> None:
+        """Like `add_tensor`, but as Megatron's ZeRO ranges: see `files._zero_range`.
+
+        `grid` says into how many equal boxes each dimension is cut.
+        """
+        box_shape = tuple(size // count for size, count in zip(tensor.shape, grid))
+        self._dtypes_and_shapes[key] = (tensor.dtype, (*stack_shape, *grid, math.prod(box_shape)))
+        self._megatron_data[key] = {UNFLATTENED_SHAPE: (*stack_shape, *tensor.shape)}
+        one_box = (1,) * (len(index) + len(grid))
+        for numbers in itertools.product(*map(range, grid)):
+            offset = tuple(number * size for number, size in zip(numbers, box_shape))
+            start = 0
+            for rows, values in _split_into_chunks(tensor.part(Box(offset, box_shape))):
+                self._add_chunk(key, Box((*index, *numbers, start), (*one_box, rows.numel)), values)
+                start += rows.numel
 
     def files(self, paths: Mapping[str, KeyPath] | None = None) -> dict[str, Writer]:
         """The writer of each file, by its name. They must run in this order: the metadata lists what was written.
@@ -104,6 +117,14 @@ class DcpWriter:
             writers[f"__{number}_0.distcp"] = functools.partial(self._write_data, items)
         writers[METADATA] = functools.partial(self._write_metadata, paths)
         return writers
+
+    def _add_chunk(self, key: str, box: Box, values: LazyTensor | TensorStream) -> None:
+        if self._bytes_in_last_file and self._bytes_in_last_file + values.nbytes > _FILE_BYTES:
+            self._items_by_file.append([])
+            self._bytes_in_last_file = 0
+        self._items_by_file[-1].append(_ChunkItem(key, box, values))
+        self._bytes_in_last_file += values.nbytes
+        self.nbytes += values.nbytes
 
     def _write_data(self, items: Sequence[_Item], file: Location, progress: Progress) -> None:
         size_hint = sum(item.values.nbytes for item in items if isinstance(item, _ChunkItem))
@@ -131,7 +152,10 @@ class DcpWriter:
                 entries[item.key] = dcp.BytesStorageMetadata()
             storage_data[index] = torch_private.dcp_storage_info(file_name, offset, length)
         planner_data = None if paths is None else dict(paths)
-        data = pickle.dumps(dcp.Metadata(entries, planner_data, storage_data), protocol=4)
+        metadata = dcp.Metadata(entries, planner_data, storage_data)
+        if self._megatron_data:
+            vars(metadata)["mcore_data"] = self._megatron_data
+        data = pickle.dumps(metadata, protocol=4)
         with file.create(len(data)) as sink:
             sink.write(data)
 

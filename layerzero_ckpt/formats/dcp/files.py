@@ -25,6 +25,7 @@ from layerzero_ckpt.sharding.shards import Shard
 from layerzero_ckpt.tensors.lazy import LazyTensor, StridedLazyTensor
 
 METADATA = ".metadata"
+UNFLATTENED_SHAPE = "nd_reformulated_orig_global_shape"  # in what Megatron adds to the metadata for a key
 
 
 class _Span(NamedTuple):
@@ -64,7 +65,7 @@ class DcpFiles:
                 if entry.name.endswith("BytesStorageMetadata"):
                     self.objects[key] = self._spans[key, None]
                 else:
-                    unflattened_shape = megatron_data.get(key, {}).get("nd_reformulated_orig_global_shape")
+                    unflattened_shape = megatron_data.get(key, {}).get(UNFLATTENED_SHAPE)
                     self.tensors[key] = self._tensor(key, entry.state, unflattened_shape)
 
     def object(self, key: str) -> Any:

@@ -20,6 +20,7 @@ from layerzero_ckpt.tensors.lazy import LazyTensor, concatenate
 
 CONFIG = "metadata.json"
 COMMON = "common.pt"
+RNG = "rng_state"
 
 # A key without the number of its layer, then without that of its expert: what comes before and after the number.
 _STACKED_KEYS = (re.compile(r"((?:.*\.)?layers\.)([^0-9].*)"), re.compile(r"(.*\.experts\.experts\.)([^0-9].*)"))
@@ -56,7 +57,8 @@ class KeyScheme:
     @classmethod
     def of(cls, tensors: Mapping[str, LazyTensor], args: Arguments, impl: str | None) -> KeyScheme:
         """The scheme that Megatron uses for a model with these tensors and arguments, and this implementation."""
-        has_one_kind_of_layer = all(args.get(name) in (None, 1) for name in ("moe_layer_freq", "linear_attention_freq"))
+        patterns = [args.get(name) for name in ("moe_layer_freq", "linear_attention_freq")]
+        has_one_kind_of_layer = all(pattern in (None, 1, -1) for pattern in patterns)  # MindSpeed-LLM's recipes say -1
         return cls(
             stacks_layers=has_one_kind_of_layer and _layers_are_alike(tensors),
             fuses_norms=impl == LOCAL and not has_latent_attention(tensors),

@@ -25,7 +25,7 @@ from layerzero_ckpt.serialization.json_files import read_json
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
 _COMMON_KEY = "common_state/shard_0_1"
-_RNG_PREFIX = "rng_state/shard_"
+_RNG_PREFIX = f"{keys.RNG}/shard_"
 _EXTRA_STATE_KEY = re.compile(rf"(?P<name>.*{EXTRA_STATE})/shard_(?P<index>[0-9.]+)_[0-9.]+")
 _MOST_CONFIG_BYTES = 1 << 20
 
@@ -110,5 +110,5 @@ def _rng_states_of(folder: Location, files: DcpFiles, layout: ParallelLayout, ra
         for replicas in stack_shape[2:]:
             counts_context_ranks = int(replicas) == (layout.dp or 1) * layout.cp
             index.append(position.replica if counts_context_ranks else position.replica // layout.cp)
-        key = keys.object_key("rng_state", index, stack_shape)
+        key = keys.object_key(keys.RNG, index, stack_shape)
         return files.object(key)[0] if key in files.objects else None
