@@ -244,3 +244,8 @@ def unflatten_subclass(
     """The inverse of `flatten_subclass`, for a tensor of the class `kind`."""
     tensor: torch.Tensor = kind.__tensor_unflatten__(inner, context, shape, stride)
     return tensor
+
+
+def tensor_without_data(subclass: type[torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """A CPU tensor of a subclass whose `__torch_dispatch__` does all the work."""
+    return torch.Tensor._make_wrapper_subclass(subclass, shape, dtype=dtype, device="cpu")

@@ -29,6 +29,7 @@ class OutputFormat(str, enum.Enum):
     TORCH_DIST = "torch-dist"
     DCP = "dcp"
     HF = "hf"
+    PEFT = "peft"
     LAYERZERO = "layerzero"
 
 
@@ -92,7 +93,7 @@ def run(
     ] = None,
     ignore_argument: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME,...", help="For hf: export as if the run had not set these arguments."),
+        typer.Option(metavar="NAME,...", help="For hf and peft: export as if the run had not set these arguments."),
     ] = None,
     base: Annotated[
         str | None, typer.Option(metavar="PATH", help="The base model that has what a partial checkpoint left out.")

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 
 from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.export_plan import ExportOptions
+from layerzero_ckpt.formats.hf.adapter_writer import recorded_adapters
 from layerzero_ckpt.formats.registry import open_offline
 from layerzero_ckpt.io.locations import Location, is_in_another_store, locate
 from layerzero_ckpt.messages import log
@@ -15,15 +17,36 @@ from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
 from layerzero_ckpt.sharding.index import MODEL
 
 
+def strength_of(checkpoint: Checkpoint) -> lora.Strength | None:
+    """How the adapters act, by the program's arguments or by what a plain job's save recorded. None if unknown."""
+    alpha = getattr(checkpoint.args, lora.ALPHA, None)
+    if alpha:
+        return lora.Strength(alpha)
+    configs = list(recorded_adapters(checkpoint).values())
+    return lora.Strength.of(configs[0]) if len(configs) == 1 else None
+
+
 def can_merge(checkpoint: Checkpoint) -> bool:
-    """Whether it has adapters and other weights, and its arguments say how strongly the adapters act."""
+    """Whether it has adapters and other weights, and says how strongly the adapters act."""
     has_both = checkpoint.has_adapters and not all(map(is_adapter, checkpoint.tensors[MODEL]))
-    return has_both and bool(getattr(checkpoint.args, lora.ALPHA, None))
+    return has_both and strength_of(checkpoint) is not None
+
+
+def refuse_unmergeable(checkpoint: Checkpoint) -> None:
+    """Raise `Mismatch` for a plain job's adapters that do more than add one product to each weight."""
+    if recorded_adapters(checkpoint) and strength_of(checkpoint) is None:
+        raise Mismatch(
+            f"{checkpoint.location} has adapters that cannot be merged: only one plain LoRA with one alpha can.",
+            remedy="Write them with --to peft, or merge them with peft's merge_and_unload.",
+        )
 
 
 def recorded_base(checkpoint: Checkpoint) -> Location | None:
     """The base that a save of adapters names, if it is still there."""
     place = checkpoint.metadata.base
+    if place is None and checkpoint.caveats.left_out:  # peft notes where from_pretrained found it
+        noted = (config.get("base_model_name_or_path") or "" for config in recorded_adapters(checkpoint).values())
+        place = next((path for path in noted if os.path.isabs(path)), None)
     if place is None or is_in_another_store(place, checkpoint.location) or not locate(place).stat():
         return None
     log.info("The base of %s is %s.", checkpoint.location, place)
@@ -51,6 +74,8 @@ def on_unproved_base(checkpoint: Checkpoint, location: Location) -> Checkpoint:
 def merged(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
     """The plain model that computes what the chosen part of the checkpoint does."""
     part = options.part or MODEL
-    weights = lora.merge(checkpoint.state_dict(part), getattr(checkpoint.args, lora.ALPHA), options.dtype)
+    strength = strength_of(checkpoint)
+    assert strength
+    weights = lora.merge(checkpoint.state_dict(part), strength, options.dtype)
     log.info("The LoRA adapters are merged into their base. For Megatron's formats, --keep-adapters keeps them apart.")
     return dataclasses.replace(checkpoint, tensors={MODEL: weights, part: weights})

@@ -15,11 +15,14 @@ from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import OURS
 from layerzero_ckpt.formats.expert_forms import ExpertForms, in_forms, with_separate_experts
 from layerzero_ckpt.formats.export_plan import ExportOptions, top_modules
+from layerzero_ckpt.formats.hf.library import empty_model
+from layerzero_ckpt.formats.hf.translation import carried_config
 from layerzero_ckpt.formats.native.ranked import RankedCheckpoint
 from layerzero_ckpt.formats.parts import WEIGHT_PARTS
 from layerzero_ckpt.formats.registry import open_offline
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log
+from layerzero_ckpt.models.library_names import as_loaded
 from layerzero_ckpt.models.wrapper_names import bare_name, is_video_encoder
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.tensors.lazy import LazyTensor
@@ -74,7 +77,7 @@ def require_complete(checkpoint: Checkpoint, target: Target, options: ExportOpti
     if remedies.base:
         checkpoint = _completed_from(checkpoint, remedies.base)
     left_out = checkpoint.caveats.left_out
-    if left_out:
+    if left_out and not target.is_adapter:
         if not target.is_tensor_set and not remedies.allow_partial:
             _require_whole_modules(checkpoint)
         names = format_list(left_out)
@@ -137,6 +140,7 @@ def _completed_from(checkpoint: Checkpoint, base_location: Location) -> Checkpoi
         raise UsageError(f"{checkpoint.location} records no tensors that it left to a base: leave out --base.")
     base, _ = open_offline(base_location, None, "--base <the folder of iteration {}>")
     base = in_forms(base, ExpertForms.of({name: record.shape for name, record in checkpoint.caveats.left_out.items()}))
+    base = _as_in_memory(base, checkpoint)
     weights = dict(checkpoint.tensors[MODEL])
     left_out = dict(checkpoint.caveats.left_out)
     for name, tensor in _verified_tensors(base, checkpoint).items():
@@ -144,6 +148,15 @@ def _completed_from(checkpoint: Checkpoint, base_location: Location) -> Checkpoi
         weights.update(dict.fromkeys((name, *record.aliases), tensor))
     caveats = dataclasses.replace(checkpoint.caveats, left_out=left_out)
     return with_separate_experts(dataclasses.replace(checkpoint.with_weights(weights), caveats=caveats))
+
+
+def _as_in_memory(base: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
+    """A Hugging Face folder as the plain job had it, which trained one of transformers' models."""
+    model = empty_model(carried_config(checkpoint)) if base.under_own_names and not checkpoint.args else None
+    if base.under_own_names is None or model is None:
+        return base
+    folder = base.under_own_names
+    return folder.with_weights(as_loaded(model, model.state_dict().keys(), folder.tensors[MODEL]).tensors)
 
 
 def _verified_tensors(base: Checkpoint, checkpoint: Checkpoint) -> dict[str, LazyTensor]:

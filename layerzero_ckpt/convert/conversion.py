@@ -13,7 +13,7 @@ from layerzero_ckpt.convert.prefix import with_plain_prefix
 from layerzero_ckpt.convert.sections import with_whole_sections
 from layerzero_ckpt.convert.targets import TARGETS, Target
 from layerzero_ckpt.formats.checkpoint import Checkpoint
-from layerzero_ckpt.formats.discovery import OURS, folders, format_of
+from layerzero_ckpt.formats.discovery import HF, OURS, folders, format_of
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Progress
 from layerzero_ckpt.formats.registry import open_offline, with_recovery_hint
 from layerzero_ckpt.io.locations import Location
@@ -72,8 +72,13 @@ def convert(
             checkpoint = lora_names.with_one_path(checkpoint)
             if options.prefix or not target.is_tensor_set:
                 options = lora_names.inside_peft(options)
-        if _is_one_model(target, remedies) and not options.keep_adapters and adapters.can_merge(checkpoint):
+        merges = _is_one_model(target, remedies) and not options.keep_adapters and adapters.can_merge(checkpoint)
+        if target.name == HF and not merges and not remedies.allow_partial:
+            adapters.refuse_unmergeable(checkpoint)
+        if merges:
             checkpoint = adapters.merged(checkpoint, options)
+        if (merges or target.is_adapter) and lora_names.is_inside_peft(checkpoint):
+            options = lora_names.inside_peft(options)
         export = target.plan(checkpoint, options, destination)
         with progress(export.nbytes) as advance:
             publish(export, destination, checkpoint.location, advance)
@@ -83,7 +88,8 @@ def convert(
 
 def _is_one_model(target: Target, remedies: Remedies) -> bool:
     """Whether the output is to be loaded as a whole model by another program."""
-    return target.name != OURS and not target.is_tensor_set and not remedies.allow_partial
+    is_partial = target.is_tensor_set or target.is_adapter or remedies.allow_partial
+    return target.name != OURS and not is_partial
 
 
 def _whole(checkpoint: Checkpoint, target: Target, options: ExportOptions, remedies: Remedies) -> Checkpoint:
@@ -98,7 +104,7 @@ def _whole(checkpoint: Checkpoint, target: Target, options: ExportOptions, remed
 
 def _warn_if_hidden(destination: Location, target: Target) -> None:
     """--force leaves a checkpoint of another format in the folder, and a reader may find that one first."""
-    if target.is_file or target.is_save_root:
+    if target.is_file or target.is_save_root or target.is_adapter:
         return
     if folders(destination) or format_of(destination) != target.name:
         log.warning("%s holds another checkpoint too, and layerzero-ckpt reads that one. Move one away.", destination)

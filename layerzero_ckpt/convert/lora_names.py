@@ -20,6 +20,11 @@ def has_two_paths(checkpoint: Checkpoint) -> bool:
     return bool(second_names) and all(name in weights for name in first_names)
 
 
+def is_inside_peft(checkpoint: Checkpoint) -> bool:
+    """Whether all weights are under peft's prefix, as those of a plain job's `PeftModel` are."""
+    return all(name.startswith(f"{_PEFT}.") for name in checkpoint.tensors[MODEL])
+
+
 def with_one_path(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint with each tensor under peft's name alone."""
     tensors = {}

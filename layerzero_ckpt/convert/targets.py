@@ -12,6 +12,7 @@ from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.dcp.writer import export_dcp
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions
 from layerzero_ckpt.formats.full.writer import ENDINGS, export_full
+from layerzero_ckpt.formats.hf.adapter_writer import PEFT, export_adapter
 from layerzero_ckpt.formats.hf.writer import export_hf
 from layerzero_ckpt.formats.megatron.writer import export_megatron
 from layerzero_ckpt.formats.native.writer import export_native
@@ -31,6 +32,7 @@ class Target:
         is_file: Whether the output is one file, and no folder.
         is_save_root: Whether the output is an iteration's folder and a tracker, as a training run writes them.
         is_tensor_set: Whether a part of the output is of use too. Otherwise it is loaded as a whole model.
+        is_adapter: Whether the output is LoRA's adapters alone, to be loaded on top of their base.
         has_all_parts: Whether the output has the EMA and the optimizer too, unless --part chooses one.
     """
 
@@ -40,6 +42,7 @@ class Target:
     is_file: bool = False
     is_save_root: bool = False
     is_tensor_set: bool = False
+    is_adapter: bool = False
     has_all_parts: bool = False
 
     def check_request(self, destination: Location, options: ExportOptions) -> None:
@@ -88,6 +91,7 @@ _ALL = (
     ),
     Target(name=discovery.DCP, export=export_dcp, options=_SET_OPTIONS, is_tensor_set=True, has_all_parts=True),
     Target(name=discovery.HF, export=export_hf, options=_HF_OPTIONS),
+    Target(name=PEFT, export=export_adapter, options=(*_TENSOR_OPTIONS, "like", "ignore_argument"), is_adapter=True),
     Target(name=discovery.OURS, export=export_native, is_save_root=True, has_all_parts=True),
 )
 TARGETS = {target.name: target for target in _ALL}

@@ -56,7 +56,8 @@ class TrainingState:
         rng_states: One, or under --data-parallel-random-init one for each data-parallel rank.
         parallel_state: The rank's place in the layout, which MindSpeed's tools read.
         rerun_state: Of Megatron's rerun state machine.
-        hf_config: The config.json of the Hugging Face folder that the weights came from.
+        hf_config: The config.json of the Hugging Face folder that the weights came from, or of a plain job's model.
+        adapter_configs: The adapter_config.json of each of peft's adapters in a plain job's model, as one JSON object.
         user_values: The entries of `state=`. An object is stored as its state dict.
         user_objects: The keys of those entries that a load changes in place.
         per_rank_keys: The keys of those entries that are marked `PerRank`.
@@ -77,6 +78,7 @@ class TrainingState:
     parallel_state: Mapping[str, int | list[int]] | None = None
     rerun_state: StateDict | None = None
     hf_config: str | None = None
+    adapter_configs: str | None = None
     user_values: dict[str, Any] | None = None
     user_objects: list[str] | None = None
     per_rank_keys: list[str] | None = None
@@ -106,6 +108,7 @@ _KEYS = {
     "parallel_state": _Key("parallel_state"),
     "rerun_state": _Key("rerun_state", SECTION, "the rerun state"),
     "hf_config": _Key("hf_config"),
+    "adapter_configs": _Key("adapter_configs", SECTION),
     "user_values": _Key("state", SECTION, "state"),
     "user_objects": _Key("objects", SECTION),
     "per_rank_keys": _Key("per_rank", SECTION),

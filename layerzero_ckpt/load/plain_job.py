@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from layerzero_ckpt.adapters.library_model import transformers_model
 from layerzero_ckpt.adapters.local_tensor import LocalModelState
 from layerzero_ckpt.adapters.plain import Models, Names, averaged_counts, collect_plain_state
 from layerzero_ckpt.errors import Mismatch
@@ -16,6 +17,7 @@ from layerzero_ckpt.formats.metadata import ParallelLayout
 from layerzero_ckpt.formats.registry import OpenedCheckpoint
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.load.choice import find_together, open_together, with_recovery_hint
+from layerzero_ckpt.load.library_base import as_the_library_loads
 from layerzero_ckpt.load.loader import Load, LoadTarget, OptimizerScope
 from layerzero_ckpt.load.matcher import Matcher
 from layerzero_ckpt.load.options import FlagNames, LoadOptions
@@ -148,25 +150,28 @@ def _collect(request: PlainLoadRequest) -> tuple[LocalModelState, LocalModelStat
 def _open_sources(coordinator: Coordinator, request: PlainLoadRequest, matcher: Matcher) -> list[OpenedCheckpoint]:
     """The run's own checkpoint, and the base unless that has every tensor."""
     if request.own is None:
-        assert request.locate_base
-        return [_open_base(coordinator, request.locate_base, matcher)]
+        return [_open_base(coordinator, request, matcher)]
     own = open_together(coordinator, request.own, request.iteration, FLAGS.iteration)
     if request.locate_base is None:
         return [own]
     has_every_tensor = matcher.count_matches(own.checkpoint) == len(matcher.model.tensors)
     if coordinator.all_true(has_every_tensor):
         return [own]
-    return [own, _open_base(coordinator, request.locate_base, matcher)]
+    return [own, _open_base(coordinator, request, matcher)]
 
 
-def _open_base(coordinator: Coordinator, locate_base: Callable[[], Location], matcher: Matcher) -> OpenedCheckpoint:
-    location = coordinator.run_on_all(locate_base)
+def _open_base(coordinator: Coordinator, request: PlainLoadRequest, matcher: Matcher) -> OpenedCheckpoint:
+    assert request.locate_base
+    location = coordinator.run_on_all(request.locate_base)
     ref = find_together(coordinator, location, None, _BASE_ITERATION)
     if ref is None:
         raise Mismatch(f"The base {location} does not exist or holds no checkpoint.")
     checkpoint = open_together(coordinator, ref, None, _BASE_ITERATION).checkpoint
     # A Hugging Face folder has two sets of names: Megatron's, and its own.
     as_stored = checkpoint.under_own_names
+    model = None if request.names else transformers_model(request.model)
+    if as_stored and coordinator.all_true(model is not None):
+        return OpenedCheckpoint(as_the_library_loads(coordinator, as_stored, model, matcher.model), ref)
     if as_stored and coordinator.all_true(matcher.count_matches(as_stored) >= matcher.count_matches(checkpoint)):
         return OpenedCheckpoint(as_stored, ref)
     return OpenedCheckpoint(checkpoint, ref)

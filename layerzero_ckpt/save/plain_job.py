@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import torch
 
+from layerzero_ckpt.adapters import library_model
 from layerzero_ckpt.adapters.optimizers import with_stepped_as_trainable
 from layerzero_ckpt.adapters.plain import Models, Names, averaged_counts, collect_plain_state
 from layerzero_ckpt.formats.metadata import CheckpointMetadata, ParallelLayout
@@ -42,6 +43,12 @@ def plain_save_request(
         model_devices = devices.working_on(tensor.data for tensor in local_model.tensors)
         devices.synchronize(model_devices)  # counters are read here, ahead of the large tensors
         training_state = _training_state(coordinator, iteration, state, ema, model_devices)
+        if coordinator.is_root and not names:  # with these, an export needs no other description of the model
+            training_state = dataclasses.replace(
+                training_state,
+                hf_config=library_model.config_text(model),
+                adapter_configs=library_model.adapter_config_text(model),
+            )
         return take_snapshot(
             local_model,
             optimizer,

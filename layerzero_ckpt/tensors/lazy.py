@@ -101,7 +101,11 @@ class LazyTensor(ABC):
 
     def transposed(self) -> LazyTensor:
         """A view with the dimensions in reverse order."""
-        return _Transposed(self)
+        return self.permuted(tuple(reversed(range(len(self.shape)))))
+
+    def permuted(self, order: Shape) -> LazyTensor:
+        """A view with the dimensions in this order, as `torch.permute` makes one."""
+        return _Permuted(self, order)
 
     def cast(self, dtype: torch.dtype) -> LazyTensor:
         """A view whose elements are rounded to `dtype` as they are read."""
@@ -285,17 +289,25 @@ def _without(numbers: Shape, dim: int) -> Shape:
     return (*numbers[:dim], *numbers[dim + 1 :])
 
 
-class _Transposed(LazyTensor):
-    __slots__ = ("source",)
+class _Permuted(LazyTensor):
+    __slots__ = ("order", "source")
 
-    def __init__(self, source: LazyTensor) -> None:
-        super().__init__(source.dtype, source.shape[::-1])
+    def __init__(self, source: LazyTensor, order: Shape) -> None:
+        super().__init__(source.dtype, _in_order(source.shape, order))
         self.source = source
+        self.order = order
 
     def regions(self, box: Box) -> Iterator[StoredRegion]:
-        source_box = Box(box.offset[::-1], box.shape[::-1])
+        order = self.order
+        back = tuple(order.index(dim) for dim in range(len(order)))
+        source_box = Box(_in_order(box.offset, back), _in_order(box.shape, back))
         for (offset, shape), extent, strides in self.source.regions(source_box):
-            yield StoredRegion(Box(offset[::-1], shape[::-1]), extent, strides[::-1])
+            own_box = Box(_in_order(offset, order), _in_order(shape, order))
+            yield StoredRegion(own_box, extent, _in_order(strides, order))
+
+
+def _in_order(numbers: Shape, order: Shape) -> Shape:
+    return tuple(numbers[dim] for dim in order)
 
 
 def zeros(dtype: torch.dtype, shape: Sequence[int]) -> LazyTensor:

@@ -162,6 +162,27 @@ def test_merged_adapters_give_the_logits_of_the_training(llm, model):
     assert "--to hf" not in base.run.log
 
 
+def error_with_adapter(llm, folder, adapter, run):
+    return llm.logit_error(
+        folder, run, step=3, logits=functools.partial(llm.compute, llm_inputs.logits_with_adapter, adapter)
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("qwen3_untied", f"{QWEN3_FP32} {UNTIED} --lora-modules-to-save output_layer"),
+        ("qwen3_moe", without(QWEN3_MOE, "--bf16")),
+    ],
+    ids=["with a whole head", "on experts"],
+)
+def test_peft_loads_the_adapters_on_their_base(llm, model, flags, tmp_path):
+    base = llm.trained(f"{flags} {LORA} --lr 0.1 --load {llm.converted(model)} {WEIGHTS_ONLY}", ranks=1)
+    convert(base.halfway, tmp_path / "adapter", "--to peft")
+    assert error_with_adapter(llm, llm.hugging_face(model), tmp_path / "adapter", base.run) < 1e-5
+    assert llm.logit_error(llm.hugging_face(model), base.run, step=3) > 1e-2
+
+
 @pytest.mark.parametrize("stock", [False, True], ids=["ours", "stock"])
 def test_a_save_of_adapters_alone_is_merged_into_its_base(llm, stock, tmp_path):
     converted, like = llm.converted("qwen3"), llm.hugging_face("qwen3")
@@ -171,6 +192,9 @@ def test_a_save_of_adapters_alone_is_merged_into_its_base(llm, stock, tmp_path):
     convert(base.halfway, tmp_path / "hf", f"--to hf --dtype fp32 {f'--base {like}' if stock else ''}")
     assert llm.logit_error(tmp_path / "hf", base.run, step=3) < 1e-5
     assert llm.logit_error(like, base.run, step=3) > 1e-2
+
+    convert(base.halfway, tmp_path / "adapter", f"--to peft {f'--base {like}' if stock else ''}")
+    assert error_with_adapter(llm, like, tmp_path / "adapter", base.run) < 1e-5
 
     convert(base.halfway, tmp_path / "merged", f"--to megatron --dtype fp32 --base {converted} --vocab-size 128")
     plain = llm.run(f"{QWEN3_FP32} --load {tmp_path / 'merged'} --no-load-optim --no-load-rng", 1, stock=True)

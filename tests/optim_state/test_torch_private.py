@@ -340,6 +340,18 @@ def test_unflatten_subclass():
     assert (again.a.tolist(), again.b.tolist()) == ([1, 1], [0, 0])
 
 
+def test_tensor_without_data():
+    class Named(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            raise LookupError(func.overloadpacket.__name__)
+
+    tensor = torch_private.tensor_without_data(Named, (1 << 40, 2), torch.bfloat16)
+    assert (tensor.shape, tensor.dtype) == ((1 << 40, 2), torch.bfloat16)
+    with pytest.raises(LookupError, match="add"):
+        tensor + 1
+
+
 def test_every_function_has_a_test():
     functions = [name for name, _ in inspect.getmembers(torch_private, inspect.isfunction)]
     functions.remove("NamedTuple")

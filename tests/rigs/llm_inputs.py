@@ -87,3 +87,11 @@ def logits(folder, tokens):
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     return model(tokens).logits.detach()
+
+
+def logits_with_adapter(adapter, folder, tokens):
+    import peft
+    import transformers
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return peft.PeftModel.from_pretrained(base, adapter)(tokens).logits.detach()

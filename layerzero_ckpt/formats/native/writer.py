@@ -235,7 +235,7 @@ def _as_single_rank(checkpoint: Checkpoint, parts: list[str], with_optimizer: bo
     if checkpoint.training_state("rng_states").rng_states:
         log.warning("The output has no random streams: resume from it with --no-load-rng.")
     state = dataclasses.replace(
-        checkpoint.training_state("scheduler", "grad_scaler", "flops", "hf_config", "user_values"),
+        checkpoint.training_state("scheduler", "grad_scaler", "flops", "hf_config", "adapter_configs", "user_values"),
         args=_plain_arguments(checkpoint),
         iteration=checkpoint.iteration or 0,
         checkpoint_version=CHECKPOINT_VERSION,

@@ -1,0 +1,135 @@
+"""The adapters of Megatron's layers as adapters of the library's. A fused layer's `b` is cut as its weight would be."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.expert_forms import with_separate_experts
+from layerzero_ckpt.formats.export_plan import ExportOptions, select
+from layerzero_ckpt.formats.hf.translation import carried_config, translate
+from layerzero_ckpt.formats.model_config import read_config
+from layerzero_ckpt.messages import format_list, log
+from layerzero_ckpt.models import lora
+from layerzero_ckpt.models.families.registry import detect_family, family_of
+from layerzero_ckpt.models.mapping.family import Model, Tensors
+from layerzero_ckpt.models.mapping.operations import Config, TensorNames, Transpose
+from layerzero_ckpt.models.mapping.rules import TensorMapping
+from layerzero_ckpt.models.megatron.experts import convert_expert_name
+from layerzero_ckpt.models.megatron.names import LOCAL, convert_name
+from layerzero_ckpt.serialization.builders import DTYPES
+from layerzero_ckpt.sharding.index import MODEL
+from layerzero_ckpt.tensors.lazy import LazyTensor, zeros
+
+_MERGE_INSTEAD = "--to hf writes the whole model, with the adapters merged."
+
+
+class LibraryAdapter(NamedTuple):
+    """An adapter under the library's names.
+
+    Attributes:
+        model_config: The config.json of the model that it adapts. Empty if that is unknown.
+        config: Its adapter_config.json.
+        tensors: As peft's files name them, but without the wrapper's prefix.
+    """
+
+    model_config: Config
+    config: Config
+    tensors: dict[str, LazyTensor]
+
+
+def translate_adapter(checkpoint: Checkpoint, options: ExportOptions, tensors: Tensors) -> LibraryAdapter:
+    """Turn the adapters among a Megatron run's tensors into the library's. The base's values are not needed.
+
+    Raises:
+        Mismatch: The model is of no family, or an adapter is on a layer that the library's model lacks.
+    """
+    adapters = lora.separate(tensors).adapters
+    whole_names = [lora.plain_name(name) for name in tensors if ".modules_to_save." in name]
+    model, mappings = _plain_model(checkpoint, options)
+    unknown = [name for name in (*adapters, *whole_names) if _rule_name(name) not in mappings]
+    if unknown:
+        raise Mismatch(f"The library's model has no layer that is {format_list(unknown)}.", remedy=_MERGE_INSTEAD)
+    _warn_of_router_biases(checkpoint)
+
+    converted = {}
+    modules = []
+    is_transposed = False
+    for name, (a, b) in adapters.items():
+        mapping = mappings[_rule_name(name)]
+        row_operations = tuple(step for step in mapping.operations if not isinstance(step, Transpose))
+        is_transposed |= len(row_operations) < len(mapping.operations)
+        parts = mapping._replace(operations=row_operations).to_hf({mapping.names.megatron: b}, model.config)
+        for weight_name, rows in parts.items():
+            _require_fit(name, weight_name, model, a, rows)
+            module = weight_name.removesuffix(".weight")
+            modules.append(module)
+            converted[f"{module}.lora_A.weight"] = a.narrow(0, 0, a.shape[0])  # a view, since it is no second name
+            converted[f"{module}.lora_B.weight"] = rows
+    whole = {name: model.tensors[name] for own in whole_names for name in mappings[_rule_name(own)].names.hf}
+
+    (rank,) = {adapter.a.shape[0] for adapter in adapters.values()}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": rank,
+        lora.ALPHA: getattr(checkpoint.args, lora.ALPHA),
+        lora.TRANSPOSED: is_transposed,
+        "bias": "none",
+        "target_modules": _shortest_names(modules, model.tensors),
+        "modules_to_save": _shortest_names([name.rpartition(".")[0] for name in whole], model.tensors) or None,
+        "base_model_name_or_path": str(options.like) if options.like else None,
+    }
+    return LibraryAdapter(model.config, config, converted | whole)
+
+
+def _plain_model(checkpoint: Checkpoint, options: ExportOptions) -> tuple[Model, dict[str, TensorMapping]]:
+    """The export of the model without adapters, with zeros for what the save left out, and its rules by tensor."""
+    shapes_alone = {name: zeros(DTYPES[out.dtype], out.shape) for name, out in checkpoint.caveats.left_out.items()}
+    whole = with_separate_experts(checkpoint.with_weights({**shapes_alone, **checkpoint.tensors[MODEL]}))
+    weights, adapters = lora.separate(select(whole, dataclasses.replace(options, dtype=None), inside_only=True))
+    if not adapters.keys() <= weights.keys():
+        raise Mismatch(
+            f"{checkpoint.location} holds the adapters alone, and does not describe their model.",
+            remedy="Name that with --base.",
+        )
+    base = read_config(options.like).config if options.like else carried_config(checkpoint)
+    model = translate(whole, options, weights, base, has_folder=options.like is not None)
+    family = family_of(model.config)
+    assert family
+    mappings = family.mappings(model.config)
+    if detect_family([_rule_name(name) for name in weights], {}) is None:  # trained under the library's own names
+        return model, {name: TensorMapping(TensorNames(name, (name,)), ()) for name in model.tensors}
+    return model, {mapping.names.megatron: mapping for mapping in mappings}
+
+
+def _rule_name(name: str) -> str:
+    return convert_expert_name(convert_name(name, LOCAL), grouped=False)
+
+
+def _require_fit(name: str, weight_name: str, model: Model, a: LazyTensor, b: LazyTensor) -> None:
+    """A rule that moves columns would have to cut `a` as well."""
+    if sorted(model.tensors[weight_name].shape) != sorted((b.shape[0], a.shape[1])) or b.shape[1] != a.shape[0]:
+        raise Mismatch(f"The adapter of {name} cannot be cut into one of {weight_name}.", remedy=_MERGE_INSTEAD)
+
+
+def _shortest_names(modules: Collection[str], tensors: Mapping[str, LazyTensor]) -> list[str]:
+    """A module's last name stands for all that have it, if all of those are meant. Servers expect those names."""
+    chosen = set(modules)
+    others = {name.rpartition(".")[0] for name in tensors} - chosen
+    ambiguous = {module.rpartition(".")[2] for module in others}
+    last_names = {module: module.rpartition(".")[2] for module in chosen}
+    return sorted({module if last in ambiguous or last.isdigit() else last for module, last in last_names.items()})
+
+
+def _warn_of_router_biases(checkpoint: Checkpoint) -> None:
+    args = vars(checkpoint.args) if checkpoint.args else {}
+    if args.get("moe_router_enable_expert_bias") and args.get("moe_router_bias_update_rate"):
+        log.warning(
+            "The run also moved its routers' biases, for which an adapter has no place. So the adapter on its base "
+            "may choose other experts than the run did. %s",
+            _MERGE_INSTEAD,
+        )

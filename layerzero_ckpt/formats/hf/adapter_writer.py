@@ -1,0 +1,135 @@
+"""Writing LoRA's adapters alone: a folder for peft's `from_pretrained`, or for Diffusers' `load_lora_weights`."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+
+import torch
+
+from layerzero_ckpt.errors import Mismatch, Unsupported, treat_as_corrupt
+from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Writer, select, size_of, unprefixed
+from layerzero_ckpt.formats.hf.adapter_translation import LibraryAdapter, translate_adapter
+from layerzero_ckpt.formats.hf.translation import carried_config
+from layerzero_ckpt.formats.hf.writer import json_file, write_weights
+from layerzero_ckpt.formats.parts import WEIGHT_PARTS
+from layerzero_ckpt.messages import format_list
+from layerzero_ckpt.models import lora
+from layerzero_ckpt.models.mapping.family import Tensors
+from layerzero_ckpt.models.mapping.operations import Config
+from layerzero_ckpt.models.wrapper_names import is_adapter
+from layerzero_ckpt.serialization.safetensors_file import check_storable
+from layerzero_ckpt.tensors import reader
+from layerzero_ckpt.tensors.computed import computed
+from layerzero_ckpt.tensors.lazy import LazyTensor
+
+PEFT = "peft"
+
+_TRAINED_COPY = ".modules_to_save."
+# In a file, peft leaves out the adapter's name, and the `weight` of DoRA's magnitudes.
+_ADAPTER_NAME = re.compile(r"(\.lora_(?:embedding_)?[AB])\.[^.]+|(\.lora_magnitude_vector)\.[^.]+\.weight")
+
+
+def recorded_adapters(checkpoint: Checkpoint) -> dict[str, Config]:
+    """The adapter_config.json of each adapter of a plain PyTorch job, by its name."""
+    text = checkpoint.training_state("adapter_configs").adapter_configs
+    with treat_as_corrupt(checkpoint.location):
+        return dict(json.loads(text)) if text else {}
+
+
+def export_adapter(checkpoint: Checkpoint, options: ExportOptions) -> Export:
+    """Plan an adapter's folder.
+
+    Raises:
+        Mismatch: The source has no adapters, does not say how they act, or has trained more than they hold.
+        Unsupported: They are of a kind that the library's loader does not take.
+    """
+    if not checkpoint.has_adapters:
+        raise Mismatch(f"{checkpoint.location} has no LoRA adapters.", remedy="--to hf writes the whole model.")
+    tensors = select(checkpoint, options, inside_only=True)
+    if getattr(checkpoint.args, lora.ALPHA, None):
+        _require_frozen_base(checkpoint, options, kept=[])
+        adapter = translate_adapter(checkpoint, options, tensors)
+    else:
+        adapter = _of_plain_job(checkpoint, options, tensors)
+
+    files: dict[str, Writer] = {}
+    if "_class_name" in adapter.model_config:
+        tensors = _for_diffusers(adapter)
+        files["pytorch_lora_weights.safetensors"] = functools.partial(write_weights, tensors)
+    else:
+        tensors = {f"base_model.model.{name}": tensor for name, tensor in adapter.tensors.items()}
+        files["adapter_model.safetensors"] = functools.partial(write_weights, tensors)
+        config = {**adapter.config, lora.TRANSPOSED: bool(adapter.config[lora.TRANSPOSED]), "inference_mode": True}
+        files["adapter_config.json"] = json_file(config)
+    check_storable(tensors)
+    return Export(files, len(tensors), size_of(tensors), supersedes=r"adapter_model\.bin")
+
+
+def _of_plain_job(checkpoint: Checkpoint, options: ExportOptions, tensors: Tensors) -> LibraryAdapter:
+    configs = recorded_adapters(checkpoint)
+    if not configs:
+        raise Mismatch(
+            f"{checkpoint.location} does not record how strongly its adapters act.",
+            remedy="Load it into the model, and save that again with this release or with peft's save_pretrained.",
+        )
+    config, *others = configs.values()
+    if others or config["peft_type"] != "LORA" or config.get("trainable_token_indices"):
+        kinds = format_list(f"{name} ({each['peft_type']})" for name, each in configs.items())
+        raise Unsupported(
+            f"Only one adapter of plain LoRA can be written, and {checkpoint.location} has {kinds}.",
+            remedy="Load it into the model, and use peft's save_pretrained.",
+        )
+    adapter_tensors = {}
+    biases = [name for name in tensors if _is_trained_bias(name, config)]
+    for name, tensor in tensors.items():
+        if is_adapter(name):
+            adapter_tensors[_ADAPTER_NAME.sub(lambda match: match[1] or match[2], name)] = tensor
+        elif _TRAINED_COPY in name:
+            adapter_tensors[lora.plain_name(name)] = tensor
+        elif name in biases:
+            adapter_tensors[name] = tensor
+    _require_frozen_base(checkpoint, options, kept=biases)
+    return LibraryAdapter(carried_config(checkpoint), config, adapter_tensors)
+
+
+def _is_trained_bias(name: str, config: Config) -> bool:
+    ending = {"all": ".bias", "lora_only": ".base_layer.bias"}.get(config.get("bias", "none"))
+    return ending is not None and name.endswith(ending)
+
+
+def _require_frozen_base(checkpoint: Checkpoint, options: ExportOptions, kept: list[str]) -> None:
+    """The optimizer has state for whatever was trained."""
+    trained = {name: None for part, named in checkpoint.tensors.items() if part not in WEIGHT_PARTS for name in named}
+    names = unprefixed(options.prefix, trained)
+    lost = [name for name in names if not is_adapter(name) and _TRAINED_COPY not in name and name not in kept]
+    if lost:
+        raise Mismatch(
+            f"The run also trained {format_list(lost)}, for which an adapter has no place.",
+            remedy="--to hf writes the whole model, with the adapters merged.",
+        )
+
+
+def _for_diffusers(adapter: LibraryAdapter) -> dict[str, LazyTensor]:
+    """Its loaders take alpha to equal the rank, so the run's scale goes into the matrices."""
+    strength = lora.Strength.of(adapter.config)
+    whole, adapters = lora.separate(adapter.tensors)
+    if strength is None or whole:
+        raise Unsupported(
+            "Diffusers loads only plain LoRA, with one alpha and without modules that are trained whole.",
+            remedy="--to hf writes the whole model, with the adapters merged.",
+        )
+    component = "unet" if adapter.model_config["_class_name"].startswith("UNet") else "transformer"
+    tensors = {}
+    for weight_name, (a, b) in adapters.items():
+        module = f"{component}.{weight_name.removesuffix('.weight')}"
+        rows = functools.partial(_scaled_rows, module, b, strength.scale(rank=a.shape[0]))
+        tensors[f"{module}.lora_A.weight"] = a
+        tensors[f"{module}.lora_B.weight"] = computed(module, b.dtype, b.shape, rows)
+    return tensors
+
+
+def _scaled_rows(name: str, matrix: LazyTensor, scale: float, first: int, count: int) -> torch.Tensor:
+    return reader.read(name, matrix.narrow(0, first, count)).float() * scale

@@ -1,0 +1,151 @@
+"""Which config and tensors an export gets: by a family's rules, by the library's own class, or as a folder has them."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from layerzero_ckpt.errors import Mismatch, treat_as_corrupt
+from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.discovery import HF, OURS
+from layerzero_ckpt.formats.export_plan import ExportOptions, require_megatron_names, select, warn_of_extra_state
+from layerzero_ckpt.formats.hf.companions import has_model_code
+from layerzero_ckpt.formats.hf.library import as_the_library_saves, empty_model
+from layerzero_ckpt.formats.hf.reader import open_hf, open_under_own_names
+from layerzero_ckpt.formats.hf.translation import carried_config, translate
+from layerzero_ckpt.formats.model_config import CONFIG, read_config
+from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.messages import format_list, log
+from layerzero_ckpt.models.families.registry import detect_family, family_names, family_of
+from layerzero_ckpt.models.mapping.family import Model, Tensors
+from layerzero_ckpt.models.mapping.operations import Config
+from layerzero_ckpt.sharding.index import MODEL
+from layerzero_ckpt.tensors import reader
+from layerzero_ckpt.tensors.lazy import LazyTensor
+
+_FUSED_EXPERTS = "experts.gate_up_proj"
+# The modules that the library's models tie to one another.
+_TIEABLE = re.compile(r"embed|head|decoder|shared|wte|output|proj_out|pred")
+
+
+class ExportedModel(NamedTuple):
+    """A model in the library's form, and the folder that has its companions, if there is one."""
+
+    like: Location | None
+    model: Model
+
+
+def exported_model(checkpoint: Checkpoint, options: ExportOptions) -> ExportedModel:
+    """Give a checkpoint's model the library's form.
+
+    Raises:
+        Mismatch: It fits no family, no class of the library, and not the folder of --like.
+    """
+    like: Location | None = None
+    if options.like or checkpoint.format == HF:
+        like, base = read_config(options.like or checkpoint.location)
+    else:
+        base = carried_config(checkpoint)
+    if checkpoint.under_own_names and not options.like and not _has_rules(base):
+        checkpoint = checkpoint.under_own_names  # a model without a head keeps its class
+    tensors = select(checkpoint, options, inside_only=True)
+    warn_of_extra_state(checkpoint, options)
+
+    with treat_as_corrupt(like / CONFIG if like else checkpoint.location):
+        if detect_family(tensors, {}) is None:
+            model = _under_librarys_names(checkpoint, options, tensors, like, base)
+        elif like and not _has_rules(_without_class(base) if _lacks_head(base) else base):
+            model = Model(base, _as_in_folder(tensors, like))
+        else:
+            model = _by_rules(checkpoint, options, tensors, like, base)
+    return ExportedModel(like, model)
+
+
+def _under_librarys_names(
+    checkpoint: Checkpoint, options: ExportOptions, tensors: Tensors, like: Location | None, base: Config
+) -> Model:
+    """A model that was trained as the library has it. The config that its save recorded wins over that of --like."""
+    recorded = carried_config(checkpoint) if checkpoint.format == OURS else {}
+    if like and has_model_code(base):
+        return Model(base, _as_in_folder(tensors, like))
+    if "_class_name" in recorded and not like:  # Diffusers saves the tensors that a model has in memory
+        return Model(recorded, dict(tensors))
+    own_class = None if _has_rules(recorded) else empty_model(recorded)
+    if own_class:
+        return Model(recorded, as_the_library_saves(own_class, tensors))
+    try:
+        if like and (not _has_rules(base) or _is_beyond_rules(like, base)):
+            return Model(base, _as_in_folder(tensors, like))
+        return _by_rules(checkpoint, options, tensors, like, base)
+    except Mismatch:  # the names in memory may differ from those in the files
+        config = recorded or base
+        own_class = None if checkpoint.format == HF else empty_model(config)
+        if own_class is None:
+            raise
+        return Model(config, as_the_library_saves(own_class, tensors))
+
+
+def _by_rules(
+    checkpoint: Checkpoint, options: ExportOptions, tensors: Tensors, like: Location | None, base: Config
+) -> Model:
+    require_megatron_names(checkpoint)
+    return translate(checkpoint, options, tensors, base, has_folder=like is not None)
+
+
+def _has_rules(config: Config) -> bool:
+    """Whether a family's rules cover a config's model. They do not cover another head, or the lack of one."""
+    family = family_of(config)
+    if family is None:
+        return False
+    classes = config.get("architectures") or ()
+    return not classes or family.architecture in classes
+
+
+def _lacks_head(config: Config) -> bool:
+    return not any("For" in str(name) for name in config.get("architectures") or ())
+
+
+def _without_class(config: Config) -> Config:
+    return {**config, "architectures": None}
+
+
+def _is_beyond_rules(folder: Location, config: Config) -> bool:
+    """Whether a model has code of its own, tensors that no rule has, or experts fused as by transformers 5."""
+    if has_model_code(config):
+        return True
+    has_weights = any(name.endswith(".safetensors") for name in folder.entries())
+    if has_weights and open_hf(folder).metadata.unmapped_reason:
+        return True
+    return has_weights and any(name.endswith(_FUSED_EXPERTS) for name in open_under_own_names(folder).tensors[MODEL])
+
+
+def _as_in_folder(tensors: Tensors, like: Location) -> dict[str, LazyTensor]:
+    """The tensors that the folder has too, for a model of any family that was trained under the library's names."""
+    expected = open_under_own_names(like).tensors[MODEL]
+    kept = {}
+    for name, tensor in tensors.items():
+        if name in expected and expected[name].shape == tensor.shape:
+            kept[name] = tensor
+    differing = [name for name in expected if name not in kept]
+    differing += [name for name in tensors if name not in expected and not _is_tied(name, tensors[name], kept)]
+    if differing:
+        raise Mismatch(
+            f"{like} has its own code or is no model that has rules ({family_names()}), so the source must have the "
+            f"same names and shapes. They differ in {format_list(differing)}."
+        )
+    return kept
+
+
+def _is_tied(name: str, tensor: LazyTensor, kept: Tensors) -> bool:
+    """Whether a tensor is tied to one that is kept. The library stores such a tensor under one name only."""
+    if any(tensor is other for other in kept.values()):
+        return True
+    if not _TIEABLE.search(name):
+        return False
+    for other_name, other in kept.items():
+        if _TIEABLE.search(other_name) and reader.equal(name, tensor, other):
+            log.warning(
+                "%s is left out: it equals %s, and --like lacks it, so the two count as tied.", name, other_name
+            )
+            return True
+    return False

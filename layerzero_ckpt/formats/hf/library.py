@@ -1,0 +1,64 @@
+"""The export of any of transformers' models that was trained in plain PyTorch, by the library's own class for it."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections import defaultdict
+
+import torch
+
+from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.formats.hf.companions import has_model_code
+from layerzero_ckpt.messages import format_list
+from layerzero_ckpt.models.library_names import LibraryModel, as_saved
+from layerzero_ckpt.models.mapping.family import Tensors
+from layerzero_ckpt.models.mapping.operations import Config
+from layerzero_ckpt.tensors import reader
+from layerzero_ckpt.tensors.lazy import LazyTensor
+
+
+def empty_model(config: Config) -> LibraryModel | None:
+    """The model of a config.json, without values. None unless transformers is installed, and has its class."""
+    class_names = config.get("architectures")
+    if not class_names or has_model_code(config) or importlib.util.find_spec("transformers") is None:
+        return None
+    import transformers
+
+    model_class = getattr(transformers, str(class_names[0]), None)
+    if not isinstance(model_class, type) or not issubclass(model_class, transformers.PreTrainedModel):
+        return None
+    with torch.device("meta"):
+        return model_class(model_class.config_class.from_dict(dict(config)))
+
+
+def as_the_library_saves(model: LibraryModel, tensors: Tensors) -> dict[str, LazyTensor]:
+    """What `save_pretrained` would write for this model, if it had these tensors.
+
+    Raises:
+        Mismatch: The tensors are not the model's.
+    """
+    expected = model.state_dict(keep_vars=True)
+    names_by_weight = defaultdict(list)  # a tied weight has several names, and is stored under the first
+    for name, weight in expected.items():
+        names_by_weight[id(weight)].append(name)
+
+    kept = {}
+    differing = [name for name in tensors if name not in expected]
+    for first, *tied in names_by_weight.values():
+        copies = [tensors[name] for name in (first, *tied) if name in tensors]
+        if not copies or copies[0].shape != expected[first].shape:
+            differing.append(first)
+        elif not all(copy is copies[0] or reader.equal(first, copy, copies[0]) for copy in copies):
+            raise Mismatch(
+                f"The config ties {format_list([first, *tied])}, but the source has different values for them.",
+                remedy="Name a folder with --like whose config.json has tie_word_embeddings set to false.",
+            )
+        else:
+            kept[first] = copies[0]
+    if differing:
+        raise Mismatch(
+            f"The source is no {type(model).__name__} of this config. They differ in {format_list(differing)}.",
+            remedy="Name a folder with the config.json of its own class with --like, or remove a wrapper's prefix "
+            "with --prefix.",
+        )
+    return as_saved(model, kept)

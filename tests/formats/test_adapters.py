@@ -1,0 +1,93 @@
+"""A LoRA run leaves as an adapter that peft or Diffusers loads, or merged. Both compute what was trained."""
+
+import pytest
+import torch
+
+from layerzero_ckpt import Checkpointer
+from tests.formats.support import convert, refused
+from tests.rigs.library_models import new_model
+
+peft = pytest.importorskip("peft")
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.slow
+
+TOKENS = torch.arange(12)[None]
+GPT2 = {"n_embd": 16, "n_layer": 1, "n_head": 2}
+RUNS = {
+    "plain": ("LlamaForCausalLM", {}, {"target_modules": ["q_proj", "down_proj"]}),
+    "rank-stabilised": ("LlamaForCausalLM", {}, {"target_modules": "all-linear", "use_rslora": True}),
+    "transposed": ("GPT2LMHeadModel", GPT2, {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
+    "fused experts": ("MixtralForCausalLM", {}, {"target_modules": ["v_proj"]}),
+    "a head and biases": ("BertForSequenceClassification", {}, {"task_type": "SEQ_CLS", "bias": "all"}),
+}
+
+
+def trained(tmp_path, class_name, settings, lora, *, only_trainable=True, also=None):
+    """The logits of a model with random adapters, which is saved in `run`, and whose base is in `base`."""
+    new_model(class_name, **settings).save_pretrained(tmp_path / "base")
+    base = getattr(transformers, class_name).from_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, **lora)).eval()
+    if also:
+        model.get_parameter(also).requires_grad_()
+    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], lr=0.1)
+    for _ in range(2):
+        model(TOKENS).logits.square().mean().backward()
+        optimizer.step()
+    with Checkpointer(tmp_path / "run") as checkpointer:
+        checkpointer.save(1, model, optimizer, only_trainable=only_trainable)
+    return model(TOKENS).logits
+
+
+def logits(class_name, folder, adapter=None):
+    model = getattr(transformers, class_name).from_pretrained(folder)
+    return (peft.PeftModel.from_pretrained(model, adapter) if adapter else model)(TOKENS).logits
+
+
+@pytest.mark.parametrize("only_trainable", [False, True])
+@pytest.mark.parametrize("kind", RUNS)
+def test_a_plain_job_leaves_as_an_adapter_or_merged(kind, only_trainable, tmp_path):
+    class_name = RUNS[kind][0]
+    expected = trained(tmp_path, *RUNS[kind], only_trainable=only_trainable)
+    assert not torch.allclose(logits(class_name, tmp_path / "base"), expected, atol=1e-2)
+    convert(tmp_path / "run", tmp_path / "adapter", "--to peft")
+    assert torch.equal(logits(class_name, tmp_path / "base", tmp_path / "adapter"), expected)
+    convert(tmp_path / "run", tmp_path / "merged", "--to hf")
+    torch.testing.assert_close(logits(class_name, tmp_path / "merged"), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("lora", [{"use_dora": True}, {"alpha_pattern": {"q_proj": 1}}], ids=str)
+def test_what_cannot_be_merged_is_refused_and_leaves_as_an_adapter(lora, tmp_path):
+    expected = trained(tmp_path, "LlamaForCausalLM", {}, {"target_modules": ["q_proj", "v_proj"], **lora})
+    assert "--to peft" in refused(tmp_path / "run", tmp_path / "merged", "--to hf")
+    convert(tmp_path / "run", tmp_path / "adapter", "--to peft")
+    assert torch.equal(logits("LlamaForCausalLM", tmp_path / "base", tmp_path / "adapter"), expected)
+
+
+def test_an_adapter_that_would_lose_a_trained_weight_is_refused(tmp_path):
+    trained(tmp_path, *RUNS["plain"], also="base_model.model.model.norm.weight")
+    assert "model.norm.weight" in refused(tmp_path / "run", tmp_path / "adapter", "--to peft")
+
+
+def test_a_model_without_adapters_is_refused(tmp_path):
+    new_model("LlamaForCausalLM").save_pretrained(tmp_path / "base")
+    assert "no LoRA adapters" in refused(tmp_path / "base", tmp_path / "adapter", "--to peft")
+
+
+def test_a_video_models_adapter_loads_into_its_pipeline(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "text_dim": 8, "freq_dim": 8, "ffn_dim": 16}
+    diffusers.WanTransformer3DModel(**sizes, num_layers=1).save_pretrained(tmp_path / "base")
+    inputs = (torch.randn(1, 16, 1, 4, 4), torch.tensor([3]), torch.randn(1, 5, 8))
+    model, base = (diffusers.WanTransformer3DModel.from_pretrained(tmp_path / "base") for _ in range(2))
+    model.add_adapter(peft.LoraConfig(r=4, lora_alpha=6, target_modules=["to_q", "to_out.0"], init_lora_weights=False))
+    with Checkpointer(tmp_path / "run") as checkpointer:
+        checkpointer.save(1, model)
+    expected = model(*inputs).sample
+    assert not torch.allclose(base(*inputs).sample, expected, atol=1e-2)
+
+    convert(tmp_path / "run", tmp_path / "adapter", "--to peft")
+    parts = dict.fromkeys(("tokenizer", "text_encoder", "vae", "scheduler"))
+    diffusers.WanPipeline(transformer=base, **parts).load_lora_weights(tmp_path / "adapter")
+    torch.testing.assert_close(base(*inputs).sample, expected)
+    convert(tmp_path / "run", tmp_path / "merged", "--to hf")
+    torch.testing.assert_close(type(model).from_pretrained(tmp_path / "merged")(*inputs).sample, expected)
