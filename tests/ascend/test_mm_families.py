@@ -1,77 +1,49 @@
 """The video and vision-language families, with MindSpeed-MM's own models and converters as the judges."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.formats.support import assert_same, convert, full, load
-from tests.rigs import mm_converters, mm_settings, tiny_multimodal, tiny_vlms
-from tests.rigs.mm_settings import CASES, LIBRARY_MODULES
-from tests.rigs.tiny_multimodal import VIDEO, VISION_LANGUAGE, library_output, strictly_loaded
-
-SCRIPT = Path(mm_settings.__file__).with_name("mm_models.py")
-
-
-@pytest.fixture(scope="module")
-def cases(mm):
-    """A folder for each case, with the library's config in `like`, and what mm_models.py has written."""
-    root = mm.new_folder("cases")
-    for label, case in CASES.items():
-        like = root / label / "like"
-        like.mkdir(parents=True)
-        if case.model in VIDEO:
-            tiny_multimodal.video_model(case.model).save_config(like)
-        else:
-            (like / "config.json").write_text(json.dumps(VISION_LANGUAGE[case.model]))
-    flags = f"{tiny_vlms.FLAGS} --attention-mask-type general --ckpt-format torch --use-cpu-initialization"
-    mm.run(flags, environment={"CASES": str(root)}, script=SCRIPT, model=tiny_vlms.qwen2_5vl(), data=tiny_vlms.DATA)
-    return root
+from tests.formats.multimodal_checks import assert_computes, assert_imports_as, weights_by_rank
+from tests.formats.support import assert_same, convert, full
+from tests.rigs import mm_converters, mm_records, tiny_multimodal
+from tests.rigs.mm_settings import CASES
+from tests.rigs.tiny_multimodal import VIDEO
 
 
-def assert_computes_the_same(label, folder, export):
-    expected = torch.load(folder / "output.pt")
-    found = library_output(CASES[label].model, strictly_loaded(CASES[label].model, export))
-    assert expected.std() > 0.1
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
-
-
-def weights_by_rank(root):
-    weights = {}
-    for file in root.glob("release/*/model_optim_rng.pt"):
-        for name, tensor in load(file)["model"].items():
-            if not name.endswith("_extra_state"):
-                weights[f"{file.parent.name}:{name}"] = tensor
-    return weights
+def record_in(folder):
+    return json.loads((folder / "record.json").read_text())
 
 
 @pytest.mark.parametrize("label", CASES)
-def test_the_export_computes_what_the_model_does_and_imports_as_its_state_dict(cases, label, tmp_path):
-    case, folder = CASES[label], cases / label
+def test_the_export_computes_what_the_model_does_and_imports_as_its_state_dict(mm, label, tmp_path):
+    folder = mm.model_cases / label
     convert(folder / "stock", tmp_path / "hf", f"--to hf --like {folder / 'like'}")
-    assert_computes_the_same(label, folder, tmp_path / "hf")
+    assert_computes(label, tmp_path / "hf", record_in(folder)["output"])
+    assert_imports_as(label, tmp_path / "hf", folder / "stock", tmp_path)
 
-    if case.form == LIBRARY_MODULES:
-        convert(tmp_path / "hf", tmp_path / "back.pt")
-        imported = {f"mp_rank_00:{name}": tensor for name, tensor in torch.load(tmp_path / "back.pt").items()}
-        assert_same(imported, weights_by_rank(folder / "stock"))
-    elif case.form == mm_settings.MEGATRON_LAYERS:
-        convert(tmp_path / "hf", tmp_path / "back", f"--to megatron --tp {case.tp}")
-        imported = weights_by_rank(tmp_path / "back")
-        if label == "hunyuan1.5-t2v":  # Diffusers has an image embedder for it too
-            imported = {name: tensor for name, tensor in imported.items() if ":vision_in." not in name}
-        assert_same(imported, weights_by_rank(folder / "stock"))
+
+def test_the_records_are_those_of_these_models(mm):
+    for label, record in mm_records.recorded().items():
+        live = record_in(mm.model_cases / label)
+        torch.testing.assert_close(*(torch.tensor(each.pop("output")) for each in (live, record)), rtol=0, atol=5e-5)
+        assert live == record
 
 
 @pytest.mark.parametrize("label", [label for label, case in CASES.items() if case.is_saved])
-def test_our_own_save_under_tensor_parallelism_exports_too(cases, label, tmp_path):
-    folder = cases / label
+def test_our_own_save_under_tensor_parallelism_exports_too(mm, label, tmp_path):
+    folder = mm.model_cases / label
     convert(folder / "ours", tmp_path / "hf", f"--to hf --like {folder / 'like'}")
-    assert_computes_the_same(label, folder, tmp_path / "hf")
+    assert_computes(label, tmp_path / "hf", record_in(folder)["output"])
     convert(folder / "ours", tmp_path / "megatron", "--to megatron --release")
     assert_same(weights_by_rank(tmp_path / "megatron"), weights_by_rank(folder / "stock"))
+
+    expected = full(folder / "stock", tmp_path)
+    for source, target in [("ours", "layerzero"), ("stock", "layerzero"), ("ours", "torch-dist")]:
+        convert(folder / source, tmp_path / f"{source}-{target}", f"--to {target}")
+        assert_same(full(tmp_path / f"{source}-{target}", tmp_path), expected)
 
 
 def saved(model, folder):

@@ -1,6 +1,7 @@
 """A tiny version of each group of MindSpeed-MM's recipes trains, resumes bit for bit, and resumes on another layout."""
 
 import functools
+import json
 import math
 import os
 
@@ -9,8 +10,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tests.ascend.test_llm_optimizer_modes import PARTS, assert_holds_the_state_of
-from tests.rigs import mm_groups, tiny_wan
-from tests.rigs.program import assert_exact_resume, assert_same_tensors, assert_same_training
+from tests.formats.support import assert_same, convert, full
+from tests.rigs import mm_groups, tiny_multimodal, tiny_wan
+from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors, assert_same_training
 
 GROUPS = {
     "wandit + DPO": mm_groups.video_dpo,
@@ -26,6 +28,41 @@ GROUPS = {
 }
 # The others are wrapped and started as one of these is.
 ALWAYS = ("wandit + DPO", "vace + FSDP2", "mistral3 + FSDP2, LoRA")
+# For each group of a family: the model in tiny_multimodal.py that has its class, and the module that is exported.
+EXPORTS = {
+    "wandit + DPO": ("wan2.2-i2v", "actor."),
+    "vace + FSDP2": ("vace", "predictor."),
+    "hunyuanvideo15dit + FSDP2": ("hunyuan1.5", "predictor."),
+    "qwen2_5vl + FSDP2": ("qwen2.5-vl", ""),
+    "qwen3_vl + FSDP2": ("qwen3-vl", ""),
+    "qwen3_vl_moe + FSDP2": ("qwen3-vl-moe", ""),
+}
+
+
+def like_flag(settings, folder):
+    """For what the tensors of a model with this model.json do not tell."""
+    if "init_from_hf_path" in settings:
+        return f"--like {settings['init_from_hf_path']}"
+    if settings.get("model_id") == "qwen2_5vl":
+        config = tiny_multimodal.VISION_LANGUAGE["qwen2.5-vl"] | {"num_attention_heads": 2}
+        config["vision_config"] = config["vision_config"] | {"hidden_size": 32, "intermediate_size": 48}
+    elif "rope_dim_list" in settings.get("predictor", {}):
+        config = {"_class_name": "HunyuanVideo15Transformer3DModel", "num_layers": 2, "rope_axes_dim": [4, 6, 6]}
+        config["task_type"] = "t2v"
+    else:
+        return ""
+    (folder / "config.json").write_text(json.dumps(config))
+    return f"--like {folder}"
+
+
+def assert_exports(root, options, name, module, folder):
+    """The library loads the export, and it has the trained weights. test_mm_families.py has the proof of the rules."""
+    convert(root, folder / "hf", f"--to hf {like_flag(options['model'], folder)}")
+    tiny_multimodal.strictly_loaded(name, folder / "hf")
+    saved = full(root, folder)
+    trained = {key.removeprefix(module): tensor for key, tensor in saved.items() if key.startswith(module)}
+    exported = {key: tensor for key, tensor in full(folder / "hf", folder).items() if "vision_in." not in key}
+    assert_same(exported, trained)
 
 
 def note_state(record, also=None):
@@ -57,7 +94,7 @@ def whole_weights(run, like):
 
 
 @pytest.mark.parametrize("group", GROUPS)
-def test_a_group_resumes_exactly_and_on_one_rank(mm, group):
+def test_a_group_resumes_exactly_and_on_one_rank(mm, group, tmp_path):
     if group not in ALWAYS and not os.environ.get("ALL_GROUPS"):
         pytest.skip("runs with ALL_GROUPS=1")
     flags, options, start = GROUPS[group](mm)
@@ -65,6 +102,8 @@ def test_a_group_resumes_exactly_and_on_one_rank(mm, group):
     base = mm.trained(f"{flags} {start}", **options)
     assert all(map(math.isfinite, base.run.losses.values()))
     assert_holds_the_state_of(base.run, base.halfway)
+    if group in EXPORTS:
+        assert_exports(base.root, options, *EXPORTS[group], tmp_path)
     if "LoRA" in group:  # the meta device gives the adapters other first values than peft does
         assert "random values" in base.run.log
         assert_same_training(base.run, mm.run(f"{flags} {start}", stock=True, **options))
@@ -79,15 +118,44 @@ def test_a_group_resumes_exactly_and_on_one_rank(mm, group):
     assert_holds_the_state_of(moved, base.halfway)
 
 
-def test_qwen2_5vl_resumes_exactly_on_two_stages_and_moves_to_two_tp_ranks(mm):
+def test_qwen2_5vl_resumes_exactly_on_two_stages_and_moves_to_two_tp_ranks(mm, tmp_path):
     flags, options, _ = mm_groups.qwen2_5vl(mm, stages=2)
     base = mm.trained(flags, **options)
     assert_exact_resume(mm.run(f"{flags} --load {base.halfway}", **options), base.run)
+    assert_exports(base.root, options, "qwen2.5-vl", "", tmp_path)
 
     flags, options, _ = mm_groups.qwen2_5vl(mm, layout="--tensor-model-parallel-size 2")
     moved = mm.run(f"{flags} --load {base.halfway}", **noting(options))
     assert_holds_the_state_of(moved, base.halfway)
     assert moved.losses == pytest.approx({step: base.run.losses[step] for step in (3, 4)}, abs=0.002)
+
+
+@pytest.mark.skipif(not os.environ.get("ALL_GROUPS"), reason="runs with ALL_GROUPS=1")
+def test_qwen2_5vl_starts_from_its_folder_as_the_stock_program_does_from_our_import(mm, tmp_path):
+    flags, options, _ = mm_groups.qwen2_5vl(mm, stages=2)
+    convert(mm.trained(flags, **options).root, tmp_path / "hf", f"--to hf {like_flag(options['model'], tmp_path)}")
+    convert(tmp_path / "hf", tmp_path / "import", "--to megatron --tp 2 --pp 2")
+    flags += f" --tensor-model-parallel-size 2 --train-iters 1 {WEIGHTS_ONLY}"
+    stock = mm.run(f"{flags} --load {tmp_path / 'import'}", ranks=4, stock=True, **options)
+    assert_same_training(mm.run(f"{flags} --load {tmp_path / 'hf'}", ranks=4, **options), stock)
+
+
+@pytest.mark.skipif(not os.environ.get("ALL_GROUPS"), reason="runs with ALL_GROUPS=1")
+def test_qwen3_vl_with_lora_exports_with_the_adapters_merged(mm, tmp_path):
+    flags, options, start = mm_groups.from_transformers(mm, "qwen3_vl_moe", lora=True)
+    root = mm.trained(f"{flags} {start} --lr 0.1 --min-lr 0.1", **options).root
+    like = options["model"]["init_from_hf_path"]
+    convert(root, tmp_path / "hf", f"--to hf --like {like} --dtype fp32")
+    base, merged = (
+        tiny_multimodal.strictly_loaded("qwen3-vl-moe", each).state_dict() for each in (like, tmp_path / "hf")
+    )
+    adapters = full(root, tmp_path)
+    for name in [name for name in adapters if ".lora_A." in name]:
+        layer = name.removeprefix("base_model.model.model.").partition(".lora_A.")[0]
+        change = 2 * adapters[name.replace("lora_A", "lora_B")] @ adapters[name]
+        assert change.abs().max() > 0.001
+        base[f"{layer}.weight"] += change
+    torch.testing.assert_close(merged, base)
 
 
 def test_qwen3_5_resumes_exactly_under_tp_and_ep_and_moves_to_neither(mm):

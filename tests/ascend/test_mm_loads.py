@@ -68,7 +68,7 @@ def test_a_lora_save_holds_only_the_adapters_and_finds_its_base(mm, our_lora):
 
 
 def test_exported_adapters_have_the_names_and_values_of_the_stock_programs(our_lora, stock_lora, tmp_path):
-    convert(our_lora.root, tmp_path / "export", "--to megatron --allow-partial --prefix predictor --dtype bf16")
+    convert(our_lora.root, tmp_path / "export", "--to megatron --allow-partial --dtype bf16")
     assert_same(full(tmp_path / "export", tmp_path), full(stock_lora.root, tmp_path))
 
 

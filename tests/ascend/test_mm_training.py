@@ -26,7 +26,7 @@ def test_a_diffusers_model_starts_as_its_conversion_does_in_the_stock_program(mm
 
 def test_the_stock_program_gets_the_trained_weights_from_an_export(mm, tmp_path):
     base = mm.trained(RECIPES["ddp-ema"])
-    convert(base.root, tmp_path / "diffusers", f"--to hf --prefix predictor --like {mm.bases / 'diffusers'}")
+    convert(base.root, tmp_path / "diffusers", f"--to hf --like {mm.bases / 'diffusers'}")
     assert "--to hf" not in base.run.log
     mm.compute(run_converter, "hf_to_mm", tmp_path / "diffusers", tmp_path / "stock")
     run = mm.run(f"{DDP} {WEIGHTS_ONLY} --train-iters 1 --load {tmp_path / 'stock'}", ranks=1, stock=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from tests.rigs import tiny_wan
+from tests.rigs import mm_records, tiny_wan
 from tests.rigs.llm_recipes import QWEN3, QWEN3_LORA, TP2
 from tests.rigs.program import WEIGHTS_ONLY
 from tests.rigs.tiny_wan import DDP, FSDP2, LAYERZERO
@@ -57,3 +57,8 @@ def test_write_those_of_mindspeed_mm(mm):
     _, weights = train(mm, None, f"{FSDP2} {STILL}", 1, model=model)
     save_file(weights, SAMPLES / "mm_fsdp2.safetensors")
     train(mm, "mm_fsdp2", f"{FSDP2} {STILL}", 2, model=model)
+
+
+def test_write_what_mindspeed_mms_models_compute(mm):
+    records = sorted(mm.model_cases.glob("*/record.json"))
+    mm_records.FILE.write_text("".join(file.read_text() + "\n" for file in records))

@@ -10,8 +10,9 @@ The flags are in tiny_wan.py. Otherwise it works as the rig in mindspeed_llm.py 
 
 import functools
 import json
+from pathlib import Path
 
-from tests.rigs import sources, tiny_wan
+from tests.rigs import mm_records, mm_settings, sources, tiny_vlms, tiny_wan
 from tests.rigs.program import Program
 
 # Imported once. They also look for a device, and must find none.
@@ -57,3 +58,16 @@ class MindSpeedMM(Program):
         folder = self.new_folder("bases")
         self.compute(tiny_wan.write_bases, folder)
         return folder
+
+    @functools.cached_property
+    def model_cases(self):
+        """A folder for each of `mm_settings.CASES`, with its config in `like`, and what mm_models.py wrote."""
+        root = self.new_folder("cases")
+        for label, case in mm_settings.CASES.items():
+            mm_records.write_config(case.model, root / label / "like")
+        flags = f"{tiny_vlms.FLAGS} --attention-mask-type general --ckpt-format torch --use-cpu-initialization"
+        script = Path(__file__).with_name("mm_models.py")
+        self.run(
+            flags, script=script, model=tiny_vlms.qwen2_5vl(), data=tiny_vlms.DATA, environment={"CASES": str(root)}
+        )
+        return root

@@ -46,9 +46,9 @@ def vace(mm):
 
 
 def hunyuan_video(mm):
-    def listed_prompts(draw):  # it may have several text encoders
+    def listed_prompts(draw):  # from its two text encoders
         text = torch.randn(1, TEXT_LENGTH, TEXT_WIDTH, generator=draw).bfloat16()
-        return {"prompt_ids": [text], "prompt_mask": [torch.ones(1, TEXT_LENGTH, dtype=torch.long)]}
+        return {"prompt_ids": [text, -text], "prompt_mask": [torch.ones(1, TEXT_LENGTH, dtype=torch.long)] * 2}
 
     predictor = {
         "model_id": "hunyuanvideo15dit",
@@ -69,6 +69,9 @@ def hunyuan_video(mm):
         "attn_mode": "flash2",
         "attn_param": {},
         "vision_projection": "none",
+        "glyph_byT5_v2": True,
+        "byt5_in_in_dim": TEXT_WIDTH,
+        "use_cond_type_embedding": True,
     }
     diffusion = {"model_id": "hunyuanvideo_15_diffusion", "snr": "lognorm", "sp_size": 1, "dp_replicate": 1}
     model = {"predictor": predictor, "diffusion": diffusion, "patch": {"bridge_patch": True}}

@@ -1,11 +1,11 @@
 """A script that builds MindSpeed-MM's own model of each family, gives it random weights, and runs it in fp32.
 
-For each case it fills a folder in $CASES: `stock` has the state dict of each rank, and `output.pt` what the model
+For each case it fills a folder in $CASES: `stock` has the state dict of each rank, and `record.json` what the model
 computed. pretrain_sora.py no longer offers HunyuanVideo 1 and CogVideoX, but their classes are still there.
 """
 
+import json
 import os
-import zlib
 from pathlib import Path
 from unittest import mock
 
@@ -21,7 +21,7 @@ from mindspeed_mm.configs.config import ConfigReader, merge_mm_args, mm_extra_ar
 from mindspeed_mm.models import vlm_model
 from mindspeed_mm.models.predictor import dits
 
-from tests.rigs import mm_settings
+from tests.rigs import mm_records, mm_settings
 from tests.rigs.tiny_multimodal import (
     CHANNELS,
     FRAMES,
@@ -29,7 +29,6 @@ from tests.rigs.tiny_multimodal import (
     SIDE,
     TEXT_LENGTH,
     TEXT_WIDTH,
-    draw_weight,
     drawn,
     latents,
     text_around_image,
@@ -62,8 +61,7 @@ def build(case, folder):
 def randomise(model):
     for name, weight in model.named_parameters():
         is_cut = getattr(weight, "tensor_model_parallel", False)
-        seed = zlib.crc32(name.encode()) + is_cut * mpu.get_tensor_model_parallel_rank()
-        draw_weight(name, weight.data, torch.Generator().manual_seed(seed))
+        weight.copy_(mm_records.weight_for(name, weight.shape, mpu.get_tensor_model_parallel_rank() if is_cut else 0))
 
 
 def video_output(name, model):
@@ -101,13 +99,6 @@ def logits(case, model):
         return tensor_parallel.gather_from_tensor_model_parallel_region(model(**inputs)["logits"])
 
 
-def write_state_dict(model, root):
-    folder = root / f"release/mp_rank_{mpu.get_tensor_model_parallel_rank():02d}"
-    folder.mkdir(parents=True)
-    torch.save({"model": model.state_dict()}, folder / "model_optim_rng.pt")
-    (root / "latest_checkpointed_iteration.txt").write_text("release")
-
-
 @torch.no_grad()
 def run_case(case, folder):
     use_tensor_parallelism(case.tp)
@@ -115,9 +106,9 @@ def run_case(case, folder):
     randomise(model)
     output = video_output(case.model, model) if case.model in mm_settings.PREDICTORS else logits(case, model)
     if mpu.get_data_parallel_rank() == 0:
-        write_state_dict(model, folder / "stock")
+        mm_records.write_state_dict(model.state_dict(), folder / "stock", mpu.get_tensor_model_parallel_rank())
     if torch.distributed.get_rank() == 0:
-        torch.save(output, folder / "output.pt")
+        (folder / "record.json").write_text(json.dumps(mm_records.record_of(folder.name, model, output)))
     if case.is_saved:
         get_args().save = str(folder / "ours")
         checkpointing.save_checkpoint(1, [model], None, None, 0)

@@ -1,5 +1,8 @@
 """A tiny model of each video and vision-language family in the library's terms, and what the library computes."""
 
+import copy
+import inspect
+
 import torch
 
 TEXT_WIDTH, TEXT_LENGTH, CHANNELS, FRAMES, SIDE = 12, 5, 4, 2, 4
@@ -93,8 +96,6 @@ def video_model(name, **changes):
 
 
 def vision_language_model(name):
-    import copy
-
     import transformers
 
     config = transformers.AutoConfig.for_model(**copy.deepcopy(VISION_LANGUAGE[name]))
@@ -130,10 +131,8 @@ def text_around_image():
 def library_output(name, model):
     """mm_models.py gives MindSpeed-MM's model the same inputs."""
     if name in VISION_LANGUAGE:
-        import transformers
-
         inputs = text_around_image()
-        if transformers.__version__ >= "5.3":
+        if "mm_token_type_ids" in inspect.signature(model.forward).parameters:  # transformers 5
             inputs["mm_token_type_ids"] = (inputs["input_ids"] == IMAGE).int()
         return model(**inputs).logits
 

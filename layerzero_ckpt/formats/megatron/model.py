@@ -21,6 +21,7 @@ from layerzero_ckpt.models.families.registry import detect_family, family_of, fa
 from layerzero_ckpt.models.mapping.cuts import name_in_rules
 from layerzero_ckpt.models.mapping.family import Tensors
 from layerzero_ckpt.models.mapping.operations import Config
+from layerzero_ckpt.models.mapping.vision import VisionLanguageFamily
 from layerzero_ckpt.models.megatron import experts, pipeline, ties, vocabulary
 from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS, Arguments
 from layerzero_ckpt.models.megatron.expert_layout import EXPERT_TP
@@ -240,9 +241,9 @@ def prepare_model(checkpoint: Checkpoint, options: ExportOptions) -> MegatronMod
 def _on_megatron_layers(config: Config, tensors: Tensors) -> Tensors:
     """A model of the library's own modules as its variant has it that is built from Megatron's, if there is one."""
     family = detect_family(tensors, {})
-    if family is None or not family.variants or impl_of(tensors):
-        return tensors
-    return family.variants[0].to_megatron(config, family.to_hf(config, tensors)).tensors
+    if isinstance(family, VisionLanguageFamily) and family.variants and impl_of(tensors) is None:
+        return family.on_megatron_layers(config, tensors)
+    return tensors
 
 
 def _head_counts(tensors: Tensors, config: Config) -> Mapping[str, int]:

@@ -62,8 +62,6 @@ class VisionLanguageFamily(Family):
         return model
 
     def to_hf(self, config: Config, tensors: Tensors) -> dict[str, LazyTensor]:
-        if config[TIED] and self.stores_tied_head:
-            tensors = {name: tensor for name, tensor in tensors.items() if name != self.head}
         converted = super().to_hf(config, tensors)
         self._require_sizes(config, converted)
         if self.stacked_experts is None:
@@ -71,6 +69,11 @@ class VisionLanguageFamily(Family):
         if self.stacked_experts.is_ambiguous(config):
             log.warning("Its experts have square matrices, which transformers 5 reads the wrong way round. Use 4.57.")
         return self.stacked_experts.restacked(converted, config)
+
+    def on_megatron_layers(self, config: Config, tensors: Tensors) -> Tensors:
+        """A model of the library's own modules as the first variant has it, which is built from Megatron's."""
+        config, settled = self.with_settled_tie(config, tensors)
+        return self.variants[0].to_megatron(config, self.to_hf(config, settled)).tensors
 
     def with_settled_tie(self, config: Config, tensors: Tensors) -> Model:
         """A model under Megatron's names whose head is tied only if it equals the embedding, and is then left out."""
