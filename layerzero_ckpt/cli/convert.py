@@ -82,6 +82,10 @@ def run(
         TransformerImpl | None,
         typer.Option(help="For megatron and torch-dist: whose layer names to write; by default the source's."),
     ] = None,
+    megatron_core: Annotated[
+        bool,
+        typer.Option("--megatron-core", help="For torch-dist: latent attention and MTP as Megatron Core names them."),
+    ] = False,
     like: Annotated[
         str | None, typer.Option(metavar="DIR", help="A Hugging Face folder to take settings and tokenizer files from.")
     ] = None,
@@ -136,6 +140,7 @@ def run(
         expert_tp=expert_tp,
         experts=experts.value if experts else None,
         release=release,
+        megatron_core=megatron_core,
         transformer_impl=transformer_impl.value if transformer_impl else None,
         like=None if like is None else locate(like),
         max_shard_size=shard_size,

@@ -12,7 +12,7 @@ from typing import Annotated, ParamSpec
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -89,7 +89,8 @@ def _table_cell(value: object) -> Text:
 @contextmanager
 def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
     """Show a progress bar of `total` bytes on stderr, and yield a function that advances it by a number of bytes."""
-    columns = (TextColumn(description), BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn())
+    figures = (DownloadColumn(binary_units=True), TransferSpeedColumn(), TimeRemainingColumn())
+    columns = (TextColumn(description), BarColumn(), *figures)
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
         task = bar.add_task(description, total=total)
         yield functools.partial(bar.advance, task)

@@ -85,7 +85,7 @@ _ALL = (
     Target(
         name=discovery.TORCH_DIST,
         export=export_torch_dist,
-        options=(*_MEGATRON_OPTIONS, "tp", "ep"),
+        options=(*_MEGATRON_OPTIONS, "tp", "ep", "megatron_core"),
         is_save_root=True,
         has_all_parts=True,
     ),

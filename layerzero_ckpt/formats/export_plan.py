@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from layerzero_ckpt.serialization.pickler import TensorStream
 from layerzero_ckpt.serialization.values import encode
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.tensors import reader
+from layerzero_ckpt.tensors.batches import BatchReader
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
 T = TypeVar("T")
@@ -58,6 +60,7 @@ class ExportOptions:
     experts: str | None = None  # one of the three below
     expert_tp: int | None = None
     keep_adapters: bool = False
+    megatron_core: bool = False
 
 
 class Export(NamedTuple):
@@ -101,11 +104,16 @@ def as_save_root(tag: tracker.Tag, files: Mapping[str, Writer], tensors: int, nb
 
 def streams(tensors: Mapping[str, LazyTensor], progress: Progress) -> dict[str, TensorStream]:
     """The tensors as streams of bytes to write. A tensor with two names is one stream."""
-    by_identity: dict[int, TensorStream] = {}
+    first_names: dict[int, str] = {}
     for name, tensor in tensors.items():
-        if id(tensor) not in by_identity:
-            by_identity[id(tensor)] = TensorStream.of_stored(name, tensor, progress)
-    return {name: by_identity[id(tensor)] for name, tensor in tensors.items()}
+        first_names.setdefault(id(tensor), name)
+    distinct = {name: tensors[name] for name in first_names.values()}
+    batches = BatchReader(distinct)
+    by_name = {
+        name: TensorStream.of_slabs(tensor, functools.partial(batches.slabs, name), progress)
+        for name, tensor in distinct.items()
+    }
+    return {name: by_name[first_names[id(tensor)]] for name, tensor in tensors.items()}
 
 
 def size_of(tensors: Mapping[str, LazyTensor]) -> int:

@@ -72,7 +72,7 @@ def separate(tensors: Mapping[str, LazyTensor]) -> AdaptedModel:
     Raises:
         Mismatch: An adapter is of another kind than plain LoRA on a matrix.
     """
-    weights = {plain_name(name): tensor for name, tensor in tensors.items() if _FROZEN_COPY not in name}
+    weights = {without_peft(name): tensor for name, tensor in tensors.items() if _FROZEN_COPY not in name}
     adapters = {}
     for match in filter(None, map(_A.fullmatch, list(weights))):
         weight_name = f"{match['layer']}.weight"
@@ -83,7 +83,7 @@ def separate(tensors: Mapping[str, LazyTensor]) -> AdaptedModel:
     return AdaptedModel(weights, adapters)
 
 
-def plain_name(name: str) -> str:
+def without_peft(name: str) -> str:
     """The name without the pieces that peft adds inside a module."""
     return _PEFT_PIECES.sub("", name)
 
@@ -133,4 +133,10 @@ def _merged_rows(
     name: str, weight: LazyTensor, left: LazyTensor, right: LazyTensor, scale: float, first: int, count: int
 ) -> torch.Tensor:
     rows, left_rows = (reader.read(name, each.narrow(0, first, count)).float() for each in (weight, left))
-    return rows.addmm_(left_rows, reader.read(name, right).float(), alpha=scale)
+    return rows.addmm_(left_rows, _whole(name, right), alpha=scale)
+
+
+@functools.lru_cache(maxsize=1)
+def _whole(name: str, matrix: LazyTensor) -> torch.Tensor:
+    """Each few rows of a weight need all of this one."""
+    return reader.read(name, matrix).float()

@@ -22,6 +22,7 @@ MEGATRON_DEFAULTS = {
 MINDSPEED_LLM_DEFAULTS = {
     "beta_fast": 32,
     "beta_slow": 1,
+    "enable_mla_absorb": False,
     "lora_alpha": 32,
     "rope_scaling_factor": 8.0,
     "rope_scaling_mscale": 1.0,

@@ -14,7 +14,7 @@ from layerzero_ckpt.models.mapping import latent
 from layerzero_ckpt.models.megatron import known_arguments
 from layerzero_ckpt.models.megatron.arguments import Arguments
 from layerzero_ckpt.recipes.arguments import MINDSPEED_LLM_DEFAULTS, is_on_mindspore
-from layerzero_ckpt.recipes.gpt_model import gpt_shapes
+from layerzero_ckpt.recipes.gpt_model import LINEAR_ATTENTION_SIZES, gpt_shapes
 from layerzero_ckpt.recipes.launches import Launch, find, read_settings
 
 _GPT_PROGRAMS = ("pretrain_gpt.py", "posttrain_gpt.py")
@@ -32,6 +32,10 @@ _OPTIONAL_SIZES = (
     "n_shared_experts",
     "mtp_num_layers",
     *latent.SIZES.values(),
+    *LINEAR_ATTENTION_SIZES,
+    "full_attention_interval",
+    "index_n_heads",
+    "index_head_dim",
 )
 _MOST_LAYERS = 10_000
 _MOST_EXPERTS = 100_000  # in all layers together

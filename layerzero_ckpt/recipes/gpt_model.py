@@ -10,6 +10,14 @@ from layerzero_ckpt.models.megatron.names import EMBEDDING, OUTPUT, POSITION_EMB
 from layerzero_ckpt.models.megatron.ties import UNTIE
 from layerzero_ckpt.sharding.boxes import Shape
 
+LINEAR_ATTENTION_SIZES = (
+    "linear_num_value_heads",
+    "linear_value_head_dim",
+    "linear_num_key_heads",
+    "linear_key_head_dim",
+    "mamba_d_conv",
+)
+
 _ATTENTION = "self_attention."
 
 
@@ -41,7 +49,10 @@ def _layer_shapes(args: Arguments, layer: int) -> dict[str, Shape]:
     norms = ["input_layernorm", "pre_mlp_layernorm"]
     if args.get("post_norm"):
         norms += ["post_attn_norm", "post_mlp_layernorm"]
-    shapes = _latent_attention(args) if args.get("multi_latent_attention") else _attention(args)
+    if args.get("full_attention_interval"):
+        shapes = _linear_attention(args) if (layer + 1) % args["full_attention_interval"] else _gated_attention(args)
+    else:
+        shapes = _latent_attention(args) if args.get("multi_latent_attention") else _attention(args)
     for norm in norms:
         shapes |= _norm(args, norm, hidden)
     inner = args.get("ffn_hidden_size", 4 * hidden)
@@ -57,7 +68,7 @@ def _layer_shapes(args: Arguments, layer: int) -> dict[str, Shape]:
     shared = args.get("n_shared_experts", 0) * inner or args.get("moe_shared_expert_intermediate_size")
     if shared:
         shapes |= _mlp(args, "mlp.shared_experts.", shared)
-    if shared and args.get("moe_shared_expert_gate"):
+    if shared and (args.get("moe_shared_expert_gate") or args.get("shared_expert_gate")):
         shapes["mlp.shared_experts.gate_weight"] = (1, hidden)
     return shapes
 
@@ -76,6 +87,48 @@ def _attention(args: Arguments) -> dict[str, Shape]:
     return shapes
 
 
+def _gated_attention(args: Arguments) -> dict[str, Shape]:
+    """Qwen3-Next's, which has a gate beside each query, and no fused projection."""
+    shapes = _attention(args)
+    all_rows, hidden = shapes.pop(_ATTENTION + "linear_qkv.weight")
+    _, queries = shapes[_ATTENTION + "linear_proj.weight"]
+    keys = (all_rows - queries) // 2
+    for name, rows in (("q_proj", 2 * queries), ("k_proj", keys), ("v_proj", keys)):
+        shapes |= _linear(args, _ATTENTION + name, rows, hidden, "add_qkv_bias")
+    return shapes
+
+
+def _linear_attention(args: Arguments) -> dict[str, Shape]:
+    hidden = args["hidden_size"]
+    value_heads, value_size, key_heads, key_size, kernel = (args.get(name, 1) for name in LINEAR_ATTENTION_SIZES)
+    keys = key_heads * key_size
+    values = value_heads * value_size
+    shapes: dict[str, Shape] = {
+        "in_proj_qkvz.weight": (2 * keys + 2 * values, hidden),
+        "in_proj_ba.weight": (2 * value_heads, hidden),
+        "conv1d.weight": (2 * keys + values, 1, kernel),
+        "A_log": (value_heads,),
+        "dt_bias": (value_heads,),
+        "norm.weight": (value_size,),
+        "out_proj.weight": (hidden, values),
+    }
+    return {_ATTENTION + name: shape for name, shape in shapes.items()}
+
+
+def _indexer(args: Arguments) -> dict[str, Shape]:
+    hidden = args["hidden_size"]
+    heads = args.get("index_n_heads", 64)
+    head_size = args.get("index_head_dim", 128)
+    shapes: dict[str, Shape] = {
+        "wq_b.weight": (heads * head_size, args.get("q_lora_rank", 0)),
+        "wk.weight": (head_size, hidden),
+        "k_norm.weight": (head_size,),
+        "k_norm.bias": (head_size,),
+        "weights_proj.weight": (heads, hidden),
+    }
+    return {f"{_ATTENTION}dsa_indexer.{name}": shape for name, shape in shapes.items()}
+
+
 def _latent_attention(args: Arguments) -> dict[str, Shape]:
     hidden = args["hidden_size"]
     heads = args["num_attention_heads"]
@@ -88,6 +141,8 @@ def _latent_attention(args: Arguments) -> dict[str, Shape]:
     if q_rank:
         shapes |= _linear(args, _ATTENTION + "linear_q_up_proj", queries, q_rank)
         shapes |= _norm(args, _ATTENTION + "q_layernorm", q_rank)
+    if args.get("enable_dsa_indexer"):
+        shapes |= _indexer(args)
     return shapes
 
 

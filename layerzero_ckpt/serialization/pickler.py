@@ -58,9 +58,16 @@ class TensorStream:
             stored: The tensor.
             on_progress: Called with the size of each chunk, once it is written.
         """
+        return cls.of_slabs(stored, lambda: reader.slabs(label, stored), on_progress)
+
+    @classmethod
+    def of_slabs(
+        cls, stored: LazyTensor, slabs: Callable[[], Iterable[torch.Tensor]], on_progress: Callable[[int], None] | None
+    ) -> TensorStream:
+        """Like `of_stored`, for a tensor whose elements come from this function."""
 
         def chunks() -> Iterator[memoryview]:
-            for slab in reader.slabs(label, stored):
+            for slab in slabs():
                 yield reader.as_bytes(slab)
                 if on_progress:
                     on_progress(slab.nbytes)

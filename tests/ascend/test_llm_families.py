@@ -8,8 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 
+import layerzero_ckpt
+from layerzero_ckpt.recipes import arguments
+from tests.ascend.test_llm_forecasts import assert_shapes_are_foreseen
 from tests.formats.support import assert_same, convert, full, refused
 from tests.rigs import llm_inputs
+from tests.rigs.llm_groups import GROUPS
 from tests.rigs.llm_recipes import (
     COMMON,
     DEEPSEEK,
@@ -60,6 +64,8 @@ LONG_ROPE = """
     --rope-scaling-type longrope --rope-scaling-original-max-position-embeddings 16 --longrope-freqs-type outer
     --long-factor 1,2,3,4 --short-factor 1,1,1.5,2
 """
+NEXT = f"{without(GROUPS['qwen3-next'].model, '--bf16', '--moe-grouped-gemm')} --norm-topk-prob"
+INDEXER = "--enable-dsa-indexer --index-topk 8 --index-n-heads 16 --index-head-dim 8"
 # By the model type: the flags of a run, and the name that the program's converter has for such a model.
 RUNS = {
     "qwen3_moe": (f"{without(QWEN3_MOE, '--bf16')} {EP2}", "qwen3-moe"),
@@ -67,6 +73,7 @@ RUNS = {
     "deepseek_v2": (DEEPSEEK2, "deepseek2-lite"),
     "glm4_moe": (f"{GLM} --add-qkv-bias {MTP}", "glm45-air"),
     "mixtral": (f"{LLAMA_FP32} {EXPERTS} {EVERY_LAYER}", None),
+    "qwen3_next": (NEXT, "qwen3-next"),
     "gemma2": (GEMMA, "gemma2"),
     "phi3": (f"{COMMON} {DISTOPT} {UNTIED} {LONG_ROPE}", "phi3.5"),
 }
@@ -111,20 +118,43 @@ def test_an_import_gives_the_tensors_of_the_programs_converter(llm, family, tmp_
     assert_same(full(folder, tmp_path), full(theirs, tmp_path))
 
 
-def test_deepseek_v2_under_yarn_needs_a_transformers_that_scales_its_attention(llm, tmp_path):
+def newest_logits(folder, tokens):
+    """By the transformers that scripts/test installs."""
     if not NEWEST_PYTHON.exists():
         pytest.skip("needs the transformers that scripts/test installs")
+    file = folder.with_suffix(".pt")
+    torch.save(tokens, file)
+    code = "import sys, torch; from tests.rigs.llm_inputs import logits; _, folder, file = sys.argv; "
+    code += "torch.save(logits(folder, torch.load(file)), file)"
+    subprocess.run([NEWEST_PYTHON, "-c", code, folder, file], check=True, timeout=300, cwd=PROJECT)
+    return torch.load(file)
 
-    def logits(folder, tokens):
-        torch.save(tokens, tmp_path / "file.pt")
-        code = "import sys, torch; from tests.rigs.llm_inputs import logits; _, folder, file = sys.argv; "
-        code += "torch.save(logits(folder, torch.load(file)), file)"
-        subprocess.run([NEWEST_PYTHON, "-c", code, folder, tmp_path / "file.pt"], check=True, timeout=300, cwd=PROJECT)
-        return torch.load(tmp_path / "file.pt")
 
+def test_deepseek_v32_chooses_the_same_tokens_in_the_newest_transformers(llm, tmp_path):
+    """--enable-mla-absorb needs an NPU's kernel. Without it the two agree while the queries' norm has weights of 1."""
+    base, folder = llm.trained(f"{DEEPSEEK3} {INDEXER} --lr 1e-9 --min-lr 0", ranks=1), tmp_path / "hf"
+    assert "before their norm" in refused(base.halfway, folder, "--to hf")
+    convert(base.halfway, folder, "--to hf --ignore-argument enable_mla_absorb")
+    assert llm.logit_error(folder, base.run, step=3, logits=newest_logits) < 1e-5
+    theirs = by_the_programs_converter(llm, folder, "deepseek32")
+    assert_same(full(folder, tmp_path), full(theirs, tmp_path))
+
+
+def test_the_tensors_of_linear_attention_are_those_that_a_recipes_flags_foretell(llm):
+    base, _ = exported(llm, NEXT)
+    args = {**arguments.MINDSPEED_LLM_DEFAULTS, **arguments.parse_flags(NEXT.split())}
+    assert_shapes_are_foreseen(layerzero_ckpt.open(base.halfway), args)
+
+
+def test_gated_deltanet_is_a_qwen3_next_without_experts(llm):
+    base, folder = exported(llm, without(GROUPS["gated-deltanet"].model, "--bf16"))
+    assert llm.logit_error(folder, base.run, step=3) < 1e-5
+
+
+def test_deepseek_v2_under_yarn_needs_a_transformers_that_scales_its_attention(llm, tmp_path):
     base = llm.trained(f"{DEEPSEEK2} --rope-scaling-mscale 0.707 --rope-scaling-mscale-all-dim 0.707", ranks=1)
     convert(base.halfway, tmp_path / "hf", "--to hf")
-    assert llm.logit_error(tmp_path / "hf", base.run, step=3, logits=logits) < 1e-5
+    assert llm.logit_error(tmp_path / "hf", base.run, step=3, logits=newest_logits) < 1e-5
     assert llm.logit_error(tmp_path / "hf", base.run, step=3) > 1e-2
 
 

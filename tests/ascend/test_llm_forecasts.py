@@ -20,5 +20,10 @@ def test_the_arguments_and_the_tensors_are_those_of_the_run(llm, family):
     if args.get("rope_scaling_type") == "yarn":  # the program works it out, and so does an export
         names.remove("rope_scaling_factor")
     assert {name: args[name] for name in names} == {name: saved[name] for name in names}
+    assert_shapes_are_foreseen(checkpoint, args)
+
+
+def assert_shapes_are_foreseen(checkpoint, args):
+    saved = vars(checkpoint.args)
     shapes = {name: checkpoint.info(name).shape for name in checkpoint.names()}
     assert gpt_shapes({**args, "vocab_size": saved["padded_vocab_size"]}) == shapes

@@ -1,7 +1,11 @@
 """What holds for every conversion: usage, overwriting, whole outputs, URLs and memory."""
 
+import argparse
 import json
+import math
 import os
+import pty
+import re
 import resource
 import shutil
 import signal
@@ -12,6 +16,7 @@ import time
 import fsspec
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from layerzero_ckpt import convert_to_megatron
@@ -166,13 +171,14 @@ def large_model(folder):
     return folder
 
 
+def kilobytes(field):
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith(field))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_stays_bounded_through_every_format_with_a_tensor_of_1_gib(tmp_path):
     chain = {"a": "megatron --tp 2", "b": "torch-dist", "c": "layerzero", "d": "hf", "e": "dcp", "f.pt": "full"}
-
-    def kilobytes(field):
-        with open("/proc/self/status") as status:
-            return next(int(line.split()[1]) for line in status if line.startswith(field))
 
     def run():
         source, before = large_model(tmp_path / "source"), kilobytes("VmRSS")
@@ -231,3 +237,78 @@ def test_mindspeeds_flags_give_right_results(letter, flags, part, files, tmp_pat
     with pytest.raises(SystemExit, match="2"):
         convert_to_megatron.main(argv)
     assert "--force" in capsys.readouterr().err
+
+
+def sparse_llama(folder, mlp_dtype):
+    """A Llama of zeros whose MLP has matrices of 2**27 elements, in a sparse file. Those in FP8 have scales."""
+    hidden, inner = 4096, 32768
+    layer = "model.layers.0."
+    shapes = {"model.embed_tokens": [128, hidden], "model.norm": [hidden]}
+    shapes |= {f"{layer}{name}_layernorm": [hidden] for name in ("input", "post_attention")}
+    shapes |= {f"{layer}self_attn.{name}_proj": [8, hidden] for name in "qkv"} | {
+        f"{layer}self_attn.o_proj": [hidden, 8]
+    }
+    entries = {f"{name}.weight": ("BF16", shape) for name, shape in shapes.items()}
+    for name, shape in {"gate": [inner, hidden], "up": [inner, hidden], "down": [hidden, inner]}.items():
+        entries[f"{layer}mlp.{name}_proj.weight"] = (mlp_dtype, shape)
+        if mlp_dtype == "F8_E4M3":
+            entries[f"{layer}mlp.{name}_proj.weight_scale_inv"] = ("F32", [size // 128 for size in shape])
+    header, end = {}, 0
+    for name, (dtype, shape) in entries.items():
+        start, end = end, end + math.prod(shape) * {"F8_E4M3": 1, "BF16": 2, "F32": 4}[dtype]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    folder.mkdir()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write((4088).to_bytes(8, "little") + json.dumps(header).encode().ljust(4088))
+        file.truncate(4096 + end)
+    config = {"model_type": "llama", "vocab_size": 128, "hidden_size": hidden, "intermediate_size": inner}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 8, "tie_word_embeddings": True}
+    config |= {"quantization_config": {"weight_block_size": [128, 128]}}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def adapters_for_sparse_llama(root):
+    """As a stock program saves them."""
+    mlp = "decoder.layers.0.mlp."
+    shapes = {"fc1.lora_A": (64, 4096), "fc1.lora_B": (65536, 64), "fc2.lora_A": (64, 32768), "fc2.lora_B": (4096, 64)}
+    weights = {f"{mlp}linear_{name}.default.weight": torch.ones(shape).bfloat16() for name, shape in shapes.items()}
+    (root / "release/mp_rank_00").mkdir(parents=True)
+    (root / "latest_checkpointed_iteration.txt").write_text("release")
+    document = {"model": weights, "args": argparse.Namespace(lora_alpha=128), "checkpoint_version": 3.0}
+    torch.save(document, root / "release/mp_rank_00/model_optim_rng.pt")
+    return root
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(("work", "value"), [("dequantising", 0), ("merging", 128)])
+def test_memory_stays_bounded_while_values_are_computed(work, value, tmp_path):
+    if work == "merging":
+        base = sparse_llama(tmp_path / "base", "BF16")
+        source, flags = adapters_for_sparse_llama(tmp_path / "source"), f"--base {base} --like {base}"
+    else:
+        source, flags = sparse_llama(tmp_path / "source", "F8_E4M3"), ""
+
+    def run():
+        before = kilobytes("VmRSS")
+        convert(source, tmp_path / "out", f"--to hf {flags}")
+        return kilobytes("VmHWM") - before
+
+    (peak,) = run_ranks(1, run, timeout=200)
+    print(f"{work}: {peak >> 10} MiB")
+    assert peak < 256 << 10
+    with safe_open(tmp_path / "out/model.safetensors", "pt") as file:
+        assert file.get_slice("model.layers.0.mlp.down_proj.weight")[-1:].unique().tolist() == [value]
+    shutil.rmtree(tmp_path / "out")
+
+
+def test_a_terminal_shows_the_bytes_and_the_time_left(tmp_path):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "layerzero_ckpt", "convert", sample("a"), tmp_path / "out.pt"]
+    environment = {**os.environ, "TERM": "xterm", "COLUMNS": "120", "NO_COLOR": "1"}
+    subprocess.run(command, stderr=theirs, env=environment, check=True, timeout=60)
+    shown = os.read(ours, 1 << 16).decode()
+    os.close(ours)
+    os.close(theirs)
+    assert re.search(r"Converting .* 0\.0/[0-9.]+ KiB .*-:--:--", shown)
+    assert re.search(r"([0-9.]+)/\1 KiB .*0:00:00", shown)

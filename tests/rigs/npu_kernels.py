@@ -47,7 +47,10 @@ def _accept_npu_dtypes():
     gather = torch.gather
     torch.gather = lambda input, dim, index, **options: gather(input, dim, index.long(), **options)
     torch.matmul = lambda left, right, **options: matmul(left, right.to(left.dtype), **options)
-    torch.Tensor.scatter_ = lambda x, dim, index, *args, **kwargs: scatter(x, dim, index.long(), *args, **kwargs)
+    # The sparse attention's indexer marks "no token" with -1, and then masks the last column again.
+    torch.Tensor.scatter_ = lambda x, dim, index, *args, **kwargs: scatter(
+        x, dim, index.long() % x.shape[dim], *args, **kwargs
+    )
 
     def in_the_inputs_dtype(input, shape, weight=None, bias=None, eps=1e-5):
         return layer_norm(

@@ -18,8 +18,7 @@ from layerzero_ckpt.models.families.registry import detect_family, family_of
 from layerzero_ckpt.models.mapping.family import Model, Tensors
 from layerzero_ckpt.models.mapping.operations import Config, TensorNames, Transpose
 from layerzero_ckpt.models.mapping.rules import TensorMapping
-from layerzero_ckpt.models.megatron.experts import convert_expert_name
-from layerzero_ckpt.models.megatron.names import LOCAL, convert_name
+from layerzero_ckpt.models.megatron.names import plain_name
 from layerzero_ckpt.serialization.builders import DTYPES
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.tensors.lazy import LazyTensor, zeros
@@ -48,9 +47,9 @@ def translate_adapter(checkpoint: Checkpoint, options: ExportOptions, tensors: T
         Mismatch: The model is of no family, or an adapter is on a layer that the library's model lacks.
     """
     adapters = lora.separate(tensors).adapters
-    whole_names = [lora.plain_name(name) for name in tensors if ".modules_to_save." in name]
+    whole_names = [lora.without_peft(name) for name in tensors if ".modules_to_save." in name]
     model, mappings = _plain_model(checkpoint, options)
-    unknown = [name for name in (*adapters, *whole_names) if _rule_name(name) not in mappings]
+    unknown = [name for name in (*adapters, *whole_names) if plain_name(name) not in mappings]
     if unknown:
         raise Mismatch(f"The library's model has no layer that is {format_list(unknown)}.", remedy=_MERGE_INSTEAD)
     _warn_of_router_biases(checkpoint)
@@ -59,7 +58,7 @@ def translate_adapter(checkpoint: Checkpoint, options: ExportOptions, tensors: T
     modules = []
     is_transposed = False
     for name, (a, b) in adapters.items():
-        mapping = mappings[_rule_name(name)]
+        mapping = mappings[plain_name(name)]
         row_operations = tuple(step for step in mapping.operations if not isinstance(step, Transpose))
         is_transposed |= len(row_operations) < len(mapping.operations)
         parts = mapping._replace(operations=row_operations).to_hf({mapping.names.megatron: b}, model.config)
@@ -69,7 +68,7 @@ def translate_adapter(checkpoint: Checkpoint, options: ExportOptions, tensors: T
             modules.append(module)
             converted[f"{module}.lora_A.weight"] = a.narrow(0, 0, a.shape[0])  # a view, since it is no second name
             converted[f"{module}.lora_B.weight"] = rows
-    whole = {name: model.tensors[name] for own in whole_names for name in mappings[_rule_name(own)].names.hf}
+    whole = {name: model.tensors[name] for own in whole_names for name in mappings[plain_name(own)].names.hf}
 
     (rank,) = {adapter.a.shape[0] for adapter in adapters.values()}
     config = {
@@ -98,16 +97,13 @@ def _plain_model(checkpoint: Checkpoint, options: ExportOptions) -> tuple[Model,
         )
     base = read_config(options.like).config if options.like else carried_config(checkpoint)
     model = translate(whole, options, weights, base, has_folder=options.like is not None)
-    family = family_of(model.config)
-    assert family
-    mappings = family.mappings(model.config)
-    if detect_family([_rule_name(name) for name in weights], {}) is None:  # trained under the library's own names
+    detected = detect_family([plain_name(name) for name in weights], {})
+    if detected is None:  # trained under the library's own names
         return model, {name: TensorMapping(TensorNames(name, (name,)), ()) for name in model.tensors}
-    return model, {mapping.names.megatron: mapping for mapping in mappings}
-
-
-def _rule_name(name: str) -> str:
-    return convert_expert_name(convert_name(name, LOCAL), grouped=False)
+    named = family_of(model.config)
+    assert named
+    family = detected if any(variant is detected for variant in named.variants) else named
+    return model, {mapping.names.megatron: mapping for mapping in family.mappings(model.config)}
 
 
 def _require_fit(name: str, weight_name: str, model: Model, a: LazyTensor, b: LazyTensor) -> None:

@@ -88,7 +88,7 @@ def _of_plain_job(checkpoint: Checkpoint, options: ExportOptions, tensors: Tenso
         if is_adapter(name):
             adapter_tensors[_ADAPTER_NAME.sub(lambda match: match[1] or match[2], name)] = tensor
         elif _TRAINED_COPY in name:
-            adapter_tensors[lora.plain_name(name)] = tensor
+            adapter_tensors[lora.without_peft(name)] = tensor
         elif name in biases:
             adapter_tensors[name] = tensor
     _require_frozen_base(checkpoint, options, kept=biases)

@@ -51,5 +51,7 @@ def _scaled_rows(
     block_rows, block_columns = block
     row_blocks = torch.arange(first, first + count) // block_rows
     column_blocks = torch.arange(weight.shape[1]) // block_columns
-    factors = reader.read(name + _SCALES, scales).float()[row_blocks][:, column_blocks]
+    first_block = first // block_rows
+    needed = scales.narrow(0, first_block, int(row_blocks[-1]) - first_block + 1)
+    factors = reader.read(name + _SCALES, needed).float()[:, column_blocks][row_blocks - first_block]
     return factors.mul_(reader.read(name, weight.narrow(0, first, count)).float())

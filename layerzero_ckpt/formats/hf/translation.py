@@ -29,8 +29,7 @@ from layerzero_ckpt.models.megatron.arguments import (
     is_from_training,
     is_multimodal,
 )
-from layerzero_ckpt.models.megatron.experts import convert_expert_name
-from layerzero_ckpt.models.megatron.names import EMBEDDING, LOCAL, OUTPUT, convert_name
+from layerzero_ckpt.models.megatron.names import EMBEDDING, OUTPUT, plain_name
 from layerzero_ckpt.models.megatron.vocabulary import tokenizer_size
 from layerzero_ckpt.models.wrapper_names import is_adapter
 
@@ -122,9 +121,7 @@ def translate(
 
 def _in_plain_form(tensors: Tensors, heads: int) -> Tensors:
     """As Megatron's local layers and sequential experts have them, which is how the rules name them."""
-    renamed = {
-        convert_expert_name(convert_name(name, LOCAL), grouped=False): tensor for name, tensor in tensors.items()
-    }
+    renamed = {plain_name(name): tensor for name, tensor in tensors.items()}
     return latent.with_whole_projections(renamed, heads)
 
 

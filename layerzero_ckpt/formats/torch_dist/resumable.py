@@ -25,8 +25,8 @@ from layerzero_ckpt.formats.training_state import StateDict, TrainingState
 from layerzero_ckpt.formats.whole_optimizer import whole_optimizer
 from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models.megatron.arguments import PACKED_MASTERS, Arguments
-from layerzero_ckpt.models.megatron.experts import convert_expert_name, is_routed
-from layerzero_ckpt.models.megatron.names import EMBEDDING, LOCAL, convert_name, has_weight_decay
+from layerzero_ckpt.models.megatron.experts import is_routed
+from layerzero_ckpt.models.megatron.names import EMBEDDING, has_weight_decay, plain_name
 from layerzero_ckpt.sharding.boxes import Shape
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.tensors.lazy import LazyTensor, zeros
@@ -148,11 +148,6 @@ class ResumableRun:
     @property
     def _sharding_type(self) -> str:
         return "fully_reshardable" if self._is_recent else "fully_sharded_model_space"
-
-
-def plain_name(name: str) -> str:
-    """The one spelling of a tensor's name, whatever the implementation of its layer."""
-    return convert_expert_name(convert_name(name, LOCAL), grouped=False)
 
 
 def resumable_run(checkpoint: Checkpoint, options: ExportOptions, model: MegatronModel) -> ResumableRun | None:

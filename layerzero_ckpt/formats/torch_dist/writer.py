@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -15,14 +16,17 @@ from layerzero_ckpt.formats.dcp.file_writer import DcpWriter
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Writer, as_save_root, constant
 from layerzero_ckpt.formats.megatron.model import OutputLayout, prepare_model
 from layerzero_ckpt.formats.torch_dist.keys import COMMON, CONFIG, KeyScheme, object_key
-from layerzero_ckpt.formats.torch_dist.resumable import ResumableRun, plain_name, resumable_run
+from layerzero_ckpt.formats.torch_dist.resumable import ResumableRun, resumable_run
 from layerzero_ckpt.formats.torch_dist.streams import stream_objects
 from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.messages import log
+from layerzero_ckpt.models.mapping import core_forms, latent
 from layerzero_ckpt.models.megatron.arguments import PARALLEL_SIZES
 from layerzero_ckpt.models.megatron.experts import convert_expert_name
+from layerzero_ckpt.models.megatron.names import plain_name
 from layerzero_ckpt.serialization.archives import write_archive
 from layerzero_ckpt.sharding.boxes import Shape
+from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
 _BACKENDS = {
@@ -40,6 +44,8 @@ def export_torch_dist(checkpoint: Checkpoint, options: ExportOptions) -> Export:
         Mismatch: Tensors that Megatron stacks differ in dtype or shape.
         Unsupported: The source cannot be given Megatron's names.
     """
+    if options.megatron_core:
+        checkpoint = _in_core_form(checkpoint, options.part or MODEL)
     model = prepare_model(checkpoint, options).without_noop_layers()
     run = resumable_run(checkpoint, options, model)
     model = model.with_padded_vocabulary(run.layout.tp if run else options.tp or 1, options.vocab_size)
@@ -68,6 +74,15 @@ def export_torch_dist(checkpoint: Checkpoint, options: ExportOptions) -> Export:
         CONFIG: constant(json.dumps(_BACKENDS).encode()),
     }
     return as_save_root(model.tag, files | writer.files(), len(tensors), writer.nbytes)
+
+
+def _in_core_form(checkpoint: Checkpoint, part: str) -> Checkpoint:
+    """The weights alone, since an optimizer's state is for the program that trained them."""
+    rotated_size = getattr(checkpoint.args, "qk_pos_emb_head_dim", 0)
+    heads = getattr(checkpoint.args, "num_attention_heads", 1)
+    weights = latent.with_whole_projections(checkpoint.state_dict(part), heads)
+    weights = core_forms.to_core(weights, rotated_size)
+    return dataclasses.replace(checkpoint, tensors={MODEL: weights, part: weights})
 
 
 def _add_tensors(writer: DcpWriter, scheme: KeyScheme, tensors: Mapping[str, LazyTensor]) -> None:

@@ -6,7 +6,7 @@ import dataclasses
 
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.families import deepseek_v3, llama
-from layerzero_ckpt.models.mapping import experts, latent, routing
+from layerzero_ckpt.models.mapping import core_forms, experts, latent, routing
 from layerzero_ckpt.models.mapping.family import Detection, MegatronArguments
 from layerzero_ckpt.models.mapping.operations import Config
 from layerzero_ckpt.models.mapping.run import Run
@@ -64,7 +64,7 @@ FAMILY = dataclasses.replace(
     },
     further_arguments=_further_arguments,
     further_settings=_further_settings,
-    own_arguments=(),
+    own_arguments=(core_forms.ROPE_TYPE,),
     behaviour_keys=(*llama.FAMILY.behaviour_keys, *deepseek_v3.ROUTER_SETTINGS, "topk_method"),
     mtp_has_copies=False,
 )

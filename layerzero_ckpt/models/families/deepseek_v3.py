@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from layerzero_ckpt.models.families import llama
-from layerzero_ckpt.models.mapping import experts, latent, mtp, rope, routing
+from layerzero_ckpt.models.mapping import core_forms, experts, latent, mtp, rope, routing
 from layerzero_ckpt.models.mapping.family import Detection, MegatronArguments
 from layerzero_ckpt.models.mapping.language import ATTENTION
 from layerzero_ckpt.models.mapping.operations import AttentionHeads, Config
@@ -129,7 +129,7 @@ FAMILY = dataclasses.replace(
     further_arguments=_further_arguments,
     further_shape=lambda run: {**latent.measure(run), **expert_shape(run)},
     further_settings=_further_settings,
-    own_arguments=(mtp.ARGUMENT,),
+    own_arguments=(mtp.ARGUMENT, core_forms.ROPE_TYPE),
     behaviour_keys=(*llama.FAMILY.behaviour_keys, *ROUTER_SETTINGS, "rope_interleave"),
     mtp_has_copies=True,
 )

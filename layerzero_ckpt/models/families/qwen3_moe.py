@@ -46,13 +46,14 @@ def _further_shape(run: Run) -> Config:
     }
 
 
-def _further_settings(run: Run) -> Config:
+def router_settings(run: Run) -> Config:
+    """The settings that say how the run's router chose and weighted its experts."""
     router = routing.routing_of(run, routing.SOFTMAX)
-    return {
-        **llama.FAMILY.further_settings(run),
-        "num_experts_per_tok": router.experts_per_token,
-        "norm_topk_prob": router.normalises,
-    }
+    return {"num_experts_per_tok": router.experts_per_token, "norm_topk_prob": router.normalises}
+
+
+def _further_settings(run: Run) -> Config:
+    return {**llama.FAMILY.further_settings(run), **router_settings(run)}
 
 
 def _window_settings(run: Run) -> Config:

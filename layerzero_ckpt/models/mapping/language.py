@@ -30,6 +30,7 @@ FIRST_ATTENTION = ATTENTION.format(layer=0)
 OUTPUT_LAYER_RULE = Rule("output_layer", "lm_head", when=unless_set(TIED))
 
 _FIRST_MLP = MLP.format(layer=0)
+_PROJECTION = ATTENTION + "linear_proj.weight"
 _DENSE_FC2 = MLP + "linear_fc2.weight"
 _HEAD = "lm_head.weight"
 _GELU_GATES = ("geglu", "gelu_tanh")
@@ -174,8 +175,11 @@ class LanguageFamily(Family):
     def _measure(self, tensors: Tensors, args: Arguments) -> dict[str, int]:
         """The model's sizes under the names of Megatron's arguments. The tensors tell all but the heads."""
         heads = args["num_attention_heads"]
-        hidden_size, attention_size = tensors[f"{FIRST_ATTENTION}linear_proj.weight"].shape
-        sizes = {"num_layers": count_layers(tensors)[DECODER], "hidden_size": hidden_size}
+        layers = count_layers(tensors)[DECODER]
+        # A model may begin with layers of linear attention, which have other modules.
+        first_full = next((number for number in range(layers) if _PROJECTION.format(layer=number) in tensors), 0)
+        hidden_size, attention_size = tensors[_PROJECTION.format(layer=first_full)].shape
+        sizes = {"num_layers": layers, "hidden_size": hidden_size}
         dense_layers = [number for number in range(sizes["num_layers"]) if _DENSE_FC2.format(layer=number) in tensors]
         if dense_layers:
             sizes["ffn_hidden_size"] = tensors[_DENSE_FC2.format(layer=dense_layers[0])].shape[1]

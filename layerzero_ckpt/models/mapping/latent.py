@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from layerzero_ckpt.models.mapping import core_forms
 from layerzero_ckpt.models.mapping.family import MegatronArguments
 from layerzero_ckpt.models.mapping.language import ATTENTION, FIRST_ATTENTION
 from layerzero_ckpt.models.mapping.operations import ConcatenateUnequal, Config
@@ -64,8 +65,8 @@ RULES = (
 
 
 def with_whole_projections(tensors: Mapping[str, LazyTensor], heads: int) -> dict[str, LazyTensor]:
-    """The tensors as they are without --mla-mm-split."""
-    joined = dict(tensors)
+    """The tensors as MindSpeed-LLM has them without --mla-mm-split."""
+    joined = core_forms.from_core(tensors)
     for name in tensors:
         attention, _, leaf = name.rpartition("self_attention.")
         if leaf not in _HALVES:
@@ -98,6 +99,9 @@ def measure(run: Run) -> Config:
 
 def rotary_settings(run: Run) -> Config:
     """The settings of the rotary embedding. Under YaRN, DeepSeek's attention scales its scores too."""
+    if core_forms.is_from_core(run.args):  # which does not read the flags for ordinary attention's embedding
+        unread = {RECORD: None, "use_rope_scaling": False, "rotary_seq_len_interpolation_factor": None}
+        run = run._replace(args={**run.args, **unread, **core_forms.rotary_arguments(run)})
     args = run.args
     kind = args.get("rope_scaling_type")
     if kind is None:

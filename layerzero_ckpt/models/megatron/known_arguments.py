@@ -48,7 +48,7 @@ _SWITCHES = """
 # These build Megatron's ordinary layer, but for what shows in its tensors.
 _ORDINARY_SPECS = [
     [f"mindspeed_llm.tasks.models.spec.{model}_spec", "layer_spec"]
-    for model in ("qwen3", "bailing", "deepseek", "gemma2")
+    for model in ("qwen3", "qwen3_next", "bailing", "deepseek", "gemma2")
 ]
 # The values at which each leaves the model as it is, besides being off.
 NEUTRAL: dict[str, tuple[object, ...]] = {

@@ -29,6 +29,7 @@ _LOCAL_NORM_OF = {fused: local for local, fused in _FUSED_NORM_OF.items()}
 _OTHER_SPELLING = {**_FUSED_NORM_OF, **_LOCAL_NORM_OF}
 _ANY_NORM = "|".join(map(re.escape, _OTHER_SPELLING))
 _NORM = re.compile(rf"(|.*\.)({_ANY_NORM})(weight|bias)")
+_ATTENTION_WEIGHTS = ("linear_qkv.weight", "linear_kv_up_proj.weight", "self_attention.in_proj_qkvz.weight")
 # The modules whose linear layers are Megatron's own. A numbered one is an expert.
 _LINEAR_PARENTS = ("attention", "mlp", "experts", *"0123456789")
 
@@ -61,6 +62,11 @@ def convert_name(name: str, impl: str, model_names: Collection[str] | None = Non
     return fused + leaf if has_linear_layer else name
 
 
+def plain_name(name: str) -> str:
+    """The name as Megatron's local layers and sequential experts spell it, which is how the families' rules do."""
+    return convert_expert_name(convert_name(name, LOCAL), grouped=False)
+
+
 def spellings(name: str) -> list[str]:
     """Every other name that a tensor may be stored under: of the other implementation, or of the other experts."""
     match = _NORM.fullmatch(name)
@@ -78,7 +84,7 @@ def impl_of(names: Iterable[str]) -> str | None:
     names = list(names)
     if any(f".{_FUSED_SUFFIX}weight" in name for name in names):
         return TE
-    if any(name.endswith("linear_qkv.weight") for name in names):
+    if any(name.endswith(_ATTENTION_WEIGHTS) for name in names):
         return LOCAL
     return None
 
@@ -103,7 +109,7 @@ def modules_with_extra_state(names: Iterable[str], impl: str) -> list[str]:
     modules = []
     for module in dict.fromkeys(name.rpartition(".")[0] for name in names):
         parent, _, attribute = module.rpartition(".")
-        if attribute.startswith("linear_") and parent.endswith(_LINEAR_PARENTS):
+        if attribute == "eh_proj" or (attribute.startswith("linear_") and parent.endswith(_LINEAR_PARENTS)):
             modules.append(module)
         if impl == TE and attribute.endswith("layernorm"):
             modules.append(module)

@@ -1,0 +1,60 @@
+"""Small tensors that are written one after another are read together: in parallel, and each stored block once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from layerzero_ckpt.sharding.shards import Shard
+from layerzero_ckpt.tensors import reader
+from layerzero_ckpt.tensors.lazy import LazyTensor
+
+_BATCH_BYTES = 32 << 20
+_LARGEST_MEMBER = _BATCH_BYTES // 2
+
+
+class BatchReader:
+    """Gives the values of these tensors. Any order works, and their own is the fast one. It holds one batch at most."""
+
+    def __init__(self, tensors: Mapping[str, LazyTensor]) -> None:
+        self._tensors = tensors
+        self._batch_of = {name: batch for batch in _batches(tensors) for name in batch}
+        self._values: dict[str, torch.Tensor] = {}
+
+    def slabs(self, name: str) -> Iterator[torch.Tensor]:
+        """As `reader.slabs`."""
+        if name not in self._batch_of:
+            yield from reader.slabs(name, self._tensors[name])
+            return
+        if name not in self._values:
+            self._read(self._batch_of[name])
+        yield self._values.pop(name)
+
+    def _read(self, names: list[str]) -> None:
+        self._values = {}
+        stored = [self._tensors[name].in_stored_shape() for name in names]
+        sizes = [tensor.numel for tensor in stored]
+        targets = torch.empty(sum(sizes), dtype=stored[0].dtype, device="cpu").split(sizes)
+        reader.fill(
+            reader.Request(name, tensor, Shard.whole(tensor.shape), target)
+            for name, tensor, target in zip(names, stored, targets)
+        )
+        self._values = dict(zip(names, targets))
+
+
+def _batches(tensors: Mapping[str, LazyTensor]) -> Iterator[list[str]]:
+    """Runs of neighbours of one dtype, since a safetensors file has each dtype's tensors together."""
+    batch: list[str] = []
+    size = 0
+    for name, tensor in tensors.items():
+        is_member = 0 < tensor.nbytes <= _LARGEST_MEMBER
+        fits = is_member and size + tensor.nbytes <= _BATCH_BYTES
+        if batch and not (fits and tensor.dtype == tensors[batch[0]].dtype):
+            yield batch
+            batch = []
+            size = 0
+        if is_member:
+            batch.append(name)
+            size += tensor.nbytes
+    yield batch
