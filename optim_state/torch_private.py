@@ -248,4 +248,4 @@ def unflatten_subclass(
 
 def tensor_without_data(subclass: type[torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Any:
     """A CPU tensor of a subclass whose `__torch_dispatch__` does all the work."""
-    return torch.Tensor._make_wrapper_subclass(subclass, shape, dtype=dtype, device="cpu")
+    return torch.Tensor._make_wrapper_subclass(subclass, shape, dtype=dtype, device=torch.device("cpu"))

@@ -15,7 +15,7 @@ def as_the_library_loads(
     coordinator: Coordinator, folder: Checkpoint, model: LibraryModel, local_model: LocalModelState
 ) -> Checkpoint:
     """The folder with the tensors that `from_pretrained` would give this model. Steps of all ranks."""
-    names = coordinator.all_reduce(
+    names: set[str] = coordinator.all_reduce(
         lambda: {bare_name(name) for tensor in local_model.tensors for name in tensor.all_names},
         lambda by_rank: set().union(*by_rank),
     )

@@ -19,7 +19,7 @@ class TracedTensor(torch.Tensor):
     lazy: LazyTensor
 
     def __new__(cls, lazy: LazyTensor) -> TracedTensor:
-        traced = torch_private.tensor_without_data(cls, lazy.shape, lazy.dtype)
+        traced: TracedTensor = torch_private.tensor_without_data(cls, lazy.shape, lazy.dtype)
         traced.lazy = lazy
         return traced
 

@@ -27,6 +27,7 @@ def empty_model(config: Config) -> LibraryModel | None:
     model_class = getattr(transformers, str(class_names[0]), None)
     if not isinstance(model_class, type) or not issubclass(model_class, transformers.PreTrainedModel):
         return None
+    assert model_class.config_class
     with torch.device("meta"):
         return model_class(model_class.config_class.from_dict(dict(config)))
 
