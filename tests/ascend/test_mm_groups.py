@@ -150,6 +150,7 @@ def test_qwen3_vl_with_lora_exports_with_the_adapters_merged(mm, tmp_path):
         tiny_multimodal.strictly_loaded("qwen3-vl-moe", each).state_dict() for each in (like, tmp_path / "hf")
     )
     adapters = full(root, tmp_path)
+    assert len(adapters) == 8
     for name in [name for name in adapters if ".lora_A." in name]:
         layer = name.removeprefix("base_model.model.model.").partition(".lora_A.")[0]
         change = 2 * adapters[name.replace("lora_A", "lora_B")] @ adapters[name]

@@ -119,7 +119,10 @@ def from_transformers(mm, model_id, *, lora=False):
         )
     wrapped = ["language_model.layers.{*}", "lm_head"] if model_id == "mistral3" else None
     config = {"sub_modules_to_wrap": wrapped, "align_fsdp_param_groups": model_id.startswith("qwen3_vl")}
-    job = _vlm(flags, "pretrain_transformers.py", tiny_vlms.from_transformers(model_id, folder / "hf"), config)
+    model = tiny_vlms.from_transformers(model_id, folder / "hf")
+    if lora:  # that patch builds the model without its adapters
+        model["patch"]["bridge_patch"] = False
+    job = _vlm(flags, "pretrain_transformers.py", model, config)
     return job._replace(start=_from(folder / "dcp"))
 
 

@@ -94,8 +94,7 @@ def translate(
     tensors = _in_plain_form(tensors, args.get("num_attention_heads") or base.get("num_attention_heads") or 1)
     named_family = family_of(base)
     detected_family = detect_family(tensors, args)
-    is_variant = named_family and any(variant is detected_family for variant in named_family.variants)
-    family = detected_family if is_variant else named_family or detected_family
+    family = named_family.or_variant(detected_family) if named_family else detected_family
     if family is None:
         nearest = describe_nearest(tensors) or f"It is like none of them: {family_names()}."
         raise Mismatch(

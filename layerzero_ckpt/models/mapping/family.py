@@ -142,6 +142,10 @@ class Family(ABC):
         counts = {wildcard: self._setting(config, key) for wildcard, key in self.counts.items()}
         return [mapping for rule in self.rules for mapping in rule.expand(config, counts)]
 
+    def or_variant(self, detected: Family | None) -> Family:
+        """The rules for a model whose config names this family: those that its tensors show, if they are a variant."""
+        return next((variant for variant in self.variants if variant is detected), self)
+
     def rule_for(self, name: str) -> Rule | None:
         """The rule that has a tensor of this name on Megatron's side, in some model of the family."""
         match = self._rule_finder.fullmatch(name)
