@@ -131,7 +131,7 @@ def run(
         torch_dtype = getattr(torch, _DTYPES.get(dtype, dtype))
     options = ExportOptions(
         part=part,
-        prefix=(prefix or "").rstrip(".") or None,
+        prefix=None if prefix is None else prefix.rstrip("."),
         dtype=torch_dtype,
         tp=tp,
         pp=pp,

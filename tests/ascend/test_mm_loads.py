@@ -67,6 +67,15 @@ def test_a_lora_save_holds_only_the_adapters_and_finds_its_base(mm, our_lora):
     assert_exact_resume(mm.run(f"{DDP} {LORA} --load {our_lora.halfway}", ranks=1), our_lora.run)
 
 
+def test_diffusers_loads_the_adapters_into_the_base(mm, our_lora, tmp_path):
+    base = mm.bases / "diffusers"
+    convert(our_lora.root, tmp_path / "adapter", "--to peft")
+    convert(our_lora.root, tmp_path / "merged", "--to hf --dtype fp32")
+    merged = mm.compute(tiny_wan.output_of, tmp_path / "merged")
+    torch.testing.assert_close(mm.compute(tiny_wan.output_of, base, tmp_path / "adapter"), merged, rtol=0, atol=1e-5)
+    assert (mm.compute(tiny_wan.output_of, base) - merged).abs().max() > 1e-3
+
+
 def test_exported_adapters_have_the_names_and_values_of_the_stock_programs(our_lora, stock_lora, tmp_path):
     convert(our_lora.root, tmp_path / "export", "--to megatron --allow-partial --dtype bf16")
     assert_same(full(tmp_path / "export", tmp_path), full(stock_lora.root, tmp_path))

@@ -153,3 +153,16 @@ def with_vae(folder):
         "load_video_features": False,
         "ae": {**vae, "enable_tiling": False, "norm_latents": False, "do_sample": False},
     }
+
+
+def output_of(folder, adapter=None):
+    """What Diffusers computes with this model, after a pipeline has loaded the adapter into it."""
+    from diffusers import WanPipeline, WanTransformer3DModel
+
+    model = WanTransformer3DModel.from_pretrained(folder)
+    if adapter:
+        others = dict.fromkeys(("tokenizer", "text_encoder", "vae", "scheduler"))
+        pipeline = WanPipeline(transformer=model, **others)
+        pipeline.load_lora_weights(adapter, weight_name="pytorch_lora_weights.safetensors")
+    torch.manual_seed(0)
+    return model(torch.randn(1, CHANNELS, 1, 4, 4), torch.tensor([3]), torch.randn(1, 5, TEXT_WIDTH)).sample.detach()

@@ -18,6 +18,7 @@ from layerzero_ckpt.models.families.registry import detect_family, family_of
 from layerzero_ckpt.models.mapping.family import Model, Tensors
 from layerzero_ckpt.models.mapping.operations import Config, TensorNames, Transpose
 from layerzero_ckpt.models.mapping.rules import TensorMapping
+from layerzero_ckpt.models.megatron.arguments import Arguments
 from layerzero_ckpt.models.megatron.names import plain_name
 from layerzero_ckpt.serialization.builders import DTYPES
 from layerzero_ckpt.sharding.index import MODEL
@@ -97,13 +98,17 @@ def _plain_model(checkpoint: Checkpoint, options: ExportOptions) -> tuple[Model,
         )
     base = read_config(options.like).config if options.like else carried_config(checkpoint)
     model = translate(whole, options, weights, base, has_folder=options.like is not None)
-    detected = detect_family([plain_name(name) for name in weights], {})
+    detected = detect_family([plain_name(name) for name in weights], _arguments(checkpoint))
     if detected is None:  # trained under the library's own names
         return model, {name: TensorMapping(TensorNames(name, (name,)), ()) for name in model.tensors}
     named = family_of(model.config)
     assert named
-    family = detected if any(variant is detected for variant in named.variants) else named
-    return model, {mapping.names.megatron: mapping for mapping in family.mappings(model.config)}
+    mappings = named.or_variant(detected).mappings(model.config)
+    return model, {mapping.names.megatron: mapping for mapping in mappings}
+
+
+def _arguments(checkpoint: Checkpoint) -> Arguments:
+    return vars(checkpoint.args) if checkpoint.args else {}
 
 
 def _require_fit(name: str, weight_name: str, model: Model, a: LazyTensor, b: LazyTensor) -> None:
@@ -122,7 +127,7 @@ def _shortest_names(modules: Collection[str], tensors: Mapping[str, LazyTensor])
 
 
 def _warn_of_router_biases(checkpoint: Checkpoint) -> None:
-    args = vars(checkpoint.args) if checkpoint.args else {}
+    args = _arguments(checkpoint)
     if args.get("moe_router_enable_expert_bias") and args.get("moe_router_bias_update_rate"):
         log.warning(
             "The run also moved its routers' biases, for which an adapter has no place. So the adapter on its base "
