@@ -43,16 +43,18 @@ class Checkpointer:
     """Saves into, and loads from, one folder or URL. All ranks of `group` make it and call its methods together.
 
     An error on any rank is raised on all. Use it in a `with` block, or call `close` at the end.
+    Its first save takes `root` over from any other job that saves there.
 
     Args:
         root: A path or an fsspec URL.
         keep: Which checkpoints stay, such as `[KeepLast(3), KeepEvery(1000)]`. By default all.
         group: The process group. By default all ranks; a single process needs none.
         storage_options: For fsspec, if `root` is a URL.
+        timeout: The seconds for which a call waits for a rank that shows no progress. By default two hours.
 
     Raises:
         StorageError: Some rank cannot write into `root`. If that holds a checkpoint to load, this is a warning.
-        UsageError: `keep` holds no policies, or this process is not in `group`.
+        UsageError: `keep` holds no policies, `root` is a URL that lost a slash, or this process is not in `group`.
     """
 
     def __init__(
@@ -61,11 +63,13 @@ class Checkpointer:
         keep: Policy | Iterable[Policy] | None = None,
         group: dist.ProcessGroup | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
     ) -> None:
         policies = _policies(keep)
         self._storage_options = storage_options
         self._is_closed = False
-        self._coordinator = Coordinator(group)
+        self._coordinator = Coordinator(group, timeout)
         self._root = self._coordinator.run_on_all(lambda: locate(root, storage_options))
         self._saver = Saver(self._root, self._coordinator, policies)
         try:
@@ -129,6 +133,7 @@ class Checkpointer:
             Unsupported: A tensor or a value could not be loaded again as it is.
             Mismatch: The ranks' shards do not form whole tensors, or tensors of one name differ.
             StorageError: The file system or the object store refused. Earlier checkpoints are intact.
+            Superseded: A newer job has begun to save into the root. It is a `StorageError`.
             UsageError: An argument cannot work.
         """
         return self._saver.save(self._save_request(iteration, model, optimizer, ema, state, names, only_trainable))
@@ -198,29 +203,30 @@ class Checkpointer:
         self._saver.settle()
         if iteration is not None and not isinstance(iteration, SupportsIndex) and str(iteration) != RELEASE:
             raise UsageError(f"The iteration must be a whole number, not {iteration!r}.")
-        own = find_together(self._coordinator, self._root, iteration, FLAGS.iteration)
-        if own is None and base is None:
-            if self._coordinator.is_root:
-                log.info("%s holds no checkpoint: this is a new run.", self._root)
-            return None
+        with self._coordinator.call("A load"):
+            own = find_together(self._coordinator, self._root, iteration, FLAGS.iteration)
+            if own is None and base is None:
+                if self._coordinator.is_root:
+                    log.info("%s holds no checkpoint: this is a new run.", self._root)
+                return None
 
-        request = PlainLoadRequest(
-            model=model,
-            optimizer=optimizer,
-            ema=ema,
-            state=state,
-            names=names,
-            iteration=iteration,
-            own=own,
-            locate_base=None if base is None else functools.partial(self._locate_base, base),
-            weights_only=weights_only,
-            allow_missing=_globs(allow_missing),
-            take_first_copy=_globs(take_first_copy),
-            allow_other_base=allow_other_base,
-        )
-        result = load_plain_job(self._coordinator, request)
-        if own is not None:
-            self._saver.note_resume(result.checkpoint.metadata.identity)
+            request = PlainLoadRequest(
+                model=model,
+                optimizer=optimizer,
+                ema=ema,
+                state=state,
+                names=names,
+                iteration=iteration,
+                own=own,
+                locate_base=None if base is None else functools.partial(self._locate_base, base),
+                weights_only=weights_only,
+                allow_missing=_globs(allow_missing),
+                take_first_copy=_globs(take_first_copy),
+                allow_other_base=allow_other_base,
+            )
+            result = load_plain_job(self._coordinator, request)
+        if own is not None and not request.takes_only_weights:
+            self._saver.note_load(result.checkpoint.metadata.identity, is_resume=optimizer is not None)
         return Restored(result.iteration, result.values)
 
     def _save_request(

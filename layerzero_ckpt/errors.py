@@ -20,6 +20,14 @@ class StorageError(CheckpointError):
     """The file system or the object store refused an operation."""
 
 
+class Pruned(CorruptCheckpoint):
+    """The checkpoint was pruned or replaced while it was being read. Nothing is damaged."""
+
+
+class Superseded(StorageError):
+    """A newer job has begun to save into the root, so this one may no longer."""
+
+
 class InternalError(RuntimeError):
     """A bug in layerzero-ckpt, met by some rank and raised on all, so that none waits for the others.
 

@@ -7,6 +7,7 @@ packages that are slow to import are imported by the functions that need them.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence, Set
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -218,6 +219,14 @@ def ignored_parameters(module: nn.Module) -> Set[nn.Parameter] | None:
 def default_store() -> Store:
     """The key-value store of the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def timeout_of(group: Any) -> float | None:
+    """The seconds after which a process group gives up a collective. None if its backend does not tell."""
+    for device in group._device_types:
+        with suppress(AttributeError, RuntimeError):
+            return float(group._get_backend(device).options._timeout.total_seconds())
+    return None
 
 
 def dcp_storage_info(relative_path: str, offset: int, length: int) -> object:

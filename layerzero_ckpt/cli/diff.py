@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import typer
 
 from layerzero_ckpt.cli.output import Json, Pattern, matches, say, say_json, say_table
-from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.errors import CheckpointError, Mismatch
 from layerzero_ckpt.messages import format_list, log, natural_sort_key
 
 if TYPE_CHECKING:
@@ -45,12 +45,17 @@ def run(
     from layerzero_ckpt.formats import registry
     from layerzero_ckpt.io.locations import locate
 
-    a = registry.open_offline(locate(first), None, _ITERATION_FLAG).checkpoint
-    b = registry.open_offline(locate(second), None, _ITERATION_FLAG).checkpoint
+    a, ref_of_a = registry.open_offline(locate(first), None, _ITERATION_FLAG)
+    b, ref_of_b = registry.open_offline(locate(second), None, _ITERATION_FLAG)
     a, b = _under_matching_names(a, b)
     rows: list[_Row] = []
-    for compared_part in part or _common_parts(a, b):
-        rows.extend(_compare_part(a, b, compared_part, pattern, tolerance))
+    try:
+        for compared_part in part or _common_parts(a, b):
+            rows.extend(_compare_part(a, b, compared_part, pattern, tolerance))
+    except CheckpointError:
+        registry.refuse_if_pruned(ref_of_a)
+        registry.refuse_if_pruned(ref_of_b)
+        raise
     if not rows:
         raise Mismatch(f"No tensor matches {pattern!r}, so nothing was compared.")
     differing = len([row for row in rows if not row.equal])

@@ -6,13 +6,14 @@ import dataclasses
 import datetime
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from layerzero_ckpt.cli.output import Json, say, say_json, say_table
-from layerzero_ckpt.errors import CheckpointError, Mismatch
+from layerzero_ckpt.errors import CheckpointError, Mismatch, Pruned, StorageError
 from layerzero_ckpt.messages import human_size, log
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ Root = Annotated[str, typer.Argument(metavar="ROOT", help="The folder or URL tha
 
 _COMPLETE = "complete"
 _INCOMPLETE = "incomplete"
+_LOOKS_AT_LIVE_ROOT = 5
 _COLUMNS = ("iteration", "state", "format", "size", "layout", "samples", "time", "")
 
 
@@ -35,6 +37,7 @@ class _Row:
     format: str
     state: str
     problem: str | None  # why it cannot be opened
+    non_finite: str | None  # the tensors with NaN or infinity
     size: int
     layout: Mapping[str, object] | None
     samples: int | None
@@ -44,19 +47,13 @@ class _Row:
 
 def run(root: Root, as_json: Json = False) -> None:
     """Show each iteration in a save root, and the one that a resume would take."""
-    from layerzero_ckpt.formats import discovery
     from layerzero_ckpt.io.locations import locate
 
     location = locate(root)
     if location.stat() is None:
+        location.refuse_dead_link()
         raise Mismatch(f"{location} does not exist.")
-    current = None
-    problem = None
-    try:
-        current = discovery.find(location, None, "--ckpt-step {}", warn=False)
-    except CheckpointError as error:
-        problem = str(error)
-    rows = _rows(location, current)
+    rows, problem = _look_at(location)
     current_row = next((row for row in rows if row.current), None)
     if current_row:
         problem = current_row.problem
@@ -94,8 +91,30 @@ def size_of(location: Location, depth: int = 3) -> int:
         return 0
     size = 0
     for name, entry in location.entries().items():
-        size += size_of(location / name, depth - 1) if entry.is_folder else entry.size
+        with suppress(StorageError):  # a subfolder that cannot be read
+            size += size_of(location / name, depth - 1) if entry.is_folder else entry.size
     return size
+
+
+def _look_at(root: Location) -> tuple[list[_Row], str | None]:
+    """The rows, and why no current checkpoint is found. It looks again if a live job prunes that one meanwhile."""
+    from layerzero_ckpt.formats import discovery, registry
+
+    for _ in range(_LOOKS_AT_LIVE_ROOT):
+        try:
+            current = discovery.find(root, None, "--ckpt-step {}", warn=False)
+        except Pruned:
+            continue
+        except CheckpointError as error:
+            return _rows(root, None), str(error)
+        rows = _rows(root, current)
+        if current is None or any(row.current and not row.problem for row in rows):
+            return rows, None
+        with suppress(Pruned):
+            registry.refuse_if_pruned(current)
+            if any(row.current for row in rows):
+                return rows, None
+    return [row for row in _rows(root, None) if not row.problem], None
 
 
 def _rows(root: Location, current: CheckpointRef | None) -> list[_Row]:
@@ -106,31 +125,46 @@ def _rows(root: Location, current: CheckpointRef | None) -> list[_Row]:
     if current and current.root is None:  # the user has named one checkpoint
         rows.append(_row(current.tag, root, current))
     for tag, folder in commit.siblings(root, commit.SAVING):
-        rows.append(dataclasses.replace(_row(tag, folder, current), state=_INCOMPLETE))
-    return rows
+        row = _row(tag, folder, current)
+        rows.append(row and dataclasses.replace(row, state=_INCOMPLETE))
+    return [row for row in rows if row]
 
 
-def _row(tag: int | str | None, location: Location, current: CheckpointRef | None) -> _Row:
+def _row(tag: int | str | None, location: Location, current: CheckpointRef | None) -> _Row | None:
+    """None for a checkpoint that is pruned meanwhile."""
     from layerzero_ckpt.formats import discovery, registry
     from layerzero_ckpt.formats.metadata import CheckpointMetadata
 
-    entry = location.stat()
-    format_name = discovery.format_of(location) if entry and entry.is_folder else discovery.FULL
+    ref = discovery.CheckpointRef(location, discovery.UNKNOWN)
     metadata = CheckpointMetadata()
+    non_finite = None
     problem = None
+    size = 0
     try:
-        checkpoint = registry.open_ref(discovery.CheckpointRef(location, format_name))
+        entry = location.stat()
+        if entry is None and not location.is_link():
+            return None
+        ref = ref._replace(format=discovery.FULL) if entry and not entry.is_folder else discovery.ref_of(location)
+        size = size_of(location)
+        checkpoint = registry.open_ref(ref)
         metadata = checkpoint.metadata
+        non_finite = str(checkpoint.caveats.non_finite) or None
         checkpoint.check_files()
     except CheckpointError as error:
         problem = str(error)
+    if problem:
+        try:
+            registry.refuse_if_pruned(ref)
+        except Pruned:
+            return None
     return _Row(
         iteration=metadata.iteration if tag is None else tag,
         path=str(location),
-        format=format_name,
+        format=ref.format,
         state=_COMPLETE if problem is None else _INCOMPLETE,
         problem=problem,
-        size=size_of(location),
+        non_finite=non_finite,
+        size=size,
         layout=metadata.layout.to_json() if metadata.layout else None,
         samples=metadata.samples,
         time=metadata.created or _time_of_last_change(location),
@@ -139,18 +173,19 @@ def _row(tag: int | str | None, location: Location, current: CheckpointRef | Non
 
 
 def _time_of_last_change(location: Location) -> str | None:
-    from layerzero_ckpt.io.local import LocalPath
-
-    if not isinstance(location, LocalPath):
+    if not location.renames:
         return None
-    changed = datetime.datetime.fromtimestamp(os.path.getmtime(location.path), datetime.timezone.utc)
+    try:
+        changed = datetime.datetime.fromtimestamp(os.path.getmtime(location.path), datetime.timezone.utc)
+    except OSError:
+        return None
     return changed.isoformat(timespec="seconds")
 
 
 def _cells(row: _Row) -> list[object]:
     cells = [
         row.iteration,
-        row.state,
+        f"{row.state}, NaN or inf" if row.non_finite else row.state,
         "MindSpeed's" if row.format == "mindspeed" else row.format,
         human_size(row.size),
         describe_layout(row.layout),

@@ -8,12 +8,13 @@ import typer
 
 from layerzero_ckpt.cli.listing import Root, size_of
 from layerzero_ckpt.cli.output import Json, say, say_json
-from layerzero_ckpt.errors import CorruptCheckpoint, Mismatch, UsageError
+from layerzero_ckpt.errors import CorruptCheckpoint, Mismatch, StorageError, UsageError
 from layerzero_ckpt.messages import human_size, log
 
 if TYPE_CHECKING:
     from layerzero_ckpt.io.locations import Location
-    from layerzero_ckpt.save.retention import History, Policy, Save
+    from layerzero_ckpt.save.history import History, Save
+    from layerzero_ckpt.save.retention import Policy
 
 
 def run(
@@ -30,33 +31,46 @@ def run(
     from layerzero_ckpt.formats import discovery
     from layerzero_ckpt.formats.native import commit
     from layerzero_ckpt.io.locations import locate
-    from layerzero_ckpt.save.retention import History
+    from layerzero_ckpt.save.history import History
 
     policies = _parse_policies(keep_last, keep_every or [])
     location = locate(root)
     _require_save_root(location)
     history = History(location)
-    expendable = history.prunable(policies)
-    if expendable:
-        newest_good = _newest_good_save(history)
-        expendable = [save for save in expendable if save.identity != newest_good.identity]
-
+    expendable = _expendable(history, policies)
     expendable_paths = {str(save.folder) for save in expendable}
     kept = [tag for tag, folder in discovery.folders(location).items() if str(folder) not in expendable_paths]
     verb = "Would delete" if dry_run else "Deleted"
     deleted = []
+    failed = []
     for save in expendable:
-        size = size_of(save.folder)
-        if not dry_run:
-            commit.delete_checkpoint(save.folder)
+        try:
+            size = size_of(save.folder)
+            if not dry_run and not commit.delete_checkpoint(save.folder, save.identity):
+                continue
+        except StorageError as error:
+            log.error("%s stays: %s", save.folder, error)
+            failed.append({"iteration": save.identity.iteration, "path": str(save.folder), "error": str(error)})
+            continue
         deleted.append({"iteration": save.identity.iteration, "path": str(save.folder), "size": size})
         if not as_json:
             say(f"{verb} {save.folder} ({human_size(size)})")
     if as_json:
-        say_json({"dry_run": dry_run, "deleted": deleted, "kept": kept})
+        say_json({"dry_run": dry_run, "deleted": deleted, "kept": kept, "failed": failed})
     else:
         kept_list = ", ".join(map(str, kept)) or "nothing"
         say(f"Kept: {kept_list}. Checkpoints of other tools are never deleted.")
+    if failed:
+        raise SystemExit(1)
+
+
+def _expendable(history: History, policies: list[Policy]) -> list[Save]:
+    """Verifying takes long, and a live job may rewind meanwhile. So the policies are asked before and after it."""
+    before = {save.identity for save in history.prunable(policies)}
+    if not before:
+        return []
+    before.discard(_newest_good_save(history).identity)
+    return [save for save in history.prunable(policies) if save.identity in before]
 
 
 def _parse_policies(keep_last: int | None, keep_every: list[str]) -> list[Policy]:
@@ -80,6 +94,7 @@ def _require_save_root(location: Location) -> None:
 
     entry = location.stat()
     if not entry:
+        location.refuse_dead_link()
         raise Mismatch(f"{location} does not exist.")
     if not entry.is_folder or discovery.format_of(location) not in (discovery.UNKNOWN, discovery.UNFINISHED):
         raise UsageError(f"{location} is one checkpoint, not a save root.", remedy="Pass the folder that holds iter_*.")
@@ -90,7 +105,8 @@ def _newest_good_save(history: History) -> Save:
     from layerzero_ckpt.formats import discovery, verification
 
     for save in reversed(history.lineage()):
-        problems = verification.all_problems(discovery.CheckpointRef(save.folder, discovery.OURS))
+        ref = discovery.CheckpointRef(save.folder, discovery.OURS, save_id=save.identity.save_id)
+        problems = verification.all_problems(ref)
         if not problems:
             return save
         log.warning("%s is damaged, so an earlier checkpoint stays: %s", save.folder, problems[0])

@@ -8,17 +8,21 @@ import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from layerzero_ckpt.errors import CheckpointError, StorageError, UsageError
-from layerzero_ckpt.formats import tracker
+from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, StorageError, UsageError
+from layerzero_ckpt.formats import discovery, tracker
 from layerzero_ckpt.formats.export_plan import Export, Progress
 from layerzero_ckpt.formats.model_config import CONFIG
+from layerzero_ckpt.formats.native import commit
 from layerzero_ckpt.io.locations import Location
 
 # An output is written under a name with this ending, and renamed when it is whole.
 _TEMPORARY_SUFFIX = r"\.converting\.[0-9a-f]{16}"
 _MOST_STEM_CHARACTERS = 100  # leaves room for the suffix in a file system's 255 bytes
 # The files in a source's folder that its tensors may be read from.
-_RANK_FILES = r"(model_[0-9]+|model_optim_rng|distrib_optim|common|train_state)\.pt"
+_CHECKPOINT_FILES = (
+    r"(model_[0-9]+|model_optim_rng|distrib_optim|common|train_state)\.pt"
+    r"|(manifest|metadata)\.json|\.metadata|.*\.distcp|mp_rank_.*"
+)
 _HF_FILES = r"(diffusion_)?(pytorch_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)"
 _CHOOSE_ANOTHER = "Choose another destination."
 
@@ -36,8 +40,10 @@ def check_destination(destination: Location, *, is_file: bool, force: bool) -> N
     """
     entry = destination.stat()
     if entry is None:
-        if destination.is_link():
-            raise UsageError(f"{destination} is a link to something that is gone.", remedy=_CHOOSE_ANOTHER)
+        try:
+            destination.refuse_dead_link()
+        except CorruptCheckpoint as error:
+            raise UsageError(error, remedy=_CHOOSE_ANOTHER) from None
         return
     if is_file and entry.is_folder:
         raise UsageError(f"{destination} is a folder, and the output is a file.", remedy=_CHOOSE_ANOTHER)
@@ -157,18 +163,27 @@ def _is_folder(location: Location) -> bool:
 
 
 def _refuse_to_overwrite_source(source: Location, destination: Location, replaced: Iterable[Location]) -> None:
-    is_source = _real_path(source) == _real_path(destination)
-    if is_source or any(_belongs_to(source, entry) for entry in replaced):
-        raise UsageError(f"Writing to {destination} would overwrite the source, {source}.", remedy=_CHOOSE_ANOTHER)
+    """The other checkpoints in the source's save root are the same run's, and as safe as the source."""
+    checkpoints = [source]
+    if tracker.tag_of(source.name) is not None or source.name.endswith(commit.REPLACED):
+        checkpoints += discovery.folders(source.parent).values()
+    entries = list(replaced)
+    for checkpoint in checkpoints:
+        is_destination = _real_path(checkpoint) == _real_path(destination)
+        if is_destination or any(_belongs_to(checkpoint, entry) for entry in entries):
+            raise UsageError(
+                f"Writing to {destination} would overwrite the source, {checkpoint}.", remedy=_CHOOSE_ANOTHER
+            )
 
 
 def _belongs_to(source: Location, entry: Location) -> bool:
     """Whether an entry is the source, a folder around it, a file that it may be read from, or its run's tracker."""
-    if entry.name == tracker.NAME and tracker.tag_of(source.name) is not None:
-        return _real_path(entry.parent) == _real_path(source.parent)
+    is_tracker = entry.name == tracker.NAME and tracker.tag_of(source.name) is not None
+    if is_tracker and _real_path(entry.parent) == _real_path(source.parent):
+        return True
     if _is_within(entry.parent, source):
-        weight_files = _HF_FILES if (source / CONFIG).stat() else _RANK_FILES
-        return re.fullmatch(weight_files, entry.name) is not None
+        own_files = _HF_FILES if (source / CONFIG).stat() else _CHECKPOINT_FILES
+        return re.fullmatch(own_files, entry.name) is not None
     return _is_within(source, entry)
 
 

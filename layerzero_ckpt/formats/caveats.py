@@ -11,7 +11,7 @@ from zlib_ng.zlib_ng import crc32
 
 from layerzero_ckpt.errors import treat_as_corrupt
 from layerzero_ckpt.serialization.builders import DTYPES, checked_shape
-from layerzero_ckpt.serialization.json_files import require
+from layerzero_ckpt.serialization.json_files import is_count, require
 from layerzero_ckpt.serialization.shard_table import ShardTable
 from layerzero_ckpt.sharding.boxes import Shape
 from layerzero_ckpt.sharding.shards import Shard
@@ -45,6 +45,17 @@ class BufferSample(NamedTuple):
     values: list[float]
 
 
+class NonFinite(NamedTuple):
+    """The tensors of a save that hold NaN, or an infinity that is not there by design."""
+
+    tensors: int = 0  # how many
+    examples: tuple[str, ...] = ()  # the first few, each as "name (part)"
+
+    def __str__(self) -> str:
+        others = self.tensors - len(self.examples)
+        return ", ".join(self.examples) + (f" and {others} more" if others > 0 else "")
+
+
 @dataclass(frozen=True)
 class Caveats:
     """What makes a checkpoint less than one whole model. For most checkpoints every field is empty."""
@@ -52,6 +63,7 @@ class Caveats:
     diverged: dict[str, dict[str, str]] = field(default_factory=dict)  # by part and name: how the replicas differ
     left_out: dict[str, LeftOut] = field(default_factory=dict)  # by name
     unsaved_buffers: dict[str, BufferSample] = field(default_factory=dict)  # rank 0's, by name
+    non_finite: NonFinite = field(default_factory=NonFinite)
 
     def encode(self) -> dict[str, object]:
         """The caveats as JSON values, without the fields that are empty."""
@@ -60,6 +72,8 @@ class Caveats:
             body["diverged"] = self.diverged
         if self.unsaved_buffers:
             body["unsaved_buffers"] = self.unsaved_buffers
+        if self.non_finite.tensors:
+            body["non_finite"] = self.non_finite._asdict()
         if self.left_out:
             body["left_out"] = _encode_left_out(self.left_out)
         return body
@@ -73,7 +87,17 @@ class Caveats:
             for name, (shape, values) in body.get("unsaved_buffers", {}).items():
                 unsaved_buffers[name] = BufferSample(checked_shape(shape), list(map(float, values)))
             left_out = _decode_left_out(body["left_out"]) if "left_out" in body else {}
-        return cls(diverged, left_out, unsaved_buffers)
+        return cls(diverged, left_out, unsaved_buffers, decode_non_finite(body, source))
+
+
+def decode_non_finite(body: Any, source: object) -> NonFinite:
+    """One field of `Caveats.decode`, without the cost of the others."""
+    with treat_as_corrupt(source):
+        if "non_finite" not in body:
+            return NonFinite()
+        fields = body["non_finite"]
+        require(is_count(fields["tensors"]), "non_finite")
+        return NonFinite(fields["tensors"], tuple(map(str, fields["examples"])))
 
 
 def _encode_left_out(left_out: Mapping[str, LeftOut]) -> dict[str, object]:

@@ -7,7 +7,15 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from layerzero_ckpt.errors import CorruptCheckpoint, Mismatch, StorageError, Unsupported, UsageError
+from layerzero_ckpt.errors import (
+    CheckpointError,
+    CorruptCheckpoint,
+    Mismatch,
+    Pruned,
+    StorageError,
+    Unsupported,
+    UsageError,
+)
 from layerzero_ckpt.formats import tracker
 from layerzero_ckpt.formats.native import FORMAT_NAME, commit, manifest
 from layerzero_ckpt.formats.native.rank_file import file_name, has_our_mark
@@ -32,6 +40,7 @@ _HF_CONFIG = "config.json"
 _HF_WEIGHTS = re.compile(r"\.safetensors|pytorch_model.*\.bin")
 _OTHER_TOOLS = re.compile(r"(global_step|checkpoint-|step[-_])[0-9]+|pytorch_model.*\.bin|.*\.(ckpt|distcp)")
 _MAX_SUBFOLDERS_SEARCHED = 20
+_LOOKS_AT_LIVE_ROOT = 5
 
 
 class CheckpointRef(NamedTuple):
@@ -41,14 +50,23 @@ class CheckpointRef(NamedTuple):
     format: str
     tag: Tag | None = None  # the iteration that its folder's name gives
     root: Location | None = None  # the save root, if it was chosen from one
+    save_id: str | None = None  # of a save of ours: the one that was in the folder when it was found
 
 
-def format_of(folder: Location, entries: Mapping[str, DirectoryEntry] | None = None) -> str:
+def ref_of(folder: Location, tag: Tag | None = None, root: Location | None = None) -> CheckpointRef:
+    """What is in a checkpoint's folder at this moment."""
+    save_id = manifest.save_id_in(folder)  # this spares a listing of all ranks' files
+    return CheckpointRef(folder, OURS if save_id else format_of(folder), tag, root, save_id)
+
+
+def format_of(folder: Location, entries: Collection[str] | None = None) -> str:
     """The format of the checkpoint in a folder, by its files' names. Pass `entries` if the folder is already listed."""
     if entries is None:
-        entries = folder.entries()
+        entries = folder.names()
+    if not entries:
+        folder.refuse_dead_link()
     rank_files = [name for name in entries if commit.RANK_FILE.fullmatch(name)]
-    if manifest.NAME in entries and (rank_files or _is_our_manifest(folder / manifest.NAME)):
+    if manifest.NAME in entries and (rank_files or manifest.FORMAT.encode() in manifest.head_in(folder)):
         return OURS
     is_as_good_as_empty = all(name.startswith(".") and name != _DCP_METADATA for name in entries)
     if commit.UNFINISHED in entries or is_as_good_as_empty:
@@ -64,16 +82,14 @@ def format_of(folder: Location, entries: Mapping[str, DirectoryEntry] | None = N
     return UNKNOWN
 
 
-def _is_our_manifest(file: Location) -> bool:
-    head = bytes(file.read(0, min(file.size(), 256)))
-    return manifest.FORMAT.encode() in head
-
-
 def _are_our_rank_files(folder: Location, names: list[str]) -> bool:
     """Whether some file has our mark, and none is another writer's. MindSpeed's files have the same names."""
     any_is_ours = False
     for name in names:
-        is_ours = has_our_mark(folder / name)
+        try:
+            is_ours = has_our_mark(folder / name)
+        except CorruptCheckpoint:  # it has been pruned since the listing
+            return True
         if is_ours is False:
             return False
         if is_ours:
@@ -89,9 +105,11 @@ def folders(root: Location) -> dict[Tag, Location]:
     """
     by_tag = dict(commit.siblings(root, commit.REPLACED))
     usually_named = {}
-    for name, entry in root.entries().items():
+    entries = root.entries()
+    for name in root.names() if root.renames else entries:  # `entries` leaves out dead links
         tag = tracker.tag_of(name)
-        if tag is None or not _is_folder(root / name, entry):
+        is_folder = name in entries and entries[name].is_folder
+        if tag is None or not (is_folder or _may_be_folder(root / name)):
             continue
         if name == tracker.folder_name(tag):
             usually_named[tag] = root / name
@@ -101,12 +119,13 @@ def folders(root: Location) -> dict[Tag, Location]:
     return {tag: by_tag[tag] for tag in sorted(by_tag, key=lambda tag: -1 if tag == RELEASE else tag)}
 
 
-def _is_folder(location: Location, entry: DirectoryEntry) -> bool:
-    """A listing shows what cannot be looked at as a file. That must not pass for absent, so a second look raises."""
-    if entry.is_folder:
+def _may_be_folder(location: Location) -> bool:
+    """What cannot be looked at must not pass for absent. Whoever needs it gets the error."""
+    try:
+        entry = location.stat()
+    except StorageError:
         return True
-    second_look = location.stat()
-    return second_look is not None and second_look.is_folder
+    return entry.is_folder if entry else location.is_link()
 
 
 def find(source: Location, iteration: int | None, flag: str, *, warn: bool = True) -> CheckpointRef | None:
@@ -128,33 +147,38 @@ def find(source: Location, iteration: int | None, flag: str, *, warn: bool = Tru
         Unsupported: The folder holds checkpoints of another tool.
     """
     entry = source.stat()
-    if entry is None and source.is_link():
-        raise CorruptCheckpoint(f"{source} is a link to something that is gone. Is its disk mounted?")
+    if entry is None:
+        source.refuse_dead_link()
     if entry is not None and not entry.is_folder:
         _refuse_file_of_folder(source)
         return CheckpointRef(source, FULL)
 
-    entries = source.entries() if entry else {}
-    available = folders(source) if entries else {}
-    is_save_root = bool(available) or tracker.NAME in entries
+    names = source.names() if entry else []
+    is_save_root = tracker.NAME in names or (_has_iteration_names(names) and bool(folders(source)))
     if not is_save_root:
-        format_name = format_of(source, entries)
-        if format_name not in (UNKNOWN, UNFINISHED) or any(map(commit.RANK_FILE.fullmatch, entries)):
-            return CheckpointRef(source, format_name, tracker.tag_of(source.name))
-        _refuse_as_new_root(source, entries)
+        ref = ref_of(source, tracker.tag_of(source.name))
+        if ref.format not in (UNKNOWN, UNFINISHED) or any(map(commit.RANK_FILE.fullmatch, names)):
+            return ref
+        _refuse_as_new_root(source, names)
         if warn:
-            _warn_of_checkpoints_in_subfolders(source, entries)
+            _warn_of_checkpoints_in_subfolders(source, source.entries())
     if warn:
         _warn_of_unfinished_saves(source)
     if iteration is not None:
-        return _requested(source, available, iteration)
-    return _current(source, available, flag, warn)
+        return _requested(source, folders(source), iteration)
+    return _current(source, flag, warn)
+
+
+def _has_iteration_names(names: Collection[str]) -> bool:
+    return any(tracker.tag_of(name) is not None or name.endswith(commit.REPLACED) for name in names)
 
 
 def require_readable(ref: CheckpointRef) -> None:
     """Raises CorruptCheckpoint if what was found is an unfinished save, or in no format that we read."""
     if ref.format == UNFINISHED:
-        raise CorruptCheckpoint(f"{ref.location / manifest.NAME} is missing: the save or the copy did not finish.")
+        raise CorruptCheckpoint(
+            f"{ref.location / manifest.NAME} is missing: the save or the copy did not finish, or it is being pruned."
+        )
     if ref.format == UNKNOWN:
         raise CorruptCheckpoint(f"{ref.location} holds no checkpoint in a format that can be read.")
 
@@ -203,14 +227,13 @@ def _warn_of_unfinished_saves(root: Location) -> None:
 def _requested(root: Location, available: dict[Tag, Location], iteration: int) -> CheckpointRef:
     if iteration not in available:
         raise Mismatch(f"{root} has no {tracker.folder_name(iteration)}. {_alternatives(available)}.")
-    folder = available[iteration]
-    return CheckpointRef(folder, format_of(folder), iteration, root)
+    return ref_of(available[iteration], iteration, root)
 
 
-def _current(root: Location, available: dict[Tag, Location], flag: str, warn: bool) -> CheckpointRef | None:
+def _current(root: Location, flag: str, warn: bool) -> CheckpointRef | None:
     """The checkpoint that the tracker names, or without a tracker the highest one that is complete."""
-    tracked = tracker.read_tracker(root)
-    if tracked is not None and tracked not in available:
+    tracked, available, ref = _look_at_tracked(root)
+    if tracked is not None and ref is None:
         remedy = f"choose one with {flag.format('N')}, or correct" if available else "restore the folder, or delete"
         raise CorruptCheckpoint(
             f"{root / tracker.NAME} names {tracker.folder_name(tracked)}, which is gone.",
@@ -218,16 +241,36 @@ def _current(root: Location, available: dict[Tag, Location], flag: str, warn: bo
         )
     later_tags: list[Tag] = []
     for tag, folder in reversed(available.items()):
-        format_name = format_of(folder)
-        if tag == tracked or (tracked is None and format_name != UNFINISHED):
+        if ref and tag == tracked:
             if later_tags and warn:
                 _warn_of_later_checkpoint(root, folder, later_tags[0], flag)
-            return CheckpointRef(folder, format_name, tag, root)
-        if format_name not in (UNFINISHED, UNKNOWN):
+            break
+        try:
+            other = ref_of(folder, tag, root)
+        except CheckpointError:
+            if ref is None:  # it may be the checkpoint to resume from
+                raise
+            continue
+        if ref is None and other.format != UNFINISHED:
+            return other
+        if other.format not in (UNFINISHED, UNKNOWN):
             later_tags.append(tag)
-        elif format_name == UNFINISHED and warn:
+        elif other.format == UNFINISHED and warn:
             log.warning("Skipping %s: it has no manifest, so that save never finished.", folder)
-    return None
+    return ref
+
+
+def _look_at_tracked(root: Location) -> tuple[Tag | None, dict[Tag, Location], CheckpointRef | None]:
+    """The tracker's iteration, the root's folders, and what is in the tracker's. A live job may change all three."""
+    for _ in range(_LOOKS_AT_LIVE_ROOT):
+        tracked = tracker.read_tracker(root)
+        available = folders(root)
+        ref = ref_of(available[tracked], tracked, root) if tracked in available else None
+        if tracked is None or (ref and ref.format != UNFINISHED):
+            return tracked, available, ref
+    if tracked != tracker.read_tracker(root):
+        raise Pruned(f"Each checkpoint in {root} was pruned before it could be opened.", remedy="Try again.")
+    return tracked, available, ref
 
 
 def _warn_of_later_checkpoint(root: Location, tracked: Location, later: Tag, flag: str) -> None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, Mismatch
+from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, Mismatch, Pruned, StorageError
 from layerzero_ckpt.formats import discovery
+from layerzero_ckpt.formats.caveats import decode_non_finite
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.dcp.reader import open_dcp
 from layerzero_ckpt.formats.discovery import CheckpointRef
@@ -17,6 +18,8 @@ from layerzero_ckpt.formats.full.reader import open_full
 from layerzero_ckpt.formats.hf.reader import open_hf
 from layerzero_ckpt.formats.megatron.reader import open_megatron
 from layerzero_ckpt.formats.mindspeed.reader import open_mindspeed
+from layerzero_ckpt.formats.native import pruned
+from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.formats.native.reader import NativeCheckpoint, open_native
 from layerzero_ckpt.formats.torch_dist.reader import open_torch_dist
 from layerzero_ckpt.io.locations import Location, PathLike, locate
@@ -73,6 +76,7 @@ def open_offline(source: Location, iteration: int | None, flag: str) -> OpenedCh
         checkpoint = with_separate_experts(checkpoint)
     check_iteration(checkpoint, ref, iteration)
     show_warnings(checkpoint)
+    warn_if_not_finite(checkpoint, ref, flag)
     return OpenedCheckpoint(checkpoint, ref)
 
 
@@ -106,17 +110,55 @@ def show_warnings(checkpoint: Checkpoint) -> None:
         log.warning("%s: %s", checkpoint.location, warning)
 
 
+def warn_if_not_finite(checkpoint: Checkpoint, ref: CheckpointRef, flag: str) -> None:
+    """If the checkpoint is marked as that of a diverged run, say so, and name the last one that is not."""
+    if not checkpoint.caveats.non_finite.tensors:
+        return
+    advice = "There is no earlier finite checkpoint beside it."
+    root = ref.root or ref.location.parent
+    with suppress(CheckpointError):
+        for tag, folder in reversed(discovery.folders(root).items()):
+            if isinstance(tag, int) and tag < (checkpoint.iteration or 0) and _is_finite(folder):
+                choice = flag.format(tag) if ref.root else str(folder)
+                advice = f"The last finite checkpoint is iteration {tag}: use it with {choice}."
+                break
+    log.warning("%s has NaN or infinity in %s. %s", ref.location, checkpoint.caveats.non_finite, advice)
+
+
+def _is_finite(folder: Location) -> bool:
+    try:
+        return not decode_non_finite(Manifest.read(folder).caveats, folder).tensors
+    except CheckpointError:
+        return False
+
+
+def refuse_if_pruned(ref: CheckpointRef) -> None:
+    """Raise `Pruned` if a save of ours has been pruned or replaced since it was found."""
+    if ref.format == discovery.OURS:
+        pruned.refuse_if_pruned(ref.location, ref.save_id)
+
+
 @contextmanager
 def with_recovery_hint(ref: CheckpointRef, flag: str) -> Iterator[None]:
-    """Give a `CorruptCheckpoint` that is raised inside the remedy of `recovery_hint`."""
+    """Give a `CorruptCheckpoint` that is raised inside the remedy of `recovery_hint`, or raise `Pruned` instead."""
     try:
         yield
+    except Pruned:
+        raise
     except CorruptCheckpoint as error:
         raise error.with_remedy(recovery_hint(ref, flag)) from error
+    except StorageError:  # NFS tells of a deleted file as a stale handle
+        refuse_if_pruned(ref)
+        raise
 
 
 def recovery_hint(ref: CheckpointRef, flag: str) -> str:
-    """What to do about a damaged checkpoint. We never step back unasked: that would silently lose work."""
+    """What to do about a damaged checkpoint. We never step back unasked: that would silently lose work.
+
+    Raises:
+        Pruned: It is not damaged, but gone.
+    """
+    refuse_if_pruned(ref)
     if ref.root is None or not isinstance(ref.tag, int):
         return "Restore the files from a copy, or use another checkpoint."
     deadline = time.monotonic() + _SEARCH_SECONDS
@@ -124,7 +166,7 @@ def recovery_hint(ref: CheckpointRef, flag: str) -> str:
         if not isinstance(tag, int) or tag >= ref.tag:
             continue
         try:
-            is_good = _is_good(open_ref(CheckpointRef(folder, discovery.format_of(folder))), deadline)
+            is_good = _is_good(open_ref(discovery.ref_of(folder)), deadline)
         except CheckpointError:
             continue
         if is_good is not False:

@@ -8,12 +8,14 @@ import unicodedata
 
 from layerzero_ckpt.errors import CorruptCheckpoint
 from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.serialization import limits
 
 NAME = "latest_checkpointed_iteration.txt"
 RELEASE = "release"  # Megatron's folder for weights that start a new run
 Tag = int | str  # an iteration, or RELEASE
+FOLDER_PREFIX = "iter_"
 
-_ITERATION_FOLDER = re.compile(r"iter_([0-9]{1,18})")
+_ITERATION_FOLDER = re.compile(rf"{FOLDER_PREFIX}([0-9]{{1,{limits.ITERATION_DIGITS}}})")
 _MAX_BYTES = 4096
 
 
@@ -36,10 +38,11 @@ def read_tracker(root: Location) -> Tag | None:
     People edit the file, so it may have any editor's encoding, and a folder's name in place of the number.
 
     Raises:
-        CorruptCheckpoint: The tracker names no iteration.
+        CorruptCheckpoint: The tracker names no iteration, or is a link to something that is gone.
     """
     file = root / NAME
     if file.stat() is None:
+        file.refuse_dead_link()
         return None
     data = file.read_all(_MAX_BYTES)
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"

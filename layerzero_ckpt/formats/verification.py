@@ -12,12 +12,12 @@ from layerzero_ckpt.formats.export_plan import lacking_layers
 from layerzero_ckpt.formats.mindspeed.files import MindSpeedFile
 from layerzero_ckpt.formats.mindspeed.reader import ranks_in
 from layerzero_ckpt.formats.native.rank_file import file_name
-from layerzero_ckpt.formats.registry import open_ref, show_warnings
+from layerzero_ckpt.formats.registry import open_ref, refuse_if_pruned, show_warnings, with_recovery_hint
 from layerzero_ckpt.io.locations import Location
 
 
 def all_problems(ref: CheckpointRef) -> list[str]:
-    """Read every byte of a checkpoint, and list all that is missing or damaged."""
+    """Read every byte of a checkpoint, and list all that is missing or damaged. Raises `Pruned` if it is gone."""
     try:
         checkpoint = open_ref(ref)
     except CheckpointError as error:
@@ -26,7 +26,10 @@ def all_problems(ref: CheckpointRef) -> list[str]:
             problems += _problems_of_each_file(ref.location)
     else:
         show_warnings(checkpoint)
-        problems = list(checkpoint.problems()) or _missing_layers(checkpoint)
+        with with_recovery_hint(ref, "--iteration {}"):
+            problems = list(checkpoint.problems()) or _missing_layers(checkpoint)
+    if problems:
+        refuse_if_pruned(ref)
     return list(dict.fromkeys(problems))
 
 

@@ -10,9 +10,11 @@ import os
 import secrets
 import shutil
 import stat
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from layerzero_ckpt.errors import StorageError
+from layerzero_ckpt.io import paths
 from layerzero_ckpt.io.locations import DirectoryEntry, Location
 from layerzero_ckpt.io.sink import DISK_CHUNK, DISK_WORKERS, PAGE, Sink
 from layerzero_ckpt.messages import log
@@ -43,6 +45,12 @@ class LocalPath(Location):
 
     def is_link(self) -> bool:
         return os.path.islink(self.path)
+
+    def refuse_dead_link(self) -> None:
+        paths.refuse_dead_link(self.path)
+
+    def identity(self) -> str:
+        return os.path.realpath(self.path)
 
     def stat(self) -> DirectoryEntry | None:
         with self.translate_os_errors("look at"):
@@ -114,7 +122,7 @@ class LocalPath(Location):
             return None
         return scratch[start_in_page:stop] if count >= stop else None
 
-    def create(self, size_hint: int) -> Sink:
+    def create(self, size_hint: int, *, is_new: bool = False) -> Sink:
         return Sink(_LocalFile(self, size_hint))
 
     def replace_with(self, data: bytes) -> None:
@@ -158,6 +166,47 @@ class LocalPath(Location):
     def remove_if_empty(self) -> None:
         with suppress(OSError):
             os.rmdir(self.path)
+
+    def make_mark(self) -> None:
+        with self.translate_os_errors("create"):
+            os.mkdir(self.path)
+
+    def behind_fence(self, mark: Location, require_mark: Callable[[], None]) -> LocalPath:
+        # The kernel walks into the mark and out again in every call, so no stall can come between check and change.
+        through_mark = f"{mark.path}/.."
+        return _Detour(through_mark, start=through_mark, usual_start=str(self))
+
+    @contextmanager
+    def pinned(self) -> Iterator[LocalPath]:
+        with self.translate_os_errors("open"):
+            fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            by_descriptor = f"/proc/self/fd/{fd}"
+            is_possible = os.path.isdir(by_descriptor)
+            yield _Detour(by_descriptor, start=by_descriptor, usual_start=str(self)) if is_possible else self
+        finally:
+            os.close(fd)
+
+
+class _Detour(LocalPath):
+    """A path that reaches a folder by another way than the usual one. Messages show the usual one."""
+
+    def __init__(self, path: str, start: str, usual_start: str) -> None:
+        super().__init__(path)
+        self._start = start
+        self._usual_start = usual_start
+
+    def __str__(self) -> str:
+        return self._usual_start + self.path.removeprefix(self._start)
+
+    def at(self, path: str) -> _Detour:
+        return _Detour(path, self._start, self._usual_start)
+
+    def make_folder(self) -> None:
+        """Parents are not created: that would restore a way that has been closed."""
+        with self.translate_os_errors("create"), suppress(FileExistsError):
+            os.mkdir(self.path)
+        self.parent.sync_folder()
 
 
 class _LocalFile:

@@ -7,11 +7,12 @@ import os
 import posixpath
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple, TypeVar
 
 from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, StorageError, UsageError
+from layerzero_ckpt.io.paths import absolute_path
 from layerzero_ckpt.io.sink import Sink
 
 _Self = TypeVar("_Self", bound="Location")
@@ -80,8 +81,13 @@ class Location(ABC):
         """
 
     @abstractmethod
-    def create(self, size_hint: int) -> Sink:
-        """A writer of this file, whose content is durable once it is closed. `size_hint` is about its final size."""
+    def create(self, size_hint: int, *, is_new: bool = False) -> Sink:
+        """A writer of this file, whose content is durable once it is closed.
+
+        Args:
+            size_hint: About its final size.
+            is_new: No such file should exist. S3 then refuses to replace one that another writer has put there.
+        """
 
     @abstractmethod
     def replace_with(self, data: bytes) -> None:
@@ -107,9 +113,37 @@ class Location(ABC):
     def remove_if_empty(self) -> None:
         """Deletes this folder if nothing is in it. It never raises."""
 
+    @abstractmethod
+    def identity(self) -> str:
+        """A text that is equal for all spellings of one place. It may hold credentials, so it is never shown."""
+
+    @abstractmethod
+    def make_mark(self) -> None:
+        """Creates the entry that `behind_fence` takes as its mark."""
+
+    @abstractmethod
+    def behind_fence(self, mark: Location, require_mark: Callable[[], None]) -> Location:
+        """This folder, in a form through which nothing can be changed once `mark` has been removed.
+
+        Args:
+            mark: An entry of this folder.
+            require_mark: Raises if the mark is gone.
+        """
+
+    @abstractmethod
+    def pinned(self) -> AbstractContextManager[Location]:
+        """This folder, in a form through which no file is deleted that later takes the place of one of its files."""
+
+    def survey(self, prefix: str, skipping: str) -> dict[str, str] | None:
+        """What `s3.survey` gives. None for any other store."""
+        return None
+
     def is_link(self) -> bool:
         """Whether this path is a symbolic link."""
         return False
+
+    def refuse_dead_link(self) -> None:  # noqa: B027
+        """Raises CorruptCheckpoint if this path is absent because a link in it leads to something that is gone."""
 
     def __truediv__(self: _Self, name: str) -> _Self:
         return self.at(posixpath.join(self.path, name))
@@ -202,7 +236,8 @@ def locate(path: PathLike | Location, storage_options: Mapping[str, object] | No
         storage_options: For a URL, the arguments of its fsspec file system.
 
     Raises:
-        UsageError: The path is empty, or an S3 URL has credentials in it.
+        UsageError: The path is empty or may mean another place, or an S3 URL has credentials in it.
+        CorruptCheckpoint: It has ".." after a link to something that is gone.
         StorageError: The package for the URL's scheme is missing, or refuses the URL or the options.
     """
     from layerzero_ckpt.io.local import LocalPath
@@ -215,4 +250,4 @@ def locate(path: PathLike | Location, storage_options: Mapping[str, object] | No
         raise UsageError("The path is empty: name a folder or a URL.")
     if is_url(text):
         return RemotePath.connect(text, storage_options or {})
-    return LocalPath(os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))
+    return LocalPath(absolute_path(text))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import errno
 import functools
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from layerzero_ckpt.errors import StorageError, UsageError
+from layerzero_ckpt.io import s3
 from layerzero_ckpt.io.locations import DirectoryEntry, Location, redact
 from layerzero_ckpt.io.sink import ChunkTarget, Sink
 from layerzero_ckpt.messages import log
@@ -21,12 +21,6 @@ ATTEMPTS = 4
 # Trying again cannot mend these.
 _FINAL_ERRORS = (FileNotFoundError, PermissionError, NotADirectoryError, ValueError, TypeError, NotImplementedError)
 _FINAL_ERROR_NUMBERS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
-
-_MIB = 1 << 20
-_DEFAULT_PART_SIZE = 16 * _MIB  # S3 wants at least 5 MiB in each part but the last
-_MAX_PARTS = 9000  # S3 takes 10,000; the margin is for the metadata that a size hint leaves out
-_MAX_UPLOAD_THREADS = 4
-_UPLOAD_MEMORY = 160 * _MIB
 
 
 class RemotePath(Location):
@@ -114,8 +108,8 @@ class RemotePath(Location):
     def _read_whole(self) -> bytes:
         return bytes(self.attempt("read", lambda: self.fs.cat_file(self.path)))
 
-    def create(self, size_hint: int) -> Sink:
-        target: ChunkTarget = _Multipart(self, size_hint) if self._is_s3 else _Stream(self)
+    def create(self, size_hint: int, *, is_new: bool = False) -> Sink:
+        target: ChunkTarget = s3.Multipart(self, size_hint, is_new=is_new) if self._is_s3 else _Stream(self)
         return Sink(target)
 
     def replace_with(self, data: bytes) -> None:
@@ -142,29 +136,93 @@ class RemotePath(Location):
             with suppress(OSError):
                 self.fs.rmdir(self.path)
 
+    def identity(self) -> str:
+        return f"{self} {self.fs.storage_options!r}"
+
+    def survey(self, prefix: str, skipping: str) -> dict[str, str] | None:
+        return s3.survey(self, prefix, skipping) if self._is_s3 else None
+
+    def make_mark(self) -> None:
+        self.replace_with(b"")
+        if self._is_s3:
+            s3.try_conditions(self)
+
+    def behind_fence(self, mark: Location, require_mark: Callable[[], None]) -> RemotePath:
+        return _GuardedPath(self, require_mark, pinned=None)
+
+    @contextmanager
+    def pinned(self) -> Iterator[RemotePath]:
+        yield _GuardedPath(self, self._require_right, pinned=self._etags())
+
     def abort_uploads(self) -> None:
         """Drops the parts that killed uploads left under this folder: they are invisible, and billed."""
         if not self._is_s3:
             return
-        bucket, key, _ = self.fs.split_path(self.path)
         try:
-            for upload in self._unfinished_uploads(bucket, f"{key}/"):
+            uploads = list(s3.unfinished_uploads(self))
+            self._require_right()
+            for file, upload_id in uploads:
                 with suppress(FileNotFoundError):
-                    self.fs.call_s3(
-                        "abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
-                    )
+                    s3.request(file, "abort_multipart_upload", UploadId=upload_id)
         except OSError as error:  # a right that training jobs often lack
             cause = redact(str(error))
             log.warning("Could not clear unfinished uploads in %s (%s). A lifecycle rule can.", self, cause)
 
-    def _unfinished_uploads(self, bucket: str, prefix: str) -> Iterator[Mapping[str, str]]:
-        page: dict[str, str] = {}
-        while True:
-            listing = self.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix, **page)
-            yield from listing.get("Uploads", [])
-            if not listing.get("IsTruncated"):
+    def _require_right(self) -> None:
+        """Raises if this path may no longer be changed."""
+
+    def _etags(self) -> dict[str, str]:
+        """The ETag of this file, or of each in this folder, by path. It is empty in a store that has none."""
+        listing = self._unless_missing("list", lambda: self.fs.find(self.path, detail=True)) or {}
+        return {path: info.get("ETag", "") for path, info in listing.items()}
+
+
+class _GuardedPath(RemotePath):
+    """A path that is changed in three moves: note the ETags, check the right, and change only what still has them.
+
+    So a process that stalls after the check cannot undo what another has written meanwhile.
+
+    Args:
+        plain: The path.
+        require_right: Raises if this process may no longer change it.
+        pinned: The ETags of the only files that may be deleted, by path. None for any file.
+    """
+
+    def __init__(self, plain: RemotePath, require_right: Callable[[], None], pinned: Mapping[str, str] | None) -> None:
+        super().__init__(plain.fs, plain.scheme, plain.path)
+        self._check = require_right
+        self._pinned = pinned
+
+    def at(self, path: str) -> _GuardedPath:
+        return _GuardedPath(super().at(path), self._check, self._pinned)
+
+    def replace_with(self, data: bytes) -> None:
+        if not self._is_s3:
+            self._check()
+            super().replace_with(data)
+            return
+        for _ in range(ATTEMPTS):
+            head = self._unless_missing("look at", lambda: s3.request(self, "head_object"))
+            self._check()
+            if s3.put_if(self, data, head["ETag"] if head else None):
                 return
-            page = {"KeyMarker": listing["NextKeyMarker"], "UploadIdMarker": listing["NextUploadIdMarker"]}
+        raise StorageError(f"cannot write {self}: another program keeps changing it.")
+
+    def remove(self) -> None:
+        if self._pinned is None:
+            etags = self._etags()
+        else:
+            etags = {self.path: self._pinned[self.path]} if self.path in self._pinned else {}
+        self._check()
+        for path, etag in etags.items():
+            if self._is_s3:
+                s3.delete_if(self.at(path), etag)
+            else:
+                self._unless_missing("delete", functools.partial(self.fs.rm_file, path))
+        self.remove_if_empty()
+
+    def _require_right(self) -> None:
+        self._check()
 
 
 def _entry(info: Mapping[str, Any]) -> DirectoryEntry:
@@ -177,55 +235,10 @@ def _is_final(error: Exception) -> bool:
     return "Credential" in type(error).__name__  # botocore's classes, which may not be installed
 
 
-def _part_size(file_size: int) -> int:
-    bytes_per_part = math.ceil(file_size / _MAX_PARTS)
-    whole_mib_above = bytes_per_part // _MIB + 1
-    return max(_DEFAULT_PART_SIZE, whole_mib_above * _MIB)
-
-
-class _Multipart:
-    """The `ChunkTarget` of an S3 object: each chunk is a part of a multipart upload."""
-
-    def __init__(self, path: RemotePath, size_hint: int) -> None:
-        self.chunk_size = _part_size(size_hint)
-        memory_per_thread = 2 * self.chunk_size  # the chunk, and the copy that the client sends
-        self.workers = max(1, min(_MAX_UPLOAD_THREADS, _UPLOAD_MEMORY // memory_per_thread))
-        self._path = path
-        self._etags: dict[int, str] = {}  # by part number
-        self._upload: dict[str, str] = {}  # the argument that names the upload, once it exists
-        self._upload["UploadId"] = self._call("create_multipart_upload")["UploadId"]
-
-    def _call(self, method: str, **arguments: object) -> Any:
-        fs = self._path.fs
-        bucket, key, _ = fs.split_path(self._path.path)
-        request = functools.partial(fs.call_s3, method, Bucket=bucket, Key=key, **self._upload, **arguments)
-        return self._path.attempt("write", request)
-
-    def put(self, number: int, buffer: memoryview, size: int) -> None:
-        part_number = number + 1
-        response = self._call("upload_part", PartNumber=part_number, Body=bytes(buffer[:size]))
-        self._etags[part_number] = response["ETag"]
-
-    def finish(self, size: int) -> None:
-        parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._etags.items())]
-        try:
-            self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
-        except StorageError as error:
-            if not isinstance(error.__cause__, FileNotFoundError):  # as after a first try whose answer was lost
-                raise
-        entry = self._path.stat()
-        if entry != DirectoryEntry(is_folder=False, size=size):
-            raise StorageError(f"cannot write {self._path}: {size} bytes were sent, but the store shows {entry}.")
-
-    def abandon(self) -> None:
-        with suppress(StorageError):
-            self._call("abort_multipart_upload")
-
-
 class _Stream:
     """The `ChunkTarget` of a file in any other store, which takes its chunks in order."""
 
-    chunk_size = _DEFAULT_PART_SIZE
+    chunk_size = s3.DEFAULT_PART_SIZE
     workers = 1
 
     def __init__(self, path: RemotePath) -> None:

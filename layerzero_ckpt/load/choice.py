@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint
+from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, Pruned
 from layerzero_ckpt.formats import discovery, registry, tracker
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import CheckpointRef
@@ -14,7 +14,7 @@ from layerzero_ckpt.formats.mindspeed import reader as mindspeed
 from layerzero_ckpt.formats.mindspeed.files import MindSpeedFile
 from layerzero_ckpt.formats.mindspeed.layout import RecoveredLayout
 from layerzero_ckpt.formats.mindspeed.summary import RankSummary
-from layerzero_ckpt.formats.native import commit
+from layerzero_ckpt.formats.native import commit, manifest
 from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.formats.native.reader import NativeCheckpoint, open_native
 from layerzero_ckpt.formats.registry import OpenedCheckpoint
@@ -28,6 +28,7 @@ class _Choice(NamedTuple):
     folder_name: str | None  # within the save root; None if the path names the checkpoint itself
     format: str
     tag: int | str | None
+    save_id: str | None
 
 
 def find_together(
@@ -39,15 +40,15 @@ def find_together(
         ref = discovery.find(source, iteration, flag, warn=warn)
         if ref is None:
             return None
-        return _Choice(ref.location.name if ref.root else None, ref.format, ref.tag)
+        return _Choice(ref.location.name if ref.root else None, ref.format, ref.tag, ref.save_id)
 
     choice = coordinator.run_on_root(choose)
     if choice is None:
         coordinator.run_on_all(lambda: _refuse_if_only_here(coordinator, source))
         return None
     if choice.folder_name is None:
-        return CheckpointRef(source, choice.format, choice.tag)
-    return CheckpointRef(source / choice.folder_name, choice.format, choice.tag, source)
+        return CheckpointRef(source, choice.format, choice.tag, save_id=choice.save_id)
+    return CheckpointRef(source / choice.folder_name, choice.format, choice.tag, source, choice.save_id)
 
 
 def open_together(coordinator: Coordinator, ref: CheckpointRef, iteration: int | None, flag: str) -> OpenedCheckpoint:
@@ -63,6 +64,7 @@ def open_together(coordinator: Coordinator, ref: CheckpointRef, iteration: int |
     registry.check_iteration(checkpoint, ref, iteration)
     if coordinator.is_root:
         registry.show_warnings(checkpoint)
+        registry.warn_if_not_finite(checkpoint, ref, flag)
     return OpenedCheckpoint(checkpoint, ref)
 
 
@@ -71,6 +73,8 @@ def with_recovery_hint(coordinator: Coordinator, ref: CheckpointRef, flag: str) 
     """`registry.with_recovery_hint` around steps of all ranks. Rank 0 alone looks for a good checkpoint."""
     try:
         yield
+    except Pruned:
+        raise
     except CorruptCheckpoint as error:
         hint = coordinator.run_on_root(lambda: registry.recovery_hint(ref, flag))
         raise error.with_remedy(hint) from error
@@ -88,7 +92,10 @@ def _open_native(coordinator: Coordinator, ref: CheckpointRef) -> NativeCheckpoi
     save_id = coordinator.run_on_root(lambda: Manifest.read(ref.location).identity.save_id)
 
     def open_here() -> NativeCheckpoint:
-        checkpoint = open_native(_folder_of_save(ref, save_id))
+        is_in_place = manifest.save_id_in(ref.location) == save_id  # spares each rank a second reading of all of it
+        checkpoint = open_native(ref.location if is_in_place else _folder_of_save(ref, save_id))
+        if checkpoint.files.manifest.identity.save_id != save_id:
+            raise CorruptCheckpoint(f"{checkpoint.location} is from another save than rank 0's.")
         checkpoint.check_files(range(coordinator.rank, len(checkpoint.files), coordinator.size))
         return checkpoint
 
@@ -128,8 +135,15 @@ def _open_mindspeed(coordinator: Coordinator, folder: Location) -> mindspeed.Min
     """These files have no manifest, so the ranks share the work of reading what is in them."""
     files: dict[int, MindSpeedFile] = {}
 
+    def share_out(_: object) -> list[list[int]]:
+        shares: list[list[int]] = [[] for _ in range(coordinator.size)]
+        for rank in mindspeed.ranks_in(folder):
+            shares[rank % coordinator.size].append(rank)
+        return shares
+
+    own_share = coordinator.reduce_scatter(lambda: None, share_out)
+
     def summarise() -> dict[int, RankSummary]:
-        own_share = [rank for rank in mindspeed.ranks_in(folder) if rank % coordinator.size == coordinator.rank]
         files.update(mindspeed.open_files(folder, own_share))
         return {rank: file.summary for rank, file in files.items()}
 

@@ -61,6 +61,12 @@ def around_add_args(original: Callable[..., Any], parser: argparse.ArgumentParse
         action="store_true",
         help="Take frozen tensors from a base that has other values than the run was trained with.",
     )
+    group.add_argument(
+        "--layerzero-timeout",
+        type=_positive,
+        metavar="SECONDS",
+        help="How long a save or a load waits for a rank that shows no progress. By default two hours.",
+    )
     # Each version refuses --async-save, or switches it off, for reasons of its own writer. So it never sees it.
     known["--async-save"].dest = "layerzero_async_save"
     parser.set_defaults(async_save=False)

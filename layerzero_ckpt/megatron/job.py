@@ -44,6 +44,10 @@ def existing_job() -> Job | None:
     return _job
 
 
+def _timeout() -> float | None:
+    return getattr(versions.get_args(), "layerzero_timeout", None)
+
+
 class SaveInFlight(NamedTuple):
     """A background save, and what Megatron wants done once it is durable."""
 
@@ -75,7 +79,7 @@ class Job:
 
     def __init__(self, world: object) -> None:
         self.world = world
-        self.coordinator = Coordinator()
+        self.coordinator = Coordinator(timeout=_timeout())
         self.in_setup = False
         self.building_model = False
         self.run_flags: versions.CheckpointFlags | None = None
@@ -95,7 +99,7 @@ class Job:
     @functools.cached_property
     def _poll_coordinator(self) -> Coordinator:
         """For the training thread, while a background save uses the other."""
-        return Coordinator()
+        return Coordinator(timeout=_timeout())
 
     def layout(self) -> ParallelLayout:
         """How the job divides its ranks."""
@@ -147,7 +151,7 @@ class Job:
         if key not in self._savers:
             self._savers[key] = Saver(root, self.coordinator, keep, staging=self._staging)
         if key in self._parents:
-            self._savers[key].note_resume(self._parents.pop(key))
+            self._savers[key].note_load(self._parents.pop(key))
         return self._savers[key]
 
     def finish_save(self) -> None:

@@ -15,8 +15,9 @@ from layerzero_ckpt.megatron.objects import Progress, TrainingObjects
 from layerzero_ckpt.megatron.request import LoadRequest
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS
+from layerzero_ckpt.runtime import devices
 
-_FIELDS = ("args", "scheduler", "grad_scaler", "rng_states", "rerun_state", "flops")
+_FIELDS = ("args", "scheduler", "grad_scaler", "rng_states", "rerun_state", "flops", "device_type")
 
 
 class MegatronStateLoad:
@@ -132,7 +133,9 @@ class MegatronStateLoad:
 
     def _restore_streams(self, iteration: int) -> None:
         saved = self.saved.rng_states
-        streams = loop_state.own_streams(saved) if saved and self._same_layout else None
+        # An NPU's state and a GPU's have the same size. Files that do not name their device are trusted.
+        is_same_device = self.saved.device_type in (None, devices.in_use())
+        streams = loop_state.own_streams(saved) if saved and self._same_layout and is_same_device else None
         if streams:
             loop_state.restore_streams(streams)
             self._job.note_resumed_streams(streams)

@@ -146,9 +146,9 @@ def _arguments_in_first_file(ref: CheckpointRef) -> Arguments:
 
 
 def _rank_files(ref: CheckpointRef) -> list[Location]:
-    entries = sorted(ref.location.entries())
-    folders = [ref.location / name for name in entries if name.startswith(discovery.MEGATRON_FOLDER_PREFIX)]
-    return [folder / name for folder in folders for name in sorted(folder.entries()) if name.endswith(".pt")]
+    names = sorted(ref.location.names())
+    folders = [ref.location / name for name in names if name.startswith(discovery.MEGATRON_FOLDER_PREFIX)]
+    return [folder / name for folder in folders for name in sorted(folder.names()) if name.endswith(".pt")]
 
 
 def _verify(coordinator: Coordinator, ref: CheckpointRef, checkpoint: Checkpoint | None) -> None:

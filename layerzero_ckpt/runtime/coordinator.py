@@ -1,36 +1,66 @@
 """Steps that all ranks take together, so that one rank's failure is every rank's error and nobody hangs.
 
-A coordinator has gloo connections of its own. So it works beside HCCL or NCCL, from a background thread, and after the
-job's process groups are destroyed. Messages go through rank 0 only: no rank is sent all the others' metadata.
+A coordinator has connections of its own, from each rank to rank 0, and no process group. So it works beside HCCL or
+NCCL, from a background thread, and after the job's groups are destroyed. No rank is sent all the others' metadata.
 """
 
 from __future__ import annotations
 
-import datetime
 import os
 import pickle
 import time
+import weakref
 import zlib
-from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, TypeVar, cast
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar, cast
 
-import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]  # documented, but not in __all__
 
 from layerzero_ckpt.errors import UsageError
-from layerzero_ckpt.runtime import failures
+from layerzero_ckpt.runtime import failures, rendezvous
 from layerzero_ckpt.runtime.failures import Failure, Interrupted
+from layerzero_ckpt.runtime.link import Link
+from layerzero_ckpt.runtime.mailbox import Kind, Mailbox, Position
+from layerzero_ckpt.runtime.patience import Patience
 from optim_state import torch_private
 
 Result = TypeVar("Result")  # of one rank's work
 Answer = TypeVar("Answer")  # what rank 0 makes of all ranks' results
 
-_TIMEOUT = datetime.timedelta(hours=2)  # the slowest rank's write; a rank that dies is noticed at once
-_POLL_SECONDS = 1.0
-_links_made: Counter[str] = Counter()
+_POLL_SECONDS = 0.25
+_BETWEEN_CALLS = "A step of the checkpointer"
+_coordinators_made: Counter[str] = Counter()
+
+
+class Membership(NamedTuple):
+    """A rank's place among those that take steps together."""
+
+    rank: int = 0
+    size: int = 1
+    store: rendezvous.Store | None = None  # the same on all ranks, and used by nothing else
+    job_timeout: float | None = None  # in seconds
+
+
+def membership_of(group: dist.ProcessGroup | None) -> Membership:
+    """This process's place in a process group. All ranks of the group call this together."""
+    if not dist.is_available() or not dist.is_initialized():
+        return Membership()
+    rank = dist.get_rank(group)
+    if rank < 0:
+        raise UsageError("This process is not in the given group.")
+    if dist.get_world_size(group) == 1:
+        return Membership()
+    group = group or cast(dist.ProcessGroup, dist.group.WORLD)
+    members = dist.get_process_group_ranks(group)
+    # torchrun keeps one store over restarts, so keys of an earlier attempt must not be met again.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    name = f"layerzero_ckpt/{attempt}/{zlib.crc32(repr(members).encode())}"
+    _coordinators_made[name] += 1
+    store = PrefixStore(f"{name}/{_coordinators_made[name]}", torch_private.default_store())
+    return Membership(rank, len(members), store, torch_private.timeout_of(group))
 
 
 class Coordinator:
@@ -39,22 +69,28 @@ class Coordinator:
     If the work of a step raises on any rank, the step raises the same `CheckpointError` on all, or `InternalError`
     for a bug of ours.
 
+    Args:
+        group: The ranks. By default all, or this process alone without torch.distributed.
+        timeout: The seconds for which a step waits for a rank that shows no progress.
+
     Attributes:
-        rank: This process's, within the group. 0 without torch.distributed.
+        rank: This process's, within the group.
         size: The number of ranks.
     """
 
-    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        self.rank = 0
-        self.size = 1
-        if dist.is_available() and dist.is_initialized():
-            self.rank = dist.get_rank(group)
-            self.size = dist.get_world_size(group)
-        if self.rank < 0:
-            raise UsageError("This process is not in the given group.")
-        self._link = _Link(group, self.rank, self.size) if self.size > 1 else None
-        self._step = 0
+    def __init__(self, group: dist.ProcessGroup | Membership | None = None, timeout: float | None = None) -> None:
+        self.rank, self.size, store, job_timeout = group if isinstance(group, Membership) else membership_of(group)
+        self._patience = Patience(timeout, job_timeout)
+        self._position = Position(call=0, step=0)
+        self._activity = _BETWEEN_CALLS
+        self._peers = range(1, self.size) if self.is_root else range(1)
+        self._overdue: set[int] = set()
+        self._has_sent_stop = False
         self._last_poll = 0.0
+        self._mailbox: Mailbox | None = None
+        if store is not None:
+            self._mailbox = Mailbox(self._connect(store))
+            weakref.finalize(self, self._mailbox.link.close).atexit = False
 
     @property
     def is_root(self) -> bool:
@@ -63,7 +99,42 @@ class Coordinator:
 
     def close(self) -> None:
         """Drop the connections."""
-        self._link = None
+        if self._mailbox:
+            self._mailbox.link.close()
+        self._mailbox = None
+
+    @contextmanager
+    def call(self, activity: str) -> Iterator[None]:
+        """`begin_call` and `end_call` around a block."""
+        self.begin_call(activity)
+        try:
+            yield
+        finally:
+            self.end_call()
+
+    def begin_call(self, activity: str) -> None:
+        """Begin the steps of one save or load. If a rank breaks off, the others fail, and all meet in the next call.
+
+        Args:
+            activity: What it is, such as "A save". It must be the same on all ranks.
+
+        Raises:
+            UsageError: Another call is under way.
+        """
+        if self._activity != _BETWEEN_CALLS:
+            raise UsageError(
+                f"{self._activity} is under way, and this call has interrupted it or comes from another thread.",
+                remedy="Let a signal handler only set a flag, and save at the end of the training step.",
+            )
+        self._activity = activity
+        self._position = Position(self._position.call + 1, step=0)
+
+    def end_call(self) -> None:
+        """End the call, after its last step or any earlier one. Another thread than `begin_call`'s may do so."""
+        self._position = Position(self._position.call + 1, step=0)
+        self._activity = _BETWEEN_CALLS
+        if self._mailbox:
+            self._mailbox.send(self._position, Kind.ALIVE, b"", self._peers)
 
     def run_on_all(self, work: Callable[[], Result]) -> Result:
         """Every rank works and keeps its result."""
@@ -79,14 +150,17 @@ class Coordinator:
         """Wait for every rank."""
         self.run_on_all(lambda: None)
 
+    def all_true(self, flag: bool) -> bool:
+        """Whether the flag is true on every rank."""
+        return self.all_reduce(lambda: flag, all)
+
     def all_reduce(self, work: Callable[[], Result], combine: Callable[[list[Result]], Answer]) -> Answer:
         """Every rank works; rank 0 combines the results into one answer for all."""
         return self.reduce_scatter(work, lambda results: [combine(results)] * self.size)
 
     def reduce_scatter(self, work: Callable[[], Result], combine: Callable[[list[Result]], Sequence[Answer]]) -> Answer:
         """Every rank works; rank 0 combines the results into an answer for each."""
-        self._step += 1
-        self._last_poll = time.monotonic()
+        self._begin_step()
         causes: list[Exception] = []  # what this rank itself has met in the step
         result: Result | Failure
         try:
@@ -94,39 +168,41 @@ class Coordinator:
         except Exception as error:
             causes.append(error)
             result = failures.failure_of(error)
-            self._signal_failure()
-        answer = self._answer_all(result, combine, causes) if self.is_root else self._ask_root(result, causes)
+        answer = self._answer_all(result, combine, causes) if self.is_root else self._ask_root(result)
         if isinstance(answer, Failure):
             raise answer.error from (causes[0] if causes else None)
         return cast(Answer, answer)
 
     def check(self) -> None:
-        """Raise soon after another rank has failed in the same step. Call this during long work."""
-        if self._link is None or time.monotonic() - self._last_poll <= _POLL_SECONDS:
+        """Call this during long work. It tells the others of the progress, and raises soon after one has failed."""
+        if self._mailbox is None or time.monotonic() - self._last_poll <= _POLL_SECONDS:
             return
         self._last_poll = time.monotonic()
-        if self._link.has_flag(f"failed/{self._step}"):
+        self._keep_watch(self._mailbox)
+        if self._overdue or self._mailbox.is_doomed(self._position):
             raise Interrupted("another rank has reported a failure")
 
-    def all_true(self, flag: bool) -> bool:
-        """Whether the flag is true on every rank. Cheap enough for each training step."""
-        if self.size == 1:
-            return flag
-        return self._open_link().count(flag) == self.size
+    def _begin_step(self) -> None:
+        if self.size > 1 and self._mailbox is None:
+            raise UsageError("The connections to the other ranks are closed.")
+        self._position = self._position._replace(step=self._position.step + 1)
+        self._last_poll = time.monotonic()
+        self._has_sent_stop = False
+        self._overdue = set()
+        self._patience.restart()
+        if self._mailbox:
+            self._mailbox.discard_before(self._position)
 
-    def _ask_root(self, result: object, causes: list[Exception]) -> object:
-        link = self._open_link()
-        try:
-            link.send(0, pickle.dumps(result))
-            return link.receive(0)
-        except RuntimeError as error:
-            causes.append(error)
-            return failures.lost_contact(0, error)
+    def _ask_root(self, result: object) -> object:
+        self._send(result, [0])
+        return self._receive_from(0)
 
     def _answer_all(
         self, own_result: object, combine: Callable[[list[Any]], Sequence[object]], causes: list[Exception]
     ) -> object:
-        results = [own_result, *map(self._result_of, range(1, self.size))]
+        if isinstance(own_result, Failure):
+            self._send_stop()
+        results = [own_result, *map(self._receive_from, self._peers)]
         failed = {rank: result for rank, result in enumerate(results) if isinstance(result, Failure)}
         answers: Sequence[object]
         if failed:
@@ -137,67 +213,66 @@ class Coordinator:
             except Exception as error:
                 causes.append(error)
                 answers = [Failure(failures.merge({0: failures.failure_of(error)}, name_ranks=False))] * self.size
-        pickles: dict[int, bytes] = {}  # by id(), since many ranks may get the same large answer
-        for rank in range(1, self.size):
-            answer = answers[rank]
-            if id(answer) not in pickles:
-                pickles[id(answer)] = pickle.dumps(answer)
-            with suppress(RuntimeError):  # a rank that has just died fails the next step
-                self._open_link().send(rank, pickles[id(answer)])
+        ranks_by_answer = defaultdict(list)  # by id(), since many ranks may get the same large answer
+        for rank in self._peers:
+            ranks_by_answer[id(answers[rank])].append(rank)
+        for ranks in ranks_by_answer.values():
+            self._send(answers[ranks[0]], ranks)
+        self._flush()
         return answers[0]
 
-    def _result_of(self, rank: int) -> object:
-        try:
-            return self._open_link().receive(rank)
-        except RuntimeError as error:
-            self._signal_failure()
-            return failures.lost_contact(rank, error)
+    def _send(self, value: object, ranks: Sequence[int]) -> None:
+        assert self._mailbox is not None
+        kind = Kind.FAILURE if isinstance(value, Failure) else Kind.VALUE
+        self._mailbox.send(self._position, kind, pickle.dumps((self._activity, value)), ranks)
 
-    def _signal_failure(self) -> None:
-        if self._link is not None:
-            self._link.set_flag(f"failed/{self._step}")
+    def _send_stop(self) -> None:
+        if self._mailbox and not self._has_sent_stop:
+            self._mailbox.send(self._position, Kind.STOP, b"", self._peers)
+        self._has_sent_stop = True
 
-    def _open_link(self) -> _Link:
-        if self._link is None:
-            raise UsageError("The connections to the other ranks are closed.")
-        return self._link
+    def _flush(self) -> None:
+        """The process may end right after a step. A rank that does not read its answer is named in the next."""
+        deadline = time.monotonic() + self._patience.interval
+        while self._mailbox and self._mailbox.link.is_sending and time.monotonic() < deadline:
+            self._mailbox.link.wait(_POLL_SECONDS)
 
+    def _receive_from(self, rank: int) -> object:
+        """What a rank sends in this step, or a `Failure` that says why nothing comes."""
+        mailbox = self._mailbox
+        assert mailbox is not None
+        while True:
+            self._keep_watch(mailbox)
+            body = mailbox.bodies(self._position).get(rank)
+            if body is not None:
+                activity, value = pickle.loads(body)  # from a rank of this job, never from a file
+                is_same_call = activity == self._activity or isinstance(value, Failure)
+                return value if is_same_call else failures.other_call(rank, activity, self._activity)
+            if rank in mailbox.lost:
+                return failures.lost_contact(rank)
+            if mailbox.has_left(rank, self._position):
+                return failures.broke_off(rank)
+            if rank in self._overdue:
+                return failures.timed_out(rank, self._patience.timeout)
+            mailbox.link.wait(min(_POLL_SECONDS, self._patience.interval))
 
-class _Link:
-    """Gloo connections between the ranks of a group, and a corner of the job's key-value store."""
+    def _keep_watch(self, mailbox: Mailbox) -> None:
+        mailbox.collect()
+        if self._patience.is_due():
+            mailbox.send(self._position, Kind.ALIVE, b"", self._peers)
+            self._overdue |= self._patience.overdue(self._awaited(mailbox), mailbox.heard_at, self._activity)
+        if self.is_root and (self._overdue or mailbox.is_doomed(self._position)):
+            self._send_stop()
 
-    def __init__(self, group: dist.ProcessGroup | None, rank: int, size: int) -> None:
-        members = dist.get_process_group_ranks(group or cast(dist.ProcessGroup, dist.group.WORLD))
-        # torchrun keeps one store over restarts, so keys of an earlier attempt must not be met again.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-        name = f"layerzero_ckpt/{attempt}/{zlib.crc32(repr(members).encode())}"
-        _links_made[name] += 1
-        self._store = PrefixStore(f"{name}/{_links_made[name]}", torch_private.default_store())
-        self._gloo: Any = dist.ProcessGroupGloo(self._store, rank, size, _TIMEOUT)
+    def _awaited(self, mailbox: Mailbox) -> list[int]:
+        done = mailbox.bodies(self._position).keys() | mailbox.lost
+        return [rank for rank in self._peers if rank not in done and not mailbox.has_left(rank, self._position)]
 
-    def send(self, rank: int, data: bytes) -> None:
-        self._gloo.send([torch.tensor([len(data)], device="cpu")], rank, 0).wait()
-        self._gloo.send([torch.frombuffer(bytearray(data), dtype=torch.uint8)], rank, 0).wait()
+    def _connect(self, store: rendezvous.Store) -> Link:
+        if self.is_root:
+            return Link(rendezvous.host(store, self.size), self.size)
+        return Link(rendezvous.join(store, self.rank, self._await_host), self.size)
 
-    def receive(self, rank: int) -> object:
-        size = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self._gloo.recv([size], rank, 0).wait()
-        data = bytearray(int(size))
-        self._gloo.recv([torch.frombuffer(data, dtype=torch.uint8)], rank, 0).wait()
-        return pickle.loads(data)  # from a rank of this job, never from a file
-
-    def count(self, flag: bool) -> int:
-        """The number of ranks on which the flag is true."""
-        votes = torch.tensor([int(flag)], device="cpu")
-        self._gloo.allreduce([votes]).wait()
-        return int(votes)
-
-    def set_flag(self, name: str) -> None:
-        with suppress(RuntimeError):  # the store may have gone with a rank, which the next message then shows
-            self._store.set(name, "1")
-
-    def has_flag(self, name: str) -> bool:
-        try:
-            return self._store.check([name])
-        except RuntimeError:
-            return False
+    def _await_host(self) -> None:
+        if self._patience.is_due() and self._patience.overdue([0], {}, "The set-up of the checkpointer"):
+            raise failures.timed_out(0, self._patience.timeout).error

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from layerzero_ckpt.errors import CheckpointError, InternalError
+from layerzero_ckpt.errors import CheckpointError, InternalError, UsageError
 from layerzero_ckpt.messages import format_list
 
 _MOST_SHOWN = 32  # different failures in one message
@@ -38,9 +38,26 @@ def failure_of(error: Exception) -> Failure:
     return Failure(CheckpointError(message), text)  # from the job's own code, a library or the machine
 
 
-def lost_contact(rank: int, error: Exception) -> Failure:
-    """The failure of a rank that does not answer."""
-    return Failure(CheckpointError(f"lost contact with rank {rank}: it has died, or skipped this call ({error})"))
+def lost_contact(rank: int) -> Failure:
+    """The failure of a rank whose connection has ended."""
+    return Failure(CheckpointError(f"lost contact with rank {rank}: it has died, or skipped this call"))
+
+
+def broke_off(rank: int) -> Failure:
+    """The failure of a rank that has left a call before its end."""
+    return Failure(CheckpointError(f"rank {rank} has broken off this call: it was interrupted, or gave up waiting"))
+
+
+def timed_out(rank: int, seconds: float) -> Failure:
+    """The failure of a rank that shows no progress."""
+    summary = f"rank {rank} has shown no progress for {seconds:g} s: it is frozen or stuck, or has skipped this call."
+    return Failure(CheckpointError(summary, remedy="Look at its node, or raise the checkpointer's timeout."))
+
+
+def other_call(rank: int, its_activity: str, own_activity: str) -> Failure:
+    """The failure of a rank that is doing something else."""
+    summary = f"rank {rank} is in {its_activity.lower()}, and rank 0 in {own_activity.lower()}."
+    return Failure(UsageError(summary, remedy="All ranks must make the same calls, in the same order."))
 
 
 def merge(failures: Mapping[int, Failure], *, name_ranks: bool) -> CheckpointError | InternalError:

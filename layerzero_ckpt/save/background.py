@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import queue
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 from layerzero_ckpt.messages import log
 
@@ -13,21 +15,29 @@ _unseen: set[PendingSave] = set()  # those that are running, or have failed with
 
 
 class BackgroundThread:
-    """A thread that can be waited for again after Ctrl-C. Before Python 3.13, that ends Thread.join for good."""
+    """A thread that can be waited for again after Ctrl-C, and by a signal handler that has interrupted a wait.
+
+    Before Python 3.13, Ctrl-C ends Thread.join for good. An Event has a lock, which the handler might find taken.
+    """
 
     def __init__(self, name: str, work: Callable[[], None]) -> None:
-        self._ended = threading.Event()
+        self._has_ended = False
+        self._token: queue.SimpleQueue[None] = queue.SimpleQueue()  # comes at the end; each waiter passes it on
         threading.Thread(target=self._run, args=(work,), name=name).start()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait for the work to end. Returns false if the time ran out."""
-        return self._ended.wait(timeout)
+        if not self._has_ended:
+            with suppress(queue.Empty):
+                self._token.put(self._token.get(timeout=None if timeout is None else max(timeout, 0)))
+        return self._has_ended
 
     def _run(self, work: Callable[[], None]) -> None:
         try:
             work()
         finally:
-            self._ended.set()
+            self._has_ended = True
+            self._token.put(None)
 
 
 class PendingSave:
@@ -51,6 +61,10 @@ class PendingSave:
     def done(self) -> bool:
         """Whether the save has ended, well or badly."""
         return self._thread.wait(0)
+
+    def wait(self) -> None:
+        """Wait until the save has ended, and leave its outcome for `result`."""
+        self._thread.wait()
 
     def result(self, timeout: float | None = None) -> str:
         """Wait until the save is durable.

@@ -7,28 +7,33 @@ import functools
 import importlib.metadata
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from layerzero_ckpt.errors import CheckpointError, InternalError
+from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, StorageError, Superseded, Unsupported
 from layerzero_ckpt.formats import tracker
-from layerzero_ckpt.formats.caveats import Caveats
+from layerzero_ckpt.formats.caveats import Caveats, NonFinite
 from layerzero_ckpt.formats.checkpoint import Diverged
 from layerzero_ckpt.formats.metadata import CheckpointMetadata, SaveIdentity, current_time
 from layerzero_ckpt.formats.native import commit
 from layerzero_ckpt.formats.native.commit import Commit
+from layerzero_ckpt.formats.native.fence import Fence
+from layerzero_ckpt.formats.native.loadable import require_loadable
 from layerzero_ckpt.formats.native.manifest import FileEntry, Manifest
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.runtime.coordinator import Coordinator
+from layerzero_ckpt.save import finiteness
 from layerzero_ckpt.save.background import BackgroundThread
 from layerzero_ckpt.save.filesystems import find_disks
+from layerzero_ckpt.save.ownership import Ownership
 from layerzero_ckpt.save.plan import SavePlan, TensorBytes
 from layerzero_ckpt.save.replicas import SharedChecksums, SharedValue, shared_checksums, unequal_shared
-from layerzero_ckpt.save.retention import History, Policy
+from layerzero_ckpt.save.retention import Policy
+from layerzero_ckpt.save.schema import NameAndPart
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -55,11 +60,11 @@ class PreparedSave:
 
 
 class CommittedSave(NamedTuple):
-    """A durable checkpoint. Only rank 0 knows its size and what has diverged."""
+    """A durable checkpoint. Only rank 0 knows more than its folder."""
 
     folder: Location
-    size: int
-    diverged: Diverged
+    size: int = 0
+    caveats: Caveats = Caveats()
 
 
 class _WrittenFile(NamedTuple):
@@ -69,28 +74,29 @@ class _WrittenFile(NamedTuple):
     copy_checksums: list[int]
     shared_checksums: SharedChecksums
     ema_in_optimizer: bool
+    non_finite: dict[NameAndPart, finiteness.Found]
 
 
 class Committer:
     """Writes prepared saves into one root. All ranks make one, and call its methods together.
 
-    Ranks may see different file systems under the root's path. On each, the lowest rank leads: it alone makes and
-    renames folders, writes the manifest and the tracker, and prunes.
+    Ranks may see different file systems under the root's path. On each, the lowest rank leads: it alone holds the
+    fence, makes and renames folders, writes the manifest and the tracker, and prunes.
 
     Attributes:
-        parent: The save that this run last wrote or resumed from. Retention follows these links.
+        ownership: What it shares with this process's other committers of the root.
     """
 
     def __init__(self, root: Location, coordinator: Coordinator, keep: Sequence[Policy]) -> None:
         self.root = root
-        self.parent: SaveIdentity | None = None
+        self.ownership = Ownership.of(root)
         self._coordinator = coordinator
         self._keep = keep
-        self._history = History(root)
         self._disks: list[int] = []
-        self._last_sequence: int | None = None
-        self._cleanup: BackgroundThread | None = None
-        self._has_cleaned_up = False
+        self._fence: Fence | None = None  # on a leader
+        self._parents: list[SaveIdentity] = []  # the saves that the next one may follow
+        self._verdict = finiteness.Verdict()
+        self._loadable_index = b""
 
     def probe(self) -> Sequence[int]:
         """For each rank, the rank that leads on its file system. The first call is a step of all ranks.
@@ -102,75 +108,107 @@ class Committer:
             self._disks = find_disks(self._coordinator, self.root)
         return self._disks
 
+    def note_load(self, identity: SaveIdentity | None, *, is_resume: bool) -> None:
+        """Take note of a save that the run has loaded. Retention follows the line from each save to its parent.
+
+        Args:
+            identity: None for a checkpoint of another tool.
+            is_resume: False if it may have gone into another model. The next save's iteration then tells.
+        """
+        if is_resume:
+            self._parents = []
+        if identity:
+            self._parents.append(identity)
+
     def commit(self, save: PreparedSave) -> CommittedSave:
-        """Write every rank's file, then make the folder and the tracker show the save. A kill may come anywhere."""
-        identity = self._new_identity(save.iteration)
-        tag = tracker.RELEASE if save.is_release else save.iteration
-        transaction = Commit(self.root, tag, identity.save_id)
-        try:
-            committed = self._write_and_seal(transaction, save, identity)
-        except (CheckpointError, InternalError):
-            with suppress(CheckpointError):
-                transaction.abandon()
-            raise
-        self._run_on_leaders(transaction.swap)
-        self._history.forget(transaction.folder.name)
-        self._run_on_leaders(lambda: tracker.write_tracker(self.root, tag))
-        self.parent = identity
-        if self._leads:
-            self._cleanup = BackgroundThread("layerzero-prune", lambda: self._clean_up(transaction))
+        """Write every rank's file, then make the folder and the tracker show the save. A kill may come anywhere.
+
+        Raises:
+            Superseded: A newer job has taken the root.
+        """
+        with self.ownership.turn if self._coordinator.is_root else nullcontext():
+            identity = self._new_identity(save.iteration)
+            tag = tracker.RELEASE if save.is_release else save.iteration
+            transaction = Commit(self._fence, tag, identity.save_id) if self._fence else None
+            try:
+                committed = self._publish(transaction, save, identity, self.root / tracker.folder_name(tag))
+            except BaseException:
+                self.ownership.may_have_leftovers = True
+                with suppress(CheckpointError):
+                    _if_leading(transaction, Commit.abandon)
+                raise
+            self._parents = [identity]
+            if transaction:
+                self.ownership.cleanup = BackgroundThread("layerzero-prune", lambda: self._clean_up(transaction))
         return committed
 
-    def wait_for_cleanup(self) -> None:
-        """Wait until the pruning after the last save has ended."""
-        if self._cleanup:
-            self._cleanup.wait()
-
-    @property
-    def _leads(self) -> bool:
-        return self._disks[self._coordinator.rank] == self._coordinator.rank
-
-    def _run_on_leaders(self, work: Callable[[], None]) -> None:
-        self._coordinator.run_on_all(lambda: work() if self._leads else None)
+    def close(self) -> None:
+        """Leave the root, once its pruning has ended."""
+        self.ownership.wait_for_cleanup()
+        self.ownership.leave(self)
 
     def _new_identity(self, iteration: int) -> SaveIdentity:
+        def highest_sequence() -> int:
+            if self._disks[self._coordinator.rank] != self._coordinator.rank:
+                return 0
+            self._fence = self.ownership.fence_for(self)
+            return max([self.ownership.highest_sequence, *(parent.sequence for parent in self._parents)])
+
         identity = self._coordinator.all_reduce(
-            lambda: self._highest_sequence() if self._leads else 0,
-            lambda highest: SaveIdentity(uuid.uuid4().hex, iteration, max(highest) + 1),
+            highest_sequence, lambda highest: SaveIdentity(uuid.uuid4().hex, iteration, max(highest) + 1)
         )
-        self._last_sequence = identity.sequence
+        if self._fence:
+            self.ownership.note_save(identity.save_id, identity.sequence)
         return identity
 
-    def _highest_sequence(self) -> int:
-        self.wait_for_cleanup()
-        if self._last_sequence is None:
-            self._last_sequence = max((save.identity.sequence for save in self._history.saves()), default=0)
-        return max(self._last_sequence, self.parent.sequence if self.parent else 0)
-
-    def _write_and_seal(self, transaction: Commit, save: PreparedSave, identity: SaveIdentity) -> CommittedSave:
+    def _publish(
+        self, transaction: Commit | None, save: PreparedSave, identity: SaveIdentity, folder: Location
+    ) -> CommittedSave:
         coordinator = self._coordinator
-        committed = CommittedSave(transaction.folder, 0, {})
+        committed = CommittedSave(folder)
 
         def conclude(files: list[_WrittenFile]) -> list[Manifest | None]:
             nonlocal committed
-            diverged = _find_diverged(save.plan, files)
-            committed = CommittedSave(transaction.folder, sum(file.entry.size for file in files), diverged)
-            manifest = self._manifest(save, identity, files, diverged)
+            non_finite = self._verdict.judge(file.non_finite for file in files)
+            caveats = dataclasses.replace(
+                save.caveats, diverged=_find_diverged(save.plan, files), non_finite=non_finite
+            )
+            committed = CommittedSave(folder, sum(file.entry.size for file in files), caveats)
+            self._spare_only_way_back(folder, non_finite)
+            manifest = self._manifest(save, identity, files, caveats)
+            require_loadable(manifest, folder, with_contents=save.plan.encoded_index is not self._loadable_index)
+            self._loadable_index = save.plan.encoded_index
             return [manifest if leader == rank else None for rank, leader in enumerate(self._disks)]
 
-        workplace = coordinator.reduce_scatter(
-            lambda: transaction.begin() if self._leads else "",
-            lambda workplaces: [workplaces[leader] for leader in self._disks],
-        )
-        manifest = coordinator.reduce_scatter(lambda: self._write_file(save, workplace, identity.save_id), conclude)
-        coordinator.run_on_all(lambda: transaction.seal(manifest) if manifest else None)
+        try:
+            workplace = coordinator.reduce_scatter(
+                lambda: transaction.begin() if transaction else "",
+                lambda workplaces: [workplaces[leader] for leader in self._disks],
+            )
+            manifest = coordinator.reduce_scatter(lambda: self._write_file(save, workplace, identity.save_id), conclude)
+            coordinator.run_on_all(lambda: transaction.seal(manifest) if transaction and manifest else None)
+            coordinator.run_on_all(lambda: _if_leading(transaction, Commit.swap))
+            coordinator.run_on_all(lambda: _if_leading(transaction, Commit.point_tracker))
+        except (StorageError, CorruptCheckpoint):
+            self._blame_newer_job()
+            raise
         return committed
+
+    def _blame_newer_job(self) -> None:
+        """A job that has lost the root meets all kinds of errors. It is told their cause instead."""
+        try:
+            self._coordinator.run_on_all(lambda: self._fence.require() if self._fence else None)
+        except Superseded:
+            raise
+        except CheckpointError:
+            pass  # the first error says more
 
     def _write_file(self, save: PreparedSave, workplace: str, save_id: str) -> _WrittenFile:
         tensor_bytes = save.open_tensors()
+        search = finiteness.Search(save.plan.schema.entries)
 
         def until_another_rank_fails(number: int) -> Iterator[memoryview]:
-            for chunk in tensor_bytes(number):
+            for chunk in search.passing(number, tensor_bytes(number)):
                 self._coordinator.check()
                 yield chunk
 
@@ -180,10 +218,21 @@ class Committer:
             copy_checksums=checksums,
             shared_checksums=shared_checksums(save.shared_values),
             ema_in_optimizer=save.ema_in_optimizer,
+            non_finite=search.result(),
         )
 
+    def _spare_only_way_back(self, folder: Location, non_finite: NonFinite) -> None:
+        if not non_finite.tensors:
+            return
+        finite = [str(save.folder) for save in self.ownership.history.saves() if not save.non_finite]
+        if finite == [str(folder)]:
+            raise Unsupported(
+                f"This save has NaN or infinity in {non_finite}, and would replace {folder}, the only finite one.",
+                remedy="Resume from that one, or save under another iteration.",
+            )
+
     def _manifest(
-        self, save: PreparedSave, identity: SaveIdentity, files: Sequence[_WrittenFile], diverged: Diverged
+        self, save: PreparedSave, identity: SaveIdentity, files: Sequence[_WrittenFile], caveats: Caveats
     ) -> Manifest:
         metadata = dataclasses.replace(
             save.metadata,
@@ -192,21 +241,35 @@ class Committer:
             has_optimizer=save.plan.schema.optimizer is not None,
             ema_in_optimizer=any(file.ema_in_optimizer for file in files),
         )
-        caveats = dataclasses.replace(save.caveats, diverged=diverged)
-        entries = [file.entry for file in files]
         return Manifest(
-            identity, self.parent, metadata.to_about(), entries, save.plan.encoded_index, caveats=caveats.encode()
+            identity=identity,
+            parent=self._parent_of(identity.iteration),
+            about=metadata.to_about(),
+            files=[file.entry for file in files],
+            contents=save.plan.encoded_index,
+            caveats=caveats.encode(),
+            earlier=self.ownership.history.to_record(),
         )
+
+    def _parent_of(self, iteration: int) -> SaveIdentity | None:
+        earlier = [parent for parent in self._parents if parent.iteration <= iteration]
+        return max(earlier or self._parents[-1:], key=lambda parent: parent.iteration, default=None)
 
     def _clean_up(self, transaction: Commit) -> None:
         """The save is already durable, so a failure here only leaves more on the disk."""
         try:
-            commit.finish(transaction, first=not self._has_cleaned_up)
-            self._has_cleaned_up = True
-            for save in self._history.prunable(self._keep):
-                commit.delete_checkpoint(save.folder)
+            transaction.finish(search_folders=self.ownership.may_have_leftovers)
+            self.ownership.may_have_leftovers = False
+            for save in self.ownership.history.prunable(self._keep):
+                with commit.warning_if_stuck(save.folder):
+                    transaction.prune(save.folder.name, save.identity)
         except CheckpointError as error:
             log.warning("Could not clear old checkpoints: %s", error)
+
+
+def _if_leading(transaction: Commit | None, step: Callable[[Commit], None]) -> None:
+    if transaction:
+        step(transaction)
 
 
 def _find_diverged(plan: SavePlan, files: Sequence[_WrittenFile]) -> Diverged:

@@ -9,33 +9,80 @@ from layerzero_ckpt.formats.native.commit import probe_name
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.runtime.coordinator import Coordinator
 
+_BRANCHES = 16  # the marks form a tree, so that no rank lists those of all the others
+
 
 def find_disks(coordinator: Coordinator, root: Location) -> list[int]:
     """For each rank, the lowest rank that sees the same files. Steps of all ranks.
 
     Raises:
-        StorageError: Some rank cannot write into the root.
+        StorageError: Some rank cannot write into the root, or its folders cannot be renamed.
     """
-    folder = root / coordinator.run_on_root(probe_name)
+    probe = root / coordinator.run_on_root(probe_name)
+    digits = _digits(coordinator.rank, coordinator.size)
+    mark = probe / "/".join(map(str, digits))
 
     def leave_mark() -> None:
         try:
-            folder.make_folder()
-            (folder / str(coordinator.rank)).replace_with(b"")
+            mark.parent.make_folder()
+            mark.replace_with(b"")
         except StorageError as error:
             raise StorageError(f"The save folder {root} cannot be written: {error}") from error
 
     def lowest_rank_seen() -> int:
-        ranks = [int(name) for name in folder.names() if name.isdigit()]
-        if coordinator.rank not in ranks:
-            raise StorageError(f"A file written into {folder} has vanished. Is something else clearing {root}?")
-        return min(ranks)
+        folder = probe
+        lowest = 0
+        for _ in digits:
+            branches = [int(name) for name in folder.names() if name.isdigit()]
+            if not branches or mark.stat() is None:
+                raise StorageError(f"A file written into {probe} has vanished. Is something else clearing {root}?")
+            folder /= str(min(branches))
+            lowest = lowest * _BRANCHES + min(branches)
+        if lowest == coordinator.rank and root.renames:
+            _try_rename(probe, root)
+        return lowest
 
     try:
         coordinator.run_on_all(leave_mark)
-        return coordinator.all_reduce(lowest_rank_seen, list)
+        disks = coordinator.all_reduce(lowest_rank_seen, list)
+    except StorageError:
+        _clear(coordinator, mark, depth=len(digits))
+        raise
+    _clear(coordinator, mark, depth=len(digits))
+    return disks
+
+
+def _digits(rank: int, size: int) -> list[int]:
+    """A rank's number in base `_BRANCHES`, with as many digits as the highest needs."""
+    digits = [rank % _BRANCHES]
+    while _BRANCHES ** len(digits) < size:
+        digits.insert(0, rank // _BRANCHES ** len(digits) % _BRANCHES)
+    return digits
+
+
+def _try_rename(probe: Location, root: Location) -> None:
+    before = probe / "before"
+    after = probe / "after"
+    try:
+        before.make_folder()
+        (before / "file").replace_with(b"")
+        before.rename(after)
+    except StorageError as error:
+        raise StorageError(
+            f"A folder in {root} cannot be renamed, and every save ends with that: {error}",
+            remedy="If it is a mounted object store, pass its URL instead, such as s3://bucket/run.",
+        ) from error
     finally:
         with suppress(StorageError):
-            (folder / str(coordinator.rank)).remove()
-        coordinator.barrier()
-        folder.remove_if_empty()
+            before.remove()
+            after.remove()
+
+
+def _clear(coordinator: Coordinator, mark: Location, depth: int) -> None:
+    """The last rank to leave a folder removes it."""
+    with suppress(StorageError):
+        mark.remove()
+    coordinator.barrier()
+    for _ in range(depth):
+        mark = mark.parent
+        mark.remove_if_empty()

@@ -14,6 +14,7 @@ from layerzero_ckpt.save.plan import SavePlan, make_plan
 from layerzero_ckpt.save.replicas import samples_agree
 from layerzero_ckpt.save.schema import NameAndPart
 from layerzero_ckpt.save.snapshot import Snapshot
+from layerzero_ckpt.serialization import limits
 
 
 class _RankStatus(NamedTuple):
@@ -58,6 +59,8 @@ class Planner:
         def take() -> _RankStatus:
             if type(iteration) is not int or iteration < 0:
                 raise UsageError(f"The iteration must be a whole number of at least 0, not {iteration!r}.")
+            if iteration >= 10**limits.ITERATION_DIGITS:
+                raise UsageError(f"The iteration may have {limits.ITERATION_DIGITS} digits at most, not {iteration}.")
             snapshots.append(capture())
             return self._status(iteration, snapshots[0])
 

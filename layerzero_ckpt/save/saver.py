@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import gc
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from layerzero_ckpt.formats.caveats import Caveats
@@ -13,7 +14,7 @@ from layerzero_ckpt.formats.checkpoint import Diverged
 from layerzero_ckpt.formats.metadata import CheckpointMetadata, SaveIdentity
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log, throughput
-from layerzero_ckpt.runtime import devices
+from layerzero_ckpt.runtime import devices, signals
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.save.background import PendingSave
 from layerzero_ckpt.save.committer import Committer, PreparedSave
@@ -23,6 +24,8 @@ from layerzero_ckpt.save.retention import Policy
 from layerzero_ckpt.save.snapshot import Snapshot, Watcher
 from layerzero_ckpt.save.staging import Staging, StagingCopy
 from optim_state.adapter import SavedTensor
+
+_ACTIVITY = "A save"
 
 
 class SaveRequest(NamedTuple):
@@ -57,58 +60,83 @@ class Saver:
         """Raise `StorageError` on every rank if any cannot write into the root."""
         self._committer.probe()
 
-    def note_resume(self, identity: SaveIdentity | None) -> None:
-        """Make this save the parent of the next one."""
-        self._committer.parent = identity
+    def note_load(self, identity: SaveIdentity | None, *, is_resume: bool = True) -> None:
+        """Make this save the parent of the next one. Without `is_resume`, only if the iterations show a rewind."""
+        self._committer.note_load(identity, is_resume=is_resume)
 
     def save(self, request: SaveRequest) -> str:
         """Write straight from the live tensors. Returns the checkpoint's folder once it is durable."""
         started = time.perf_counter()
-        self.wait()
-        snapshot, plan = self._begin(request, watch=lambda tensors: None)
+        with self._turn(), self._coordinator.call(_ACTIVITY):
+            snapshot, plan = self._begin(request, watch=lambda tensors: None)
 
-        def open_live_tensors() -> TensorBytes:
-            reader = devices.HostReader()
-            devices.synchronize(devices.working_on(self._own(snapshot.tensors).values()))
-            return lambda number: reader.chunks(snapshot.tensors[number])
+            def open_live_tensors() -> TensorBytes:
+                reader = devices.HostReader()
+                devices.synchronize(devices.working_on(self._own(snapshot.tensors).values()))
+                return lambda number: reader.chunks(snapshot.tensors[number])
 
-        return self._commit(self._prepared(request, snapshot, plan, open_live_tensors), started, pause=None)
+            return self._commit(self._prepared(request, snapshot, plan, open_live_tensors), started, pause=None)
 
     def save_async(self, request: SaveRequest) -> PendingSave:
         """Copy the tensors to the host, and write from that copy in a thread."""
         started = time.perf_counter()
-        self.wait()
-        with _without_garbage_collection():
-            prepared = self._stage(request)
-        pause = time.perf_counter() - started
-        self._pending = PendingSave(lambda: self._commit(prepared, started, pause))
-        return self._pending
+        with self._turn(), ExitStack() as call:
+            call.enter_context(self._coordinator.call(_ACTIVITY))
+            with _without_garbage_collection():
+                prepared = self._stage(request)
+            pause = time.perf_counter() - started
+            rest_of_call = call.pop_all()
+
+            def write() -> str:
+                with rest_of_call:
+                    return self._commit(prepared, started, pause)
+
+            try:
+                pending = PendingSave(write)
+            except RuntimeError:  # no thread could be started
+                rest_of_call.close()
+                raise
+            self._pending = pending
+            self._committer.ownership.pending = weakref.ref(pending)
+        return pending
 
     def wait(self) -> None:
         """Wait for the background save. Raises its error, unless the caller has seen it."""
-        if self._pending is None:
-            return
-        try:
-            if not self._pending.seen:
-                self._pending.result()
-        finally:
-            if self._pending.seen:  # after Ctrl-C it is still writing, from the staged copy
-                self._pending = None
+        while self._pending is not None:  # a signal handler may start another meanwhile
+            pending = self._pending
+            try:
+                if not pending.seen:
+                    pending.result()
+            finally:
+                if pending.seen and self._pending is pending:  # after Ctrl-C it is still writing, from the staged copy
+                    self._pending = None
 
     def settle(self) -> None:
         """Wait until nothing in the root is changing."""
         try:
             self.wait()
         finally:
-            self._committer.wait_for_cleanup()
+            if not self.is_busy:
+                self._committer.ownership.wait_for_cleanup()
 
     def close(self) -> None:
-        """Settle, and free the host copy and the plan."""
+        """Settle, leave the root, and free the host copy and the plan."""
         try:
-            self.settle()
+            self.wait()
         finally:
             self._staging = Staging()
             self._planner = Planner(self._coordinator)
+            if not self.is_busy:
+                self._committer.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Earlier saves into the root end first, and a signal can interrupt that wait. Then its handler has to wait."""
+        self.wait()
+        self._committer.ownership.wait_for_pending()
+        with signals.handlers_held_back():
+            self.wait()
+            yield
 
     def _begin(self, request: SaveRequest, watch: Watcher) -> tuple[Snapshot, SavePlan]:
         disks = self._committer.probe()
@@ -147,10 +175,16 @@ class Saver:
         )
 
     def _commit(self, prepared: PreparedSave, started: float, pause: float | None) -> str:
-        folder, size, diverged = self._committer.commit(prepared)
+        folder, size, caveats = self._committer.commit(prepared)
         if self._coordinator.is_root:
-            self._planner.note_diverged(diverged)
-            self._warn_of_diverged(diverged)
+            self._planner.note_diverged(caveats.diverged)
+            self._warn_of_diverged(caveats.diverged)
+            if caveats.non_finite.tensors:
+                log.warning(
+                    "%s has NaN or infinity in %s: the run has diverged. The newest finite checkpoint is never pruned.",
+                    folder,
+                    caveats.non_finite,
+                )
             seconds = time.perf_counter() - started
             speed = throughput(size, seconds)
             log.info("Saved iteration %d to %s: %s, pause %.2f s", prepared.iteration, folder, speed, pause or seconds)

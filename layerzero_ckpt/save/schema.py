@@ -34,6 +34,7 @@ class TensorSpec(NamedTuple):
     replica_policy: ReplicaPolicy
     aliases: Mapping[str, str]
     is_param: bool
+    is_trainable: bool
     is_flat: bool
     # Megatron's marks on the parameter, which MindSpeed's tools read.
     tensor_model_parallel: bool
@@ -53,6 +54,7 @@ class TensorSpec(NamedTuple):
             tensor.replica_policy,
             tensor.aliases,
             tensor.param is not None,
+            tensor.trainable,
             tensor.is_flat,
             bool(getattr(tensor.param, "tensor_model_parallel", False)),
             int(getattr(tensor.param, "partition_dim", -1)),

@@ -122,6 +122,13 @@ def load_document(pickled: Record, record_of: Callable[[str], Record]) -> Any:
     Raises:
         CorruptCheckpoint: The pickle is damaged, or over a limit.
     """
+    if pickled.size > limits.METADATA_BYTES:
+        raise CorruptCheckpoint(f"{pickled.file}: {pickled.size} bytes of metadata are over the limit.")
+    return parse_document(bytes(pickled.read("the metadata (data.pkl)")), pickled.file, record_of)
+
+
+def parse_document(data: bytes, source: object, record_of: Callable[[str], Record]) -> Any:
+    """`load_document` for a pickle in memory. `source` names it in error messages."""
 
     def locate_storage(persistent_id: Any) -> Extent:
         kind, storage_class, key = persistent_id[:3]
@@ -134,6 +141,4 @@ def load_document(pickled: Record, record_of: Callable[[str], Record]) -> Any:
         except LookupError:
             raise ValueError(f"record {key} of type {class_name} is missing or unknown") from None
 
-    if pickled.size > limits.METADATA_BYTES:
-        raise CorruptCheckpoint(f"{pickled.file}: {pickled.size} bytes of metadata are over the limit.")
-    return unpickle(bytes(pickled.read("the metadata (data.pkl)")), pickled.file, locate_storage)
+    return unpickle(data, source, locate_storage)

@@ -28,11 +28,16 @@ def read_json(file: Location, limit: int) -> Any:
 
 def parse_json(data: bytes) -> Any:
     """Parses JSON that may be hostile. Raises ValueError, so call this inside `treat_as_corrupt`."""
+    require_within_limits(data)
+    return json.loads(data)
+
+
+def require_within_limits(data: bytes) -> None:
+    """Raises ValueError if JSON text has too many objects, or is nested too deeply."""
     if data.count(b"[") + data.count(b"{") > _MAX_CONTAINERS:
         raise ValueError("the number of objects is over the limit")
     if _TOO_DEEP.search(data[:_NESTING_CHECKED_BYTES]):
         raise ValueError(f"it is nested over the limit of {limits.NESTING} levels")
-    return json.loads(data)
 
 
 def to_json(body: object) -> bytes:

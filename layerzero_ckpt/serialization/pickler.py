@@ -31,6 +31,9 @@ _PLACEHOLDER_BYTES = pickle.dumps(_PLACEHOLDER_ID, _PROTOCOL)[_BODY] + pickle.BI
 # A file must pass the reader's limits, and holds an index and a few other records beside the pickle and the tensors.
 _MAX_PICKLE_BYTES = limits.METADATA_BYTES // 2
 _MAX_TENSORS = limits.RECORDS - 10
+# Below these, the document and its values together are far from the reader's limits on objects.
+_LARGE_VALUES_BYTES = limits.RECORDS // 2
+_MANY_TENSORS = limits.RECORDS // 20
 
 
 class TensorStream:
@@ -85,6 +88,9 @@ class TensorStream:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+Trial = Callable[[bytes, Sequence[TensorStream]], None]  # reads a pickle, given the tensors by record number
+
+
 @dataclass(frozen=True, slots=True)
 class Placeholder:
     """Stands in a document for a value that differs from one write to the next. See `Pickled.fill`."""
@@ -106,11 +112,12 @@ class Pickled:
         self.streams = pickler.streams
         self._memo_size = pickler.next_memo_number()
 
-    def fill(self, values: Mapping[Any, object]) -> tuple[bytes, list[TensorStream]]:
+    def fill(self, values: Mapping[Any, object], trial: Trial | None = None) -> tuple[bytes, list[TensorStream]]:
         """Completes the pickle for one file.
 
         Args:
             values: The value for each `Placeholder`'s key.
+            trial: Is given a pickle of the values, or of the whole document if that may be near a limit.
 
         Returns:
             The whole pickle, and the tensors in these values. Their records follow those of `streams`.
@@ -131,6 +138,10 @@ class Pickled:
                 "could not be read back.",
                 remedy="Keep large values in tensors or NumPy arrays.",
             )
+        if trial:
+            of_values = b"".join([data[: _BODY.start], pickle.MARK, *pieces[1::2], pickle.TUPLE, pickle.STOP])
+            is_large = len(of_values) > _LARGE_VALUES_BYTES or tensors > _MANY_TENSORS
+            trial(data if is_large else of_values, [*self.streams, *pickler.streams])
         return data, pickler.streams
 
 

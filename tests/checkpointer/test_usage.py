@@ -16,7 +16,6 @@ import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError
 from layerzero_ckpt.checkpointer import Restored
 from layerzero_ckpt.formats.native import commit
-from layerzero_ckpt.io.locations import locate
 from tests.optim_state.test_by_name import GroupStep
 from tests.rigs.plain import assert_same, job, train
 from tests.rigs.ranks import run_ranks
@@ -233,14 +232,6 @@ def test_checkpointers_that_are_never_closed_do_not_disturb_each_other(tmp_path,
         Checkpointer(tmp_path).save(iteration, model, state={"torch": torch.__version__})
     assert Checkpointer(tmp_path).load(model) == Restored(39, {"torch": torch.__version__})
     assert not caplog.text
-
-
-def test_late_tidying_spares_a_save_that_this_process_has_begun(tmp_path):
-    root = locate(tmp_path)
-    earlier, later = commit.Commit(root, 1, "a" * 32), commit.Commit(root, 2, "b" * 32)
-    workplace = tmp_path / later.begin()
-    commit.finish(earlier, first=True)
-    assert workplace.exists()
 
 
 def test_tidying_spares_the_marks_of_a_starting_job_and_clears_old_ones(tmp_path):

@@ -90,8 +90,9 @@ def test_everything_is_synced_before_what_points_to_it(tmp_path, monkeypatch):
         if name == "rmdir" and os.path.isabs(arguments[0]) and os.listdir(arguments[0]):
             return  # it will change nothing
         paths = [os.readlink(f"/proc/self/fd/{arguments[0]}")] if isinstance(arguments[0], int) else arguments
-        paths = [re.sub("[0-9a-f]{16,}", "ID", os.path.relpath(p, tmp_path)) for p in paths if isinstance(p, str)]
-        if name in ("pwrite", "fsync", "replace") or str(arguments[0]).startswith(f"{tmp_path}/iter_"):
+        paths = [os.path.relpath(os.path.realpath(path), tmp_path) for path in paths if isinstance(path, str)]
+        paths = [re.sub("[0-9a-f]{16,}", "ID", path) for path in paths]
+        if name in ("pwrite", "fsync", "replace") or paths[0].startswith("iter_"):
             events.append(" ".join([name, *paths]))
 
     with Checkpointer(tmp_path, keep=[KeepLast(1)]) as saver:
@@ -108,8 +109,7 @@ def test_everything_is_synced_before_what_points_to_it(tmp_path, monkeypatch):
         *(f"{call} .{tracker}.ID.tmp" for call in ("pwrite", "fsync")),
         f"replace .{tracker}.ID.tmp {tracker}",
         "fsync .",
-        "fsync iter_0000001/.unfinished",
-        "fsync iter_0000001",
+        "replace iter_0000001/manifest.json iter_0000001/.unfinished",
         "unlink iter_0000001/manifest.json",
         "fsync iter_0000001",
         "unlink iter_0000001/model_0.pt",

@@ -1,5 +1,6 @@
 """Each private name of torch's that we use still means what we take it to mean."""
 
+import datetime
 import inspect
 import pickle
 
@@ -171,6 +172,8 @@ def _observe_on_a_rank():
     store.set(f"from {dist.get_rank()}", str(dist.get_rank()))
     seen["message"] = store.get(f"from {1 - dist.get_rank()}")
 
+    seen["timeout"] = torch_private.timeout_of(dist.new_group(timeout=datetime.timedelta(seconds=77)))
+
     seen["overlaps"] = []
     for overlaps in (False, True):
         params = nn.Linear(2, 2).parameters()
@@ -262,6 +265,10 @@ def test_local_shape_and_offset(ranks):
 
 def test_default_store(ranks):
     assert [rank["message"] for rank in ranks] == [b"1", b"0"]
+
+
+def test_timeout_of(ranks):
+    assert [rank["timeout"] for rank in ranks] == [77, 77]
 
 
 def test_overlaps_with_ddp(ranks, optimizer):

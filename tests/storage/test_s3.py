@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError, KeepLast
-from layerzero_ckpt.io import remote
+from layerzero_ckpt.io import remote, s3
 from layerzero_ckpt.io.locations import locate
 from tests.rigs.plain import assert_same, cli
 from tests.rigs.ranks import RanksFailed, run_ranks
@@ -137,7 +137,7 @@ def test_listings_are_paged_and_never_cached(bucket):
 
 @pytest.mark.parametrize("size", [1, 100 << 30, 4 << 40])
 def test_parts_stay_within_s3s_limits(size, bucket):
-    upload = remote._Multipart(locate(f"{bucket.url}/file"), size)
+    upload = s3.Multipart(locate(f"{bucket.url}/file"), size)
     upload.abandon()
     assert 5 << 20 <= upload.chunk_size <= 5 << 30 and 1.05 * size / upload.chunk_size < 10_000
     assert not bucket.uploads()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,6 +27,8 @@ FORMAT = "layerzero-ckpt"
 VERSION = 2
 _READABLE_VERSIONS = (1, 2)
 _ROOM_FOR_CRC = 100  # bytes
+_HEAD_BYTES = 256
+_SAVE_ID_IN_HEAD = re.compile(rb'{"format":"%b","version":[0-9]+,"save_id":"([0-9a-f]{32})"' % FORMAT.encode())
 
 
 class FileEntry(NamedTuple):
@@ -39,6 +43,14 @@ class FileEntry(NamedTuple):
     disk: int = 0  # the lowest rank that wrote to the same file system
 
 
+class SaveSummary(NamedTuple):
+    """What retention must know of a save."""
+
+    identity: SaveIdentity
+    parent: SaveIdentity | None
+    non_finite: int  # the number of tensors with NaN or infinity
+
+
 @dataclass(frozen=True)
 class Manifest:
     """The content of manifest.json. Its large parts stay JSON values, since listing checkpoints needs none of them."""
@@ -50,6 +62,8 @@ class Manifest:
     contents: dict[str, Any] | bytes  # see `encode_index`; for writing it may be JSON text already
     version: int = VERSION
     caveats: dict[str, Any] = field(default_factory=dict)  # an encoded `Caveats`
+    # On S3: the root's other saves, by the ETags of their manifests. It spares a new job a request for each.
+    earlier: Mapping[str, SaveSummary] = field(default_factory=dict)
 
     def dumps(self) -> bytes:
         """The bytes of the file. Raises Unsupported if they would be over the reader's limit."""
@@ -62,6 +76,8 @@ class Manifest:
             "files": [entry._asdict() for entry in self.files],
             "caveats": self.caveats,
         }
+        if self.earlier:
+            body["earlier"] = self.earlier
         contents = self.contents if isinstance(self.contents, bytes) else to_json(self.contents)
         text = join_json(to_json(body), b'{"contents":%b}' % contents)
         if len(text) + _ROOM_FOR_CRC > limits.MANIFEST_BYTES:
@@ -76,8 +92,12 @@ class Manifest:
             CorruptCheckpoint: The manifest is missing or damaged.
             Unsupported: It is of a later format version.
         """
+        return cls.from_json(read_json(folder / NAME, limits.MANIFEST_BYTES), folder)
+
+    @classmethod
+    def from_json(cls, body: Any, folder: Location) -> Manifest:
+        """`read` for a manifest that is already parsed."""
         file = folder / NAME
-        body = read_json(file, limits.MANIFEST_BYTES)
         with treat_as_corrupt(file):
             if body["format"] != FORMAT:
                 raise ValueError(f"its format is {body['format']!r}")
@@ -99,7 +119,30 @@ class Manifest:
                 contents=body["contents"],
                 version=body["version"],
                 caveats=body.get("caveats", {}),
+                earlier={etag: _decode_summary(*fields) for etag, fields in body.get("earlier", {}).items()},
             )
+
+
+def head_in(folder: Location) -> bytes:
+    """The first bytes of the manifest in a folder. Empty if there is none."""
+    file = folder / NAME
+    with suppress(CorruptCheckpoint):
+        return bytes(file.read(0, min(file.size(), _HEAD_BYTES)))
+    return b""
+
+
+def save_id_in(folder: Location) -> str | None:
+    """The id of the save in a folder, unverified, at the cost of one small read. None if no manifest shows one."""
+    match = _SAVE_ID_IN_HEAD.match(head_in(folder))
+    return match[1].decode() if match else None
+
+
+def _decode_summary(identity: list[object], parent: list[object] | None, non_finite: int) -> SaveSummary:
+    def decode(values: list[object]) -> SaveIdentity:
+        return _decode_identity(dict(zip(SaveIdentity._fields, values, strict=True)))
+
+    require(is_count(non_finite), "an earlier save")
+    return SaveSummary(decode(identity), decode(parent) if parent else None, non_finite)
 
 
 def _decode_file_entry(fields: Mapping[str, Any], folder: Location) -> FileEntry:

@@ -16,10 +16,10 @@ import torch
 from zlib_ng.zlib_ng import crc32
 
 from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, treat_as_corrupt
+from layerzero_ckpt.formats.native import loadable
 from layerzero_ckpt.formats.native.manifest import VERSION, FileEntry
 from layerzero_ckpt.formats.training_state import SECTION as SECTION
 from layerzero_ckpt.io.locations import Location
-from layerzero_ckpt.serialization import limits
 from layerzero_ckpt.serialization.archives import frames_of, load_document, write_pickle
 from layerzero_ckpt.serialization.json_files import join_json, parse_json, to_json
 from layerzero_ckpt.serialization.pickler import Pickled, Placeholder, TensorStream
@@ -35,7 +35,6 @@ from layerzero_ckpt.tensors.records import Record, block_count
 _MARK = f"archive/{SECTION}/version"  # the name of the first record
 _MARK_TEXT = b"%d" % VERSION
 _SAVE_ID = "save_id"  # the key of the placeholder that every rank file has
-_MAX_METADATA_BYTES = 2 * limits.METADATA_BYTES  # the pickle, and as much again for the rest
 
 
 class Item(NamedTuple):
@@ -79,6 +78,11 @@ class RankFileWriter:
         section = {**document.get(SECTION, {}), "version": VERSION, "save_id": Placeholder(_SAVE_ID), "rank": rank}
         self._pickled = Pickled({**document, SECTION: section})
         self.streams = self._pickled.streams
+        labels = {stream.shape: "A tensor" for stream in self.streams} | {
+            item.stream.shape: item.name for item in items
+        }
+        for shape, label in labels.items():
+            loadable.require_loadable_shape(shape, label)
         mark_end = frame_of(_MARK, len(_MARK_TEXT), 0).end
         self._frames = frames_of(self.streams, mark_end)
         self._crc_ends = array("Q", itertools.accumulate(block_count(frame.size) for frame in self._frames))
@@ -102,9 +106,11 @@ class RankFileWriter:
             StorageError: The file cannot be written. What there was of it is deleted.
             Unsupported: The file would be over the reader's limits.
         """
-        pickled, value_streams = self._pickled.fill({**values, _SAVE_ID: save_id})
+        file = folder / file_name(self._rank)
+        trial = functools.partial(loadable.require_loadable_pickle, file)
+        pickled, value_streams = self._pickled.fill({**values, _SAVE_ID: save_id}, trial)
         tensor_bytes = sum(frame.size for frame in self._frames) + sum(stream.nbytes for stream in value_streams)
-        with (folder / file_name(self._rank)).create(len(pickled) + tensor_bytes) as sink:
+        with file.create(len(pickled) + tensor_bytes, is_new=True) as sink:
             archive = ZipWriter(sink)
             archive.add(_MARK, _MARK_TEXT)
             crcs = archive.add_all(self._frames, contents)
@@ -129,6 +135,7 @@ class RankFileWriter:
             index_json = join_json(to_json(index), self._items_json)
             index_record = archive.add(f"archive/{SECTION}/index.json", index_json)
             archive.finish()
+            loadable.require_loadable_index(file, index_json, archive.position - metadata_start)
         entry = FileEntry(
             path=file_name(self._rank),
             size=archive.position,
@@ -203,8 +210,8 @@ class RankFile:
         self._metadata_start = entry.metadata
         check_size(file, entry, save_id, rank)
         metadata_size = entry.size - entry.metadata
-        if metadata_size > _MAX_METADATA_BYTES:
-            raise CorruptCheckpoint(f"{file}: its metadata is over the limit of {_MAX_METADATA_BYTES} bytes.")
+        if metadata_size > loadable.MAX_METADATA_BYTES:
+            raise CorruptCheckpoint(f"{file}: its metadata is over the limit of {loadable.MAX_METADATA_BYTES} bytes.")
         metadata = file.read(entry.metadata, metadata_size)
         if crc32(metadata) != entry.crc:
             raise _diagnosis(file, save_id, rank, "checksum mismatch in the metadata", entry.size)

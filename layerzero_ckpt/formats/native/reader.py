@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -16,12 +20,13 @@ from layerzero_ckpt.formats.native import FORMAT_NAME
 from layerzero_ckpt.formats.native import manifest as manifests
 from layerzero_ckpt.formats.native.manifest import Manifest, decode_index
 from layerzero_ckpt.formats.native.old_layers import Repair, repair_layers
+from layerzero_ckpt.formats.native.pruned import unless_pruned
 from layerzero_ckpt.formats.native.rank_file import RankFile, check_size
 from layerzero_ckpt.formats.native.ranked import RankedCheckpoint, RankFiles
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.serialization.builders import DTYPES
-from layerzero_ckpt.sharding.index import TensorIndex
+from layerzero_ckpt.sharding.index import MODEL, TensorIndex
 from layerzero_ckpt.sharding.shards import Shard
 
 _SEVERAL_DISKS = (
@@ -109,6 +114,27 @@ class NativeCheckpoint(RankedCheckpoint):
     """A checkpoint in our own format."""
 
     files: NativeFiles
+
+    @cached_property
+    def args(self) -> argparse.Namespace | None:
+        with self._unless_pruned():
+            return super().args
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        with self._unless_pruned():
+            return super().state
+
+    def names(self, part: str = MODEL) -> list[str]:
+        with self._unless_pruned():
+            return super().names(part)
+
+    def read(self, name: str, part: str = MODEL) -> torch.Tensor:
+        with self._unless_pruned():
+            return super().read(name, part)
+
+    def _unless_pruned(self) -> AbstractContextManager[None]:
+        return unless_pruned(self.location, self.files.manifest.identity.save_id)
 
     def check_files(self, ranks: Iterable[int] | None = None) -> None:
         self.files.check(range(len(self.files)) if ranks is None else ranks)

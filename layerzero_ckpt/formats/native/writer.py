@@ -19,6 +19,7 @@ from layerzero_ckpt.formats.metadata import ParallelLayout, SaveIdentity, curren
 from layerzero_ckpt.formats.native import document as documents
 from layerzero_ckpt.formats.native import manifest as manifests
 from layerzero_ckpt.formats.native.document import Document, OptimizerContent
+from layerzero_ckpt.formats.native.loadable import require_loadable
 from layerzero_ckpt.formats.native.manifest import FileEntry, Manifest, encode_index
 from layerzero_ckpt.formats.native.rank_file import Item, RankFile, file_name, write_rank_file
 from layerzero_ckpt.formats.native.ranked import OpenRankFile, RankedCheckpoint
@@ -87,6 +88,7 @@ def export_native(checkpoint: Checkpoint, options: ExportOptions) -> Export:
     def write_manifest(file: Location, progress: Progress) -> None:
         about = metadata.to_about()
         manifest = Manifest(identity, None, about, entries, encode_index(index), caveats=caveats.encode())
+        require_loadable(manifest, file.parent)
         constant(manifest.dumps())(file, progress)
 
     files: dict[str, Writer] = {file_name(rank): functools.partial(write_rank, rank) for rank in range(len(contents))}

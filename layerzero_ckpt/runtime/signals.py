@@ -1,0 +1,54 @@
+"""Holding back the job's signal handlers, so that none runs in the middle of a save."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+
+from layerzero_ckpt.messages import log
+
+# Those by which a terminal or a scheduler ends a job, or warns it.
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+
+_Handler = Callable[[int, FrameType | None], object]
+
+
+@contextmanager
+def handlers_held_back() -> Iterator[None]:
+    """Python's handlers of these signals run when the block has ended, well or badly. A second Ctrl-C does not wait.
+
+    A signal without such a handler ends the process as ever.
+    """
+    if threading.current_thread() is not threading.main_thread():  # handlers run only there
+        yield
+        return
+    handlers: dict[int, _Handler] = {}
+    caught: dict[int, FrameType | None] = {}
+    is_holding = True
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        if is_holding and not (number == signal.SIGINT and number in caught):
+            caught[number] = frame
+            return
+        caught.pop(number, None)
+        handlers[number](number, frame)
+
+    try:
+        for number in _ENDING_SIGNALS:
+            handler = signal.getsignal(number)
+            if callable(handler):
+                handlers[number] = handler
+                signal.signal(number, hold)
+        yield
+    finally:
+        is_holding = False
+        for restored, handler in handlers.items():
+            if signal.getsignal(restored) is hold:
+                signal.signal(restored, handler)
+        with ExitStack() as each_even_after_an_error:
+            for held, frame in reversed(caught.items()):
+                log.info("The handler of %s has waited for the save.", signal.Signals(held).name)
+                each_even_after_an_error.callback(handlers[held], held, frame)

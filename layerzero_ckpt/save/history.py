@@ -1,0 +1,136 @@
+"""The saves in a root, how they descend from each other, and which of them may be pruned."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from layerzero_ckpt.errors import CheckpointError
+from layerzero_ckpt.formats import tracker
+from layerzero_ckpt.formats.caveats import decode_non_finite
+from layerzero_ckpt.formats.metadata import SaveIdentity
+from layerzero_ckpt.formats.native import commit, manifest
+from layerzero_ckpt.formats.native.manifest import Manifest, SaveSummary
+from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.save.retention import Policy
+
+_MOST_RECORDED = 10_000  # earlier saves in one manifest
+
+
+class Save(NamedTuple):
+    """A checkpoint of ours in a save root."""
+
+    folder: Location
+    identity: SaveIdentity
+    parent: SaveIdentity | None
+    non_finite: int  # the number of tensors with NaN or infinity
+
+
+class History:
+    """The saves in a root that are surely ours. Links, renamed folders and other tools' are not, and are left alone."""
+
+    def __init__(self, root: Location) -> None:
+        self.root = root
+        self._summaries: dict[str, SaveSummary] = {}  # by the ETag of the manifest on S3, and elsewhere by save id
+        self._has_etags = False
+
+    def saves(self) -> list[Save]:
+        """All saves, from the oldest to the newest. On S3 the number of requests does not depend on theirs."""
+        keys = self._keys_by_folder()
+        summaries = {}
+        saves = []
+        # From the highest down, since on S3 one manifest tells of the saves before it.
+        for iteration in sorted(keys, reverse=True):
+            folder = self.root / tracker.folder_name(iteration)
+            summary = self._summaries.get(keys[iteration]) or self._read(folder)
+            if summary is not None and summary.identity.iteration == iteration:
+                summaries[keys[iteration]] = summary
+                saves.append(Save(folder, *summary))
+        self._summaries = summaries
+        return sorted(saves, key=lambda save: (save.identity.sequence, save.identity.iteration))
+
+    def to_record(self) -> Mapping[str, SaveSummary]:
+        """What a new manifest is to tell of the saves before it: on S3 what `saves` last found, and else nothing."""
+        if not self._has_etags:
+            return {}
+        return dict(list(self._summaries.items())[:_MOST_RECORDED])
+
+    def lineage(self, saves: list[Save] | None = None) -> list[Save]:
+        """The saves that led to the current one, which comes last."""
+        saves = saves or self.saves()
+        if not saves:
+            return []
+        tracked = tracker.read_tracker(self.root)
+        current = next((save for save in saves if save.identity.iteration == tracked), saves[-1])
+        newest_first = [current]
+        for save in reversed(saves):
+            if _may_precede(save, newest_first[-1]):
+                newest_first.append(save)
+        return newest_first[::-1]
+
+    def prunable(self, keep: Sequence[Policy]) -> list[Save]:
+        """The saves that none of these policies keeps. No policy means keep everything."""
+        saves = self.saves() if keep or self._has_etags else []
+        if not saves or not keep:
+            return []
+        lineage = self.lineage(saves)
+        # What a rewind abandoned counts as older than the run itself, but stays until the run has passed it.
+        in_lineage = {save.identity for save in lineage}
+        oldest_first = [*(save for save in saves if save.identity not in in_lineage), *lineage]
+        way_back = min(reversed(oldest_first), key=lambda save: save.non_finite)  # the newest finite one, if any is
+        kept = {saves[-1].identity.iteration, way_back.identity.iteration}
+        for policy in keep:
+            kept.update(policy.select([save.identity.iteration for save in oldest_first]))
+        current = lineage[-1].identity.iteration
+        unkept = [save for save in saves if save.identity.iteration not in kept and save.identity.iteration < current]
+        linked = self._linked_folders() if unkept else set()
+        return [save for save in unkept if save.folder.name not in linked]
+
+    def _keys_by_folder(self) -> dict[int, str]:
+        """For each iteration's folder with a manifest, a text that changes when another save takes its place."""
+        files = commit.survey(self.root)
+        self._has_etags = files is not None
+        names = self.root.names() if files is None else {path.partition("/")[0] for path in files}
+        keys = {}
+        for name in names:
+            iteration = tracker.tag_of(name)
+            if not isinstance(iteration, int) or name != tracker.folder_name(iteration):
+                continue
+            key = self._save_id_in(self.root / name) if files is None else files.get(f"{name}/{manifest.NAME}")
+            if key is not None:
+                keys[iteration] = key
+        return keys
+
+    def _save_id_in(self, folder: Location) -> str | None:
+        with suppress(CheckpointError):
+            if not folder.is_link():
+                # A manifest that was formatted anew shows no id in its first bytes.
+                return manifest.save_id_in(folder) or Manifest.read(folder).identity.save_id
+        return None
+
+    def _read(self, folder: Location) -> SaveSummary | None:
+        try:
+            stored = Manifest.read(folder)
+            non_finite = decode_non_finite(stored.caveats, folder / manifest.NAME)
+        except CheckpointError:
+            return None
+        if self._has_etags:
+            self._summaries = {**stored.earlier, **self._summaries}
+        return SaveSummary(stored.identity, stored.parent, non_finite.tensors)
+
+    def _linked_folders(self) -> set[str]:
+        """The names of the folders that a link in the root points at, or into."""
+        if not self.root.renames:
+            return set()
+        links = [self.root / name for name in self.root.names() if (self.root / name).is_link()]
+        return {os.path.relpath(link.identity(), self.root.identity()).partition("/")[0] for link in links}
+
+
+def _may_precede(save: Save, child: Save) -> bool:
+    """Whether it is the child's parent, or can stand in for a parent that has been pruned."""
+    parent = child.parent or child.identity
+    if save.identity.iteration >= child.identity.iteration:
+        return False
+    return save.identity.iteration <= parent.iteration and save.identity.sequence <= parent.sequence

@@ -1,0 +1,115 @@
+"""What all savers of one root in this process share, so that they count as one job and can take turns."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from contextlib import suppress
+
+from layerzero_ckpt.errors import CheckpointError
+from layerzero_ckpt.formats.native.fence import Fence
+from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.save.background import BackgroundThread, PendingSave
+from layerzero_ckpt.save.history import History
+
+_by_root: weakref.WeakValueDictionary[str, Ownership] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_by_root.clear)
+
+
+class Ownership:
+    """This process's part in the writing of one root. Making one changes nothing on the disk.
+
+    Attributes:
+        history: The saves in the root.
+        turn: On rank 0, held during a commit.
+        pending: The last background save.
+        cleanup: The pruning after the last save.
+        may_have_leftovers: Whether a save may have been killed, or has failed, since the last pruning.
+    """
+
+    def __init__(self, root: Location) -> None:
+        self.history = History(root)
+        self.turn = threading.Lock()
+        self.pending: weakref.ref[PendingSave] | None = None
+        self.cleanup: BackgroundThread | None = None
+        self.may_have_leftovers = True
+        self._root = root
+        self._fence: Fence | None = None
+        self._writers: weakref.WeakKeyDictionary[object, Fence] = weakref.WeakKeyDictionary()
+        self._known_saves: set[str] = set()  # by id: those that were there when the fence was taken, and our own
+        self._highest_sequence = 0
+
+    @classmethod
+    def of(cls, root: Location) -> Ownership:
+        """The one for this root, under whichever name."""
+        return _by_root.setdefault(root.identity(), cls(root))
+
+    def fence_for(self, writer: object) -> Fence:
+        """The fence for a save. A writer's first save takes the root from any other job, and no later one does.
+
+        Raises:
+            Superseded: A newer job has taken the root since this writer's first save.
+            StorageError: The root cannot be written.
+        """
+        self.wait_for_cleanup()
+        if writer not in self._writers:
+            if self._fence is None or not self._fence.is_held():
+                self._fence = self._take()
+            self._writers[writer] = self._fence
+        elif not self._writers[writer].is_held():
+            self._take_back(self._writers[writer])
+        return self._writers[writer]
+
+    @property
+    def highest_sequence(self) -> int:
+        """The number of the latest save in the root, or of one that this process has begun."""
+        return self._highest_sequence
+
+    def note_save(self, save_id: str, sequence: int) -> None:
+        """Take note of a save that this process begins."""
+        self._known_saves.add(save_id)
+        self._highest_sequence = sequence
+
+    def wait_for_pending(self) -> None:
+        """Wait until the last background save has ended, well or badly."""
+        pending = self.pending() if self.pending else None
+        if pending:
+            pending.wait()
+
+    def wait_for_cleanup(self) -> None:
+        """Wait until the pruning after the last save has ended."""
+        if self.cleanup:
+            self.cleanup.wait()
+
+    def leave(self, writer: object) -> None:
+        """A writer has saved for the last time. The last one removes the mark."""
+        fence = self._writers.pop(writer, None)
+        if fence is not None and fence not in self._writers.values():
+            _release(fence, os.getpid())
+
+    def _take(self) -> Fence:
+        fence = Fence(self._root)
+        fence.take()
+        if self._root.renames:  # an object store's client cannot be used from a finalizer, or at exit
+            weakref.finalize(self, _release, fence, os.getpid())
+        saves = self.history.saves()
+        self._known_saves = {save.identity.save_id for save in saves}
+        self._highest_sequence = max((save.identity.sequence for save in saves), default=0)
+        self.may_have_leftovers = True
+        return fence
+
+    def _take_back(self, fence: Fence) -> None:
+        """The mark also goes when somebody empties the root. Only another's mark or save shows a newer job."""
+        if fence is not self._fence:
+            raise fence.superseded()
+        fence.take_if_free()
+        if any(save.identity.save_id not in self._known_saves for save in self.history.saves()):
+            fence.release()
+            raise fence.superseded()
+
+
+def _release(fence: Fence, pid: int) -> None:
+    if os.getpid() == pid:  # not in a fork, such as a data loader's worker
+        with suppress(CheckpointError):
+            fence.release()
