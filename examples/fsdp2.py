@@ -2,9 +2,12 @@
 
 torchrun --nproc-per-node 2 examples/fsdp2.py ckpt 20
 torchrun --nproc-per-node 3 examples/fsdp2.py ckpt 40
+
+On SIGTERM it ends its step, saves once and exits.
 """
 
 import logging
+import signal
 import sys
 
 import torch
@@ -28,6 +31,17 @@ scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100)
 data = torch.Generator().manual_seed(1)
 state = {"scheduler": scheduler, "data": data}
 
+# A handler may run in the middle of a step, so it only takes note.
+signals = []
+signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))
+
+
+def any_rank_is_preempted():
+    count = torch.tensor(len(signals))
+    dist.all_reduce(count)
+    return count > 0
+
+
 with Checkpointer(root, keep=[KeepLast(2)]) as checkpointer:
     restored = checkpointer.load(model, optimizer, state=state)
     steps_done = restored.iteration if restored else 0
@@ -38,11 +52,14 @@ with Checkpointer(root, keep=[KeepLast(2)]) as checkpointer:
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
+        if any_rank_is_preempted():
+            checkpointer.save(step, model, optimizer, state=state)
+            break
         if step % 10 == 0:
             checkpointer.save_async(step, model, optimizer, state=state)
             total = loss.detach()
             dist.all_reduce(total)
             if dist.get_rank() == 0:
-                print(f"step {step}: loss {total / dist.get_world_size():.6f}")
+                print(f"step {step}: loss {total / dist.get_world_size():.6f}", flush=True)
 
 dist.destroy_process_group()

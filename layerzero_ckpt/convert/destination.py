@@ -165,8 +165,10 @@ def _is_folder(location: Location) -> bool:
 def _refuse_to_overwrite_source(source: Location, destination: Location, replaced: Iterable[Location]) -> None:
     """The other checkpoints in the source's save root are the same run's, and as safe as the source."""
     checkpoints = [source]
-    if tracker.tag_of(source.name) is not None or source.name.endswith(commit.REPLACED):
-        checkpoints += discovery.folders(source.parent).values()
+    behind_links = source.at(_real_path(source)) if source.renames else source
+    for folder in (source, behind_links):
+        if tracker.tag_of(folder.name) is not None or folder.name.endswith(commit.REPLACED):
+            checkpoints += discovery.folders(folder.parent).values()
     entries = list(replaced)
     for checkpoint in checkpoints:
         is_destination = _real_path(checkpoint) == _real_path(destination)

@@ -34,7 +34,7 @@ from layerzero_ckpt.megatron.objects import Scheduler, TrainingObjects
 from layerzero_ckpt.megatron.versions import Call, CheckpointFlags
 from layerzero_ckpt.models.mapping import rope
 from layerzero_ckpt.models.megatron import vocabulary
-from layerzero_ckpt.runtime import devices
+from layerzero_ckpt.runtime import devices, signals
 from layerzero_ckpt.save.retention import KeepLast
 from layerzero_ckpt.save.saver import Saver, SaveRequest
 from layerzero_ckpt.save.snapshot import Snapshot, Watcher, take_snapshot
@@ -96,7 +96,8 @@ def save_checkpoint(
 
     metrics = versions.notify("on_save_checkpoint_start", flags.async_save)
     versions.notify("ft_integration.on_checkpointing_start")
-    job.number_layers(objects.chunks)
+    with signals.handlers_held_back(), job.coordinator.call("The start of a save"):
+        job.number_layers(objects.chunks)
     data_iterator = call.get("train_data_iterator")
     dataloader_folder = getattr(versions.get_args(), "dataloader_save", None)
     versions.notify("maybe_save_dataloader_state", data_iterator, iteration, dataloader_folder)

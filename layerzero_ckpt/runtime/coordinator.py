@@ -86,6 +86,7 @@ class Coordinator:
         self._peers = range(1, self.size) if self.is_root else range(1)
         self._overdue: set[int] = set()
         self._has_sent_stop = False
+        self._is_in_step = False
         self._last_poll = 0.0
         self._mailbox: Mailbox | None = None
         if store is not None:
@@ -105,15 +106,9 @@ class Coordinator:
 
     @contextmanager
     def call(self, activity: str) -> Iterator[None]:
-        """`begin_call` and `end_call` around a block."""
-        self.begin_call(activity)
-        try:
-            yield
-        finally:
-            self.end_call()
+        """Enclose the steps of one save or load. If a rank breaks off, the others fail, and all meet in the next call.
 
-    def begin_call(self, activity: str) -> None:
-        """Begin the steps of one save or load. If a rank breaks off, the others fail, and all meet in the next call.
+        Another thread may end the call than the one that began it.
 
         Args:
             activity: What it is, such as "A save". It must be the same on all ranks.
@@ -121,20 +116,17 @@ class Coordinator:
         Raises:
             UsageError: Another call is under way.
         """
-        if self._activity != _BETWEEN_CALLS:
-            raise UsageError(
-                f"{self._activity} is under way, and this call has interrupted it or comes from another thread.",
-                remedy="Let a signal handler only set a flag, and save at the end of the training step.",
-            )
-        self._activity = activity
-        self._position = Position(self._position.call + 1, step=0)
-
-    def end_call(self) -> None:
-        """End the call, after its last step or any earlier one. Another thread than `begin_call`'s may do so."""
-        self._position = Position(self._position.call + 1, step=0)
-        self._activity = _BETWEEN_CALLS
-        if self._mailbox:
-            self._mailbox.send(self._position, Kind.ALIVE, b"", self._peers)
+        if self._activity != _BETWEEN_CALLS or self._is_in_step:
+            raise self._already_busy()
+        try:
+            self._activity = activity
+            self._position = Position(self._position.call + 1, step=0)
+            yield
+        finally:
+            self._position = Position(self._position.call + 1, step=0)
+            self._activity = _BETWEEN_CALLS
+            if self._mailbox:
+                self._mailbox.send(self._position, Kind.ALIVE, b"", self._peers)
 
     def run_on_all(self, work: Callable[[], Result]) -> Result:
         """Every rank works and keeps its result."""
@@ -160,6 +152,24 @@ class Coordinator:
 
     def reduce_scatter(self, work: Callable[[], Result], combine: Callable[[list[Result]], Sequence[Answer]]) -> Answer:
         """Every rank works; rank 0 combines the results into an answer for each."""
+        if self._is_in_step:
+            raise self._already_busy()
+        try:
+            self._is_in_step = True
+            return self._take_step(work, combine)
+        finally:
+            self._is_in_step = False
+
+    def check(self) -> None:
+        """Call this during long work. It tells the others of the progress, and raises soon after one has failed."""
+        if self._mailbox is None or time.monotonic() - self._last_poll <= _POLL_SECONDS:
+            return
+        self._last_poll = time.monotonic()
+        self._keep_watch(self._mailbox)
+        if self._overdue or self._mailbox.is_doomed(self._position):
+            raise Interrupted("another rank has reported a failure")
+
+    def _take_step(self, work: Callable[[], Result], combine: Callable[[list[Result]], Sequence[Answer]]) -> Answer:
         self._begin_step()
         causes: list[Exception] = []  # what this rank itself has met in the step
         result: Result | Failure
@@ -173,14 +183,11 @@ class Coordinator:
             raise answer.error from (causes[0] if causes else None)
         return cast(Answer, answer)
 
-    def check(self) -> None:
-        """Call this during long work. It tells the others of the progress, and raises soon after one has failed."""
-        if self._mailbox is None or time.monotonic() - self._last_poll <= _POLL_SECONDS:
-            return
-        self._last_poll = time.monotonic()
-        self._keep_watch(self._mailbox)
-        if self._overdue or self._mailbox.is_doomed(self._position):
-            raise Interrupted("another rank has reported a failure")
+    def _already_busy(self) -> UsageError:
+        return UsageError(
+            f"{self._activity} is under way, and this call has interrupted it or comes from another thread.",
+            remedy="Let a signal handler only set a flag, and save at the end of the training step.",
+        )
 
     def _begin_step(self) -> None:
         if self.size > 1 and self._mailbox is None:
@@ -254,7 +261,7 @@ class Coordinator:
                 return failures.broke_off(rank)
             if rank in self._overdue:
                 return failures.timed_out(rank, self._patience.timeout)
-            mailbox.link.wait(min(_POLL_SECONDS, self._patience.interval))
+            mailbox.link.wait(self._patience.interval)
 
     def _keep_watch(self, mailbox: Mailbox) -> None:
         mailbox.collect()

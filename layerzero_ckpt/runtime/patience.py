@@ -52,8 +52,8 @@ class Patience:
         silent = sorted(rank for rank, seconds in silences.items() if seconds >= self._first_warning)
         if silent and now >= self._next_warning:
             log.warning(
-                "%s is waiting for %s %s, silent for %.0f s: frozen, busy, held up by storage, or not yet at this call. "
-                "It fails after %g s.",
+                "%s is waiting for %s %s, silent for %.0f s: frozen, busy, held up by storage, or not yet at this "
+                "call. It fails after %g s.",
                 activity,
                 "rank" if len(silent) == 1 else "ranks",
                 format_list(silent),

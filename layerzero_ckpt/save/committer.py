@@ -95,6 +95,7 @@ class Committer:
         self._disks: list[int] = []
         self._fence: Fence | None = None  # on a leader
         self._parents: list[SaveIdentity] = []  # the saves that the next one may follow
+        self._last_save_seen: SaveIdentity | None = self.ownership.last_save
         self._verdict = finiteness.Verdict()
         self._loadable_index = b""
 
@@ -117,6 +118,7 @@ class Committer:
         """
         if is_resume:
             self._parents = []
+            self._last_save_seen = self.ownership.last_save
         if identity:
             self._parents.append(identity)
 
@@ -137,7 +139,8 @@ class Committer:
                 with suppress(CheckpointError):
                     _if_leading(transaction, Commit.abandon)
                 raise
-            self._parents = [identity]
+            self.ownership.last_save = identity
+            self.note_load(identity, is_resume=True)
             if transaction:
                 self.ownership.cleanup = BackgroundThread("layerzero-prune", lambda: self._clean_up(transaction))
         return committed
@@ -252,6 +255,9 @@ class Committer:
         )
 
     def _parent_of(self, iteration: int) -> SaveIdentity | None:
+        last_save = self.ownership.last_save
+        if last_save and last_save != self._last_save_seen:  # another committer of this process has had its turn
+            self._parents.append(last_save)
         earlier = [parent for parent in self._parents if parent.iteration <= iteration]
         return max(earlier or self._parents[-1:], key=lambda parent: parent.iteration, default=None)
 

@@ -8,6 +8,7 @@ import weakref
 from contextlib import suppress
 
 from layerzero_ckpt.errors import CheckpointError
+from layerzero_ckpt.formats.metadata import SaveIdentity
 from layerzero_ckpt.formats.native.fence import Fence
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.save.background import BackgroundThread, PendingSave
@@ -23,6 +24,7 @@ class Ownership:
     Attributes:
         history: The saves in the root.
         turn: On rank 0, held during a commit.
+        last_save: The last that this process has committed.
         pending: The last background save.
         cleanup: The pruning after the last save.
         may_have_leftovers: Whether a save may have been killed, or has failed, since the last pruning.
@@ -31,6 +33,7 @@ class Ownership:
     def __init__(self, root: Location) -> None:
         self.history = History(root)
         self.turn = threading.Lock()
+        self.last_save: SaveIdentity | None = None
         self.pending: weakref.ref[PendingSave] | None = None
         self.cleanup: BackgroundThread | None = None
         self.may_have_leftovers = True

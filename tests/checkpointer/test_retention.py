@@ -73,3 +73,14 @@ def test_prune_spares_the_trackers_the_newest_good_one_and_a_save_in_progress(tm
 def test_a_policy_that_keeps_nothing_is_refused(make):
     with pytest.raises(CheckpointError, match="at least 1"):
         make()
+
+
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_loading_an_old_iteration_into_a_second_model_is_no_rewind(weights_only, tmp_path):
+    save(tmp_path, 100, 110, 120)
+    with Checkpointer(tmp_path, keep=[KeepLast(3), KeepEvery(100)]) as saver:
+        saver.load(stamped(0))
+        saver.load(stamped(0), iteration=100, weights_only=weights_only)
+        saver.save(130, stamped(130))
+        saver.save(140, stamped(140))
+    assert iterations(tmp_path) == [100, 120, 130, 140]

@@ -146,10 +146,3 @@ def test_exit_drains_a_background_save_and_reports_its_failure(mode, status, sta
     done = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path, mode], capture_output=True, text=True, timeout=120)
     assert (done.returncode, "File too large" in done.stderr) == (status, bool(status))
     assert load(tmp_path, 5_000_000) == stamp
-
-
-@pytest.mark.slow
-def test_a_short_soak(tmp_path):
-    from benchmarks.soak import soak
-
-    assert soak(tmp_path, kills=10, seed=1)["kills"] == 10

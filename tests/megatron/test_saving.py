@@ -153,3 +153,48 @@ def test_a_failed_write_on_one_rank_stops_all_and_keeps_the_last_checkpoint(mega
     assert ["model_1.pt" in text for text in caught.value.errors.values()] == [True, True], caught.value
     assert (tmp_path / TRACKER).read_text().strip() == "2"
     assert_stored(tmp_path, 2, unbroken().run)
+
+
+def terminate_one_rank_while_it_writes(job):
+    def pwrite(*arguments, real=os.pwrite):
+        os.pwrite = real
+        os.kill(os.getpid(), signal.SIGTERM)
+        return real(*arguments)
+
+    job.after_step = lambda step: step == 2 and torch.distributed.get_rank() and setattr(os, "pwrite", pwrite)
+
+
+def test_a_job_that_is_preempted_in_a_save_ends_it_and_resumes_exactly(megatron, unbroken, tmp_path):
+    flags = f"--exit-signal-handler --save {tmp_path} --load {tmp_path} --save-interval 2"
+    run = megatron.pretrain(flags, hook=terminate_one_rank_while_it_writes)
+    assert (run.steps, iterations(tmp_path)) == ([1, 2, 3], [2, 3])
+    assert_exact_resume(megatron.pretrain(flags), unbroken().run)
+
+
+def hold_up_one_rank(job):
+    import time
+
+    def pwrite(*arguments, real=os.pwrite):
+        os.pwrite = real
+        time.sleep(6)
+        return real(*arguments)
+
+    job.after_setup = lambda: torch.distributed.get_rank() and setattr(os, "pwrite", pwrite)
+
+
+def test_a_stuck_rank_is_named_and_given_up_after_the_timeout(megatron, tmp_path):
+    with pytest.raises(RanksFailed, match="rank 1 has shown no progress for 4 s") as caught:
+        megatron.pretrain(f"--save {tmp_path} --save-interval 1 --layerzero-timeout 4", hook=hold_up_one_rank)
+    assert "A save is waiting for rank 1" in caught.value.log
+
+
+def claim_to_run_on_an_npu(job):
+    from layerzero_ckpt.runtime import devices
+
+    devices.in_use = lambda: "npu"
+    devices.current = list
+
+
+def test_streams_of_another_kind_of_device_are_not_restored_though_they_fit(megatron, unbroken):
+    run = megatron.pretrain(f"--load {unbroken().halfway} --exit-interval 4", hook=claim_to_run_on_an_npu)
+    assert "Each rank gets new streams" in run.log

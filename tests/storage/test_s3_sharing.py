@@ -1,0 +1,111 @@
+"""Two jobs on one S3 root, and the number of requests. The server is moto's, on loopback."""
+
+import contextlib
+import os
+import uuid
+
+import pytest
+
+import layerzero_ckpt
+from layerzero_ckpt import Checkpointer, KeepEvery, KeepLast
+from layerzero_ckpt.errors import Superseded
+from layerzero_ckpt.io import s3
+from tests.rigs.s3_server import S3Server
+from tests.rigs.stamped import save, stamped
+
+s3fs = pytest.importorskip("s3fs")
+pytest.importorskip("moto")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3 sharing")]
+ANOTHER_JOB = {"storage_options": {"default_cache_type": "none"}}  # with other options it shares nothing with ours
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    server = S3Server(tmp_path_factory.mktemp("s3"))
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def bucket(server, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in server.settings.items():
+        monkeypatch.setenv(name, value)
+    s3fs.S3FileSystem.clear_instance_cache()
+    name = uuid.uuid4().hex
+    s3fs.S3FileSystem().mkdir(name)
+    yield f"s3://{name}"
+    s3fs.S3FileSystem.clear_instance_cache()
+
+
+def save_stamp(saver, iteration, stamp):
+    saver.save(iteration, stamped(stamp), state={"stamp": stamp})
+
+
+def stamp_in(root, iteration=None):
+    checkpoint = layerzero_ckpt.open(root, iteration)
+    stamp = checkpoint.state["stamp"]
+    for name, tensor in stamped(stamp).state_dict().items():
+        assert checkpoint.read(name).equal(tensor)
+    return stamp
+
+
+@pytest.mark.parametrize(
+    ("stalled", "iteration", "newer_saves", "expected"),
+    [
+        ("create_multipart_upload model_0.pt", 2, (2,), {None: 72}),
+        ("put_object manifest.json", 2, (2,), {None: 72}),
+        ("put_object manifest.json", 1, (3,), {None: 73, 1: 1}),
+        ("put_object iteration.txt", 2, (3,), {None: 73}),
+        ("delete_object manifest.json", 2, (1,), {None: 71}),
+    ],
+)
+def test_a_job_that_stalls_after_its_check_undoes_nothing(
+    stalled, iteration, newer_saves, expected, bucket, monkeypatch
+):
+    def request(path, method, real=s3.request, **arguments):
+        stalled_method, ending = stalled.split()
+        if method == stalled_method and path.path.endswith(ending):
+            monkeypatch.setattr(s3, "request", real)
+            with Checkpointer(bucket, **ANOTHER_JOB) as newer:
+                for each in newer_saves:
+                    save_stamp(newer, each, 70 + each)
+        return real(path, method, **arguments)
+
+    with Checkpointer(bucket, keep=KeepLast(1)) as older:
+        save_stamp(older, 1, 1)
+        older._saver.settle()
+        monkeypatch.setattr(s3, "request", request)
+        is_in_pruning = stalled.startswith("delete")
+        with contextlib.nullcontext() if is_in_pruning else pytest.raises(Superseded):
+            save_stamp(older, iteration, 50)
+    assert {each: stamp_in(bucket, each) for each in expected} == expected
+
+
+@pytest.mark.parametrize("mode", ["ignores conditions", "rejects conditions"])
+def test_a_store_without_conditions_is_named_and_still_fenced(mode, bucket, server, caplog):
+    with server.mode(mode), Checkpointer(bucket, keep=KeepLast(1)) as older:
+        save_stamp(older, 1, 1)
+        save_stamp(older, 2, 2)
+        older._saver.settle()
+        save(bucket, 3, **ANOTHER_JOB)
+        with pytest.raises(Superseded):
+            save_stamp(older, 3, 50)
+    assert caplog.text.count("does not honour all conditional writes") == 1
+    assert stamp_in(bucket) == 3 and not s3fs.S3FileSystem().exists(f"{bucket}/iter_0000001")
+
+
+@pytest.mark.parametrize("keep", [None, [KeepLast(1), KeepEvery(10)]], ids=["all", "milestones"])
+def test_requests_do_not_grow_with_the_old_checkpoints(keep, bucket, server, caplog):
+    def requests_of_a_new_job(first):
+        """Its first save, and two later ones of which the last prunes."""
+        before = len(server.requests())
+        save(bucket, first, first + 1, first + 2, keep=keep)
+        return len(server.requests()) - before
+
+    save(bucket, 10, 11, keep=keep)
+    few = requests_of_a_new_job(20)
+    save(bucket, *range(30, 70, 10), 101, keep=keep)
+    assert requests_of_a_new_job(200) == few
+    assert stamp_in(bucket, 10) == 10 and not caplog.text
