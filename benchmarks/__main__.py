@@ -18,7 +18,7 @@ from tests.rigs.ranks import run_ranks
 
 from . import measure, report, scale
 from .options import parse_options
-from .peers import Ours, TunedDcp, Unchecked
+from .peers import Ours, TunedDcp, Unchecked, Unsearched
 
 GROWTH_CASES = ((100, 1 << 19), (100, 10 << 19), (5000, 1024), (50_000, 1024))  # tensors, and elements in each
 GROWTH_STEPS = ("first save", "next save", "cold load")
@@ -71,6 +71,16 @@ def cost_of_replica_check(folder, options):
     print(report.table(["with / without the check", "large state", "small tensors"], rows))
 
 
+def cost_of_search_for_nan(folder, options):
+    row = ["a later save"]
+    for layers, width in ((options.layers, 1024), (100, 32)):
+        times = on_ranks(1, measure.search_for_nan, folder, options, layers=layers, width=width)
+        searched = median(times[Ours.name])
+        unsearched = median(times[Unsearched.name])
+        row.append(f"{searched:.3f} / {unsearched:.3f} s ({searched / unsearched:.2f}x)")
+    print(report.table(["with / without the search", "large state", "small tensors"], [row]))
+
+
 def growth_with_tensors(folder, options):
     rows = []
     for tensors, elements in GROWTH_CASES:
@@ -106,6 +116,8 @@ def main():
             compare_with_peers(Path(scratch, "peers"), options)
         if options.only in (None, "replicas"):
             cost_of_replica_check(Path(scratch, "replicas"), options)
+        if options.only in (None, "nan"):
+            cost_of_search_for_nan(Path(scratch, "nan"), options)
         if options.only in (None, "scale"):
             growth_with_tensors(Path(scratch, "scale"), options)
             growth_with_ranks(Path(scratch, "scale"))

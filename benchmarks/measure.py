@@ -27,6 +27,7 @@ from .peers import (
     TorchSave,
     TunedDcp,
     Unchecked,
+    Unsearched,
     copy_directly,
     idle,
 )
@@ -163,6 +164,22 @@ def replica_check(folder, options, layers, width):
         times["later pause", method.name].append(pause_of(method))
         empty(folder)
         times["later save", method.name].append(timed(method.save))
+    for method in methods:
+        method.close()
+    empty(folder)
+    return times
+
+
+def search_for_nan(folder, options, layers, width):
+    """Saves with the search for NaN and without."""
+    job = Job(layers, options.device, width)
+    times = defaultdict(list)
+    methods = [kind(job, folder) for kind in (Ours, Unsearched)]
+    for method in methods:
+        method.save()
+    for method in turns(methods, MORE_ROUNDS * options.rounds):
+        empty(folder)
+        times[method.name].append(timed(method.save))
     for method in methods:
         method.close()
     empty(folder)

@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from layerzero_ckpt import Checkpointer
 from layerzero_ckpt.io.sink import DISK_CHUNK, DISK_WORKERS, page_aligned
+from layerzero_ckpt.save.finiteness import Search
 from layerzero_ckpt.save.replicas import ReplicaCheck
 
 from .workload import fsync
@@ -80,6 +81,16 @@ class Ours(Method):
 
     def load(self):
         self.saver.load(self.job.model, self.job.optimizer)
+
+
+class Unsearched(Ours):
+    """Ours with the search for NaN taken out, to show what the search costs."""
+
+    name = "without the search"
+
+    def save(self):
+        with mock.patch.object(Search, "add", lambda self, number, chunk: None):
+            super().save()
 
 
 class Unchecked(Ours):

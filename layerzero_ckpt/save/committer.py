@@ -211,8 +211,9 @@ class Committer:
         search = finiteness.Search(save.plan.schema.entries)
 
         def until_another_rank_fails(number: int) -> Iterator[memoryview]:
-            for chunk in search.passing(number, tensor_bytes(number)):
+            for chunk in tensor_bytes(number):
                 self._coordinator.check()
+                search.add(number, chunk)
                 yield chunk
 
         entry, checksums = save.plan.write(self.root / workplace, save_id, save.values, until_another_rank_fails)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +13,8 @@ from layerzero_ckpt.formats.caveats import NonFinite
 from layerzero_ckpt.save.schema import NameAndPart, SchemaEntry
 from layerzero_ckpt.sharding.index import EMA, MODEL
 
-_SLICE_BYTES = 512 << 10  # stays in the processor's cache for the checksum and the copy that follow
 _SMALL_BYTES = 32 << 10  # smaller tensors are searched many at a time: a call costs more than their bytes
+_BATCH_BYTES = 256 << 10  # stays in the processor's cache
 _MOST_EXAMPLES = 8
 
 
@@ -25,10 +25,6 @@ class _Bits(NamedTuple):
     unsigned: type[np.unsignedinteger]
     lowest_bad: int  # without the sign; all from here up are infinite or NaN
     has_infinity: bool = True  # whether `lowest_bad` itself is infinity
-
-    @property
-    def sign(self) -> int:
-        return int(np.iinfo(self.signed).max) + 1
 
 
 _FLOAT32 = _Bits(np.int32, np.uint32, 0x7F80_0000)
@@ -54,36 +50,42 @@ class Found(enum.IntEnum):
     NAN = 3
 
 
+class _Batch:
+    """Small tensors of one type, end to end."""
+
+    def __init__(self, bits: _Bits) -> None:
+        self.bits = bits
+        self.data = bytearray()
+        self.numbers: list[int] = []  # of the entries
+        self.ends: list[int] = []  # in `data`
+
+
 class Search:
     """One rank's search, in one save."""
 
     def __init__(self, entries: Sequence[SchemaEntry]) -> None:
         self._entries = entries
         self._found: dict[int, Found] = {}  # by the entry's number
-        self._batches: dict[_Bits, list[tuple[int, bytes]]] = {bits: [] for bits in _BITS.values()}
-        self._batched_bytes = 0
+        self._batches = {dtype: _Batch(bits) for dtype, bits in _BITS.items()}
 
-    def passing(self, number: int, chunks: Iterable[memoryview]) -> Iterator[memoryview]:
-        """Yield the bytes of this entry as they are, and search them."""
-        bits = _BITS.get(self._entries[number].dtype)
-        for chunk in chunks:
-            if bits is None:
-                yield chunk
-            elif len(chunk) < _SMALL_BYTES:
-                self._batches[bits].append((number, bytes(chunk)))
-                self._batched_bytes += len(chunk)
-                if self._batched_bytes > _SLICE_BYTES:
-                    self._search_batches()
-                yield chunk
-            else:
-                for start in range(0, len(chunk), _SLICE_BYTES):
-                    piece = chunk[start : start + _SLICE_BYTES]
-                    self._search(number, piece, bits)
-                    yield piece
+    def add(self, number: int, chunk: memoryview) -> None:
+        """Search some bytes of this entry. They may change after the call."""
+        batch = self._batches.get(self._entries[number].dtype)
+        if batch is None:
+            return
+        if len(chunk) >= _SMALL_BYTES:
+            self._search(number, chunk, batch.bits)
+            return
+        batch.data += chunk
+        batch.numbers.append(number)
+        batch.ends.append(len(batch.data))
+        if batch.ends[-1] > _BATCH_BYTES:
+            self._search_batch(batch)
 
     def result(self) -> dict[NameAndPart, Found]:
         """The tensors that are not finite, but for infinities in those that no optimizer changes."""
-        self._search_batches()
+        for batch in self._batches.values():
+            self._search_batch(batch)
         found_by_tensor = {}
         for number, found in sorted(self._found.items()):
             owner, part, _, _ = self._entries[number]
@@ -92,25 +94,27 @@ class Search:
                 found_by_tensor[owner.name, part or "optimizer state"] = found
         return found_by_tensor
 
-    def _search(self, number: int, data: bytes | memoryview, bits: _Bits) -> None:
+    def _search(self, number: int, data: bytearray | memoryview, bits: _Bits) -> None:
         known = self._found.get(number, Found.NOTHING)
         found = known if known is Found.NAN else _worst_in(data, bits)
         if found > known:
             self._found[number] = found
 
-    def _search_batches(self) -> None:
-        for bits, batch in self._batches.items():
-            if batch and _worst_in(b"".join([data for _, data in batch]), bits):
-                for number, data in batch:
-                    self._search(number, data, bits)
-            batch.clear()
-        self._batched_bytes = 0
+    def _search_batch(self, batch: _Batch) -> None:
+        if batch.data and _worst_in(batch.data, batch.bits):
+            for number, start, end in zip(batch.numbers, [0, *batch.ends], batch.ends):
+                self._search(number, batch.data[start:end], batch.bits)
+        batch.data.clear()
+        batch.numbers.clear()
+        batch.ends.clear()
 
 
-def _worst_in(data: bytes | memoryview, bits: _Bits) -> Found:
+def _worst_in(data: bytearray | memoryview, bits: _Bits) -> Found:
     """As signed integers, the largest is the worst positive float. As unsigned ones, it is the worst negative."""
     positive = int(np.maximum.reduce(np.frombuffer(data, bits.signed), initial=0))
-    negative = int(np.maximum.reduce(np.frombuffer(data, bits.unsigned), initial=0)) - bits.sign
+    unsigned = np.frombuffer(data, bits.unsigned)
+    sign_bit = 1 << (8 * unsigned.itemsize - 1)
+    negative = int(np.maximum.reduce(unsigned, initial=0)) - sign_bit
     worst = max(positive, negative)
     if worst < bits.lowest_bad:
         return Found.NOTHING
