@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
@@ -214,10 +214,7 @@ def _finish(copy: StagingCopy, tensors: dict[int, SavedTensor]) -> Callable[[], 
 
         return fail
 
-    def bytes_of(number: int) -> Iterable[memoryview]:
-        return staged[number]
-
-    return lambda: bytes_of
+    return lambda: staged.__getitem__
 
 
 @contextmanager

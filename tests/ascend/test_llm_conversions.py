@@ -17,7 +17,8 @@ def exported(folder):
 
 
 def files_in(folder):
-    return {file.name for file in folder.iterdir()}
+    """The rig's ranks end with os._exit, which leaves the writer's mark."""
+    return {file.name for file in folder.iterdir() if not file.name.startswith(".writer.")}
 
 
 def copy_of_model(llm, name):

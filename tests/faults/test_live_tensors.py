@@ -142,7 +142,7 @@ def test_state_that_will_not_fit_is_found_before_the_weights_are_written(saved, 
     assert_same(other.state_dict(), before)
 
 
-def test_a_loop_of_links_beside_checkpoints_harms_nothing_unless_it_is_named_like_one(tmp_path):
+def test_a_loop_of_links_beside_checkpoints_harms_nothing_unless_it_may_be_the_current_one(tmp_path):
     model, _ = stepped()
     (tmp_path / "run").mkdir()
     for folder in (tmp_path, tmp_path / "run"):
@@ -152,6 +152,8 @@ def test_a_loop_of_links_beside_checkpoints_harms_nothing_unless_it_is_named_lik
         assert saver.load(model).iteration == 1
         assert cli("convert", tmp_path / "run", tmp_path / "out.safetensors")[0] == 0
         os.symlink("iter_0000002", tmp_path / "run/iter_0000002")
+        assert saver.load(model).iteration == 1
+        (tmp_path / "run/latest_checkpointed_iteration.txt").unlink()
         with pytest.raises(CheckpointError, match="iter_0000002"):
             saver.load(model)
 
