@@ -148,10 +148,15 @@ class Checkpointer:
         state: Mapping[str, Any] | None = None,
         names: Names = None,
         only_trainable: bool = False,
+        overlap: bool = False,
     ) -> PendingSave:
         """Copy the job's state to the host, and write it in the background. Any change after the return is safe.
 
-        It first waits for an earlier background save. The arguments are those of `save`.
+        It first waits for an earlier background save. The arguments are those of `save`, and:
+
+        Args:
+            overlap: Return before the weights and the optimizer's state are copied. The optimizer's next step waits
+                for that, and nothing else may change them meanwhile.
 
         Returns:
             The save in flight, with `done()` and `result()`.
@@ -160,7 +165,7 @@ class Checkpointer:
             CheckpointError: As for `save`. An error of the write comes from `result()`, the next call or `close()`.
         """
         request = self._save_request(iteration, model, optimizer, ema, state, names, only_trainable)
-        return self._saver.save_async(request)
+        return self._saver.save_async(request, overlap=overlap)
 
     def load(
         self,

@@ -258,3 +258,20 @@ def unflatten_subclass(
 def tensor_without_data(subclass: type[torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Any:
     """A CPU tensor of a subclass whose `__torch_dispatch__` does all the work."""
     return torch.Tensor._make_wrapper_subclass(subclass, shape, dtype=dtype, device=torch.device("cpu"))
+
+
+def calls_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """False for an optimizer that was not set up by torch's own class, or whose `step` was replaced since."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks") and getattr(type(optimizer).step, "hooked", False)
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[object]:
+    """The hooks that this optimizer calls before its step."""
+    return list(optimizer._optimizer_step_pre_hooks.values())
+
+
+def add_first_step_hook(optimizer: torch.optim.Optimizer, hook: Callable[..., None]) -> None:
+    """Have this called before the step, and before the optimizer's other hooks."""
+    handle = optimizer.register_step_pre_hook(hook)
+    hooks: Any = optimizer._optimizer_step_pre_hooks
+    hooks.move_to_end(handle.id, last=False)

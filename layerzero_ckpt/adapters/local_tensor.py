@@ -104,6 +104,7 @@ class LocalModelState:
         unsaved_buffers: The non-persistent ones, by name.
         optimizer_adapters: One for each torch optimizer inside the job's optimizer.
         after_load: What brings the wrappers' derived copies up to date. These may use collectives.
+        forward_changes_weights: Whether it has a layer of torch's that is known to.
     """
 
     tensors: Sequence[LocalTensor]
@@ -113,6 +114,7 @@ class LocalModelState:
     is_layerzero: bool
     optimizer_adapters: Sequence[OptimizerAdapter] = ()
     after_load: Sequence[Callable[[], None]] = ()
+    forward_changes_weights: bool = False
 
     def with_tensors(
         self, changed: Iterable[LocalTensor], after_load: Iterable[Callable[[], None]] = ()

@@ -83,6 +83,7 @@ class _Walker:
         self._custom_modules: list[CustomModule] = []
         self._unsaved_buffers: dict[str, torch.Tensor] = {}
         self._after_load: list[Callable[[], None]] = []
+        self._forward_changes_weights = False
         # What wrappers have told.
         self._is_layerzero = False
         self._flat_shares: dict[int, dict[str, FlatShare]] = {}  # by the id() of a module, then by attribute
@@ -95,6 +96,7 @@ class _Walker:
         wrapper_classes = [AVERAGED_MODEL] if self._is_ema else []
         for module, wrapped_prefix, prefix in walk(chunk, also=wrapper_classes):
             self._note_wrapper(module)
+            self._forward_changes_weights |= vars(module).get("max_norm") is not None
             self._add_tensors(module, resolve, prefix, wrapped_prefix)
             if type(module).get_extra_state is not nn.Module.get_extra_state:
                 name = resolve(prefix + EXTRA_STATE, ()).name
@@ -120,6 +122,7 @@ class _Walker:
             unsaved_buffers=self._unsaved_buffers,
             is_layerzero=self._is_layerzero,
             after_load=self._after_load,
+            forward_changes_weights=self._forward_changes_weights,
         )
 
     def _note_wrapper(self, module: nn.Module) -> None:

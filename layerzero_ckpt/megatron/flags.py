@@ -67,6 +67,11 @@ def around_add_args(original: Callable[..., Any], parser: argparse.ArgumentParse
         metavar="SECONDS",
         help="How long a save or a load waits for a rank that shows no progress. By default two hours.",
     )
+    group.add_argument(
+        "--layerzero-overlap-copy",
+        action="store_true",
+        help="With --async-save: copy the weights and the optimizer's state to the host during the next step.",
+    )
     # Each version refuses --async-save, or switches it off, for reasons of its own writer. So it never sees it.
     known["--async-save"].dest = "layerzero_async_save"
     parser.set_defaults(async_save=False)

@@ -127,7 +127,8 @@ def save_checkpoint(
     )
     request = SaveRequest(iteration, capture, metadata, is_release=bool(call.get("release")))
     if flags.async_save and not request.is_release:
-        job.in_flight = SaveInFlight(saver.save_async(request), on_durable)
+        overlap = getattr(versions.get_args(), "layerzero_overlap_copy", False)
+        job.in_flight = SaveInFlight(saver.save_async(request, overlap=overlap), on_durable)
     else:
         saver.save(request)
         on_durable()

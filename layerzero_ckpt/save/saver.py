@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from layerzero_ckpt.runtime import devices, signals
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.save.background import PendingSave
 from layerzero_ckpt.save.committer import Committer, PreparedSave
+from layerzero_ckpt.save.overlap import LateCopy
 from layerzero_ckpt.save.plan import SavePlan, TensorBytes
 from layerzero_ckpt.save.planner import Planner
 from layerzero_ckpt.save.retention import Policy
@@ -50,6 +51,7 @@ class Saver:
         self._committer = Committer(root, coordinator, keep)
         self._pending: PendingSave | None = None
         self._has_warned = False
+        self._has_told_of_full_pause = False
 
     @property
     def is_busy(self) -> bool:
@@ -77,13 +79,16 @@ class Saver:
 
             return self._commit(self._prepared(request, snapshot, plan, open_live_tensors), started, pause=None)
 
-    def save_async(self, request: SaveRequest) -> PendingSave:
-        """Copy the tensors to the host, and write from that copy in a thread."""
+    def save_async(self, request: SaveRequest, *, overlap: bool = False) -> PendingSave:
+        """Copy the tensors to the host, and write from that copy in a thread.
+
+        With `overlap`, those that only the optimizer changes are copied after the return, and its step waits for that.
+        """
         started = time.perf_counter()
         with self._turn(), ExitStack() as call:
             call.enter_context(self._coordinator.call(_ACTIVITY))
             with _without_garbage_collection():
-                prepared = self._stage(request)
+                prepared = self._stage_with_overlap(request, call) if overlap else self._stage(request)
             pause = time.perf_counter() - started
             rest_of_call = call.pop_all()
 
@@ -153,6 +158,30 @@ class Saver:
                 copy.wait()
         return self._prepared(request, snapshot, plan, open_staged_tensors)
 
+    def _stage_with_overlap(self, request: SaveRequest, call: ExitStack) -> PreparedSave:
+        snapshot, plan = self._begin(request, watch=lambda tensors: None)
+        tensors = self._own(snapshot.tensors)
+        stepped = snapshot.find_stepped()
+        if stepped.obstacle and not self._has_told_of_full_pause and self._coordinator.is_root:
+            self._has_told_of_full_pause = True
+            log.warning(
+                "The copy cannot overlap the next step, so each save takes the full pause: %s.", stepped.obstacle
+            )
+        later = {} if stepped.obstacle else {number: tensors[number] for number in stepped.numbers & tensors.keys()}
+        copy = StagingCopy(self._staging)
+        open_staged_tensors = _finish(copy, tensors, later.keys())
+        if not later:
+            return self._prepared(request, snapshot, plan, open_staged_tensors)
+        late_copy = LateCopy(copy, later, stepped.optimizers)
+        call.callback(late_copy.wait)  # also after a failed save, since the next one uses the same memory
+
+        def open_once_copied() -> TensorBytes:
+            tensor_bytes = open_staged_tensors()
+            late_copy.require()
+            return tensor_bytes
+
+        return self._prepared(request, snapshot, plan, open_once_copied)
+
     def _own(self, tensors: Sequence[SavedTensor]) -> dict[int, SavedTensor]:
         """Those that this rank writes by the present plan, by number. The list may be still incomplete."""
         numbers = self._planner.plan.own_entries if self._planner.plan else ()
@@ -202,10 +231,12 @@ class Saver:
         )
 
 
-def _finish(copy: StagingCopy, tensors: dict[int, SavedTensor]) -> Callable[[], TensorBytes]:
+def _finish(
+    copy: StagingCopy, tensors: dict[int, SavedTensor], later: Set[int] = frozenset()
+) -> Callable[[], TensorBytes]:
     """Finish the host copy. An error is kept for the write, where the other ranks hear of it and do not wait."""
     try:
-        staged = copy.finish(tensors)
+        staged = copy.finish(tensors, later)
     except Exception as error:
         failure = error
 

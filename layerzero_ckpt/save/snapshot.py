@@ -21,6 +21,7 @@ from layerzero_ckpt.formats.parts import part_of
 from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.extra_state import is_empty
+from layerzero_ckpt.save.overlap import SteppedTensors, stepped_tensors
 from layerzero_ckpt.save.replicas import SharedKey, SharedValue
 from layerzero_ckpt.save.schema import OptimizerSchema, SchemaEntry, SnapshotSchema, StateRef, TensorSpec
 from layerzero_ckpt.serialization.pickler import Placeholder
@@ -48,6 +49,7 @@ class Snapshot:
         shared_values: Those of `values` that should be equal on all ranks that have their key.
         unsaved_buffers: Samples of the non-persistent buffers.
         ema_in_optimizer: Whether the EMA weights are the optimizer's state.
+        find_stepped: Tells which of `tensors` only the optimizer's step changes.
     """
 
     schema: SnapshotSchema
@@ -58,6 +60,7 @@ class Snapshot:
     shared_values: Sequence[SharedValue]
     unsaved_buffers: Mapping[str, BufferSample]
     ema_in_optimizer: bool
+    find_stepped: Callable[[], SteppedTensors]
 
 
 def take_snapshot(
@@ -94,6 +97,7 @@ def take_snapshot(
 
     groups = list(groups_of(model, optimizer))
     optimizer_schema = builder.add_optimizer(groups)
+    entries_before_ema = len(builder.entries)
     for group in groups:
         if hasattr(group.optimizer, "num_updates"):
             state = state.with_fields(ema_updates=int(group.optimizer.num_updates))
@@ -123,6 +127,7 @@ def take_snapshot(
         shared_values=builder.shared_values,
         unsaved_buffers=unsaved_buffers or {},
         ema_in_optimizer=builder.ema_in_optimizer,
+        find_stepped=lambda: stepped_tensors(model, groups, schema.entries[:entries_before_ema]),
     )
 
 

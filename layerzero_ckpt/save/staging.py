@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Set
 from typing import NamedTuple
 
 import torch
@@ -96,15 +96,17 @@ class StagingCopy:
                     view.copy_(part, non_blocking=True)
         self._started.update(fitting)
 
-    def finish(self, tensors: Mapping[int, SavedTensor]) -> dict[int, list[memoryview]]:
-        """Copy the rest, and wait. Returns each tensor's bytes."""
-        self.start(tensors)
-        layout_holds = self._started == tensors.keys() and self._started == self._staging.forms.keys()
-        if not layout_holds:
+    def finish(self, tensors: Mapping[int, SavedTensor], later: Set[int] = frozenset()) -> dict[int, list[memoryview]]:
+        """Copy the rest, but for those with the numbers `later`, and wait. Returns each tensor's bytes."""
+        now = {number: tensor for number, tensor in tensors.items() if number not in later} if later else tensors
+        self.start(now)
+        forms = self._staging.forms
+        layout_holds = self._started == now.keys() and tensors.keys() == forms.keys()
+        if not layout_holds or any(forms[number] != _form(tensors[number]) for number in later):
             self.wait()
             self._staging.lay_out(tensors)
             self._started.clear()
-            self.start(tensors)
+            self.start(now)
         self.wait()
         return self._staging.memory
 

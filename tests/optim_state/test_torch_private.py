@@ -359,6 +359,30 @@ def test_tensor_without_data():
         tensor + 1
 
 
+def test_calls_step_hooks():
+    class Replaced(torch.optim.SGD):
+        pass
+
+    optimizer = Replaced([nn.Parameter(torch.ones(1))])
+    assert torch_private.calls_step_hooks(optimizer)
+    Replaced.step = lambda self: None
+    assert not torch_private.calls_step_hooks(optimizer)
+
+
+def test_step_hooks():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    optimizer.register_step_pre_hook(print)
+    assert torch_private.step_hooks(optimizer) == [print]
+
+
+def test_add_first_step_hook():
+    optimizer, calls = torch.optim.SGD([nn.Parameter(torch.ones(1))]), []
+    optimizer.register_step_pre_hook(lambda *_: calls.append("theirs"))
+    torch_private.add_first_step_hook(optimizer, lambda *_: calls.append("ours"))
+    optimizer.step()
+    assert calls == ["ours", "theirs"]
+
+
 def test_every_function_has_a_test():
     functions = [name for name, _ in inspect.getmembers(torch_private, inspect.isfunction)]
     functions.remove("NamedTuple")
