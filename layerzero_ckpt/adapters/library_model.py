@@ -2,57 +2,111 @@
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
 
+from layerzero_ckpt.adapters.local_tensor import LocalModelState
 from layerzero_ckpt.adapters.plain import Models, chunks_of
+from layerzero_ckpt.messages import log
 from layerzero_ckpt.models import lora
-from layerzero_ckpt.models.wrapper_names import bare_name
-from optim_state.protocols import is_a
-
-_TRANSFORMERS = "PreTrainedModel"
-_DIFFUSERS = "ModelMixin"
+from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
 
 
 def transformers_model(model: Models) -> nn.Module | None:
     """The job's model without its wrappers, if that is one of transformers'."""
-    return next((module for module in _outermost(model) if is_a(module, _TRANSFORMERS)), None)
+    return next((module for module in _outermost(model) if _is_of(module, "transformers", "PreTrainedModel")), None)
 
 
 def config_text(model: Models) -> str | None:
     """The config.json that `save_pretrained` would write for the job's model, or None if it would write none."""
+    return _unless_it_fails(lambda: _config(model))
+
+
+def adapter_config_text(model: Models, local_model: LocalModelState) -> str | None:
+    """The adapter_config.json of each of peft's adapters in the job's model, by its name, as its layers now act.
+
+    None if there are none, or if no config can say how they act: they are merged, switched off or scaled unevenly.
+    """
+    return _unless_it_fails(lambda: _adapter_configs(model, local_model))
+
+
+def _unless_it_fails(describe: Callable[[], object]) -> str | None:
+    """A config may hold anything, and only an export needs it. So it never stops a save."""
+    try:
+        description = describe()
+        return None if description is None else json.dumps(description, default=_as_json)
+    except Exception as error:
+        _warn_once(f"{type(error).__name__}: {error}")
+        return None
+
+
+@functools.cache
+def _warn_once(cause: str) -> None:
+    log.warning("The model's config cannot be recorded, so an export will need --like. %s", cause)
+
+
+def _config(model: Models) -> dict[str, object] | None:
     module: Any
     for module in _outermost(model):
-        try:
-            if is_a(module, _TRANSFORMERS):
-                config = json.loads(module.config.to_json_string())
-                return json.dumps({**config, "architectures": [_class_name(module)]})
-            if is_a(module, _DIFFUSERS) and hasattr(module, "to_json_string"):
-                return json.dumps({**json.loads(module.to_json_string()), "_class_name": _class_name(module)})
-        except (TypeError, ValueError):  # a setting that JSON cannot hold must not stop a save; --like then serves
-            return None
+        if _is_of(module, "transformers", "PreTrainedModel"):
+            return {**json.loads(module.config.to_json_string()), "architectures": [_class_name(module)]}
+        if _is_of(module, "diffusers", "ConfigMixin"):
+            return {**json.loads(module.to_json_string()), "_class_name": _class_name(module)}
     return None
 
 
-def adapter_config_text(model: Models) -> str | None:
-    """The adapter_config.json of each of peft's adapters in the job's model, by its name.
-
-    None if there are none, or if the base's weights include them at the moment.
-    """
-    holder = next((module for module in _outermost(model) if getattr(module, "peft_config", None)), None)
+def _adapter_configs(model: Models, local_model: LocalModelState) -> dict[str, object] | None:
+    holder: Any = next((module for module in _outermost(model) if _has_peft_configs(module)), None)
     if holder is None:
         return None
-    layers = [vars(module) for module in holder.modules() if "merged_adapters" in vars(module)]
-    if any(layer["merged_adapters"] for layer in layers):
+    layers = [module for module in holder.modules() if "merged_adapters" in vars(module)]
+    if any(layer.merged_adapters or layer.disable_adapters for layer in layers):
         return None
     # peft's own entry tells only of the last layer that it met.
-    layouts = {bool(layer.get(lora.TRANSPOSED)) for layer in layers}
-    of_layers = {lora.TRANSPOSED: layouts.pop() if len(layouts) == 1 else None}
-    configs: Any = holder.peft_config
-    return json.dumps({name: {**config.to_dict(), **of_layers} for name, config in configs.items()}, default=_as_json)
+    layouts = {bool(vars(layer).get(lora.TRANSPOSED)) for layer in layers}
+    of_layers = {
+        lora.TRANSPOSED: layouts.pop() if len(layouts) == 1 else None,
+        lora.ALSO_TRAINED: [each.name for each in local_model.tensors if each.trainable and not is_adapter(each.name)],
+    }
+    configs = {}
+    for name, config in holder.peft_config.items():
+        settings = _as_scaled({**config.to_dict(), **of_layers}, name, layers)
+        if settings is None:
+            return None
+        configs[name] = settings
+    return configs
+
+
+def _as_scaled(config: dict[str, Any], name: str, layers: list[Any]) -> dict[str, Any] | None:
+    """`set_scale` and Diffusers' `set_adapters` change the layers, and not the config."""
+    factors = set()
+    for layer in layers:
+        if name in vars(layer).get("scaling", ()):
+            usual = lora.Strength(layer.lora_alpha[name], bool(config.get("use_rslora"))).scale(layer.r[name])
+            factors.add(round(layer.scaling[name] / usual, 12) if name in layer.active_adapters else 0)
+    if len(factors) > 1:
+        return None
+    if factors <= {1}:
+        return config
+    (factor,) = factors
+    pattern = {modules: alpha * factor for modules, alpha in config["alpha_pattern"].items()}
+    return {**config, lora.ALPHA: config[lora.ALPHA] * factor, "alpha_pattern": pattern}
+
+
+def _has_peft_configs(module: nn.Module) -> bool:
+    configs = getattr(module, "peft_config", None)
+    return isinstance(configs, Mapping) and any(_is_of(config, "peft", "PeftConfig") for config in configs.values())
+
+
+def _is_of(value: object, package: str, class_name: str) -> bool:
+    """`isinstance`, without importing the package."""
+    return any(
+        kind.__name__ == class_name and kind.__module__.startswith(f"{package}.") for kind in type(value).__mro__
+    )
 
 
 def _as_json(value: object) -> object:

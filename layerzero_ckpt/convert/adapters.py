@@ -32,9 +32,10 @@ def can_merge(checkpoint: Checkpoint) -> bool:
     return has_both and strength_of(checkpoint) is not None
 
 
-def refuse_unmergeable(checkpoint: Checkpoint) -> None:
+def refuse_unmergeable(checkpoint: Checkpoint, prefix: str | None) -> None:
     """Raise `Mismatch` for a plain job's adapters that do more than add one product to each weight."""
-    if recorded_adapters(checkpoint) and strength_of(checkpoint) is None:
+    chosen = [name for name in checkpoint.tensors[MODEL] if not prefix or name.startswith(f"{prefix}.")]
+    if any(map(is_adapter, chosen)) and recorded_adapters(checkpoint) and strength_of(checkpoint) is None:
         raise Mismatch(
             f"{checkpoint.location} has adapters that cannot be merged: only one plain LoRA with one alpha can.",
             remedy="Write them with --to peft, or merge them with peft's merge_and_unload.",
@@ -51,6 +52,12 @@ def recorded_base(checkpoint: Checkpoint) -> Location | None:
         return None
     log.info("The base of %s is %s.", checkpoint.location, place)
     return locate(place)
+
+
+def without_frozen_copies(checkpoint: Checkpoint) -> Checkpoint:
+    """A merge has no use for peft's frozen copy of a module that is trained whole, and a base may not have it."""
+    left_out = {name: record for name, record in checkpoint.caveats.left_out.items() if lora.FROZEN_COPY not in name}
+    return dataclasses.replace(checkpoint, caveats=dataclasses.replace(checkpoint.caveats, left_out=left_out))
 
 
 def holds_only_adapters(checkpoint: Checkpoint) -> bool:

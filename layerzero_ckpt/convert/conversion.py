@@ -74,7 +74,7 @@ def convert(
                 options = lora_names.inside_peft(options)
         merges = _is_one_model(target, remedies) and not options.keep_adapters and adapters.can_merge(checkpoint)
         if target.name == HF and not merges and not remedies.allow_partial:
-            adapters.refuse_unmergeable(checkpoint)
+            adapters.refuse_unmergeable(checkpoint, options.prefix)
         if merges:
             checkpoint = adapters.merged(checkpoint, options)
         if (merges or target.is_adapter) and lora_names.is_inside_peft(checkpoint):
@@ -97,6 +97,8 @@ def _whole(checkpoint: Checkpoint, target: Target, options: ExportOptions, remed
     if target.name != OURS and remedies.base and adapters.holds_only_adapters(checkpoint):
         checkpoint = require_complete(checkpoint, target, options, dataclasses.replace(remedies, base=None))
         return adapters.on_unproved_base(checkpoint, remedies.base)
+    if _is_one_model(target, remedies) and not options.keep_adapters and adapters.strength_of(checkpoint):
+        checkpoint = adapters.without_frozen_copies(checkpoint)
     if _is_one_model(target, remedies) and not remedies.base:
         remedies = dataclasses.replace(remedies, base=adapters.recorded_base(checkpoint))
     return require_complete(checkpoint, target, options, remedies)

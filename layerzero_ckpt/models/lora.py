@@ -19,10 +19,11 @@ from layerzero_ckpt.tensors.lazy import LazyTensor
 
 ALPHA = "lora_alpha"  # both programs' argument, and peft's setting
 TRANSPOSED = "fan_in_fan_out"  # peft's setting for weights that are stored as [inputs, outputs]
+ALSO_TRAINED = "layerzero_also_trained"  # what our saves add to peft's config: the other trainable weights
+FROZEN_COPY = ".original_module."  # of a module that is trained whole
 
 _A = re.compile(r"(?P<layer>.*)\.lora_A(?P<tail>(?:\.[^.]+)?\.weight)")
 _PEFT_PIECES = re.compile(r"(?<![^.])(?:base_layer|modules_to_save\.[^.]+)\.")
-_FROZEN_COPY = ".original_module."  # of a module that is trained whole
 
 
 class Strength(NamedTuple):
@@ -72,7 +73,7 @@ def separate(tensors: Mapping[str, LazyTensor]) -> AdaptedModel:
     Raises:
         Mismatch: An adapter is of another kind than plain LoRA on a matrix.
     """
-    weights = {without_peft(name): tensor for name, tensor in tensors.items() if _FROZEN_COPY not in name}
+    weights = {without_peft(name): tensor for name, tensor in tensors.items() if FROZEN_COPY not in name}
     adapters = {}
     for match in filter(None, map(_A.fullmatch, list(weights))):
         weight_name = f"{match['layer']}.weight"
@@ -124,8 +125,8 @@ def _refuse(adapters: list[str]) -> None:
     if adapters:
         raise Mismatch(
             f"These adapters are not plain LoRA on a matrix that the source has: {format_list(adapters)}.",
-            remedy="Name the base model with --base, or write the adapters as they are with --to peft, or with "
-            "--to megatron --keep-adapters.",
+            remedy="If the source lacks that matrix, name the base model with --base. Otherwise write the adapters as "
+            "they are: with --to peft, or with --to megatron --keep-adapters.",
         )
 
 

@@ -47,7 +47,7 @@ def plain_save_request(
             training_state = dataclasses.replace(
                 training_state,
                 hf_config=library_model.config_text(model),
-                adapter_configs=library_model.adapter_config_text(model),
+                adapter_configs=library_model.adapter_config_text(model, local_model),
             )
         return take_snapshot(
             local_model,

@@ -13,14 +13,15 @@ from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_te
 REUSE, SWAP, DETERMINISTIC = "--reuse-fp32-param", "--swap-optimizer", "--npu-deterministic"
 PLAIN = QWEN3.replace("--use-distributed-optimizer", "")
 BUCKETS = "--overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 5000"
+OVERLAP = "--layerzero-overlap-copy"
 MODES = {  # flags and ranks
-    "reuse-dp2-buckets-background": (f"{QWEN3} {REUSE} {BUCKETS} --async-save", 2),
+    "reuse-dp2-buckets-background": (f"{QWEN3} {REUSE} {BUCKETS} --async-save {OVERLAP}", 2),
     "reuse-dp2-deterministic": (f"{QWEN3} {REUSE} {DETERMINISTIC}", 2),
     "reuse-dp1-tp2": (f"{QWEN3} {REUSE} {TP2}", 2),
     "reuse-dp1-deterministic": (f"{QWEN3} {REUSE} {DETERMINISTIC}", 1),
     "reuse-plain-lora": (f"{QWEN3_LORA} {REUSE}", 2),
     "reuse-plain-deterministic": (f"{PLAIN} {REUSE} {DETERMINISTIC}", 1),
-    "swap-dp2-background": (f"{QWEN3} {SWAP} --swap-optimizer-times 4 --async-save", 2),
+    "swap-dp2-background": (f"{QWEN3} {SWAP} --swap-optimizer-times 4 --async-save {OVERLAP}", 2),
 }
 PARTS = ("model", "exp_avg", "exp_avg_sq")
 
@@ -62,7 +63,8 @@ def bit_patterns(tensors):
 def test_saves_hold_the_true_state_change_nothing_and_resume_exactly(llm, mode):
     flags, ranks = MODES[mode]
     base = llm.trained(flags, ranks)
-    oracle = llm.run(flags.replace("--async-save", ""), ranks, stock=True, hook=note_state_within_steps)
+    assert ("takes the full pause" in base.run.log) == (OVERLAP in flags)
+    oracle = llm.run(flags.replace(f"--async-save {OVERLAP}", ""), ranks, stock=True, hook=note_state_within_steps)
     assert_same_training(base.run, oracle)
     assert_holds_the_state_of(oracle, base.halfway)
     resumed = llm.run(f"{flags} --load {base.halfway}", ranks)

@@ -63,6 +63,57 @@ def test_what_cannot_be_merged_is_refused_and_leaves_as_an_adapter(lora, tmp_pat
     assert torch.equal(logits("LlamaForCausalLM", tmp_path / "base", tmp_path / "adapter"), expected)
 
 
+def adapted(tmp_path, class_name="LlamaForCausalLM", *, tokens=None, **lora):
+    new_model("LlamaForCausalLM", pad_token_id=0).save_pretrained(tmp_path / "base")
+    base = getattr(transformers, class_name).from_pretrained(tmp_path / "base")
+    if tokens:
+        base.resize_token_embeddings(tokens, mean_resizing=False)
+    return peft.get_peft_model(
+        base, peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, **lora)
+    )
+
+
+def saved(model, tmp_path, **options):
+    with Checkpointer(tmp_path / "run") as checkpointer:
+        checkpointer.save(1, model, **options)
+    return tmp_path / "run"
+
+
+def test_a_scale_that_was_set_on_the_layers_counts(tmp_path):
+    model = adapted(tmp_path)
+    layers = [module for module in model.modules() if hasattr(module, "set_scale")]
+    for layer in layers:
+        layer.set_scale("default", 0.5)
+    convert(saved(model, tmp_path), tmp_path / "adapter", "--to peft")
+    assert torch.equal(logits("LlamaForCausalLM", tmp_path / "base", tmp_path / "adapter"), model(TOKENS).logits)
+    layers[0].set_scale("default", 0.25)
+    assert "unevenly" in refused(saved(model, tmp_path), tmp_path / "uneven", "--to peft")
+    model.disable_adapter_layers()
+    assert "not merged" in refused(saved(model, tmp_path), tmp_path / "off", "--to hf")
+
+
+def test_added_tokens_go_along(tmp_path):
+    model = adapted(tmp_path, tokens=40)
+    convert(saved(model, tmp_path), tmp_path / "adapter", "--to peft")
+    base = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(40, mean_resizing=False)
+    assert torch.equal(peft.PeftModel.from_pretrained(base, tmp_path / "adapter")(TOKENS).logits, model(TOKENS).logits)
+    assert "40 tokens" in refused(saved(model, tmp_path, only_trainable=True), tmp_path / "lacking", "--to peft")
+
+
+def test_a_new_head_is_merged_with_a_base_that_never_had_one(tmp_path):
+    model = adapted(tmp_path, "LlamaForSequenceClassification", task_type="SEQ_CLS")
+    convert(saved(model, tmp_path, only_trainable=True), tmp_path / "merged", "--to hf")
+    found = logits("LlamaForSequenceClassification", tmp_path / "merged")
+    torch.testing.assert_close(found, model(TOKENS).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_trainable_weight_is_not_lost_with_a_save_that_has_no_optimizer(tmp_path):
+    model = adapted(tmp_path)
+    model.get_parameter("base_model.model.model.norm.weight").requires_grad_()
+    assert "model.norm.weight" in refused(saved(model, tmp_path), tmp_path / "adapter", "--to peft")
+
+
 def test_an_adapter_that_would_lose_a_trained_weight_is_refused(tmp_path):
     trained(tmp_path, *RUNS["plain"], also="base_model.model.model.norm.weight")
     assert "model.norm.weight" in refused(tmp_path / "run", tmp_path / "adapter", "--to peft")

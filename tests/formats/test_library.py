@@ -101,6 +101,31 @@ def test_weights_that_the_config_ties_must_be_equal(tmp_path):
     assert "tie_word_embeddings" in refused(saved(model, tmp_path / "run"), tmp_path / "out", "--to hf")
 
 
+def test_like_describes_a_model_that_the_job_has_changed(tmp_path):
+    model = new_model("BertForSequenceClassification")
+    model.classifier = torch.nn.Linear(16, 5)
+    assert "classifier.weight" in refused(saved(model, tmp_path / "run"), tmp_path / "out", "--to hf")
+    new_model("BertForSequenceClassification", num_labels=5).save_pretrained(tmp_path / "like")
+    convert(tmp_path / "run", tmp_path / "out", f"--to hf --like {tmp_path / 'like'}")
+    assert_same(loaded_by_the_library(tmp_path / "out").state_dict(), model.state_dict())
+
+
+def test_the_recorded_settings_win_with_a_warning_but_for_the_tokenizers(tmp_path):
+    new_model("GPTNeoXForCausalLM", eos_token_id=9, hidden_act="relu").save_pretrained(tmp_path / "like")
+    run = saved(new_model("GPTNeoXForCausalLM"), tmp_path / "run")
+    assert "hidden_act" in convert(run, tmp_path / "out", f"--to hf --like {tmp_path / 'like'}").stderr
+    config = loaded_by_the_library(tmp_path / "out").config
+    assert (config.eos_token_id, config.hidden_act) == (9, "gelu")
+
+
+def test_a_config_that_cannot_be_recorded_stops_no_save(tmp_path, caplog):
+    model = new_model("LlamaModel")
+    model.config.note = model.norm.weight * 2
+    model.peft_config = {"r": 4}
+    saved(model, tmp_path / "run")
+    assert "cannot be recorded" in caplog.text
+
+
 def start_sharded(folder, root):
     from torch.distributed.fsdp import fully_shard
 

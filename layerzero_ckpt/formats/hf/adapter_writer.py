@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
+from collections.abc import Collection
 
 import torch
 
@@ -12,10 +13,11 @@ from layerzero_ckpt.errors import Mismatch, Unsupported, treat_as_corrupt
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Writer, select, size_of, unprefixed
 from layerzero_ckpt.formats.hf.adapter_translation import LibraryAdapter, translate_adapter
+from layerzero_ckpt.formats.hf.library import installed_config, vocabulary_of
 from layerzero_ckpt.formats.hf.translation import carried_config
 from layerzero_ckpt.formats.hf.writer import json_file, write_weights
 from layerzero_ckpt.formats.parts import WEIGHT_PARTS
-from layerzero_ckpt.messages import format_list
+from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models import lora
 from layerzero_ckpt.models.mapping.family import Tensors
 from layerzero_ckpt.models.mapping.operations import Config
@@ -50,7 +52,7 @@ def export_adapter(checkpoint: Checkpoint, options: ExportOptions) -> Export:
         raise Mismatch(f"{checkpoint.location} has no LoRA adapters.", remedy="--to hf writes the whole model.")
     tensors = select(checkpoint, options, inside_only=True)
     if getattr(checkpoint.args, lora.ALPHA, None):
-        _require_frozen_base(checkpoint, options, kept=[])
+        _require_frozen_base(checkpoint, options)
         adapter = translate_adapter(checkpoint, options, tensors)
     else:
         adapter = _of_plain_job(checkpoint, options, tensors)
@@ -72,27 +74,51 @@ def _of_plain_job(checkpoint: Checkpoint, options: ExportOptions, tensors: Tenso
     configs = recorded_adapters(checkpoint)
     if not configs:
         raise Mismatch(
-            f"{checkpoint.location} does not record how strongly its adapters act.",
-            remedy="Load it into the model, and save that again with this release or with peft's save_pretrained.",
+            f"{checkpoint.location} does not record how its adapters act. A save does if peft's model is the outermost "
+            "one, and its adapters are neither merged, switched off nor scaled unevenly.",
+            remedy="Load it into the model, and use peft's save_pretrained.",
         )
     config, *others = configs.values()
     if others or config["peft_type"] != "LORA" or config.get("trainable_token_indices"):
         kinds = format_list(f"{name} ({each['peft_type']})" for name, each in configs.items())
         raise Unsupported(
-            f"Only one adapter of plain LoRA can be written, and {checkpoint.location} has {kinds}.",
+            f"Only one LoRA without trainable tokens can be written, and {checkpoint.location} has {kinds}.",
             remedy="Load it into the model, and use peft's save_pretrained.",
         )
     adapter_tensors = {}
-    biases = [name for name in tensors if _is_trained_bias(name, config)]
+    whole = [name for name in tensors if _is_trained_bias(name, config)]
+    whole += _resized_embeddings(checkpoint, options, config, tensors)
     for name, tensor in tensors.items():
         if is_adapter(name):
             adapter_tensors[_ADAPTER_NAME.sub(lambda match: match[1] or match[2], name)] = tensor
         elif _TRAINED_COPY in name:
             adapter_tensors[lora.without_peft(name)] = tensor
-        elif name in biases:
+        elif name in whole:
             adapter_tensors[name] = tensor
-    _require_frozen_base(checkpoint, options, kept=biases)
-    return LibraryAdapter(carried_config(checkpoint), config, adapter_tensors)
+    _require_frozen_base(checkpoint, options, kept=whole, trainable=config.get(lora.ALSO_TRAINED, ()))
+    statistics = [name for name in tensors if name.endswith(".running_mean") and _TRAINED_COPY not in name]
+    if statistics:
+        log.warning("An adapter has no place for %s, which training may have changed.", format_list(statistics))
+    settings = {key: value for key, value in config.items() if key != lora.ALSO_TRAINED}
+    return LibraryAdapter(carried_config(checkpoint), settings, adapter_tensors)
+
+
+def _resized_embeddings(checkpoint: Checkpoint, options: ExportOptions, config: Config, tensors: Tensors) -> list[str]:
+    """After `resize_token_embeddings`, the base no longer has the run's embedding and head."""
+    rows = vocabulary_of(carried_config(checkpoint))
+    base = str(options.like or config.get("base_model_name_or_path"))
+    base_rows = rows and vocabulary_of(installed_config(base))
+    if rows and not base_rows:
+        log.warning("The base's config is not at hand, so the run is taken to have its vocabulary. --like names it.")
+    if not base_rows or base_rows == rows:
+        return []
+    names = [name for name, tensor in tensors.items() if tensor.shape[:1] == (rows,) and not is_adapter(name)]
+    if not names:
+        raise Mismatch(
+            f"The run had {rows} tokens and its base has {base_rows}, but the save left the embedding out.",
+            remedy="Save without only_trainable, or add the embedding to peft's modules_to_save.",
+        )
+    return [name for name in names if lora.FROZEN_COPY not in name]
 
 
 def _is_trained_bias(name: str, config: Config) -> bool:
@@ -100,10 +126,12 @@ def _is_trained_bias(name: str, config: Config) -> bool:
     return ending is not None and name.endswith(ending)
 
 
-def _require_frozen_base(checkpoint: Checkpoint, options: ExportOptions, kept: list[str]) -> None:
-    """The optimizer has state for whatever was trained."""
-    trained = {name: None for part, named in checkpoint.tensors.items() if part not in WEIGHT_PARTS for name in named}
-    names = unprefixed(options.prefix, trained)
+def _require_frozen_base(
+    checkpoint: Checkpoint, options: ExportOptions, kept: Collection[str] = (), trainable: Collection[str] = ()
+) -> None:
+    """The optimizer has state for whatever was trained. A plain job's save also lists what was trainable."""
+    stepped = [name for part, named in checkpoint.tensors.items() if part not in WEIGHT_PARTS for name in named]
+    names = unprefixed(options.prefix, dict.fromkeys([*stepped, *trainable]))
     lost = [name for name in names if not is_adapter(name) and _TRAINED_COPY not in name and name not in kept]
     if lost:
         raise Mismatch(

@@ -19,11 +19,14 @@ from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models.families.registry import detect_family, family_names, family_of
 from layerzero_ckpt.models.mapping.family import Model, Tensors
 from layerzero_ckpt.models.mapping.operations import Config
+from layerzero_ckpt.models.wrapper_names import is_adapter
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
 _FUSED_EXPERTS = "experts.gate_up_proj"
+_TOKENS = ("bos_token_id", "eos_token_id")
+_BOOKKEEPING = {"architectures", "dtype", "torch_dtype", "transformers_version", "_name_or_path"}
 # The modules that the library's models tie to one another.
 _TIEABLE = re.compile(r"embed|head|decoder|shared|wte|output|proj_out|pred")
 
@@ -68,21 +71,54 @@ def _under_librarys_names(
     recorded = carried_config(checkpoint) if checkpoint.format == OURS else {}
     if like and has_model_code(base):
         return Model(base, _as_in_folder(tensors, like))
-    if "_class_name" in recorded and not like:  # Diffusers saves the tensors that a model has in memory
-        return Model(recorded, dict(tensors))
-    own_class = None if _has_rules(recorded) else empty_model(recorded)
-    if own_class:
-        return Model(recorded, as_the_library_saves(own_class, tensors))
+    errors = []
+    model = None
+    is_by_rules = _has_rules(recorded) or ("_class_name" in recorded and like is not None)
+    try:
+        model = None if is_by_rules else _by_class(_beside_like(recorded, base), options, tensors)
+        if model:
+            _warn_of_differences(model.config, base if like else {})
+            return model
+    except Mismatch as error:  # the job has changed its model since that was built
+        errors.append(error)
     try:
         if like and (not _has_rules(base) or _is_beyond_rules(like, base)):
             return Model(base, _as_in_folder(tensors, like))
         return _by_rules(checkpoint, options, tensors, like, base)
-    except Mismatch:  # the names in memory may differ from those in the files
-        config = recorded or base
-        own_class = None if checkpoint.format == HF else empty_model(config)
-        if own_class is None:
-            raise
-        return Model(config, as_the_library_saves(own_class, tensors))
+    except Mismatch as error:  # the names in memory may differ from those in the files
+        errors.append(error)
+    if checkpoint.format != HF:
+        for config in (recorded if is_by_rules else {}, base if like else {}):
+            try:
+                model = _by_class(config, options, tensors)
+            except Mismatch as error:
+                errors.insert(0, error)
+            if model:
+                return model
+    raise errors[0]
+
+
+def _by_class(config: Config, options: ExportOptions, tensors: Tensors) -> Model | None:
+    """None unless the library has the config's class."""
+    model = None if any(map(is_adapter, tensors)) else empty_model(config)  # the rules say why adapters are refused
+    if model is None:
+        return None
+    if options.vocab_size:
+        raise Mismatch(f"--vocab-size cannot change a {type(model).__name__}.", remedy="Leave it out.")
+    return Model(config, as_the_library_saves(model, tensors))
+
+
+def _beside_like(recorded: Config, like: Config) -> Config:
+    """The tokens that begin and end a text belong to the tokenizer, which comes from --like."""
+    return recorded and {**recorded, **{key: like[key] for key in _TOKENS if like.get(key) is not None}}
+
+
+def _warn_of_differences(config: Config, like: Config) -> None:
+    differing = [key for key in config.keys() & like.keys() - _BOOKKEEPING if config[key] != like[key]]
+    if differing:
+        log.warning(
+            "These settings are as in the checkpoint, and not as in --like: %s.", format_list(sorted(differing))
+        )
 
 
 def _by_rules(

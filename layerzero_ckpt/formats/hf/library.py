@@ -1,4 +1,4 @@
-"""The export of any of transformers' models that was trained in plain PyTorch, by the library's own class for it."""
+"""The export of any model of transformers or Diffusers from plain PyTorch, by the library's own class for it."""
 
 from __future__ import annotations
 
@@ -16,9 +16,13 @@ from layerzero_ckpt.models.mapping.operations import Config
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
+_DIFFUSERS_CLASS = "_class_name"
+
 
 def empty_model(config: Config) -> LibraryModel | None:
-    """The model of a config.json, without values. None unless transformers is installed, and has its class."""
+    """The model of a config.json, without values. None unless its library is installed, and has its class."""
+    if _DIFFUSERS_CLASS in config:
+        return _empty_diffusion_model(config)
     class_names = config.get("architectures")
     if not class_names or has_model_code(config) or importlib.util.find_spec("transformers") is None:
         return None
@@ -30,6 +34,37 @@ def empty_model(config: Config) -> LibraryModel | None:
     assert model_class.config_class
     with torch.device("meta"):
         return model_class(model_class.config_class.from_dict(dict(config)))
+
+
+def _empty_diffusion_model(config: Config) -> LibraryModel | None:
+    if importlib.util.find_spec("diffusers") is None:
+        return None
+    import diffusers
+
+    model_class = getattr(diffusers, str(config[_DIFFUSERS_CLASS]), None)
+    if not isinstance(model_class, type) or not issubclass(model_class, diffusers.ModelMixin):
+        return None
+    with torch.device("meta"):
+        return model_class.from_config(dict(config))
+
+
+def installed_config(name: str) -> Config:
+    """The config.json of a model's folder, or of a model in the library's cache. Empty if there is none."""
+    if importlib.util.find_spec("transformers") is None:
+        return {}
+    from transformers import PretrainedConfig
+
+    try:
+        config: Config = PretrainedConfig.get_config_dict(name, local_files_only=True)[0]
+    except (OSError, ValueError):
+        return {}
+    return config
+
+
+def vocabulary_of(config: Config) -> int | None:
+    """The number of tokens of a language model, or of the one inside a multimodal model."""
+    size: int | None = (config.get("text_config") or config).get("vocab_size")
+    return size
 
 
 def as_the_library_saves(model: LibraryModel, tensors: Tensors) -> dict[str, LazyTensor]:
@@ -62,4 +97,4 @@ def as_the_library_saves(model: LibraryModel, tensors: Tensors) -> dict[str, Laz
             remedy="Name a folder with the config.json of its own class with --like, or remove a wrapper's prefix "
             "with --prefix.",
         )
-    return as_saved(model, kept)
+    return as_saved(model, kept) if hasattr(model, "base_model_prefix") else kept  # Diffusers converts nothing
