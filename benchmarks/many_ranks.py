@@ -5,6 +5,7 @@ Each rank is a thread that runs the real set-up, save and load on a tiny model, 
 
 import argparse
 import ctypes
+import gc
 import json
 import logging
 import os
@@ -18,9 +19,10 @@ from multiprocessing import active_children, get_context
 import torch
 
 from layerzero_ckpt import Checkpointer, KeepLast
+from layerzero_ckpt.load import choice
 from layerzero_ckpt.runtime.coordinator import Membership
 
-_RANKS_PER_PROCESS = 128
+_RANKS_PER_PROCESS = 2048  # each takes four file descriptors
 _FILE_EVENTS = {"open", "os.listdir", "os.scandir", "os.mkdir", "os.rename", "os.remove", "os.rmdir"}
 _PR_SET_THP_DISABLE = 41
 _fork = get_context("fork")
@@ -89,11 +91,14 @@ def _be_rank(root, rank, size, store, counts):
 def _run_job(root, size, results):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    sys.setswitchinterval(10)  # or thousands of threads would wake all the time, to ask for the GIL
     ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)  # or each rank's write buffer would take 2 MiB
     logging.getLogger("layerzero_ckpt").setLevel(logging.ERROR)  # ranks that share a core wait long for each other
     with Checkpointer(f"{root}.warm-up") as checkpointer:  # imports are not to be counted
         checkpointer.save(1, torch.nn.Linear(1, 1))
         checkpointer.load(torch.nn.Linear(1, 1))
+    gc.disable()  # a collection would walk the objects of all ranks
+    choice.open_native = _one_at_a_time(choice.open_native)
     store = SmallStore()
     counts = Counts()
     counts.install()
@@ -115,6 +120,17 @@ def _run_job(root, size, results):
     results.put(dict(counts.totals))
     for process in active_children():
         process.join()
+
+
+def _one_at_a_time(function):
+    """Thousands of manifests would not fit into memory while all are being parsed."""
+    lock = threading.Lock()
+
+    def call(*arguments):
+        with lock:
+            return function(*arguments)
+
+    return call
 
 
 def _shares(size):
