@@ -223,8 +223,8 @@ def default_store() -> Store:
 
 def timeout_of(group: Any) -> float | None:
     """The seconds after which a process group gives up a collective. None if its backend does not tell."""
-    for device in group._device_types:
-        with suppress(AttributeError, RuntimeError):
+    for device in getattr(group, "_device_types", ()):
+        with suppress(AttributeError, RuntimeError, TypeError):
             return float(group._get_backend(device).options._timeout.total_seconds())
     return None
 

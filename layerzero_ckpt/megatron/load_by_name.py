@@ -51,6 +51,11 @@ def load_by_name(job: Job, request: LoadRequest, objects: TrainingObjects) -> Pr
         Mismatch: The checkpoint does not fit the job. Nothing has been changed.
         CorruptCheckpoint: A file is missing or damaged.
     """
+    with job.coordinator.call("A load"):
+        return _load(job, request, objects)
+
+
+def _load(job: Job, request: LoadRequest, objects: TrainingObjects) -> Progress:
     coordinator = job.coordinator
     checkpoint, ref = open_together(coordinator, request.ref, request.flags.ckpt_step, STEP_FLAG)
     if checkpoint.iteration is None:  # an exported model has no run to resume

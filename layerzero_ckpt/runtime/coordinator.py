@@ -92,6 +92,7 @@ class Coordinator:
         if store is not None:
             self._mailbox = Mailbox(self._connect(store))
             weakref.finalize(self, self._mailbox.link.close).atexit = False
+            self.barrier()  # if rank 0 ended before all had connected, the others would go on looking for it
 
     @property
     def is_root(self) -> bool:

@@ -22,6 +22,7 @@ from layerzero_ckpt.runtime.rendezvous import GREETING, Host
 
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 1 << 18
+_IDLE_SECONDS = 240
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()
 
@@ -134,6 +135,9 @@ class Link:
         new.setblocking(False)
         if connection:
             new.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            new.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a firewall may drop what idles between saves
+            if hasattr(socket, "TCP_KEEPIDLE"):
+                new.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_SECONDS)
         self._sockets.add(new)
         self._selector.register(new, selectors.EVENT_READ, connection)
 

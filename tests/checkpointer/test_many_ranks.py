@@ -1,5 +1,6 @@
 """Nothing costs the square of the ranks, and the ranks need no process group of ours."""
 
+import contextlib
 import json
 import os
 import socket
@@ -13,6 +14,7 @@ from layerzero_ckpt import Checkpointer, CheckpointError, KeepLast
 from layerzero_ckpt.io.locations import locate
 from layerzero_ckpt.runtime import rendezvous
 from layerzero_ckpt.runtime.coordinator import Coordinator, Membership
+from layerzero_ckpt.runtime.link import Link
 from layerzero_ckpt.save.filesystems import find_disks
 from optim_state import torch_private
 from tests.rigs.ranks import run_ranks
@@ -93,20 +95,23 @@ def test_large_messages_arrive_whole():
     assert run_ranks(3, run, timeout=60) == [True] * 3
 
 
+def addresses_in(store):
+    return [tuple(address) for address in json.loads(store["address"])["addresses"]]
+
+
 def test_a_connection_without_the_secret_is_closed():
     store = many_ranks.SmallStore()
-    coordinator = Coordinator(Membership(0, 2, store))
-    (address,) = json.loads(store["address"])["addresses"]
-    assert address[0] == "127.0.0.1"
-    with socket.create_connection(tuple(address), timeout=10) as stranger:
-        stranger.sendall(rendezvous.GREETING.pack(b"another job", 1))
-        assert stranger.recv(1) == b""
-    coordinator.close()
+    with contextlib.closing(Link(rendezvous.host(store, 2), 2)):
+        (address,) = addresses_in(store)
+        assert address[0] == "127.0.0.1"
+        with socket.create_connection(address, timeout=10) as stranger:
+            stranger.sendall(rendezvous.GREETING.pack(b"another job", 1))
+            assert stranger.recv(1) == b""
 
 
 def test_an_address_that_cannot_be_reached_is_reported(monkeypatch):
     store = many_ranks.SmallStore()
-    Coordinator(Membership(0, 2, store)).close()
+    Link(rendezvous.host(store, 2), 2).close()
     monkeypatch.setattr(rendezvous, "_REFUSED_SECONDS", 0.05)
     with pytest.raises(CheckpointError, match=r"cannot reach rank 0 at 127\.0\.0\.1.*GLOO_SOCKET_IFNAME"):
         Coordinator(Membership(1, 2, store))
@@ -117,8 +122,6 @@ def test_without_an_interface_rank_0_listens_at_the_masters_address(monkeypatch)
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.2")
     monkeypatch.setattr(socket, "gethostname", lambda: "127.0.0.3")
     store = many_ranks.SmallStore()
-    ranks = [Coordinator(Membership(number, 2, store)) for number in range(2)]
-    addresses = [address for address, _ in json.loads(store["address"])["addresses"]]
-    assert addresses == ["127.0.0.2", "127.0.0.3", "127.0.0.1"]
-    for coordinator in ranks:
-        coordinator.close()
+    with contextlib.closing(Link(rendezvous.host(store, 2), 2)), rendezvous.join(store, 1, lambda: None) as connection:
+        assert connection.getpeername()[0] == "127.0.0.2"
+    assert [address for address, _ in addresses_in(store)] == ["127.0.0.2", "127.0.0.3", "127.0.0.1"]
