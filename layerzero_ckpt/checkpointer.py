@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, SupportsIndex
+from typing import Any, Literal, SupportsIndex
 
 import torch.distributed as dist
 
@@ -15,15 +15,19 @@ from layerzero_ckpt.errors import CheckpointError, InternalError, StorageError, 
 from layerzero_ckpt.formats import discovery
 from layerzero_ckpt.formats.tracker import RELEASE
 from layerzero_ckpt.io.locations import Location, PathLike, locate
-from layerzero_ckpt.load.choice import find_together
 from layerzero_ckpt.load.plain_job import FLAGS, PlainLoadRequest, load_plain_job
 from layerzero_ckpt.messages import log
+from layerzero_ckpt.recovery.finder import Finder
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.save.background import PendingSave
+from layerzero_ckpt.save.local_tier import locate_local
 from layerzero_ckpt.save.plain_job import plain_save_request
+from layerzero_ckpt.save.replication import Replication
 from layerzero_ckpt.save.retention import Policy
 from layerzero_ckpt.save.saver import Saver, SaveRequest
 from optim_state.protocols import OptimizerLike
+
+Tier = Literal["durable", "local"]
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,9 @@ class Checkpointer:
         group: The process group. By default all ranks; a single process needs none.
         storage_options: For fsspec, if `root` is a URL.
         timeout: The seconds for which a call waits for a rank that shows no progress. By default two hours.
+        local: A folder on each node's own disk or in /dev/shm, for saves with `tier="local"`.
+        replicas: How many other nodes keep a copy of each file that is on a node's own disk, in `local` or in `root`.
+            By default 1 with `local`, and else 0.
 
     Raises:
         StorageError: Some rank cannot write into `root`. If that holds a checkpoint to load, this is a warning.
@@ -65,13 +72,18 @@ class Checkpointer:
         storage_options: Mapping[str, Any] | None = None,
         *,
         timeout: float | None = None,
+        local: PathLike | None = None,
+        replicas: int | None = None,
     ) -> None:
         policies = _policies(keep)
+        replication = _replication(replicas, has_local=local is not None)
         self._storage_options = storage_options
         self._is_closed = False
         self._coordinator = Coordinator(group, timeout)
         self._root = self._coordinator.run_on_all(lambda: locate(root, storage_options))
-        self._saver = Saver(self._root, self._coordinator, policies)
+        self._local = None if local is None else self._coordinator.run_on_all(lambda: locate_local(local))
+        self._finder = Finder(self._coordinator)
+        self._saver = Saver(self._root, self._coordinator, policies, local=self._local, replication=replication)
         try:
             self._saver.prepare()
         except StorageError as error:
@@ -114,6 +126,7 @@ class Checkpointer:
         state: Mapping[str, Any] | None = None,
         names: Names = None,
         only_trainable: bool = False,
+        tier: Tier = "durable",
     ) -> str:
         """Save a checkpoint, and return once it is durable. Nothing in the job is changed.
 
@@ -125,6 +138,7 @@ class Checkpointer:
             state: Plain values, random generators, and objects with `state_dict` and `load_state_dict`.
             names: From local to global names, of tensors or modules that one rank owns whole.
             only_trainable: Leave frozen parameters to a base, and record their digests.
+            tier: "local" saves into the local tier alone. "durable" saves into the root, and into that tier too.
 
         Returns:
             The checkpoint's folder.
@@ -136,7 +150,8 @@ class Checkpointer:
             Superseded: A newer job has begun to save into the root. It is a `StorageError`.
             UsageError: An argument cannot work.
         """
-        return self._saver.save(self._save_request(iteration, model, optimizer, ema, state, names, only_trainable))
+        request = self._save_request(iteration, model, optimizer, ema, state, names, only_trainable, tier)
+        return self._saver.save(request)
 
     def save_async(
         self,
@@ -148,6 +163,7 @@ class Checkpointer:
         state: Mapping[str, Any] | None = None,
         names: Names = None,
         only_trainable: bool = False,
+        tier: Tier = "durable",
         overlap: bool = False,
     ) -> PendingSave:
         """Copy the job's state to the host, and write it in the background. Any change after the return is safe.
@@ -164,7 +180,7 @@ class Checkpointer:
         Raises:
             CheckpointError: As for `save`. An error of the write comes from `result()`, the next call or `close()`.
         """
-        request = self._save_request(iteration, model, optimizer, ema, state, names, only_trainable)
+        request = self._save_request(iteration, model, optimizer, ema, state, names, only_trainable, tier)
         return self._saver.save_async(request, overlap=overlap)
 
     def load(
@@ -208,8 +224,8 @@ class Checkpointer:
         self._saver.settle()
         if iteration is not None and not isinstance(iteration, SupportsIndex) and str(iteration) != RELEASE:
             raise UsageError(f"The iteration must be a whole number, not {iteration!r}.")
-        with self._coordinator.call("A load"):
-            own = find_together(self._coordinator, self._root, iteration, FLAGS.iteration)
+        with self._coordinator.call("A load"), self._finder.reading():
+            own = self._finder.find(self._root, iteration, FLAGS.iteration, self._local)
             if own is None and base is None:
                 if self._coordinator.is_root:
                     log.info("%s holds no checkpoint: this is a new run.", self._root)
@@ -231,7 +247,8 @@ class Checkpointer:
             )
             result = load_plain_job(self._coordinator, request)
         if own is not None and not request.takes_only_weights:
-            self._saver.note_load(result.checkpoint.metadata.identity, is_resume=optimizer is not None)
+            parent = self._finder.durable_save_behind(result.checkpoint.metadata.identity)
+            self._saver.note_load(parent, is_resume=optimizer is not None)
         return Restored(result.iteration, result.values)
 
     def _save_request(
@@ -243,11 +260,16 @@ class Checkpointer:
         state: Mapping[str, object] | None,
         names: Names,
         only_trainable: bool,
+        tier: Tier,
     ) -> SaveRequest:
         self._require_open()
+        if tier not in ("durable", "local"):
+            raise UsageError(f'tier must be "durable" or "local", not {tier!r}.')
+        if tier == "local" and self._local is None:
+            raise UsageError("This Checkpointer has no local tier.", remedy="Make it with local=FOLDER.")
         if isinstance(iteration, SupportsIndex):  # such as NumPy's integers; the save refuses any other kind
             iteration = operator.index(iteration)
-        return plain_save_request(
+        request = plain_save_request(
             self._coordinator,
             iteration,
             model,
@@ -257,6 +279,7 @@ class Checkpointer:
             names=names,
             only_trainable=only_trainable,
         )
+        return request._replace(is_local=tier == "local")
 
     def _holds_a_checkpoint(self) -> bool:
         return discovery.find(self._root, None, FLAGS.iteration, warn=False) is not None
@@ -279,6 +302,14 @@ def _policies(keep: Policy | Iterable[Policy] | None) -> list[Policy]:
     if not all(hasattr(policy, "select") for policy in policies):
         raise UsageError(f"keep takes policies such as KeepLast(3) and KeepEvery(1000), not {keep!r}.")
     return policies
+
+
+def _replication(replicas: int | None, *, has_local: bool) -> Replication:
+    if replicas is None:
+        return Replication(replicas=1 if has_local else 0)
+    if type(replicas) is not int or replicas < 0:
+        raise UsageError(f"replicas must be a whole number of at least 0, not {replicas!r}.")
+    return Replication(replicas)
 
 
 def _globs(given: str | Iterable[str]) -> list[str]:

@@ -4,19 +4,34 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
+import re
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 TP_PP_DP = "tp-pp-dp"  # the order of ranks under --use-tp-pp-dp-mapping
+_RUN_DIGITS = 8
 
 
 class SaveIdentity(NamedTuple):
     """What tells one save from all others. The names of the fields are keys in the manifest."""
 
-    save_id: str  # random
+    save_id: str  # random, but for the start, which all saves of a run share
     iteration: int
     sequence: int  # counts the saves in one root
+
+
+def run_of(identity: SaveIdentity) -> str:
+    """What the saves of one run have in common."""
+    return identity.save_id[:_RUN_DIGITS]
+
+
+def new_save_id(parent: SaveIdentity | None) -> str:
+    """An id for a save that follows this one, or for the first of a run."""
+    save_id = uuid.uuid4().hex
+    is_inherited = parent is not None and re.fullmatch("[0-9a-f]{32}", parent.save_id)  # it becomes part of a path
+    return run_of(parent) + save_id[_RUN_DIGITS:] if parent and is_inherited else save_id
 
 
 @dataclass(frozen=True)

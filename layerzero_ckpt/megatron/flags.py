@@ -11,10 +11,12 @@ from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.mindspeed.files import MindSpeedFile
 from layerzero_ckpt.formats.native.rank_file import file_name
 from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, StoredState
-from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.io.locations import Location, locate
 from layerzero_ckpt.load.options import FlagNames
 from layerzero_ckpt.megatron import hooks, versions
 from layerzero_ckpt.megatron.versions import CheckpointFlags
+from layerzero_ckpt.save.local_tier import locate_local
+from layerzero_ckpt.save.replication import NO_REPLICAS, Replication
 from layerzero_ckpt.save.retention import KeepEvery, KeepLast, Policy
 from layerzero_ckpt.serialization.builders import OpaqueObject
 
@@ -75,7 +77,22 @@ def around_add_args(original: Callable[..., Any], parser: argparse.ArgumentParse
     # Each version refuses --async-save, or switches it off, for reasons of its own writer. So it never sees it.
     known["--async-save"].dest = "layerzero_async_save"
     parser.set_defaults(async_save=False)
+    # Nor the flags of the local tier, for which it would import NVIDIA's resiliency package.
+    known["--replication"].dest = "layerzero_replication"
+    known["--replication-jump"].dest = "layerzero_replication_jump"
+    parser.set_defaults(replication=False, replication_jump=None)
+    tier = known["--non-persistent-ckpt-type"]
+    known["--non-persistent-ckpt-type"] = _HideLocal(tier.option_strings, tier.dest, choices=tier.choices)
     return result
+
+
+class _HideLocal(argparse.Action):
+    """Stores the value `local` under a name of ours, and any other as usual."""
+
+    def __call__(self, parser: object, namespace: argparse.Namespace, value: object, flag: str | None = None) -> None:
+        is_local = value == "local"
+        setattr(namespace, self.dest, None if is_local else value)
+        setattr(namespace, f"layerzero_{self.dest}", value if is_local else None)
 
 
 def _positive(text: str) -> int:
@@ -95,6 +112,16 @@ def retention_policies(flags: CheckpointFlags) -> list[Policy]:
         if interval:
             policies.append(KeepEvery(interval))
     return policies
+
+
+def replication_of(flags: CheckpointFlags) -> Replication:
+    """What --replication asks for. Its factor counts the file itself."""
+    return Replication(flags.replication_factor - 1, flags.replication_jump or 0) if flags.replication else NO_REPLICAS
+
+
+def local_tier_of(flags: CheckpointFlags) -> Location | None:
+    """This node's folder of the local tier, if the job has one."""
+    return locate_local(flags.local_folder) if flags.local_folder else None
 
 
 def or_non_persistent(

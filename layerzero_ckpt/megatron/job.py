@@ -18,8 +18,10 @@ from layerzero_ckpt.formats.training_state import RngState
 from layerzero_ckpt.io.locations import Location, locate
 from layerzero_ckpt.megatron import mindspeed_mm, parallelism, versions
 from layerzero_ckpt.megatron.chunks import make_resolvers
+from layerzero_ckpt.megatron.flags import local_tier_of, replication_of
 from layerzero_ckpt.megatron.left_out import LoadedBase
 from layerzero_ckpt.megatron.objects import TrainingObjects
+from layerzero_ckpt.recovery.finder import Finder
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.save.background import PendingSave
 from layerzero_ckpt.save.retention import Policy
@@ -67,6 +69,7 @@ class Job:
 
     Attributes:
         world: The process group that it was made for.
+        finder: Finds the run's own checkpoints, also on other nodes.
         in_setup: Whether `setup_model_and_optimizer` is running.
         building_model: Whether the script's model provider is running.
         run_flags: The flags as set-up found them. Scripts change them later, to load a reference model.
@@ -80,6 +83,7 @@ class Job:
     def __init__(self, world: object) -> None:
         self.world = world
         self.coordinator = Coordinator(timeout=_timeout())
+        self.finder = Finder(self.coordinator)
         self.in_setup = False
         self.building_model = False
         self.run_flags: versions.CheckpointFlags | None = None
@@ -131,7 +135,7 @@ class Job:
 
     def note_parent(self, root: Location, identity: SaveIdentity | None) -> None:
         """Make the next save into this root follow the save that the run resumed from."""
-        self._parents[str(root)] = identity
+        self._parents[str(root)] = self.finder.durable_save_behind(identity)
 
     def note_resumed_streams(self, streams: RngState) -> None:
         """Remember the streams that were just restored, for `streams_if_just_resumed`."""
@@ -144,12 +148,19 @@ class Job:
             return None
         return resumed.streams
 
-    def saver(self, path: str, keep: Sequence[Policy]) -> Saver:
-        """The saver of this root. The first call for a root decides what it keeps."""
+    def saver(self, path: str, keep: Sequence[Policy], flags: versions.CheckpointFlags) -> Saver:
+        """The saver of this root. The first call for a root decides what it keeps, and where."""
         root = locate(path)
         key = str(root)
         if key not in self._savers:
-            self._savers[key] = Saver(root, self.coordinator, keep, staging=self._staging)
+            self._savers[key] = Saver(
+                root,
+                self.coordinator,
+                keep,
+                self._staging,
+                local=local_tier_of(flags),
+                replication=replication_of(flags),
+            )
         if key in self._parents:
             self._savers[key].note_load(self._parents.pop(key))
         return self._savers[key]

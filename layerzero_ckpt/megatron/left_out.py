@@ -26,7 +26,7 @@ def base_to_rely_on(base: LoadedBase | None, flags: versions.CheckpointFlags) ->
     saves_only_adapters = mindspeed_llm.filters_adapters() or mindspeed_mm.filters_adapters()
     if base is None or not saves_only_adapters or layerzero.is_enabled():  # LayerZero's own save has no filter
         return None
-    roots = filter(None, (flags.save, flags.non_persistent_root(flags.save)))
+    roots = filter(None, (flags.save, flags.non_persistent_root(flags.save), flags.local_folder))
     if any(_is_in_root(base.place, root) for root in roots):  # a later save may replace it, or prune it
         return None
     return base

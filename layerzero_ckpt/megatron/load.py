@@ -14,7 +14,6 @@ from layerzero_ckpt.adapters.plain import Models
 from layerzero_ckpt.errors import Mismatch, Unsupported
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.io.locations import locate
-from layerzero_ckpt.load.choice import find_together
 from layerzero_ckpt.megatron import (
     hooks,
     layerzero,
@@ -26,7 +25,7 @@ from layerzero_ckpt.megatron import (
     stock,
     versions,
 )
-from layerzero_ckpt.megatron.flags import STEP_FLAG
+from layerzero_ckpt.megatron.flags import STEP_FLAG, local_tier_of
 from layerzero_ckpt.megatron.job import Job, current_job
 from layerzero_ckpt.megatron.load_by_name import load_by_name
 from layerzero_ckpt.megatron.objects import Progress, Scheduler, TrainingObjects
@@ -97,16 +96,17 @@ def load_layerzero_checkpoint(
     else:
         step = None if job.run_flags else flags.ckpt_step  # after set-up, --ckpt-step was the resume's
         flags = dataclasses.replace(flags, load_rng=False, ckpt_step=step)
-    ref = find_together(job.coordinator, locate(ckpt_dir), flags.ckpt_step, STEP_FLAG)
-    if ref is None:
-        raise Mismatch(
-            f"{locate(ckpt_dir)} holds no checkpoint.",
-            remedy="Correct ckpt_load_path, or remove it to start a new run.",
-        )
-    if is_resume and job.finetune_is_implied:  # that was meant for the pretrained checkpoint, not for this one
-        versions.get_args().finetune = False
-        flags = dataclasses.replace(flags, finetune=False)
-    return load_by_name(job, LoadRequest(ref, flags, call, is_resume), objects)
+    with job.finder.reading():
+        ref = job.finder.find(locate(ckpt_dir), flags.ckpt_step, STEP_FLAG, local_tier_of(flags))
+        if ref is None:
+            raise Mismatch(
+                f"{locate(ckpt_dir)} holds no checkpoint.",
+                remedy="Correct ckpt_load_path, or remove it to start a new run.",
+            )
+        if is_resume and job.finetune_is_implied:  # that was meant for the pretrained checkpoint, not for this one
+            versions.get_args().finetune = False
+            flags = dataclasses.replace(flags, finetune=False)
+        return load_by_name(job, LoadRequest(ref, flags, call, is_resume), objects)
 
 
 def around_load(
@@ -124,9 +124,13 @@ def around_load(
     job.settle()
     refusals.refuse_flags()
     call = versions.named_arguments(hooks.unpatched("load_checkpoint"), 3, arguments, named)
-    objects = TrainingObjects.of(ddp_model, optimizer, opt_param_scheduler)
+    with job.finder.reading():
+        return _load(job, original, call, TrainingObjects.of(ddp_model, optimizer, opt_param_scheduler))
+
+
+def _load(job: Job, original: Loader, call: Call, objects: TrainingObjects) -> Progress:
     is_resume = _is_resume(job, call, objects)
-    if is_resume and job.in_setup and layerzero.is_enabled() and optimizer is None:
+    if is_resume and job.in_setup and layerzero.is_enabled() and objects.optimizer is None:
         return _load_before_layerzero_wraps(job, original, call, objects)
 
     requests = load_choice.plan_loads(job, call, is_resume=is_resume, optional=False)

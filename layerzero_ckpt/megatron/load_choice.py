@@ -16,7 +16,7 @@ from layerzero_ckpt.formats.native.reader import metadata_of
 from layerzero_ckpt.io.locations import is_in_another_store, locate
 from layerzero_ckpt.load.choice import find_together, with_recovery_hint
 from layerzero_ckpt.megatron import mindspeed_llm, mindspeed_mm, versions
-from layerzero_ckpt.megatron.flags import STEP_FLAG, flag_of, or_non_persistent
+from layerzero_ckpt.megatron.flags import STEP_FLAG, flag_of, local_tier_of, or_non_persistent
 from layerzero_ckpt.megatron.job import Job
 from layerzero_ckpt.megatron.left_out import LoadedBase
 from layerzero_ckpt.megatron.request import LoadRequest, Supplies
@@ -45,13 +45,13 @@ def plan_loads(job: Job, call: Call, *, is_resume: bool, optional: bool) -> list
     if job.in_setup and _is_loaded_by_bridge(coordinator, flags):
         return []
 
-    lora_load = _find_lora_load(coordinator, flags, is_resume=is_resume)
+    lora_load = _find_lora_load(job, flags, is_resume=is_resume)
     main: CheckpointRef | None
     if lora_load:  # MindSpeed-LLM's order: --load names the base
         main = lora_load
-        base, starts_from_base = _find_load(coordinator, dataclasses.replace(flags, ckpt_step=None))
+        base, starts_from_base = _find_load(job, dataclasses.replace(flags, ckpt_step=None))
     else:
-        main, starts_from_base = _find_load(coordinator, flags)
+        main, starts_from_base = _find_load(job, flags)
         base = _find_base_model(coordinator)
     if main is None and not optional:
         _report_missing(coordinator, flags, base, is_resume=is_resume)
@@ -170,12 +170,20 @@ def _find(coordinator: Coordinator, path: str | None, step: int | None = None) -
     return find_together(coordinator, locate(path), step, STEP_FLAG) if path else None
 
 
-def _find_load(coordinator: Coordinator, flags: CheckpointFlags) -> tuple[CheckpointRef | None, bool]:
+def _find_own(job: Job, flags: CheckpointFlags, path: str | None, step: int | None = None) -> CheckpointRef | None:
+    """In a root that the run may have saved into, and in its local tier."""
+    return job.finder.find(locate(path), step, STEP_FLAG, local_tier_of(flags)) if path else None
+
+
+def _find_load(job: Job, flags: CheckpointFlags) -> tuple[CheckpointRef | None, bool]:
     """The checkpoint in --load or else in --pretrained-checkpoint, and whether it is the latter."""
+    coordinator = job.coordinator
+    find_own = functools.partial(_find_own, job, flags)
     ref = None
-    if not flags.pretrained_checkpoint or _find(coordinator, flags.load):
-        ref = _find(coordinator, flags.load, flags.ckpt_step)
-    ref = or_non_persistent(ref, flags, functools.partial(_find, coordinator))
+    step_may_be_pretrained = flags.pretrained_checkpoint and flags.ckpt_step is not None
+    if not step_may_be_pretrained or find_own(flags.load):
+        ref = find_own(flags.load, flags.ckpt_step)
+    ref = or_non_persistent(ref, flags, find_own)
     if ref or not flags.pretrained_checkpoint:
         return ref, False
     ref = _find(coordinator, flags.pretrained_checkpoint, flags.ckpt_step)
@@ -187,13 +195,15 @@ def _find_load(coordinator: Coordinator, flags: CheckpointFlags) -> tuple[Checkp
     return ref, True
 
 
-def _find_lora_load(coordinator: Coordinator, flags: CheckpointFlags, *, is_resume: bool) -> CheckpointRef | None:
+def _find_lora_load(job: Job, flags: CheckpointFlags, *, is_resume: bool) -> CheckpointRef | None:
     """The adapters in MindSpeed-LLM's --lora-load."""
+    coordinator = job.coordinator
     path = _lora_path(coordinator, mindspeed_llm.ADAPTERS_ARGUMENT)
     if not path or (mindspeed_llm.is_loading_reference() and not is_resume):
         return None
-    if _find(coordinator, path):
-        return _find(coordinator, path, flags.ckpt_step)
+    latest = _find_own(job, flags, path)
+    if latest:
+        return latest if flags.ckpt_step is None else _find_own(job, flags, path, flags.ckpt_step)
     if not is_resume and not flags.save:
         raise Mismatch(f"--lora-load {locate(path)} holds no checkpoint.", remedy="Correct the path, or drop the flag.")
     if coordinator.is_root:  # one command line starts a run and resumes it

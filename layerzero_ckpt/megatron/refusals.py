@@ -49,6 +49,7 @@ def refuse_at_start(args: argparse.Namespace, flags: versions.CheckpointFlags) -
     """
     _refuse_unserved(args, flags)
     _refuse_unread_lora_paths(args, flags)
+    _refuse_incomplete_local_tier(flags)
 
 
 def _refuse_unserved(args: argparse.Namespace, flags: versions.CheckpointFlags) -> None:
@@ -64,8 +65,8 @@ def _refuse_unserved(args: argparse.Namespace, flags: versions.CheckpointFlags) 
         problems.append(
             "--unaligned-linear gives the TP ranks unequal slices, and its layers do not say where each lies"
         )
-    if flags.non_persistent_ckpt_type not in (None, "global"):
-        problems.append("--non-persistent-ckpt-type must be `global`, whose folder may be on each node's own disk")
+    if flags.non_persistent_ckpt_type not in (None, "global", "local"):
+        problems.append("--non-persistent-ckpt-type must be `global` or `local`, whose folder may be in /dev/shm")
     if getattr(args, "enable_mg2hf_convert", False) and is_url(flags.save or ""):
         problems.append("--enable-mg2hf-convert, which a Hugging Face folder in --load implies, needs a local --save")
     if problems:
@@ -73,6 +74,16 @@ def _refuse_unserved(args: argparse.Namespace, flags: versions.CheckpointFlags) 
             f"layerzero-ckpt cannot serve this job: {'; '.join(problems)}.",
             remedy="Drop the flag, or run without the patches.",
         )
+
+
+def _refuse_incomplete_local_tier(flags: versions.CheckpointFlags) -> None:
+    if flags.non_persistent_ckpt_type == "local" and not flags.local_folder:
+        raise UsageError(
+            "--non-persistent-ckpt-type local has no folder.",
+            remedy="Name one on each node's own disk in --non-persistent-local-ckpt-dir.",
+        )
+    if flags.replication and flags.replication_factor < 1:
+        raise UsageError("--replication-factor counts the nodes that hold each file, so it must be at least 1.")
 
 
 def _has_uneven_slices(args: argparse.Namespace) -> bool:

@@ -45,7 +45,7 @@ def _is_behind(ref: CheckpointRef, root: Location, iteration: int) -> bool:
     """Whether it is an earlier checkpoint from elsewhere. MindSpeed-LLM's converter calls its output iteration 1."""
     if ref.format in (discovery.HF, discovery.FULL):  # an exported model has no run to resume
         return True
-    is_own = str(ref.location).startswith(f"{root}/")
+    is_own = str(ref.location).startswith(f"{root}/") or str(ref.root) == str(root)
     return not is_own and isinstance(ref.tag, int) and ref.tag < iteration
 
 

@@ -68,7 +68,9 @@ def save_checkpoint(
     *arguments: Any,
     **named: Any,
 ) -> None:
-    """Save the job into --save. All ranks call it. The save is durable on return, unless the job has --async-save.
+    """Save the job into --save. All ranks call it. The save is durable on return, unless it is in the background.
+
+    It is with --async-save, and always for the local tier.
 
     Args:
         iteration: The number of steps taken.
@@ -125,8 +127,10 @@ def save_checkpoint(
     metadata = CheckpointMetadata(
         layout=job.layout(), samples=versions.progress().consumed_train_samples, base=base.place if base else None
     )
-    request = SaveRequest(iteration, capture, metadata, is_release=bool(call.get("release")))
-    if flags.async_save and not request.is_release:
+    is_release = bool(call.get("release"))
+    is_local = bool(call.get("non_persistent_ckpt") and flags.local_folder and not is_release)
+    request = SaveRequest(iteration, capture, metadata, is_release, is_local)
+    if (flags.async_save or is_local) and not is_release:
         overlap = getattr(versions.get_args(), "layerzero_overlap_copy", False)
         job.in_flight = SaveInFlight(saver.save_async(request, overlap=overlap), on_durable)
     else:
@@ -157,12 +161,12 @@ def around_finalize(original: Callable[..., Any], blocking: bool = False, *argum
 
 
 def _choose_saver(job: Job, flags: CheckpointFlags, call: Call) -> Saver:
-    is_non_persistent = call.get("non_persistent_ckpt")
+    is_non_persistent = call.get("non_persistent_ckpt") and not flags.local_folder  # a local tier belongs to its root
     root = flags.non_persistent_root(flags.save) if is_non_persistent else flags.save
     if not root:
         raise UsageError("There is nowhere to save: pass --save.")
     keep = [KeepLast(1)] if is_non_persistent else retention_policies(flags)
-    return job.saver(root, keep)
+    return job.saver(root, keep, flags)
 
 
 def _training_state(

@@ -59,12 +59,17 @@ def around_setup(original: Callable[..., Any], *arguments: Any, **named: Any) ->
     job = current_job()
     if job.in_setup:  # someone has wrapped us, and we them
         return original(*arguments, **named)
+    with job.finder.reading():  # a deferred resume reads what an earlier call has found
+        return _set_up(job, functools.partial(original, *arguments, **named))
+
+
+def _set_up(job: Job, original: Callable[[], Any]) -> Any:
     flags = versions.checkpoint_flags()
     job.run_flags = flags
     _check_start(job, flags)
     job.in_setup = True
     try:
-        result = original(*arguments, **named)
+        result = original()
     finally:
         deferred_load = job.deferred_load
         job.deferred_load = None
@@ -102,7 +107,7 @@ def around_data_iterators(original: Callable[..., Any], *arguments: Any, **named
 def _check_start(job: Job, flags: versions.CheckpointFlags) -> None:
     refusals.refuse_at_start(versions.get_args(), flags)
     if flags.save:
-        job.saver(flags.save, retention_policies(flags)).prepare()
+        job.saver(flags.save, retention_policies(flags), flags).prepare()
     may_load = flags.load or flags.pretrained_checkpoint or layerzero.is_enabled()  # which has its ckpt_load_path
     if not may_load and job.coordinator.is_root:
         restarts.warn_of_lost_progress(flags.save, None)

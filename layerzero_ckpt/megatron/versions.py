@@ -18,6 +18,8 @@ OLDEST = (0, 12)
 NEWEST = (0, 21)
 PROGRESS = ("iteration", "num_floating_point_operations_so_far", *SAMPLE_COUNTERS)
 _CLEARED_BY_NONE = ("load_dir", "ckpt_step", "pretrained_checkpoint", "non_persistent_ckpt_type")
+# `flags.around_add_args` puts these under names of ours.
+_HIDDEN_FROM_MEGATRON = ("async_save", "non_persistent_ckpt_type", "replication", "replication_jump")
 
 Call = Mapping[str, Any]  # the further arguments of a call of save_checkpoint or load_checkpoint, by name
 
@@ -83,7 +85,16 @@ class CheckpointFlags:
     save_retain_interval: int | None = None
     non_persistent_ckpt_type: str | None = None
     non_persistent_global_ckpt_dir: str | None = None
+    non_persistent_local_ckpt_dir: str | None = None
+    replication: bool = False
+    replication_factor: int = 2
+    replication_jump: int | None = None
     override_ckpt_iteration: int | None = None
+
+    @property
+    def local_folder(self) -> str | None:
+        """Each node's folder of the local tier, if the job has one."""
+        return self.non_persistent_local_ckpt_dir if self.non_persistent_ckpt_type == "local" else None
 
     def non_persistent_root(self, root: str | None) -> str | None:
         """Where the non-persistent checkpoints beside this root are."""
@@ -102,7 +113,8 @@ def checkpoint_flags(call: Call | None = None, args: argparse.Namespace | None =
         args = get_args()
         source = global_vars.get_run_config().checkpoint if release() >= (0, 21) else args
     values = {field.name: _flag_value(source, field) for field in dataclasses.fields(CheckpointFlags)}
-    values["async_save"] = bool(values["async_save"] or getattr(args, "layerzero_async_save", False))
+    for name in _HIDDEN_FROM_MEGATRON:
+        values[name] = getattr(args, f"layerzero_{name}", None) or values[name]
 
     call = call or {}
     for key, value in call.items():

@@ -6,7 +6,6 @@ NCCL, from a background thread, and after the job's groups are destroyed. No ran
 
 from __future__ import annotations
 
-import os
 import pickle
 import time
 import weakref
@@ -55,9 +54,8 @@ def membership_of(group: dist.ProcessGroup | None) -> Membership:
         return Membership()
     group = group or cast(dist.ProcessGroup, dist.group.WORLD)
     members = dist.get_process_group_ranks(group)
-    # torchrun keeps one store over restarts, so keys of an earlier attempt must not be met again.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-    name = f"layerzero_ckpt/{attempt}/{zlib.crc32(repr(members).encode())}"
+    # torchrun's count of restarts is no part of the name: a node that has been replaced counts from 0 again.
+    name = f"layerzero_ckpt/{zlib.crc32(repr(members).encode())}"
     _coordinators_made[name] += 1
     store = PrefixStore(f"{name}/{_coordinators_made[name]}", torch_private.default_store())
     return Membership(rank, len(members), store, torch_private.timeout_of(group))
@@ -76,11 +74,13 @@ class Coordinator:
     Attributes:
         rank: This process's, within the group.
         size: The number of ranks.
+        store: A part of the job's store that only this coordinator's ranks use. None for a single process.
     """
 
     def __init__(self, group: dist.ProcessGroup | Membership | None = None, timeout: float | None = None) -> None:
         self.rank, self.size, store, job_timeout = group if isinstance(group, Membership) else membership_of(group)
         self._patience = Patience(timeout, job_timeout)
+        self.store = store
         self._position = Position(call=0, step=0)
         self._activity = _BETWEEN_CALLS
         self._peers = range(1, self.size) if self.is_root else range(1)
@@ -98,6 +98,11 @@ class Coordinator:
     def is_root(self) -> bool:
         """Whether this is rank 0, which combines the ranks' results and speaks for all."""
         return self.rank == 0
+
+    @property
+    def timeout(self) -> float:
+        """The seconds for which a step waits for a rank that shows no progress."""
+        return self._patience.timeout
 
     def close(self) -> None:
         """Drop the connections."""

@@ -64,7 +64,8 @@ def merge(failures: Mapping[int, Failure], *, name_ranks: bool) -> CheckpointErr
     """One exception for the failures of these ranks. Its class is that of the first, unless any is a bug of ours."""
     causes = {rank: failure for rank, failure in failures.items() if not isinstance(failure.error, Interrupted)}
     if not causes:
-        return CheckpointError(next(iter(failures.values())).error)
+        symptoms = [failure.error for failure in failures.values()]
+        return CheckpointError(max(symptoms, key=lambda error: bool(getattr(error, "remedy", ""))))
     tracebacks = {rank: failure.traceback for rank, failure in causes.items() if failure.traceback}
     ranks_by_message: dict[str, list[int]] = {}
     for rank, failure in causes.items():

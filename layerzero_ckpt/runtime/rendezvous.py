@@ -87,15 +87,20 @@ def join(store: Store, rank: int, while_waiting: Callable[[], None]) -> socket.s
     pause = 0.001
     give_up_at = None
     while True:
-        if store.add(_READY_KEY, 0):  # a `get` would block all other users of the store
-            notice = json.loads(store.get(_ADDRESS_KEY))
+        # A `get` before that would block all other users of the store.
+        notice = json.loads(store.get(_ADDRESS_KEY)) if store.add(_READY_KEY, 0) else None
+        # torchrun keeps one store over restarts. A notice that this rank has followed is an earlier attempt's.
+        if notice and not store.add(followed := f"followed/{notice['reply']}/{rank}", 0):
             greeting = GREETING.pack(bytes.fromhex(notice["secret"]), rank)
             problems = []
             for address, port in notice["addresses"]:
                 try:
-                    return _connect((address, port), greeting, bytes.fromhex(notice["reply"]))
+                    connection = _connect((address, port), greeting, bytes.fromhex(notice["reply"]))
                 except OSError as error:
                     problems.append(f"{address} port {port} ({error})")
+                else:
+                    store.add(followed, 1)
+                    return connection
             give_up_at = give_up_at or time.monotonic() + _REFUSED_SECONDS
             if time.monotonic() > give_up_at:
                 raise CheckpointError(f"Rank {rank} cannot reach rank 0 at {format_list(problems)}.", remedy=_REMEDY)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib.metadata
-import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, StorageErr
 from layerzero_ckpt.formats import tracker
 from layerzero_ckpt.formats.caveats import Caveats, NonFinite
 from layerzero_ckpt.formats.checkpoint import Diverged
-from layerzero_ckpt.formats.metadata import CheckpointMetadata, SaveIdentity, current_time
+from layerzero_ckpt.formats.metadata import CheckpointMetadata, SaveIdentity, current_time, new_save_id
 from layerzero_ckpt.formats.native import commit
 from layerzero_ckpt.formats.native.commit import Commit
 from layerzero_ckpt.formats.native.fence import Fence
@@ -32,6 +31,7 @@ from layerzero_ckpt.save.filesystems import find_disks
 from layerzero_ckpt.save.ownership import Ownership
 from layerzero_ckpt.save.plan import SavePlan, TensorBytes
 from layerzero_ckpt.save.replicas import SharedChecksums, SharedValue, shared_checksums, unequal_shared
+from layerzero_ckpt.save.replication import Replication, Replicator
 from layerzero_ckpt.save.retention import Policy
 from layerzero_ckpt.save.schema import NameAndPart
 
@@ -42,6 +42,8 @@ class PreparedSave:
 
     Attributes:
         is_release: Whether its folder is `release`, and not an iteration's.
+        is_local: Whether it goes to the local tier alone.
+        save_id: If it is to have the same in two tiers.
         metadata: What the caller knows of the save. The write adds the rest.
         caveats: On rank 0. Which copies have diverged is known only after the write.
         values, shared_values, ema_in_optimizer: As in `Snapshot`.
@@ -50,6 +52,8 @@ class PreparedSave:
 
     iteration: int
     is_release: bool
+    is_local: bool = False
+    save_id: str | None = None
     metadata: CheckpointMetadata
     caveats: Caveats
     plan: SavePlan
@@ -60,9 +64,10 @@ class PreparedSave:
 
 
 class CommittedSave(NamedTuple):
-    """A durable checkpoint. Only rank 0 knows more than its folder."""
+    """A durable checkpoint. Only rank 0 knows more than its folder and its identity."""
 
     folder: Location
+    identity: SaveIdentity
     size: int = 0
     caveats: Caveats = Caveats()
 
@@ -87,12 +92,17 @@ class Committer:
         ownership: What it shares with this process's other committers of the root.
     """
 
-    def __init__(self, root: Location, coordinator: Coordinator, keep: Sequence[Policy]) -> None:
+    def __init__(
+        self, root: Location, coordinator: Coordinator, keep: Sequence[Policy], replication: Replication
+    ) -> None:
         self.root = root
         self.ownership = Ownership.of(root)
         self._coordinator = coordinator
         self._keep = keep
+        self._replication = replication
+        self._replicator: Replicator | None = None
         self._disks: list[int] = []
+        self._transaction: Commit | None = None  # on a leader: that of the last save
         self._fence: Fence | None = None  # on a leader
         self._parents: list[SaveIdentity] = []  # the saves that the next one may follow
         self._last_save_seen: SaveIdentity | None = self.ownership.last_save
@@ -107,7 +117,14 @@ class Committer:
         """
         if not self._disks:
             self._disks = find_disks(self._coordinator, self.root)
+            self._replicator = Replicator(self._coordinator, self._disks, self._replication)
         return self._disks
+
+    def take_fence(self) -> Fence | None:
+        """On a leader, the fence, as `Ownership.fence_for` gives it. None on any other rank."""
+        if self._disks[self._coordinator.rank] == self._coordinator.rank:
+            self._fence = self.ownership.fence_for(self)
+        return self._fence
 
     def note_load(self, identity: SaveIdentity | None, *, is_resume: bool) -> None:
         """Take note of a save that the run has loaded. Retention follows the line from each save to its parent.
@@ -122,14 +139,16 @@ class Committer:
         if identity:
             self._parents.append(identity)
 
-    def commit(self, save: PreparedSave) -> CommittedSave:
+    def commit(self, save: PreparedSave, *, cleans_up: bool = True) -> CommittedSave:
         """Write every rank's file, then make the folder and the tracker show the save. A kill may come anywhere.
+
+        Without `cleans_up`, earlier saves stay until `clear_all_but`.
 
         Raises:
             Superseded: A newer job has taken the root.
         """
         with self.ownership.turn if self._coordinator.is_root else nullcontext():
-            identity = self._new_identity(save.iteration)
+            identity = self._new_identity(save)
             tag = tracker.RELEASE if save.is_release else save.iteration
             transaction = Commit(self._fence, tag, identity.save_id) if self._fence else None
             try:
@@ -141,25 +160,33 @@ class Committer:
                 raise
             self.ownership.last_save = identity
             self.note_load(identity, is_resume=True)
-            if transaction:
-                self.ownership.cleanup = BackgroundThread("layerzero-prune", lambda: self._clean_up(transaction))
+            self._transaction = transaction
+            if cleans_up:
+                self._start_cleanup(self._prune)
         return committed
+
+    def clear_all_but(self, save_ids: Collection[str]) -> None:
+        """After a commit: start to delete all other saves."""
+        self._start_cleanup(lambda transaction: transaction.clear_all_but(save_ids))
 
     def close(self) -> None:
         """Leave the root, once its pruning has ended."""
         self.ownership.wait_for_cleanup()
         self.ownership.leave(self)
+        if self._replicator:
+            self._replicator.close()
 
-    def _new_identity(self, iteration: int) -> SaveIdentity:
+    def _new_identity(self, save: PreparedSave) -> SaveIdentity:
         def highest_sequence() -> int:
-            if self._disks[self._coordinator.rank] != self._coordinator.rank:
+            if self.take_fence() is None:
                 return 0
-            self._fence = self.ownership.fence_for(self)
             return max([self.ownership.highest_sequence, *(parent.sequence for parent in self._parents)])
 
-        identity = self._coordinator.all_reduce(
-            highest_sequence, lambda highest: SaveIdentity(uuid.uuid4().hex, iteration, max(highest) + 1)
-        )
+        def next_identity(highest: list[int]) -> SaveIdentity:
+            save_id = save.save_id or new_save_id(self.parent_of(save.iteration))
+            return SaveIdentity(save_id, save.iteration, max(highest) + 1)
+
+        identity = self._coordinator.all_reduce(highest_sequence, next_identity)
         if self._fence:
             self.ownership.note_save(identity.save_id, identity.sequence)
         return identity
@@ -168,7 +195,12 @@ class Committer:
         self, transaction: Commit | None, save: PreparedSave, identity: SaveIdentity, folder: Location
     ) -> CommittedSave:
         coordinator = self._coordinator
-        committed = CommittedSave(folder)
+        committed = CommittedSave(folder, identity)
+        written: list[_WrittenFile] = []  # this rank's
+
+        def write() -> _WrittenFile:
+            written.append(self._write_file(save, workplace, identity.save_id))
+            return written[0]
 
         def conclude(files: list[_WrittenFile]) -> list[Manifest | None]:
             nonlocal committed
@@ -176,7 +208,7 @@ class Committer:
             caveats = dataclasses.replace(
                 save.caveats, diverged=_find_diverged(save.plan, files), non_finite=non_finite
             )
-            committed = CommittedSave(folder, sum(file.entry.size for file in files), caveats)
+            committed = CommittedSave(folder, identity, sum(file.entry.size for file in files), caveats)
             self._spare_only_way_back(folder, non_finite)
             manifest = self._manifest(save, identity, files, caveats)
             require_loadable(manifest, folder, with_contents=save.plan.encoded_index is not self._loadable_index)
@@ -188,7 +220,9 @@ class Committer:
                 lambda: transaction.begin() if transaction else "",
                 lambda workplaces: [workplaces[leader] for leader in self._disks],
             )
-            manifest = coordinator.reduce_scatter(lambda: self._write_file(save, workplace, identity.save_id), conclude)
+            manifest = coordinator.reduce_scatter(write, conclude)
+            if self._replicator:
+                self._replicator.copy(self.root / workplace, written[0].entry, identity.save_id)
             coordinator.run_on_all(lambda: transaction.seal(manifest) if transaction and manifest else None)
             coordinator.run_on_all(lambda: _if_leading(transaction, Commit.swap))
             coordinator.run_on_all(lambda: _if_leading(transaction, Commit.point_tracker))
@@ -247,7 +281,7 @@ class Committer:
         )
         return Manifest(
             identity=identity,
-            parent=self._parent_of(identity.iteration),
+            parent=self.parent_of(identity.iteration),
             about=metadata.to_about(),
             files=[file.entry for file in files],
             contents=save.plan.encoded_index,
@@ -255,21 +289,30 @@ class Committer:
             earlier=self.ownership.history.to_record(),
         )
 
-    def _parent_of(self, iteration: int) -> SaveIdentity | None:
+    def parent_of(self, iteration: int) -> SaveIdentity | None:
+        """The save in this root that one of this iteration would follow."""
         last_save = self.ownership.last_save
         if last_save and last_save != self._last_save_seen:  # another committer of this process has had its turn
             self._parents.append(last_save)
+            self._last_save_seen = last_save
         earlier = [parent for parent in self._parents if parent.iteration <= iteration]
         return max(earlier or self._parents[-1:], key=lambda parent: parent.iteration, default=None)
 
-    def _clean_up(self, transaction: Commit) -> None:
+    def _start_cleanup(self, prune: Callable[[Commit], None]) -> None:
+        if transaction := self._transaction:
+            self.ownership.cleanup = BackgroundThread("layerzero-prune", lambda: self._clean_up(transaction, prune))
+
+    def _prune(self, transaction: Commit) -> None:
+        for save in self.ownership.history.prunable(self._keep):
+            with commit.warning_if_stuck(save.folder):
+                transaction.prune(save.folder.name, save.identity)
+
+    def _clean_up(self, transaction: Commit, prune: Callable[[Commit], None]) -> None:
         """The save is already durable, so a failure here only leaves more on the disk."""
         try:
             transaction.finish(search_folders=self.ownership.may_have_leftovers)
             self.ownership.may_have_leftovers = False
-            for save in self.ownership.history.prunable(self._keep):
-                with commit.warning_if_stuck(save.folder):
-                    transaction.prune(save.folder.name, save.identity)
+            prune(transaction)
         except CheckpointError as error:
             log.warning("Could not clear old checkpoints: %s", error)
 

@@ -18,9 +18,11 @@ from layerzero_ckpt.runtime import devices, signals
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.save.background import PendingSave
 from layerzero_ckpt.save.committer import Committer, PreparedSave
+from layerzero_ckpt.save.local_tier import LocalTier
 from layerzero_ckpt.save.overlap import LateCopy
 from layerzero_ckpt.save.plan import SavePlan, TensorBytes
 from layerzero_ckpt.save.planner import Planner
+from layerzero_ckpt.save.replication import NO_REPLICAS, Replication
 from layerzero_ckpt.save.retention import Policy
 from layerzero_ckpt.save.snapshot import Snapshot, Watcher
 from layerzero_ckpt.save.staging import Staging, StagingCopy
@@ -36,19 +38,28 @@ class SaveRequest(NamedTuple):
     capture: Callable[[Watcher], Snapshot]  # takes this rank's snapshot; its errors become every rank's
     metadata: CheckpointMetadata
     is_release: bool = False
+    is_local: bool = False  # for the local tier alone
 
 
 class Saver:
-    """Saves into one root. All ranks make one, and call its methods together."""
+    """Saves into one root, and into its local tier if it has one. All ranks make one, and call its methods together."""
 
     def __init__(
-        self, root: Location, coordinator: Coordinator, keep: Sequence[Policy] = (), staging: Staging | None = None
+        self,
+        root: Location,
+        coordinator: Coordinator,
+        keep: Sequence[Policy] = (),
+        staging: Staging | None = None,
+        *,
+        local: Location | None = None,
+        replication: Replication = NO_REPLICAS,
     ) -> None:
         """Savers that never write at the same time can share one `staging`."""
         self._coordinator = coordinator
         self._planner = Planner(coordinator)
         self._staging = staging or Staging()
-        self._committer = Committer(root, coordinator, keep)
+        self._committer = Committer(root, coordinator, keep, replication)
+        self._local = LocalTier(local, self._committer, coordinator, replication) if local else None
         self._pending: PendingSave | None = None
         self._has_warned = False
         self._has_told_of_full_pause = False
@@ -59,8 +70,10 @@ class Saver:
         return self._pending is not None and not self._pending.done()
 
     def prepare(self) -> None:
-        """Raise `StorageError` on every rank if any cannot write into the root."""
+        """Raise `StorageError` on every rank if any cannot write into the root or the local tier."""
         self._committer.probe()
+        if self._local:
+            self._local.prepare()
 
     def note_load(self, identity: SaveIdentity | None, *, is_resume: bool = True) -> None:
         """Make this save the parent of the next one. Without `is_resume`, only if the iterations show a rewind."""
@@ -123,6 +136,8 @@ class Saver:
         finally:
             if not self.is_busy:
                 self._committer.ownership.wait_for_cleanup()
+                if self._local:
+                    self._local.wait_for_cleanup()
 
     def close(self) -> None:
         """Settle, leave the root, and free the host copy and the plan."""
@@ -133,6 +148,8 @@ class Saver:
             self._planner = Planner(self._coordinator)
             if not self.is_busy:
                 self._committer.close()
+                if self._local:
+                    self._local.close()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -145,7 +162,10 @@ class Saver:
 
     def _begin(self, request: SaveRequest, watch: Watcher) -> tuple[Snapshot, SavePlan]:
         disks = self._committer.probe()
-        return self._planner.begin(request.iteration, lambda: request.capture(watch), disks)
+        snapshot, plan = self._planner.begin(request.iteration, lambda: request.capture(watch), disks)
+        if self._local:
+            self._local.plan(request.iteration, snapshot)
+        return snapshot, plan
 
     def _stage(self, request: SaveRequest) -> PreparedSave:
         copy = StagingCopy(self._staging)
@@ -183,8 +203,10 @@ class Saver:
         return self._prepared(request, snapshot, plan, open_once_copied)
 
     def _own(self, tensors: Sequence[SavedTensor]) -> dict[int, SavedTensor]:
-        """Those that this rank writes by the present plan, by number. The list may be still incomplete."""
+        """Those that this rank writes by the present plans, by number. The list may be still incomplete."""
         numbers = self._planner.plan.own_entries if self._planner.plan else ()
+        if self._local:  # one staged copy, with one layout, serves both tiers
+            numbers = sorted({*numbers, *self._local.own_entries})
         count = len(tensors)
         return {number: tensors[number] for number in numbers if number < count}
 
@@ -194,6 +216,7 @@ class Saver:
         return PreparedSave(
             iteration=request.iteration,
             is_release=request.is_release,
+            is_local=request.is_local,
             metadata=request.metadata,
             caveats=Caveats(left_out=self._planner.digests.left_out, unsaved_buffers=dict(snapshot.unsaved_buffers)),
             plan=plan,
@@ -204,7 +227,8 @@ class Saver:
         )
 
     def _commit(self, prepared: PreparedSave, started: float, pause: float | None) -> str:
-        folder, size, caveats = self._committer.commit(prepared)
+        destination = self._local if self._local and not prepared.is_release else self._committer
+        folder, _, size, caveats = destination.commit(prepared)
         if self._coordinator.is_root:
             self._planner.note_diverged(caveats.diverged)
             self._warn_of_diverged(caveats.diverged)

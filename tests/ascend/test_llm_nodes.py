@@ -47,3 +47,14 @@ def test_a_spread_stock_run_is_refused_under_a_schedule_that_holds_other_layers(
     shutil.copy(tmp_path / "0/run" / TRACKER, tmp_path / "1/run")
     resume = f"{FLAGS} {UNTIED} {DUALPIPEV} --load run"
     assert "was saved on another layout" in llm.refusal(resume, **on_own_disks)
+
+
+def test_the_local_tier_outlives_the_first_node(llm, on_own_disks, tmp_path):
+    flags = f"{FLAGS} --save {tmp_path}/root --load {tmp_path}/root --save-interval 2 --replication"
+    flags += " --non-persistent-ckpt-type local --non-persistent-local-ckpt-dir local --non-persistent-save-interval 1"
+    unbroken = llm.run(FLAGS, **on_own_disks)
+    llm.run(f"{flags} --exit-interval 3", **on_own_disks)
+    shutil.rmtree(tmp_path / "0")
+    resumed = llm.run(flags, **on_own_disks)
+    assert "Taking iteration 3 from the local tier" in resumed.log
+    assert resumed.losses == {4: unbroken.losses[4]}

@@ -34,7 +34,8 @@ def finding_for(script):
         ("--enable-mg2hf-convert --save your save path", True, ""),
         ("--enable-mg2hf-convert --save s3://bucket/run", False, "a local --save"),
         ("--unaligned-linear --tensor-model-parallel-size $(cat tp)", None, "no usable value"),
-        ("--non-persistent-ckpt-type=local", False, "must be `global`"),
+        ("--non-persistent-ckpt-type=in_memory", False, "must be `global` or `local`"),
+        ("--non-persistent-ckpt-type=local", False, "local has no folder"),
     ],
 )
 def test_flags_are_accepted_as_at_set_up(flags, answer, reason, tmp_path):

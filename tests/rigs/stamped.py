@@ -25,10 +25,10 @@ def save(root, *iterations, size=1000, **options):
             saver.save(iteration, stamped(iteration, size), state={"stamp": iteration})
 
 
-def load(root, size=1000, storage_options=None, **options):
+def load(root, size=1000, storage_options=None, local=None, **options):
     """The stamp of what a resume takes, after checking every value against it."""
     model = stamped(-1, size)
-    with Checkpointer(root, storage_options=storage_options) as saver:
+    with Checkpointer(root, storage_options=storage_options, local=local) as saver:
         restored = saver.load(model, **options)
     if restored is None:
         return None

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -188,6 +188,13 @@ class Commit:
         """Deletes an earlier save from the folder of this name."""
         self._fence.require()
         delete_checkpoint(self.root / name, identity)
+
+    def clear_all_but(self, save_ids: Collection[str]) -> None:
+        """Deletes every other iteration's folder, damaged ones too. It is for a root in which all is ours."""
+        for name in self.root.names():
+            if tag_of(name) is not None and manifests.save_id_in(self.root / name) not in save_ids:
+                with warning_if_stuck(self.root / name):
+                    (self.root / name).remove()
 
     def _sibling_name(self, state: str) -> str:
         return f".{self.folder.name}.{self.save_id}.{state}"

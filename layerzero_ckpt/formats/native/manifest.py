@@ -137,6 +137,13 @@ def save_id_in(folder: Location) -> str | None:
     return match[1].decode() if match else None
 
 
+def identity_in(folder: Location) -> SaveIdentity | None:
+    """Which save a folder holds. None if it has no good manifest."""
+    with suppress(CorruptCheckpoint):
+        return Manifest.read(folder).identity
+    return None
+
+
 def _decode_summary(identity: list[object], parent: list[object] | None, non_finite: int) -> SaveSummary:
     def decode(values: list[object]) -> SaveIdentity:
         return _decode_identity(dict(zip(SaveIdentity._fields, values, strict=True)))

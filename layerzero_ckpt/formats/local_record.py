@@ -1,0 +1,84 @@
+"""The file in a durable root that names the run's save on the nodes' own disks.
+
+A resume takes no local save but one that this file names, so nothing stale or foreign on a node can pass for the run's.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from zlib_ng.zlib_ng import crc32
+
+from layerzero_ckpt.errors import treat_as_corrupt
+from layerzero_ckpt.formats import discovery, tracker
+from layerzero_ckpt.formats.metadata import SaveIdentity
+from layerzero_ckpt.formats.native import manifest
+from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.serialization.json_files import read_json, require, to_json
+
+NAME = "latest_local_save.json"
+_MAX_BYTES = 1 << 20
+_FOLDER = re.compile(r"run_[0-9a-f]{16}")
+
+
+class RootState(NamedTuple):
+    """Enough of a durable root to tell that it has since been saved into, rewound or emptied."""
+
+    current: str | None  # the folder that a resume would take
+    save_id: str | None  # of the save in it
+    later: list[str]  # the ids of the finished saves of later iterations
+
+    @classmethod
+    def of(cls, root: Location) -> RootState:
+        """The present state. Raises what `discovery.find` raises."""
+        ref = discovery.find(root, None, "{}", warn=False)
+        if ref is None or ref.tag is None:
+            return cls(None, None, [])
+        start = ref.tag if isinstance(ref.tag, int) else -1
+        later = [folder for tag, folder in discovery.folders(root).items() if isinstance(tag, int) and tag > start]
+        return cls(tracker.folder_name(ref.tag), ref.save_id, list(filter(None, map(manifest.save_id_in, later))))
+
+
+class LocalRecord(NamedTuple):
+    """The content of the file. The names of the fields are its keys."""
+
+    number: int  # counts the records of a root, whose nodes may each have a disk of their own
+    folder: str  # the run's, within each node's local folder
+    save: SaveIdentity
+    last_finite: SaveIdentity | None  # another than `save` only if that has NaN or infinity
+    parent: SaveIdentity | None  # the durable save that the run last wrote or resumed from
+    root: RootState  # when this was written
+
+    def holds_for(self, state: RootState) -> bool:
+        """Whether nothing has happened in the root since, but for the durable copy of the very same save."""
+        if state.save_id == self.save.save_id:
+            return True
+        new_saves = set(state.later) - {*self.root.later, self.save.save_id}
+        return (state.current, state.save_id) == (self.root.current, self.root.save_id) and not new_saves
+
+    def dumps(self) -> bytes:
+        """The bytes of the file."""
+        body = {name: value._asdict() if hasattr(value, "_asdict") else value for name, value in self._asdict().items()}
+        return json.dumps({**body, "crc": crc32(to_json(body))}, indent=1).encode() + b"\n"
+
+    @classmethod
+    def read(cls, root: Location) -> LocalRecord | None:
+        """The record of a root, or None if it has none. Raises CorruptCheckpoint if it is damaged."""
+        file = root / NAME
+        if file.stat() is None:
+            return None
+        body: Any = read_json(file, _MAX_BYTES)
+        with treat_as_corrupt(file):
+            if body.pop("crc") != crc32(to_json(body)):
+                raise ValueError("checksum mismatch")
+            require(bool(_FOLDER.fullmatch(body["folder"])), "the folder")
+            return cls(
+                number=int(body["number"]),
+                folder=body["folder"],
+                save=SaveIdentity(**body["save"]),
+                last_finite=SaveIdentity(**body["last_finite"]) if body["last_finite"] else None,
+                parent=SaveIdentity(**body["parent"]) if body["parent"] else None,
+                root=RootState(**body["root"]),
+            )

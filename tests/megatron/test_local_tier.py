@@ -1,0 +1,57 @@
+"""Megatron's own flags for a local tier, without NVIDIA's package. Each rank plays a node, in a folder of its own."""
+
+import functools
+import os
+import shutil
+
+import pytest
+
+from tests.megatron.support import DISTOPT, PARTS, TP2, assert_exact_resume, assert_same_state, iterations
+
+LOCAL = "--non-persistent-ckpt-type local --non-persistent-local-ckpt-dir local --non-persistent-save-interval 1"
+REPLICAS = "--replication --replication-jump 1 --replication-factor 2"
+
+
+def be_on_node(folder, nodes, last_step, job):
+    """Work on the node's disk, so that relative paths lead there. The job dies in the step after `last_step`."""
+    disk = folder / nodes[int(os.environ["RANK"])]
+    disk.mkdir(exist_ok=True)
+    os.chdir(disk)
+
+    def after_step(step):
+        from megatron.training.async_utils import maybe_finalize_async_save
+
+        if step == last_step + 1:
+            maybe_finalize_async_save(blocking=True)
+            raise SystemExit
+
+    job.after_step = after_step
+
+
+def train(server, flags, folder, nodes, last_step=6):
+    return server.pretrain(flags, len(nodes), hook=functools.partial(be_on_node, folder, nodes, last_step))
+
+
+@pytest.mark.parametrize("server", ["megatron", "older_megatron"])
+def test_the_same_command_resumes_exactly_after_the_first_node_is_lost(server, request, unbroken_on, tmp_path):
+    server = request.getfixturevalue(server)
+    flags = f"{DISTOPT} --save {tmp_path}/root --load {tmp_path}/root --save-interval 2 {LOCAL} {REPLICAS}"
+    train(server, flags, tmp_path, "ab", last_step=3)
+    assert iterations(tmp_path / "root") == [2]
+    resumed = train(server, flags, tmp_path, "xb")
+    assert "Taking iteration 3 from the local tier" in resumed.log and "STARTS OVER" not in resumed.log
+    assert_exact_resume(resumed, unbroken_on(server, DISTOPT, 2).run)
+
+
+def test_one_node_that_is_left_resumes_on_another_layout_and_ckpt_step_wins(megatron, tmp_path):
+    flags = f"--save {tmp_path}/root --load {tmp_path}/root --save-interval 2 --async-save {LOCAL} --replication"
+    saved = train(megatron, f"{TP2} {flags}", tmp_path, "ab", last_step=3)
+    shutil.rmtree(tmp_path / "a")
+    assert_same_state(train(megatron, flags, tmp_path, "b", last_step=3).state(3), saved.state(3), PARTS)
+    assert train(megatron, f"{flags} --ckpt-step 2", tmp_path, "b", last_step=2).start == 2
+
+
+def test_a_root_on_each_nodes_disk_keeps_replicas_and_changes_layout(megatron, tmp_path):
+    flags = f"--save root --load root --save-interval 3 {REPLICAS}"
+    saved = train(megatron, f"{TP2} {flags}", tmp_path, "ab", last_step=3)
+    assert_same_state(train(megatron, f"{DISTOPT} {flags}", tmp_path, "xb", 3).state(3), saved.state(3), PARTS)
