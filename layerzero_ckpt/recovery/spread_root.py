@@ -10,7 +10,7 @@ from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint
 from layerzero_ckpt.formats import discovery
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.metadata import SaveIdentity, run_of
-from layerzero_ckpt.formats.native import manifest
+from layerzero_ckpt.formats.native import commit, manifest
 from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.formats.tracker import Tag
 from layerzero_ckpt.io.locations import Location
@@ -64,7 +64,6 @@ def choose_spread(nodes: Nodes, source: Location, iteration: int | None, flag: s
         return None
 
     def choose(views: dict[int, _View]) -> SpreadSave | None:
-        _require_one_run(source, views)
         choice = _newest_choice(source, views)
         for node, view in views.items():  # a stale node's save must not stand in for a damaged one
             if choice and view.damaged and view.damaged.tag != choice.tag:
@@ -74,12 +73,23 @@ def choose_spread(nodes: Nodes, source: Location, iteration: int | None, flag: s
                 )
         return choice
 
+    nodes.ask(lambda: _runs_in(source), lambda runs: _require_one_run(source, runs))
     return nodes.ask(lambda: _view(source, iteration, flag), choose)
 
 
+def _last_folders(source: Location) -> list[Location]:
+    return list(discovery.folders(source).values())[-_MOST_READ:]
+
+
+def _runs_in(source: Location) -> set[str]:
+    """Hidden folders count, since a new run may have been killed while it replaced the last save of an old one."""
+    hidden = [folder for state in (commit.SAVING, commit.REPLACED) for _, folder in commit.siblings(source, state)]
+    identities = map(manifest.identity_in, [source, *hidden, *_last_folders(source)])
+    return {run_of(identity) for identity in identities if identity}
+
+
 def _view(source: Location, iteration: int | None, flag: str) -> _View:
-    folders = list(discovery.folders(source).values())[-_MOST_READ:]
-    saves = [identity for identity in map(manifest.identity_in, folders) if identity]
+    saves = [identity for identity in map(manifest.identity_in, _last_folders(source)) if identity]
     try:
         ref = discovery.find(source, iteration, flag, warn=False)
     except CheckpointError:
@@ -113,9 +123,9 @@ def _newest_choice(source: Location, views: dict[int, _View]) -> SpreadSave | No
     return max((view.chosen for view in views.values() if view.chosen), key=lambda choice: choice.identity.sequence)
 
 
-def _require_one_run(source: Location, views: dict[int, _View]) -> None:
+def _require_one_run(source: Location, runs_by_node: dict[int, set[str]]) -> None:
     """Nothing on the disks tells which of two runs is meant."""
-    runs = {node: set(map(run_of, view.saves)) for node, view in views.items() if view.saves}
+    runs = {node: of_node for node, of_node in runs_by_node.items() if of_node}
     if not runs:
         return
     first = min(runs)

@@ -132,6 +132,7 @@ class LocalTier:
             if fence is None:
                 return
             data = record._replace(root=RootState.of(fence.root)).dumps()
+            self._durable.ownership.note_local_save(record.save.save_id)
             try:
                 (fence.guarded_root / local_record.NAME).replace_with(data)
             except CheckpointError:

@@ -7,7 +7,8 @@ import threading
 import weakref
 from contextlib import suppress
 
-from layerzero_ckpt.errors import CheckpointError
+from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint
+from layerzero_ckpt.formats.local_record import LocalRecord
 from layerzero_ckpt.formats.metadata import SaveIdentity
 from layerzero_ckpt.formats.native.fence import Fence
 from layerzero_ckpt.io.locations import Location
@@ -74,6 +75,10 @@ class Ownership:
         self._known_saves.add(save_id)
         self._highest_sequence = sequence
 
+    def note_local_save(self, save_id: str) -> None:
+        """Take note of a save of this process that the root's record is about to name."""
+        self._known_saves.add(save_id)
+
     def wait_for_pending(self) -> None:
         """Wait until the last background save has ended, well or badly."""
         pending = self.pending() if self.pending else None
@@ -97,7 +102,7 @@ class Ownership:
         if self._root.renames:  # an object store's client cannot be used from a finalizer, or at exit
             weakref.finalize(self, _release, fence, os.getpid())
         saves = self.history.saves()
-        self._known_saves = {save.identity.save_id for save in saves}
+        self._known_saves = {save.identity.save_id for save in saves} | self._local_saves()
         self._highest_sequence = max((save.identity.sequence for save in saves), default=0)
         self.may_have_leftovers = True
         return fence
@@ -107,9 +112,17 @@ class Ownership:
         if fence is not self._fence:
             raise fence.superseded()
         fence.take_if_free()
-        if any(save.identity.save_id not in self._known_saves for save in self.history.saves()):
+        present = {save.identity.save_id for save in self.history.saves()} | self._local_saves()
+        if not present <= self._known_saves:
             fence.release()
             raise fence.superseded()
+
+    def _local_saves(self) -> set[str]:
+        """The id of the save in the local tier that the root's record names, if it has one."""
+        with suppress(CorruptCheckpoint):
+            record = LocalRecord.read(self._root)
+            return {record.save.save_id} if record else set()
+        return set()
 
 
 def _release(fence: Fence, pid: int) -> None:
