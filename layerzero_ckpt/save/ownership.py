@@ -7,7 +7,7 @@ import threading
 import weakref
 from contextlib import suppress
 
-from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint
+from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, Superseded
 from layerzero_ckpt.formats.local_record import LocalRecord
 from layerzero_ckpt.formats.metadata import SaveIdentity
 from layerzero_ckpt.formats.native.fence import Fence
@@ -58,6 +58,9 @@ class Ownership:
         """
         self.wait_for_cleanup()
         if writer not in self._writers:
+            if self._writers and self._fence and not self._fence.is_held():
+                with suppress(Superseded):  # else the root was only emptied, and the other writers may go on too
+                    self._take_back(self._fence)
             if self._fence is None or not self._fence.is_held():
                 self._fence = self._take()
             self._writers[writer] = self._fence

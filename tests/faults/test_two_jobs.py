@@ -118,6 +118,14 @@ def test_a_job_goes_on_after_its_root_was_emptied(tmp_path):
     assert load(tmp_path / "run") == 2
 
 
+def test_two_checkpointers_take_turns_in_a_root_that_is_emptied(tmp_path):
+    with Checkpointer(tmp_path / "run") as first, Checkpointer(tmp_path / "run") as second:
+        for iteration, saver in enumerate((first, second, first, second), start=1):
+            shutil.rmtree(tmp_path / "run", ignore_errors=True)
+            save_stamp(saver, iteration, iteration)
+            assert load(tmp_path / "run") == iteration
+
+
 def test_a_new_checkpointer_takes_the_root_back_and_the_old_one_stays_out(tmp_path):
     with Checkpointer(tmp_path) as old:
         save_stamp(old, 1, 1)
