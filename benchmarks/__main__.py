@@ -18,10 +18,10 @@ from tests.rigs.ranks import run_ranks
 
 from . import measure, report, scale
 from .options import parse_options
-from .peers import Ours, TunedDcp, Unchecked, Unsearched
+from .peers import MemoryCopy, Ours, TunedDcp, Unchecked, Unsearched
 
-GROWTH_CASES = ((100, 1 << 19), (100, 10 << 19), (5000, 1024), (50_000, 1024))  # tensors, and elements in each
-GROWTH_STEPS = ("first save", "next save", "cold load")
+GROWTH_CASES = ((100, 1 << 19), (100, 10 << 19), (5000, 1024), (20_000, 1024), (50_000, 1024))  # tensors, their size
+GROWTH_STEPS = ("first save", "next save", "cold load", "torch.load")
 
 
 def on_ranks(world, function, *arguments, **named):
@@ -55,6 +55,18 @@ def compare_with_peers(folder, options):
         print(report.memory(results[1]))
     print(report.comparisons(results), report.sizes(results), report.lost_time(results), sep="\n", flush=True)
     report.chart(results, options.chart)
+
+
+def pauses_with_overlap(folder, options):
+    results = [on_ranks(world, measure.overlap, folder, options) for world in (1, 2)]
+    rows = []
+    for name in results[0]:
+        row = [name]
+        for times in results:
+            seconds = median(times[name])
+            row.append(f"{report.duration(seconds)} ({seconds / median(times[MemoryCopy.name]):.2f}x)")
+        rows.append(row)
+    print(report.table(["pause and wait at the step, in memory copies", "1 rank", "2 ranks"], rows))
 
 
 def cost_of_replica_check(folder, options):
@@ -114,6 +126,8 @@ def main():
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
         if options.only in (None, "peers"):
             compare_with_peers(Path(scratch, "peers"), options)
+        if options.only in (None, "overlap"):
+            pauses_with_overlap(Path(scratch, "overlap"), options)
         if options.only in (None, "replicas"):
             cost_of_replica_check(Path(scratch, "replicas"), options)
         if options.only in (None, "nan"):

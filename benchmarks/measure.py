@@ -16,10 +16,14 @@ from layerzero_ckpt import Checkpointer
 from tests.rigs.plain import cli
 
 from .peers import (
+    BackgroundMetaCheckpointing,
     Dcp,
     DistinctRawWrite,
     MemoryCopy,
+    MetaCheckpointing,
     Ours,
+    Overlapped,
+    OverlappedMetaCheckpointing,
     ProcessDcp,
     RawRead,
     RawWrite,
@@ -61,7 +65,7 @@ def folder_of(folder, kind, world=None):
 def saves(folder, options):
     job = Job(options.layers, options.device)
     times = defaultdict(list)
-    kinds = (Ours, TorchSave, Dcp, Safetensors, RawWrite, DistinctRawWrite)
+    kinds = (Ours, TorchSave, Dcp, Safetensors, MetaCheckpointing, RawWrite, DistinctRawWrite)
     methods = [kind(job, folder_of(folder, kind)) for kind in kinds]
     for method in turns(methods, MORE_ROUNDS * options.rounds):
         empty(method.folder)
@@ -81,7 +85,8 @@ def loads(folder, options):
     job = Job(options.layers, options.device)
     times = defaultdict(list)
     other_world = 2 if dist.get_world_size() == 1 else 1
-    same_layout = [kind(job, folder_of(folder, kind)) for kind in (Ours, TorchSave, Dcp, Safetensors)]
+    kinds = (Ours, TorchSave, Dcp, Safetensors, MetaCheckpointing)
+    same_layout = [kind(job, folder_of(folder, kind)) for kind in kinds]
     other_layout = [kind(job, folder_of(folder, kind, other_world)) for kind in (Ours, Dcp)]
     cases = [("cold", method) for method in same_layout]
     cases.append(("cold", RawRead(job, folder_of(folder, Ours))))
@@ -115,6 +120,33 @@ def first_pause(folder, options, kind):
 def pauses(folder, options):
     job = Job(options.layers, options.device)
     return _in_training(folder / "background", options, job, MORE_ROUNDS * options.rounds, "pause", "lost")
+
+
+def overlap(folder, options):
+    """The time in the call, and in the next optimizer's step, with a second of training between them."""
+    job = Job(options.layers, options.device)
+    training = Training(job, options.device, options.steps)
+    kinds = (Overlapped, Ours, OverlappedMetaCheckpointing, BackgroundMetaCheckpointing, MemoryCopy)
+    methods = [kind(job, folder) for kind in kinds]
+    times = defaultdict(list)
+
+    def pause_and_wait(method):
+        pending = []
+        empty(folder)
+        seconds = timed(lambda: pending.append(method.start()))
+        training.run_for(1)
+        seconds += timed(method.step)
+        pending[0].result()
+        return seconds
+
+    for method in methods:
+        pause_and_wait(method)  # the first allocates
+    for method in turns(methods, options.rounds):
+        times[method.name].append(pause_and_wait(method))
+    for method in methods:
+        method.close()
+    empty(folder)
+    return times
 
 
 def small_tensors(folder, options):

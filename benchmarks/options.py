@@ -11,7 +11,7 @@ def parse_options(argv=None):
     parser.add_argument("--layers", type=int, default=8, help="about 190 MB each")
     parser.add_argument("--steps", type=int, default=15, help="of training, timed before and after each save")
     parser.add_argument("--device", default="cpu", help="cpu, cuda or npu; two ranks share a single device")
-    parser.add_argument("--only", choices=["peers", "replicas", "nan", "scale"])
+    parser.add_argument("--only", choices=["peers", "overlap", "replicas", "nan", "scale"])
     options = parser.parse_args(argv)
     if options.device != "cpu" and not options.only:  # conversion and the tables on scale use no device
         options.only = "peers"

@@ -15,16 +15,17 @@ class Comparison(NamedTuple):
     limits: tuple[str, ...] = ()  # methods that do only what no checkpoint can avoid
 
 
+_PEERS = ("safetensors", "torch.save", "DCP", "torch-checkpointing")
 _RAW_WRITES = ("raw direct write", "raw write, no byte twice")
 COMPARISONS = (
-    Comparison("save until durable", "save", ("safetensors", "torch.save", "DCP"), _RAW_WRITES),
+    Comparison("save until durable", "save", _PEERS, _RAW_WRITES),
     Comparison(
         "pause of a background save", "pause", ("DCP, writer process", "DCP, reused stager", "DCP"), ("memory copy",)
     ),
     Comparison("first pause", "first pause", ("DCP, reused stager",)),
     Comparison("pause, small tensors", "small pause", ("DCP, reused stager",), ("memory copy",)),
-    Comparison("load, cache cold", "cold", ("safetensors", "torch.save", "DCP"), ("raw direct read",)),
-    Comparison("load, cache warm", "warm", ("DCP",)),
+    Comparison("load, cache cold", "cold", _PEERS, ("raw direct read",)),
+    Comparison("load, cache warm", "warm", ("DCP", "torch-checkpointing")),
     Comparison("load on another layout, cold", "other", ("DCP",)),
     Comparison("convert to a full checkpoint", "convert", ("load and concatenate",), ("raw direct copy",)),
 )

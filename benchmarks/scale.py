@@ -1,5 +1,6 @@
 """Growth with bytes, with tensors, and with ranks."""
 
+import gc
 import math
 import pickle
 import time
@@ -15,16 +16,23 @@ from layerzero_ckpt.sharding.boxes import Box
 from layerzero_ckpt.sharding.shards import Shard
 
 from .measure import empty
-from .workload import ExtraMemory, set_cache, timed
+from .workload import ExtraMemory, fsync, set_cache, timed
 
 PARTS = ("model", "exp_avg", "exp_avg_sq")
 
 
 def growth(folder, tensors, elements):
-    """Time two saves and a cold load of a model of equal tensors, ten to a module."""
+    """Time two saves and a cold load of a model of equal tensors, ten to a module; and torch.load into the same."""
     model = torch.nn.ModuleList()
     for _ in range(tensors // 10):
         model.append(torch.nn.ParameterList(torch.rand(elements) for _ in range(10)))
+
+    def torch_load():
+        # Not load_state_dict, whose time grows with the square of the modules.
+        stored = torch.load(folder / "weights.pt")
+        for name, tensor in model.state_dict().items():
+            tensor.copy_(stored[name])
+
     results = {}
     empty(folder)
     with Checkpointer(folder) as saver:
@@ -32,8 +40,12 @@ def growth(folder, tensors, elements):
             results["first save"] = timed(lambda: saver.save(0, model))
             results["next save"] = timed(lambda: saver.save(1, model))
         results["save memory"] = memory.peak
-        set_cache(folder, warm=False)
-        results["cold load"] = timed(lambda: saver.load(model))
+        torch.save(model.state_dict(), folder / "weights.pt")
+        fsync(folder / "weights.pt")
+        for name, load in (("cold load", lambda: saver.load(model)), ("torch.load", torch_load)):
+            set_cache(folder, warm=False)
+            gc.collect()  # so that neither pays for the other's garbage
+            results[name] = timed(load)
     empty(folder)
     return results
 

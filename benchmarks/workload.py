@@ -100,6 +100,11 @@ class Training:
         x.sum().backward()
         self._job.synchronize()
 
+    def run_for(self, seconds):
+        end = time.perf_counter() + seconds
+        while time.perf_counter() < end:
+            self._step()
+
     def _step_seconds(self):
         dist.barrier()
         started = time.perf_counter()
