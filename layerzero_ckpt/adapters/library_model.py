@@ -72,7 +72,7 @@ def _adapter_configs(model: Models, local_model: LocalModelState) -> dict[str, o
         lora.TRANSPOSED: layouts.pop() if len(layouts) == 1 else None,
         lora.ALSO_TRAINED: [each.name for each in local_model.tensors if each.trainable and not is_adapter(each.name)],
     }
-    configs = {}
+    configs: dict[str, object] = {}
     for name, config in holder.peft_config.items():
         settings = _as_scaled({**config.to_dict(), **of_layers}, name, layers)
         if settings is None:

@@ -32,6 +32,7 @@ from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.sharding.assignment import LocalPlan
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.tensors import reader
+from layerzero_ckpt.tensors.garbage import without_garbage_collection
 from optim_state.protocols import OptimizerLike
 
 
@@ -102,7 +103,8 @@ class Load:
             self._main = self._checkpoints[0]
             matchers = [Matcher(model, options) for model in (target.model, target.ema) if model is not None]
             self._base_check = check_bases(coordinator, self._main, self._checkpoints[1:], matchers, options)
-            coordinator.all_reduce(self._plan, self._judge)
+            with without_garbage_collection():
+                coordinator.all_reduce(self._plan, self._judge)
 
     def run(self) -> None:
         """Fill the job's tensors. Steps of all ranks.
@@ -249,13 +251,17 @@ class Load:
     @torch.no_grad()
     def _read(self) -> int:
         """Returns the number of bytes read."""
+        return _fill(self._requests(), self._coordinator)
+
+    @without_garbage_collection()
+    def _requests(self) -> list[reader.Request]:
         targets = [(read, read.tensor.data) for read in self._weight_reads if read.tensor.shard.numel]
         if self._optimizer:
             targets += self._optimizer.allocate()
         requests = []
         for (tensor, match, part), target in targets:
             requests.append(reader.Request(f"{match.name} ({part})", match.source(tensor, part), tensor.shard, target))
-        return _fill(requests, self._coordinator)
+        return requests
 
     @torch.no_grad()
     def _after_reading(self) -> None:

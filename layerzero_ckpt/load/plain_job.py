@@ -25,6 +25,7 @@ from layerzero_ckpt.load.run_state import RunStateLoad
 from layerzero_ckpt.runtime import devices, user_state
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.sharding.index import EMA
+from layerzero_ckpt.tensors.garbage import without_garbage_collection
 from optim_state.protocols import OptimizerLike
 
 FLAGS = FlagNames(
@@ -140,6 +141,7 @@ def _options(request: PlainLoadRequest) -> LoadOptions:
     )
 
 
+@without_garbage_collection()
 def _collect(request: PlainLoadRequest) -> tuple[LocalModelState, LocalModelState | None]:
     model = collect_plain_state(request.model, request.names, request.optimizer, loading=True)
     if request.ema is None:

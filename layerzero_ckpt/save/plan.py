@@ -62,7 +62,7 @@ class SavePlan:
             streams[number] = TensorStream(dtype, shape, list)  # without content: each write brings its own
             if part is not None:
                 items.append(Item(owner.name, part, owner.shard, streams[number]))
-        writer = RankFileWriter(self.rank, self.schema.document(streams), items)
+        writer = RankFileWriter(self.rank, self.schema.document(streams), items, self.schema.abridge)
         number_of = {stream: number for number, stream in streams.items()}
         return writer, [number_of.get(stream) for stream in writer.streams]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence, Set
@@ -26,6 +25,7 @@ from layerzero_ckpt.save.replication import NO_REPLICAS, Replication
 from layerzero_ckpt.save.retention import Policy
 from layerzero_ckpt.save.snapshot import Snapshot, Watcher
 from layerzero_ckpt.save.staging import Staging, StagingCopy
+from layerzero_ckpt.tensors.garbage import without_garbage_collection
 from optim_state.adapter import SavedTensor
 
 _ACTIVITY = "A save"
@@ -100,7 +100,7 @@ class Saver:
         started = time.perf_counter()
         with self._turn(), ExitStack() as call:
             call.enter_context(self._coordinator.call(_ACTIVITY))
-            with _without_garbage_collection():
+            with without_garbage_collection():
                 prepared = self._stage_with_overlap(request, call) if overlap else self._stage(request)
             pause = time.perf_counter() - started
             rest_of_call = call.pop_all()
@@ -270,15 +270,3 @@ def _finish(
         return fail
 
     return lambda: staged.__getitem__
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """A snapshot's many objects die with it. Counted as survivors, they would set off a full collection."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from layerzero_ckpt.adapters.local_tensor import GlobalTensorSpec, LocalTensor
-from layerzero_ckpt.formats.native.document import Document, OptimizerContent, build_document
+from layerzero_ckpt.formats.native.document import Document, OptimizerContent, abridged, build_document
 from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.serialization.pickler import Placeholder, TensorStream
 from layerzero_ckpt.sharding.assignment import LocalPlan, ReplicaPolicy, WriteItem
@@ -161,6 +161,15 @@ class SnapshotSchema:
             optimizer=self._optimizer_content(leaves),
             state=self.training_state,
         )
+
+    def abridge(self, document: Document) -> Document:
+        """What a load needs of the rank file's dict, beside the index."""
+        states = self.optimizer.state if self.optimizer else {}
+        elementwise = {key: [name for name, ref in refs.items() if self._is_part(ref)] for key, refs in states.items()}
+        return abridged(document, elementwise)
+
+    def _is_part(self, ref: StateRef) -> bool:
+        return isinstance(ref, list) or (isinstance(ref, int) and self.entries[ref].part is not None)
 
     def _state_dict(self, part: str, leaves: Sequence[TensorStream]) -> dict[str, object]:
         state_dict: dict[str, object] = OrderedDict()

@@ -53,7 +53,7 @@ class ArchiveWriter:
 
     def __init__(self, document: object) -> None:
         pickled = Pickled(document)
-        self._pickle, _ = pickled.fill({})
+        self._pickle = pickled.fill({}).data
         self._streams = pickled.streams
         self.size_hint = len(self._pickle) + sum(stream.nbytes for stream in self._streams)
 

@@ -8,6 +8,7 @@ from layerzero_ckpt.errors import treat_as_corrupt
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.serialization import limits
 from layerzero_ckpt.serialization.stubs import HEAD_BYTES, refuse_stub
+from layerzero_ckpt.tensors.garbage import without_garbage_collection
 
 _MAX_CONTAINERS = limits.PICKLE_OBJECTS // 4
 _TOO_DEEP = re.compile(rb"(?:[\[{]\s*){%d}" % limits.NESTING)
@@ -26,6 +27,7 @@ def read_json(file: Location, limit: int) -> Any:
         return parse_json(data)
 
 
+@without_garbage_collection()
 def parse_json(data: bytes) -> Any:
     """Parses JSON that may be hostile. Raises ValueError, so call this inside `treat_as_corrupt`."""
     require_within_limits(data)

@@ -98,39 +98,57 @@ class Placeholder:
     key: Hashable
 
 
+class Filled(NamedTuple):
+    """The pickles of one file.
+
+    Attributes:
+        data: That of the document.
+        streams: The tensors in the placeholders' values. Their records follow those of the document's own.
+        abridged: That of the abridged document, if there is one.
+    """
+
+    data: bytes
+    streams: list[TensorStream]
+    abridged: bytes | None
+
+
 class Pickled:
     """A document that is pickled once for any number of files, since pickling many tensors is slow.
+
+    Args:
+        document: What is pickled.
+        abridged: The document without some of its entries, for a second pickle. It has all the placeholders.
 
     Attributes:
         streams: The document's tensors, by record number.
     """
 
-    def __init__(self, document: object) -> None:
+    def __init__(self, document: object, abridged: object = None) -> None:
         pickler = _DocumentPickler()
         self._pieces = pickler.dumps(document).split(_PLACEHOLDER_BYTES)
         self._placeholders = pickler.placeholders
         self.streams = pickler.streams
         self._memo_size = pickler.next_memo_number()
+        self._abridged_pieces = None
+        if abridged is not None:
+            second = _DocumentPickler(numbered=self.streams)
+            self._abridged_pieces = second.dumps(abridged).split(_PLACEHOLDER_BYTES)
+            self._memo_size = max(self._memo_size, second.next_memo_number())
+            assert second.placeholders == self._placeholders and not second.streams
 
-    def fill(self, values: Mapping[Any, object], trial: Trial | None = None) -> tuple[bytes, list[TensorStream]]:
+    def fill(self, values: Mapping[Any, object], trial: Trial | None = None) -> Filled:
         """Completes the pickle for one file.
 
         Args:
             values: The value for each `Placeholder`'s key.
             trial: Is given a pickle of the values, or of the whole document if that may be near a limit.
 
-        Returns:
-            The whole pickle, and the tensors in these values. Their records follow those of `streams`.
-
         Raises:
             Unsupported: The file would be over the reader's limits.
         """
         pickler = _ValuePickler(len(self.streams), self._memo_size)
-        pieces = [self._pieces[0]]
-        for placeholder, next_piece in zip(self._placeholders, self._pieces[1:], strict=True):
-            pieces.append(pickler.dumps(values[placeholder.key])[_BODY])
-            pieces.append(next_piece)
-        data = b"".join(pieces)
+        pickled_values = [pickler.dumps(values[placeholder.key])[_BODY] for placeholder in self._placeholders]
+        data = _interleaved(self._pieces, pickled_values)
         tensors = len(self.streams) + len(pickler.streams)
         if len(data) > _MAX_PICKLE_BYTES or tensors > _MAX_TENSORS:
             raise Unsupported(
@@ -139,10 +157,19 @@ class Pickled:
                 remedy="Keep large values in tensors or NumPy arrays.",
             )
         if trial:
-            of_values = b"".join([data[: _BODY.start], pickle.MARK, *pieces[1::2], pickle.TUPLE, pickle.STOP])
+            of_values = b"".join([data[: _BODY.start], pickle.MARK, *pickled_values, pickle.TUPLE, pickle.STOP])
             is_large = len(of_values) > _LARGE_VALUES_BYTES or tensors > _MANY_TENSORS
             trial(data if is_large else of_values, [*self.streams, *pickler.streams])
-        return data, pickler.streams
+        abridged = _interleaved(self._abridged_pieces, pickled_values) if self._abridged_pieces else None
+        return Filled(data, pickler.streams, abridged)
+
+
+def _interleaved(pieces: Sequence[bytes], values: Sequence[bytes]) -> bytes:
+    """The pieces, with a value between each two."""
+    joined = [pieces[0]]
+    for value, next_piece in zip(values, pieces[1:], strict=True):
+        joined += (value, next_piece)
+    return b"".join(joined)
 
 
 class _StorageOf(NamedTuple):
@@ -151,11 +178,17 @@ class _StorageOf(NamedTuple):
 
 
 class _TensorPickling:
-    """A mixin that makes a pickler refer to tensors as torch.save does."""
+    """A mixin that makes a pickler refer to tensors as torch.save does.
+
+    Args:
+        first_record: The record number of the first new tensor.
+        numbered: Tensors that have their records already, by number.
+    """
 
     dump: Callable[[Any], None]
 
-    def __init__(self, first_record: int = 0) -> None:
+    def __init__(self, first_record: int = 0, numbered: Sequence[TensorStream] = ()) -> None:
+        self._numbers = {stream: number for number, stream in enumerate(numbered)}
         self._file = io.BytesIO()
         self._first_record = first_record
         super().__init__(self._file, _PROTOCOL)  # type: ignore[call-arg]
@@ -174,8 +207,11 @@ class _TensorPickling:
             value = TensorStream.of_tensor(value.detach().cpu().contiguous())
         if not isinstance(value, TensorStream):
             return NotImplemented
-        storage = _StorageOf(self._first_record + len(self.streams), value)
-        self.streams.append(value)
+        number = self._numbers.get(value)
+        if number is None:
+            number = self._first_record + len(self.streams)
+            self.streams.append(value)
+        storage = _StorageOf(number, value)
         offset = 0
         requires_grad = False
         fields = (storage, offset, value.shape, dense_strides(value.shape), requires_grad, _NO_HOOKS)

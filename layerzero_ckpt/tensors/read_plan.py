@@ -16,6 +16,7 @@ from layerzero_ckpt.errors import CorruptCheckpoint
 from layerzero_ckpt.io.sink import PAGE
 from layerzero_ckpt.sharding.boxes import Box, Shape, dense_strides, flat_range, is_dense, span
 from layerzero_ckpt.sharding.shards import Shard
+from layerzero_ckpt.tensors.garbage import without_garbage_collection
 from layerzero_ckpt.tensors.lazy import LazyTensor, StoredRegion
 from layerzero_ckpt.tensors.memory import has_memory
 from layerzero_ckpt.tensors.records import LARGEST_BLOCK, Record
@@ -58,6 +59,7 @@ class VerifiedRange(NamedTuple):
 ReadJob = list[VerifiedRange]  # neighbours in one file, in its order
 
 
+@without_garbage_collection()
 def plan_jobs(requests: Iterable[Request]) -> list[ReadJob]:
     """The reads that serve these requests. What a tensor has as padding needs no read, and is zeroed here.
 
@@ -99,8 +101,9 @@ def _copies(request: Request) -> Iterator[Copy]:
             start, stop = _byte_range(region)
             if start < 0 or stop > record.size:
                 raise CorruptCheckpoint(f"{record.file}: {label} reaches beyond the record that holds it.")
-            for part in _split_to_fit_jobs(region):
-                start, stop = _byte_range(part)
+            for part in (region,) if stop - start <= _JOB_BYTES else _split_to_fit_jobs(region):
+                if part is not region:
+                    start, stop = _byte_range(part)
                 target_start = piece.start + piece.box.distance(part.box, target_strides)
                 yield Copy(record, start, stop, part, request, target_start, target_strides)
         if filled != piece.box.numel:

@@ -144,7 +144,7 @@ def test_a_value_that_occurs_many_times_is_stored_once(tmp_path):
     """As the RNG state is, for each data-parallel rank, under --data-parallel-random-init."""
     shared = {"key": list(range(1000)), "state": torch.ones(1000)}
     pickled = Pickled({"first": Placeholder(0), "fixed": ["name", "name"], "second": Placeholder(1), "again": "name"})
-    (once, _), (often, tensors) = (pickled.fill({0: [shared] * count, 1: shared}) for count in (1, 1001))
+    (once, _, _), (often, tensors, _) = (pickled.fill({0: [shared] * count, 1: shared}) for count in (1, 1001))
     assert len(tensors) == 1 and len(often) - len(once) < 6 * 1000
     found = pickle.loads(pickled.fill({0: [shared["key"]] * 2, 1: shared["key"]})[0])
     assert found == {"first": [shared["key"]] * 2, "fixed": ["name", "name"], "second": shared["key"], "again": "name"}

@@ -174,6 +174,7 @@ class _RenamedFile:
         for local_name, value in raw.extra_state.items():
             extra_state.update(dict.fromkeys(global_names.get(local_name, ()), value))
         self.document = documents.with_section(raw.document, param_names=param_names, extra_state=extra_state)
+        self.state_document = self.document
         if has_ema and documents.OPTIMIZER in raw.document:
             # The EMA's warm-up counter was not saved, but it counts the steps.
             StoredState({"ema_updates": self._steps_taken()}).put_into(self.document)

@@ -6,7 +6,7 @@ The layout is MindSpeed's, so that its tools read our files. `formats.training_s
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from layerzero_ckpt.formats.training_state import SECTION, StoredState, keys_of
@@ -30,6 +30,7 @@ _FURTHER_SHARDS = "shards"
 
 _OPTIMIZER_KEYS = (OPTIMIZER, LOCAL_PARAM_NAMES, _PARAM_NAMES, _GROUP_OWNERS, _STATE_FORMS)
 _EMA_KEYS = (EMA_WEIGHTS, *keys_of("ema_updates"))
+_KEYS_THAT_NO_LOAD_READS = (WEIGHTS, EMA_WEIGHTS, SHARD_INFOS, LOCAL_PARAM_NAMES)
 _LAYERZERO_UNIT = "_zero3_wrapped_module"
 
 
@@ -103,6 +104,23 @@ def reduced(document: Document, *, keep_optimizer: bool, keep_ema: bool) -> Docu
         dropped.update(_EMA_KEYS)
     copy = {key: value for key, value in document.items() if key not in dropped}
     copy[SECTION] = {key: value for key, value in document[SECTION].items() if key not in dropped}
+    return copy
+
+
+def abridged(document: Document, elementwise: Mapping[int, Container[str]]) -> Document:
+    """The dict without what the file's index says too, and without what only MindSpeed's tools read.
+
+    Args:
+        document: The whole dict.
+        elementwise: For each parameter's key, the keys of its optimizer state that the index lists.
+    """
+    copy = {key: value for key, value in document.items() if key not in _KEYS_THAT_NO_LOAD_READS}
+    if OPTIMIZER in document:
+        optimizer = torch_optimizer_in(document)
+        state = {}
+        for key, values in optimizer["state"].items():
+            state[key] = {name: value for name, value in values.items() if name not in elementwise[key]}
+        copy[OPTIMIZER] = {**document[OPTIMIZER], OPTIMIZER: {**optimizer, "state": state}}
     return copy
 
 

@@ -1,7 +1,7 @@
 """model_<rank>.pt: a torch.save archive that also indexes and checksums itself.
 
-Its records, in order: our mark; the tensors; then the metadata, which is the pickle, the checksums of the tensors'
-blocks, index.json and the zip's directory. docs/format.md describes each.
+Its records, in order: our mark; the tensors; then the metadata, which is the pickle, its abridged form, the
+checksums of the tensors' blocks, index.json and the zip's directory. docs/format.md describes each.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from zlib_ng.zlib_ng import crc32
 
 from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, treat_as_corrupt
 from layerzero_ckpt.formats.native import loadable
+from layerzero_ckpt.formats.native.document import Document
 from layerzero_ckpt.formats.native.manifest import VERSION, FileEntry
 from layerzero_ckpt.formats.training_state import SECTION as SECTION
 from layerzero_ckpt.io.locations import Location
@@ -68,15 +69,23 @@ class RankFileWriter:
         document: What torch.load will return, with `TensorStream`s for tensors, and `Placeholder`s for the values
             that differ between saves.
         items: The tensors of the document that the index lists.
+        abridge: Leaves out of a document what a load does not need.
 
     Attributes:
         streams: All tensors of the document, by record number.
     """
 
-    def __init__(self, rank: int, document: Mapping[str, Any], items: Sequence[Item]) -> None:
+    def __init__(
+        self,
+        rank: int,
+        document: Mapping[str, Any],
+        items: Sequence[Item],
+        abridge: Callable[[Document], Document] | None = None,
+    ) -> None:
         self._rank = rank
         section = {**document.get(SECTION, {}), "version": VERSION, "save_id": Placeholder(_SAVE_ID), "rank": rank}
-        self._pickled = Pickled({**document, SECTION: section})
+        whole = {**document, SECTION: section}
+        self._pickled = Pickled(whole, abridge(whole) if abridge else None)
         self.streams = self._pickled.streams
         labels = {stream.shape: "A tensor" for stream in self.streams} | {
             item.stream.shape: item.name for item in items
@@ -108,7 +117,7 @@ class RankFileWriter:
         """
         file = folder / file_name(self._rank)
         trial = functools.partial(loadable.require_loadable_pickle, file)
-        pickled, value_streams = self._pickled.fill({**values, _SAVE_ID: save_id}, trial)
+        pickled, value_streams, abridged = self._pickled.fill({**values, _SAVE_ID: save_id}, trial)
         tensor_bytes = sum(frame.size for frame in self._frames) + sum(stream.nbytes for stream in value_streams)
         with file.create(len(pickled) + tensor_bytes, is_new=True) as sink:
             archive = ZipWriter(sink)
@@ -132,6 +141,9 @@ class RankFileWriter:
                 "offsets": [frame.offset for frame in frames],
                 "sizes": [frame.size for frame in frames],
             }
+            if abridged and 2 * len(abridged) < len(pickled):  # else it would spare a load little
+                record = archive.add(f"archive/{SECTION}/abridged.pkl", abridged)
+                index["abridged"] = (record.offset, len(abridged), record.crc)
             index_json = join_json(to_json(index), self._items_json)
             index_record = archive.add(f"archive/{SECTION}/index.json", index_json)
             archive.finish()
@@ -228,8 +240,8 @@ class RankFile:
 
     def _decode_records(self, index: Mapping[str, Any], checksums: bytes) -> None:
         """Arrays are compact, and refuse all but whole numbers that are not negative."""
-        pickle_offset, pickle_size, pickle_crc = array("Q", index["pickle"])
-        self._pickle = Record(self.file, pickle_offset, pickle_size, [pickle_crc])
+        self._pickle = self._pickle_record(index["pickle"])
+        self._abridged = self._pickle_record(index["abridged"]) if "abridged" in index else None
         self._frames_crc = index["frames_crc"]
         self._offsets = array("Q", index["offsets"])
         self._sizes = array("Q", index["sizes"])
@@ -239,13 +251,23 @@ class RankFile:
         if max(ends, default=0) > self._metadata_start or len(self._crcs) != self._crc_starts[-1]:
             raise ValueError("the records do not fit the file")
 
+    def _pickle_record(self, place: Sequence[int]) -> Record:
+        offset, size, crc = array("Q", place)
+        return Record(self.file, offset, size, [crc])
+
     def _decode_items(self, index: Mapping[str, Any]) -> None:
         boxes = ShardTable.decode_boxes(index["boxes"])
         self._shards = [ShardTable.decode(boxes, shard) for shard in index["shards"]]
         self._parts: dict[str, _Columns] = {}
         for part, columns in index["parts"].items():
             positions = _positions(tuple(columns["names"]))
-            self._parts[part] = _Columns(positions, array("I", columns["records"]), array("I", columns["shards"]))
+            records = array("I", columns["records"])
+            shards = array("I", columns["shards"])
+            is_whole = len(columns["names"]) == len(records) == len(shards)
+            in_range = max(records, default=-1) < len(self._offsets) and max(shards, default=-1) < len(self._shards)
+            if not is_whole or not in_range:
+                raise ValueError(f"the index of {part} does not fit the records")
+            self._parts[part] = _Columns(positions, records, shards)
 
     def _record(self, number: int) -> Record:
         crcs = self._crcs[self._crc_starts[number] : self._crc_starts[number + 1]]
@@ -254,7 +276,15 @@ class RankFile:
     @functools.cached_property
     def document(self) -> dict[str, Any]:
         """What torch.load would return, with its tensors unread. Unpickling is slow, so it waits until it is needed."""
-        document = load_document(self._pickle, lambda key: self._record(int(key)))
+        return self._unpickle(self._pickle)
+
+    @functools.cached_property
+    def state_document(self) -> dict[str, Any]:
+        """`document`, or its abridged form: all but the tensors that the index lists."""
+        return self._unpickle(self._abridged) if self._abridged else self.document
+
+    def _unpickle(self, pickled: Record) -> dict[str, Any]:
+        document = load_document(pickled, lambda key: self._record(int(key)))
         if not isinstance(document, dict) or not isinstance(document.get(SECTION), dict):
             raise CorruptCheckpoint(f"{self.file}: not the content of a rank file.")
         return document
@@ -270,15 +300,13 @@ class RankFile:
         columns = self._parts.get(part)
         if columns is None or name not in columns.positions:
             return False
-        with treat_as_corrupt(self.file):
-            return self._shards[columns.shards[columns.positions[name]]] == shard
+        return self._shards[columns.shards[columns.positions[name]]] == shard
 
     def extent(self, name: str, part: str, shard: Shard, dtype: torch.dtype) -> Extent:
         """Where a shard that the manifest lists for this file is. Raises CorruptCheckpoint if the file lacks it."""
         if self.holds(name, part, shard):
             columns = self._parts[part]
-            with treat_as_corrupt(self.file):
-                record = self._record(columns.records[columns.positions[name]])
+            record = self._record(columns.records[columns.positions[name]])
             if record.size == shard.numel * dtype.itemsize:
                 return Extent(record, 0, dtype)
         raise CorruptCheckpoint(f"{self.file}: it lacks the shard of {name} ({part}) that the manifest lists.")

@@ -22,6 +22,7 @@ from layerzero_ckpt.serialization.values import decode, holds_arrays
 from layerzero_ckpt.sharding.coverage import Sharding
 from layerzero_ckpt.sharding.index import MODEL, ShardLocations, TensorIndex
 from layerzero_ckpt.sharding.shards import Shard
+from layerzero_ckpt.tensors.garbage import without_garbage_collection
 from layerzero_ckpt.tensors.lazy import Extent, LazyTensor, ShardedLazyTensor
 from optim_state.groups import SavedParam
 from optim_state.state_spec import is_portable
@@ -37,6 +38,10 @@ class OpenRankFile(Protocol):
     @property
     def document(self) -> Document:
         """Its dict, with tensors still unread."""
+
+    @property
+    def state_document(self) -> Document:
+        """Its dict, which may lack the weights and the elementwise state. That is faster to read."""
 
     def holds(self, name: str, part: str, shard: Shard) -> bool:
         """Whether this very shard is in it."""
@@ -75,6 +80,7 @@ class RankFiles(ABC):
     def open(self, rank: int) -> OpenRankFile:
         """Open a rank's file, without keeping it."""
 
+    @without_garbage_collection()
     def lazy_tensors(
         self, own_rank: int | None = None, diverged: Diverged | None = None
     ) -> dict[str, dict[str, LazyTensor]]:
@@ -111,7 +117,7 @@ class RankFiles(ABC):
             file = self[rank]
             entries = {}
             with treat_as_corrupt(file.file):
-                for name, saved in saved_params_in(file.document):
+                for name, saved in saved_params_in(file.state_document):
                     values = {key: value for key, value in saved.values.items() if not self._is_part(name, key)}
                     entries[name] = saved._replace(values=values)
             self.optimizer_entries[rank] = entries
@@ -188,7 +194,7 @@ class RankedCheckpoint(Checkpoint):
     def stored_state(self, rank: int) -> StoredState:
         file = self.files[rank]
         with treat_as_corrupt(file.file):
-            return StoredState.from_document(file.document)
+            return StoredState.from_document(file.state_document)
 
     @property
     def extra_state_names(self) -> Collection[str]:
@@ -201,14 +207,14 @@ class RankedCheckpoint(Checkpoint):
                 continue
             ranks = [lowest_rank] if self.own_rank is None else [self.own_rank, lowest_rank]
             for rank in ranks:
-                stored = extra_state_in(self.files[rank].document)
+                stored = extra_state_in(self.files[rank].state_document)
                 if name in stored:
                     values[name] = decode(stored[name], name)
                     break
         return values
 
     def ema_extra_state(self) -> dict[str, Any]:
-        stored = ema_extra_state_in(self.files[self.own_rank or 0].document)
+        stored = ema_extra_state_in(self.files[self.own_rank or 0].state_document)
         return dict(decode(stored, "the EMA module's extra state"))
 
     def read_saved_params(self, wanted: Mapping[str, Shard]) -> dict[str, SavedParam]:

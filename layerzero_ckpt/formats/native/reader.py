@@ -28,6 +28,7 @@ from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.serialization.builders import DTYPES
 from layerzero_ckpt.sharding.index import MODEL, TensorIndex
 from layerzero_ckpt.sharding.shards import Shard
+from layerzero_ckpt.tensors.garbage import without_garbage_collection
 
 _SEVERAL_DISKS = (
     "It was saved on a separate disk for each node, and this process cannot see those files. "
@@ -35,6 +36,7 @@ _SEVERAL_DISKS = (
 )
 
 
+@without_garbage_collection()
 def open_native(folder: Location) -> NativeCheckpoint:
     """Open one iteration's folder of ours.
 

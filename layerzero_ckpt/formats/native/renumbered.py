@@ -30,7 +30,8 @@ def renumber(name: str, layer_map: LayerMap) -> str:
 class RenumberedFile(RankFile):
     def __init__(self, stored: RankFile, layer_map: LayerMap, noop_layers: list[int] | None) -> None:
         """Shares what `stored` has read and verified. `noop_layers` are put into the arguments."""
-        vars(self).update((field, value) for field, value in vars(stored).items() if field != "document")
+        vars(self).update((field, value) for field, value in vars(stored).items() if not field.endswith("document"))
+        self._abridged = None
         self._stored = stored
         self._layer_map = layer_map
         self._noop_layers = noop_layers
