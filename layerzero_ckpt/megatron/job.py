@@ -94,6 +94,7 @@ class Job:
         self.base: LoadedBase | None = None
         self.stock_save: Callable[[], object] | None = None
         self.in_flight: SaveInFlight | None = None
+        self.last_saved_iteration: int | None = None
         self._savers: dict[str, Saver] = {}  # by root
         self._parents: dict[str, SaveIdentity | None] = {}  # by root: the save that its next one follows
         self._staging = Staging()  # one background save runs at a time, so all roots share its copy

@@ -136,6 +136,7 @@ def save_checkpoint(
     else:
         saver.save(request)
         on_durable()
+    job.last_saved_iteration = iteration
     versions.notify("ft_integration.on_checkpointing_end", is_async_finalization=False)
 
 

@@ -11,7 +11,16 @@ from layerzero_ckpt.adapters import megatron as adapter
 from layerzero_ckpt.errors import Mismatch, Unsupported
 from layerzero_ckpt.formats.hf.forecast import export_obstacle
 from layerzero_ckpt.formats.training_state import StoredState
-from layerzero_ckpt.megatron import data_loaders, layerzero, loop_state, parallelism, refusals, restarts, versions
+from layerzero_ckpt.megatron import (
+    data_loaders,
+    layerzero,
+    local_saves,
+    loop_state,
+    parallelism,
+    refusals,
+    restarts,
+    versions,
+)
 from layerzero_ckpt.megatron.flags import retention_policies
 from layerzero_ckpt.megatron.hooks import overriding
 from layerzero_ckpt.megatron.job import Job, current_job, existing_job
@@ -77,6 +86,7 @@ def _set_up(job: Job, original: Callable[[], Any]) -> Any:
 
     objects = TrainingObjects.of(*result[:3])
     job.note_trained_model(objects.chunks)
+    local_saves.add_to_programs_loops(flags)
     if flags.save or deferred_load:
         _check_save_plan(job, objects, will_save=bool(flags.save))
     if deferred_load:

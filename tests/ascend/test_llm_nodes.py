@@ -23,6 +23,15 @@ def enter_own_disk(disks, record):
     os.chdir(disk)
 
 
+def skip_last_save(disks, record):
+    """As if the job had died in its last step."""
+    from mindspeed_llm.training import training
+
+    enter_own_disk(disks, record)
+    real = training.save_checkpoint_and_time
+    training.save_checkpoint_and_time = lambda step, *rest, **named: step == 4 or real(step, *rest, **named)
+
+
 @pytest.fixture
 def on_own_disks(tmp_path):
     return {"hook": functools.partial(enter_own_disk, tmp_path)}
@@ -52,8 +61,7 @@ def test_a_spread_stock_run_is_refused_under_a_schedule_that_holds_other_layers(
 def test_the_local_tier_outlives_the_first_node(llm, on_own_disks, tmp_path):
     flags = f"{FLAGS} --save {tmp_path}/root --load {tmp_path}/root --save-interval 2 --replication"
     flags += " --non-persistent-ckpt-type local --non-persistent-local-ckpt-dir local --non-persistent-save-interval 1"
-    unbroken = llm.run(FLAGS, **on_own_disks)
-    llm.run(f"{flags} --exit-interval 3", **on_own_disks)
+    unbroken = llm.run(flags, hook=functools.partial(skip_last_save, tmp_path))
     shutil.rmtree(tmp_path / "0")
     resumed = llm.run(flags, **on_own_disks)
     assert "Taking iteration 3 from the local tier" in resumed.log

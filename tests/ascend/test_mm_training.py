@@ -1,5 +1,8 @@
 """MindSpeed-MM's pretrain_sora.py trains, saves, resumes and exports."""
 
+import functools
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -16,6 +19,28 @@ RECIPES = {"layerzero": LAYERZERO, "ddp-ema": f"{DDP} {EMA}", "fsdp2": FSDP2}
 def test_resume_is_bit_exact(mm, recipe):
     base = mm.trained(RECIPES[recipe])
     assert_exact_resume(mm.run(f"{RECIPES[recipe]} --load {base.halfway}"), base.run)
+
+
+def die_before_last_save(disks, record):
+    """Each rank plays a node, in a folder of its own."""
+    from mindspeed_mm import training
+
+    os.makedirs(disks / os.environ["RANK"], exist_ok=True)
+    os.chdir(disks / os.environ["RANK"])
+    real = training.save_checkpoint_and_time
+    training.save_checkpoint_and_time = lambda step, *rest, **named: step == 4 or real(step, *rest, **named)
+
+
+def test_the_local_tier_of_a_layerzero_job_outlives_the_first_node(mm, tmp_path):
+    flags = f"{LAYERZERO} --save {tmp_path}/root --load {tmp_path}/root --save-interval 2 --replication"
+    flags += " --non-persistent-ckpt-type local --non-persistent-local-ckpt-dir local --non-persistent-save-interval 1"
+    hook = functools.partial(die_before_last_save, tmp_path)
+    unbroken = mm.run(flags, hook=hook)
+    shutil.rmtree(tmp_path / "0")
+    resumed = mm.run(flags, hook=hook)
+    assert "Taking iteration 3 from the local tier" in resumed.log
+    assert resumed.losses == {4: unbroken.losses[4]}
+    assert_same_tensors(resumed.ranks[0].last_weights, unbroken.ranks[0].last_weights)
 
 
 def test_a_diffusers_model_starts_as_its_conversion_does_in_the_stock_program(mm):
