@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -77,13 +78,24 @@ def around_add_args(original: Callable[..., Any], parser: argparse.ArgumentParse
     # Each version refuses --async-save, or switches it off, for reasons of its own writer. So it never sees it.
     known["--async-save"].dest = "layerzero_async_save"
     parser.set_defaults(async_save=False)
-    # Nor the flags of the local tier, for which it would import NVIDIA's resiliency package.
-    known["--replication"].dest = "layerzero_replication"
-    known["--replication-jump"].dest = "layerzero_replication_jump"
-    parser.set_defaults(replication=False, replication_jump=None)
-    tier = known["--non-persistent-ckpt-type"]
-    known["--non-persistent-ckpt-type"] = _HideLocal(tier.option_strings, tier.dest, choices=tier.choices)
+    # Older versions add the local tier's flags later than this, so those are hidden when the parsing starts.
+    vars(parser)["parse_known_args"] = functools.partial(_parse_hiding_local_tier, parser, parser.parse_known_args)
     return result
+
+
+def _parse_hiding_local_tier(
+    parser: argparse.ArgumentParser, parse: Callable[..., Any], *arguments: Any, **named: Any
+) -> Any:
+    """For a local tier, Megatron would import NVIDIA's resiliency package. So it never sees those flags."""
+    known = parser._option_string_actions
+    for name, default in (("replication", False), ("replication_jump", None)):
+        if flag_of(name) in known:
+            known[flag_of(name)].dest = f"layerzero_{name}"
+            parser.set_defaults(**{name: default})
+    tier = known.get("--non-persistent-ckpt-type")
+    if tier:
+        known["--non-persistent-ckpt-type"] = _HideLocal(tier.option_strings, tier.dest, choices=tier.choices)
+    return parse(*arguments, **named)
 
 
 class _HideLocal(argparse.Action):

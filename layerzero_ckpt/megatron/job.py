@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -28,6 +29,7 @@ from layerzero_ckpt.save.retention import Policy
 from layerzero_ckpt.save.saver import Saver
 from layerzero_ckpt.save.staging import Staging
 
+_GRACE_SECONDS = 10  # a durable save that takes longer no longer holds up the training for a local one
 _job: Job | None = None
 
 
@@ -55,6 +57,15 @@ class SaveInFlight(NamedTuple):
 
     pending: PendingSave
     on_durable: Callable[[], None]
+    is_local: bool
+    started: float  # by time.monotonic
+
+
+class LocalOnlySave(NamedTuple):
+    """A call for a local save that no durable one has followed."""
+
+    samples: int  # consumed by then
+    save_durably: Callable[[], None]
 
 
 class ResumedStreams(NamedTuple):
@@ -94,6 +105,7 @@ class Job:
         self.base: LoadedBase | None = None
         self.stock_save: Callable[[], object] | None = None
         self.in_flight: SaveInFlight | None = None
+        self.local_only_save: LocalOnlySave | None = None
         self.last_saved_iteration: int | None = None
         self._savers: dict[str, Saver] = {}  # by root
         self._parents: dict[str, SaveIdentity | None] = {}  # by root: the save that its next one follows
@@ -170,7 +182,7 @@ class Job:
         """Wait for the background save, and raise its error."""
         if self.in_flight is None:
             return
-        pending, on_durable = self.in_flight
+        pending, on_durable, _, _ = self.in_flight
         try:
             pending.result()
         finally:
@@ -182,6 +194,15 @@ class Job:
         """A step of all ranks. They agree first, so that all raise an error in the same training step."""
         if self.in_flight and self._poll_coordinator.all_true(self.in_flight.pending.done()):
             self.finish_save()
+
+    def is_held_up_by_root(self) -> bool:
+        """Whether a slow durable save still needs the staged copy. A step of all ranks."""
+        if self.in_flight is None or self.in_flight.is_local:
+            return False
+        while not self.in_flight.pending.done() and time.monotonic() < self.in_flight.started + _GRACE_SECONDS:
+            time.sleep(0.01)
+        self.finish_save_if_done()
+        return self.in_flight is not None
 
     def settle(self) -> None:
         """Wait until nothing in any root is changing."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,9 +30,10 @@ from layerzero_ckpt.megatron import (
     versions,
 )
 from layerzero_ckpt.megatron.flags import retention_policies
-from layerzero_ckpt.megatron.job import Job, SaveInFlight, current_job, existing_job
+from layerzero_ckpt.megatron.job import Job, LocalOnlySave, SaveInFlight, current_job, existing_job
 from layerzero_ckpt.megatron.objects import Scheduler, TrainingObjects
 from layerzero_ckpt.megatron.versions import Call, CheckpointFlags
+from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.mapping import rope
 from layerzero_ckpt.models.megatron import vocabulary
 from layerzero_ckpt.runtime import devices, signals
@@ -90,6 +92,20 @@ def save_checkpoint(
     call = versions.named_arguments(hooks.unpatched("save_checkpoint"), 5, arguments, named)
     flags = versions.checkpoint_flags(call)
     objects = TrainingObjects.of(model, optimizer, opt_param_scheduler)
+    is_release = bool(call.get("release"))
+    is_local = bool(call.get("non_persistent_ckpt") and flags.local_folder and not is_release)
+    job.local_only_save = None
+    if is_local:
+        given = (iteration, model, optimizer, opt_param_scheduler, num_floating_point_operations_so_far)
+        durably = functools.partial(save_checkpoint, *given, **{**call, "non_persistent_ckpt": False})
+        if iteration != getattr(
+            versions.get_args(), "train_iters", None
+        ):  # after the last step Megatron saves by itself
+            job.local_only_save = LocalOnlySave(versions.progress().consumed_train_samples, durably)
+        if job.is_held_up_by_root():
+            if job.coordinator.is_root:
+                log.info("Iteration %d gets no local save: the last save into the root is still running.", iteration)
+            return
     job.finish_save()
     refusals.refuse_flags()
     if call.get("adapter_key_filter"):
@@ -127,12 +143,10 @@ def save_checkpoint(
     metadata = CheckpointMetadata(
         layout=job.layout(), samples=versions.progress().consumed_train_samples, base=base.place if base else None
     )
-    is_release = bool(call.get("release"))
-    is_local = bool(call.get("non_persistent_ckpt") and flags.local_folder and not is_release)
     request = SaveRequest(iteration, capture, metadata, is_release, is_local)
     if (flags.async_save or is_local) and not is_release:
         overlap = getattr(versions.get_args(), "layerzero_overlap_copy", False)
-        job.in_flight = SaveInFlight(saver.save_async(request, overlap=overlap), on_durable)
+        job.in_flight = SaveInFlight(saver.save_async(request, overlap=overlap), on_durable, is_local, time.monotonic())
     else:
         saver.save(request)
         on_durable()
@@ -154,11 +168,20 @@ def around_finalize(original: Callable[..., Any], blocking: bool = False, *argum
     """The hook for `maybe_finalize_async_save`, which Megatron calls at each step and at the end."""
     job = existing_job()
     if job and blocking:
+        if named.get("terminate"):
+            _save_durably_before_exit(job)
         job.settle()
         mindspeed_llm.restrict_permissions()
     elif job:
         job.finish_save_if_done()
     return original(blocking, *arguments, **named)
+
+
+def _save_durably_before_exit(job: Job) -> None:
+    """Megatron makes no save for --exit-interval in a step that has had a local one. But the nodes are given back."""
+    last = job.local_only_save
+    if last and last.samples == versions.progress().consumed_train_samples:
+        last.save_durably()
 
 
 def _choose_saver(job: Job, flags: CheckpointFlags, call: Call) -> Saver:

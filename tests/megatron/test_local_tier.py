@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import threading
 
 import pytest
 
@@ -55,3 +56,32 @@ def test_a_root_on_each_nodes_disk_keeps_replicas_and_changes_layout(megatron, t
     flags = f"--save root --load root --save-interval 3 {REPLICAS}"
     saved = train(megatron, f"{TP2} {flags}", tmp_path, "ab", last_step=3)
     assert_same_state(train(megatron, f"{DISTOPT} {flags}", tmp_path, "xb", 3).state(3), saved.state(3), PARTS)
+
+
+def hold_up_the_root(folder, job):
+    """The durable save of step 2 is written only in step 4, and is given no time to end before that."""
+    from layerzero_ckpt.megatron import job as our_job
+
+    be_on_node(folder, "ab", 6, job)
+    our_job._GRACE_SECONDS = 0
+    gate, real = threading.Event(), os.pwrite
+
+    def pwrite(fd, *arguments):
+        if "/root/.iter_0000002" in os.readlink(f"/proc/self/fd/{fd}"):
+            assert gate.wait(60)
+        return real(fd, *arguments)
+
+    def after_step(step):
+        if step == 4:
+            gate.set()
+        if step == 5:
+            our_job._GRACE_SECONDS = 60
+
+    os.pwrite, job.after_step = pwrite, after_step
+
+
+def test_a_slow_root_does_not_hold_up_training_and_an_exit_ends_with_a_durable_save(megatron, tmp_path):
+    flags = f"--save {tmp_path}/root --save-interval 2 --async-save --exit-interval 5 {LOCAL} {REPLICAS}"
+    run = megatron.pretrain(flags, hook=functools.partial(hold_up_the_root, tmp_path))
+    assert "Iteration 3 gets no local save" in run.log
+    assert iterations(tmp_path / "root") == [2, 4, 5]
