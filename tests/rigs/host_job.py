@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import cpu_stand_in
 
@@ -9,6 +10,7 @@ import cpu_stand_in
 def log_losses(job):
     def after_step(step):
         os.write(1, f"rank {os.environ['RANK']} step {step} losses {job.record.losses[step]}\n".encode())
+        time.sleep(0.1)  # so that the run is far from its end when a host is to die
 
     job.after_step = after_step
 

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import socket
 from typing import Any, NamedTuple
 
 from layerzero_ckpt import Checkpointer, CheckpointError
@@ -43,6 +44,7 @@ class Cluster:
 
         def each_rank():
             lines = Lines()
+            socket.gethostname = lambda: nodes[rank()]  # so that a shared root is seen from several hosts
             model, optimizer = job(self.kind, seed=len(saves))
             with self.checkpointer(nodes) as checkpointer:
                 try:

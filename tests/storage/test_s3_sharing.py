@@ -11,7 +11,7 @@ from layerzero_ckpt import Checkpointer, KeepEvery, KeepLast
 from layerzero_ckpt.errors import Superseded
 from layerzero_ckpt.io import s3
 from tests.rigs.s3_server import S3Server
-from tests.rigs.stamped import save, stamped
+from tests.rigs.stamped import load, save, stamped
 
 s3fs = pytest.importorskip("s3fs")
 pytest.importorskip("moto")
@@ -109,3 +109,10 @@ def test_requests_do_not_grow_with_the_old_checkpoints(keep, bucket, server, cap
     save(bucket, *range(30, 70, 10), 101, keep=keep)
     assert requests_of_a_new_job(200) == few
     assert stamp_in(bucket, 10) == 10 and not caplog.text
+
+
+def test_a_root_on_s3_has_a_local_tier(bucket, tmp_path):
+    with Checkpointer(bucket, local=tmp_path) as saver:
+        for iteration, tier in enumerate(["local", "durable", "local"]):
+            saver.save(iteration, stamped(iteration), state={"stamp": iteration}, tier=tier)
+    assert [load(bucket, local=local) for local in (tmp_path, tmp_path / "empty")] == [2, 1]

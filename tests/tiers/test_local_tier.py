@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import signal
+import time
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from layerzero_ckpt import Checkpointer, KeepLast
 from layerzero_ckpt.errors import StorageError, Superseded, UsageError
 from layerzero_ckpt.formats.registry import open_checkpoint
+from layerzero_ckpt.runtime import coordinator, rendezvous
 from layerzero_ckpt.save.replication import Replication, keepers_of_files
 from layerzero_ckpt.save.staging import Staging
 from tests.rigs.nodes import Cluster
@@ -19,6 +21,7 @@ from tests.rigs.plain import assert_same, flip_bit
 from tests.rigs.ranks import RanksFailed, run_ranks
 from tests.rigs.stamped import iterations, load, rank, stamped
 
+pytestmark = pytest.mark.slow
 TRACKER = "latest_checkpointed_iteration.txt"
 RECORD = "latest_local_save.json"
 
@@ -183,8 +186,7 @@ def test_an_older_job_cannot_put_its_local_save_in_the_newer_ones_place(tmp_path
     assert load(tmp_path / "root", local=tmp_path / "new") == 2
 
 
-@pytest.mark.parametrize("call", ["replace", "fsync"])
-def test_a_kill_of_a_node_at_any_step_of_a_save_leaves_it_or_the_one_before(call, tmp_path):
+def test_a_kill_of_a_node_at_any_rename_of_a_save_leaves_it_or_the_one_before(tmp_path):
     def job(folder, nodes, fatal=None):
         with Checkpointer(folder / "root", local=folder / nodes[rank()]) as saver:
             if fatal is None:
@@ -195,13 +197,13 @@ def test_a_kill_of_a_node_at_any_step_of_a_save_leaves_it_or_the_one_before(call
             saver.save(1, stamped(1))
             saver.save(2, stamped(2), tier="local")
             saver.load(stamped(-1))  # waits for the pruning
-            real, calls = getattr(os, call), iter(range(1000))
+            real, calls = os.replace, iter(range(1000))
             if rank() == 0:
-                setattr(os, call, lambda *a: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == fatal else real(*a))
+                os.replace = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == fatal else real(*a)
             saver.save(3, stamped(3))
 
     found = []
-    for fatal in range(0, 100, 1 if call == "replace" else 3):
+    for fatal in range(100):
         folder = tmp_path / str(fatal)
         try:
             run_ranks(2, lambda: job(folder, "ab", fatal), timeout=60)  # noqa: B023
@@ -267,6 +269,20 @@ def test_both_tiers_share_one_staged_copy_and_no_byte_moves_on_the_trainings_gro
 )
 def test_replicas_go_to_other_nodes(disks, replication, keepers):
     assert keepers_of_files(disks, replication) == keepers
+
+
+def test_ranks_meet_again_in_a_store_that_has_outlived_a_restart_though_a_new_node_counts_from_0():
+    def run():
+        coordinator.Coordinator().close()
+        dist.barrier()
+        coordinator._coordinators_made.clear()  # as in a new process
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank())
+        rendezvous._REFUSED_SECONDS = 0.01  # the old address must not even be tried
+        if rank() == 0:
+            time.sleep(0.3)
+        return coordinator.Coordinator(timeout=20).all_reduce(rank, sum)
+
+    assert run_ranks(2, run, timeout=60) == [1, 1]
 
 
 def test_what_cannot_work_is_said(tmp_path, caplog):

@@ -1,11 +1,16 @@
 """A root with a disk for each node: another layout, replicas, and nodes that are new, stale or another run's."""
 
+import shutil
+
 import pytest
 
-from layerzero_ckpt import KeepLast
+from layerzero_ckpt import Checkpointer, KeepLast
 from tests.rigs.nodes import Cluster
 from tests.rigs.plain import assert_same, flip_bit
+from tests.rigs.ranks import run_ranks
+from tests.rigs.stamped import load, rank, stamped
 
+pytestmark = pytest.mark.slow
 TRACKER = "latest_checkpointed_iteration.txt"
 
 
@@ -55,3 +60,27 @@ def test_a_node_with_another_runs_saves_is_named(cluster):
     cluster.run("ab", [1])
     cluster.run("yz", [1, 2])
     assert "holds another run on the nodes of ranks 1" in cluster.run("az").start
+
+
+def test_it_can_have_a_local_tier_too(tmp_path):
+    def places(nodes):
+        return {"root": tmp_path / nodes[rank()] / "root", "local": tmp_path / nodes[rank()] / "local"}
+
+    def save(nodes, *saves):
+        with Checkpointer(**places(nodes)) as saver:
+            saver.load(stamped(-1))
+            for iteration, tier in saves:
+                saver.save(iteration, stamped(iteration), state={"stamp": iteration}, tier=tier)
+
+    def resumed(nodes):
+        return run_ranks(2, lambda: load(**places(nodes)), timeout=60)[0]
+
+    run_ranks(2, lambda: save("ab", (1, "durable"), (2, "durable"), (3, "local")), timeout=60)
+    assert resumed("xb") == 3
+    run_ranks(2, lambda: save("xb", (4, "local")), timeout=60)
+    assert resumed("ax") == 4
+    for node in "xb":
+        shutil.rmtree(tmp_path / node / "local")
+    assert resumed("xb") == 2
+    (tmp_path / "b/root" / TRACKER).write_text("1")
+    assert resumed("xb") == 1
