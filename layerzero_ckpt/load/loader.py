@@ -5,14 +5,16 @@ from __future__ import annotations
 import enum
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from layerzero_ckpt.adapters.local_tensor import LocalModelState
+from layerzero_ckpt.errors import CorruptCheckpoint, Pruned, StorageError
 from layerzero_ckpt.formats.caveats import OPTIMIZER
 from layerzero_ckpt.formats.checkpoint import Checkpoint
-from layerzero_ckpt.formats.registry import OpenedCheckpoint
+from layerzero_ckpt.formats.registry import OpenedCheckpoint, refuse_if_pruned
 from layerzero_ckpt.load.base_check import check_bases
 from layerzero_ckpt.load.buffer_shapes import with_stored_shapes
 from layerzero_ckpt.load.choice import with_recovery_hint
@@ -87,7 +89,7 @@ class Load:
         """
         self._started = time.perf_counter()
         self._coordinator = coordinator
-        self._ref = sources[0].ref
+        self._refs = [source.ref for source in sources]
         self._target = target
         self._options = options
         self._same_layout = same_layout
@@ -97,7 +99,7 @@ class Load:
         self._module_states: list[ModuleStateLoad] = []
         self._optimizer: OptimizerLoad | None = None
 
-        with with_recovery_hint(coordinator, self._ref, options.flags.iteration):
+        with self._explaining_errors():
             self._checkpoints = self._with_diverged([source.checkpoint for source in sources])
             self._checkpoints = with_experts_of_job(coordinator, self._checkpoints, target.model)
             self._main = self._checkpoints[0]
@@ -113,12 +115,28 @@ class Load:
             CorruptCheckpoint: Bytes do not match their checksums. Some tensors may have been filled by then.
         """
         coordinator = self._coordinator
-        with with_recovery_hint(coordinator, self._ref, self._options.flags.iteration):
+        with self._explaining_errors():
             coordinator.run_on_all(self._before_reading)
             size = coordinator.all_reduce(self._read, lambda by_rank: sum(by_rank))
         coordinator.run_on_all(self._after_reading)
         if coordinator.is_root:
             log.info("Loaded %s: %s", self._main.location, throughput(size, time.perf_counter() - self._started))
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        """Around steps of all ranks. A base can be pruned under the load too, by the job that saves it."""
+        with with_recovery_hint(self._coordinator, self._refs[0], self._options.flags.iteration):
+            try:
+                yield
+            except Pruned:
+                raise
+            except (CorruptCheckpoint, StorageError):  # NFS tells of a deleted file as a stale handle
+                self._coordinator.run_on_root(self._refuse_if_pruned)
+                raise
+
+    def _refuse_if_pruned(self) -> None:
+        for ref in self._refs:
+            refuse_if_pruned(ref)
 
     def _with_diverged(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
         """A format that must search for differing copies does so only where a rank may not get its own."""

@@ -9,12 +9,14 @@ import uuid
 
 import fsspec
 import pytest
+import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError, CorruptCheckpoint, KeepLast
 from layerzero_ckpt.errors import Pruned
 from layerzero_ckpt.io.local import LocalPath
+from layerzero_ckpt.load.loader import Load
 from tests.rigs.plain import cli
 from tests.rigs.stamped import iterations, load, save, stamped
 
@@ -79,6 +81,30 @@ def test_an_open_checkpoint_says_that_it_was_pruned_and_damage_is_still_damage(t
     for read in (lambda: checkpoint.read("rank0.0"), lambda: checkpoint.state, lambda: checkpoint.args):
         with pytest.raises(Pruned, match="pruned"):
             read()
+
+
+@pytest.mark.parametrize("is_stale", [False, True], ids=["missing", "stale handle"])
+@pytest.mark.parametrize("victim", ["base", "run"])
+def test_a_load_beside_a_base_says_which_of_the_two_was_pruned(victim, is_stale, tmp_path, monkeypatch):
+    def stale(path, *_):
+        with path.translate_os_errors("read"):
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    def prune_and_run(self, real=Load.run):
+        shutil.rmtree(tmp_path / victim / "iter_0000001")
+        if is_stale:
+            monkeypatch.setattr(LocalPath, "read", stale)
+        real(self)
+
+    model = torch.nn.Linear(2, 2)
+    with Checkpointer(tmp_path / "base") as saver:
+        saver.save(1, model)
+    model.weight.requires_grad_(False)
+    with Checkpointer(tmp_path / "run") as saver:
+        saver.save(1, model, only_trainable=True)
+        monkeypatch.setattr(Load, "run", prune_and_run)
+        with pytest.raises(Pruned, match=f"{victim}/iter_0000001 was pruned"):
+            saver.load(model, base=tmp_path / "base")
 
 
 def test_prune_never_deletes_the_save_that_a_rewound_job_has_put_in_its_victims_place(tmp_path, monkeypatch):
