@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -294,6 +295,12 @@ class Load:
 
 def _fill(requests: Sequence[reader.Request], coordinator: Coordinator) -> int:
     """Read into live tensors on any device. Returns the number of bytes read."""
+    turn = threading.Lock()
+
+    def report_progress(_: int) -> None:
+        with turn:  # two reading threads in the coordinator at once would lose a message
+            coordinator.check()
+
     accelerators = devices.working_on(request.target for request in requests)
     devices.synchronize(accelerators)
     direct: list[reader.Request] = []
@@ -303,10 +310,10 @@ def _fill(requests: Sequence[reader.Request], coordinator: Coordinator) -> int:
             direct.append(request)
         else:
             through_host.append(request)
-    size = reader.fill(direct, lambda _: coordinator.check())
+    size = reader.fill(direct, report_progress)
     for request in through_host:
         on_host = torch.empty(request.target.shape, dtype=request.target.dtype, device="cpu")
-        size += reader.fill([request._replace(target=on_host)])
+        size += reader.fill([request._replace(target=on_host)], report_progress)
         with torch.inference_mode():  # the only mode in which any tensor can be written
             request.target.detach().copy_(on_host)
     devices.synchronize(accelerators)
