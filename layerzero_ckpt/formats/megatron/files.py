@@ -128,7 +128,7 @@ def open_files(folder: Location) -> MegatronFiles:
 def _rank_folders(folder: Location) -> dict[str, list[int]]:
     """The numbers in the name of each rank's folder."""
     numbers_by_name = {}
-    for name in sorted(folder.entries()):
+    for name in sorted(folder.names()):
         match = _FOLDER.fullmatch(name)
         if match:
             numbers_by_name[name] = [int(number) for number in match.groups() if number]
