@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -14,6 +15,9 @@ from layerzero_ckpt.messages import log
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
 _Handler = Callable[[int, FrameType | None], object]
+_SIGACTION_BYTES = 256  # room for a struct sigaction, which is only handed back
+
+_libc = ctypes.CDLL(None)
 
 
 @contextmanager
@@ -26,6 +30,7 @@ def handlers_held_back() -> Iterator[None]:
         yield
         return
     handlers: dict[int, _Handler] = {}
+    actions: dict[int, ctypes.Array[ctypes.c_char]] = {}
     caught: dict[int, FrameType | None] = {}
     is_holding = True
 
@@ -40,6 +45,8 @@ def handlers_held_back() -> Iterator[None]:
         for number in _ENDING_SIGNALS:
             handler = signal.getsignal(number)
             if callable(handler):
+                actions[number] = ctypes.create_string_buffer(_SIGACTION_BYTES)
+                _libc.sigaction(number, None, actions[number])
                 handlers[number] = handler
                 signal.signal(number, hold)
         yield
@@ -48,6 +55,8 @@ def handlers_held_back() -> Iterator[None]:
         for restored, handler in handlers.items():
             if signal.getsignal(restored) is hold:
                 signal.signal(restored, handler)
+                # Python knows nothing of a handler in C that was put before its own, such as faulthandler's.
+                _libc.sigaction(restored, actions[restored], None)
         with ExitStack() as each_even_after_an_error:
             for held, frame in reversed(caught.items()):
                 log.info("The handler of %s has waited for the save.", signal.Signals(held).name)

@@ -1,6 +1,7 @@
 """Signals in the middle of a save, and ranks that freeze or lose step."""
 
 import datetime
+import faulthandler
 import logging
 import os
 import signal
@@ -65,6 +66,20 @@ def test_a_handler_that_saves_in_the_middle_of_a_save_leaves_both(method, tmp_pa
         return load(tmp_path, iteration=1), load(tmp_path)
 
     assert run_ranks(2, run, timeout=60) == [(1, 2)] * 2
+
+
+def test_a_handler_in_c_before_pythons_outlasts_a_save(tmp_path):
+    def run():
+        calls = []
+        with open(tmp_path / "stacks", "w") as stacks, Checkpointer(tmp_path / "run") as saver:
+            signal.signal(signal.SIGTERM, lambda *_: calls.append("Python's"))
+            faulthandler.register(signal.SIGTERM, stacks, all_threads=False, chain=True)
+            save_stamp(saver, 1)
+            signal.raise_signal(signal.SIGTERM)
+        return calls
+
+    assert run_ranks(1, run, timeout=60) == [["Python's"]]
+    assert "most recent call first" in (tmp_path / "stacks").read_text()
 
 
 def test_ctrl_c_waits_for_the_save(tmp_path):
