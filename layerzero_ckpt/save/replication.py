@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -74,8 +75,10 @@ class Replicator:
         coordinator = self._coordinator
         # The channels come back only after a success: one that broke off may be in the middle of a file.
         idle, self._channels = self._channels, {}
+        name = ""
         if not coordinator.all_true(bool(idle)):
             idle.clear()
+            name = coordinator.run_on_root(lambda: uuid.uuid4().hex)  # not the save's id, which both tiers have
         used = {}
         cancelled = threading.Event()
 
@@ -83,7 +86,7 @@ class Replicator:
             is_sending = owner == coordinator.rank
             peer = keeper if is_sending else owner
             channel = idle.pop((owner, keeper), None)
-            channel = channel or Channel(coordinator, f"copies/{save_id}/{owner}/{keeper}", peer, cancelled)
+            channel = channel or Channel(coordinator, f"copies/{name}/{owner}/{keeper}", peer, cancelled)
             if is_sending:
                 _send(channel, folder, entry, cancelled)
             else:
