@@ -44,6 +44,10 @@ class Ownership:
         self._known_saves: set[str] = set()  # by id: those that were there when the fence was taken, and our own
         self._highest_sequence = 0
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """An object that holds a Checkpointer may be sent to a spawned process, which has its own part."""
+        return Ownership.of, (self._root,)
+
     @classmethod
     def of(cls, root: Location) -> Ownership:
         """The one for this root, under whichever name."""
