@@ -204,7 +204,7 @@ class Committer:
 
         def conclude(files: list[_WrittenFile]) -> list[Manifest | None]:
             nonlocal committed
-            non_finite = self._verdict.judge(file.non_finite for file in files)
+            non_finite = self._verdict.judge((file.non_finite for file in files), lambda: self._parent_folder(save))
             caveats = dataclasses.replace(
                 save.caveats, diverged=_find_diverged(save.plan, files), non_finite=non_finite
             )
@@ -297,6 +297,10 @@ class Committer:
             self._last_save_seen = last_save
         earlier = [parent for parent in self._parents if parent.iteration <= iteration]
         return max(earlier or self._parents[-1:], key=lambda parent: parent.iteration, default=None)
+
+    def _parent_folder(self, save: PreparedSave) -> Location | None:
+        parent = self.parent_of(save.iteration)
+        return next((each.folder for each in self.ownership.history.saves() if each.identity == parent), None)
 
     def _start_cleanup(self, prune: Callable[[Commit], None]) -> None:
         if transaction := self._transaction:

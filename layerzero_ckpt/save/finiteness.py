@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from layerzero_ckpt.errors import CheckpointError
 from layerzero_ckpt.formats.caveats import NonFinite
+from layerzero_ckpt.formats.native.reader import open_native
+from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.save.schema import NameAndPart, SchemaEntry
 from layerzero_ckpt.sharding.index import EMA, MODEL
+from layerzero_ckpt.tensors import reader
 
 _SMALL_BYTES = 32 << 10  # smaller tensors are searched many at a time: a call costs more than their bytes
 _BATCH_BYTES = 256 << 10  # stays in the processor's cache
@@ -129,8 +133,10 @@ class Verdict:
     def __init__(self) -> None:
         self._masked: set[str] | None = None
 
-    def judge(self, found_by_rank: Iterable[dict[NameAndPart, Found]]) -> NonFinite:
-        """What the manifest is to say of the ranks' results."""
+    def judge(
+        self, found_by_rank: Iterable[dict[NameAndPart, Found]], find_parent: Callable[[], Location | None]
+    ) -> NonFinite:
+        """What the manifest is to say of the ranks' results. `find_parent` gives the save that this one follows."""
         worst: dict[NameAndPart, Found] = {}
         for found_by_tensor in found_by_rank:
             for tensor, found in found_by_tensor.items():
@@ -139,6 +145,24 @@ class Verdict:
         like_masks = {tensor for tensor in like_masks if worst[tensor] is Found.MINUS_INFINITY}
         if self._masked is None:
             self._masked = {name for name, _ in like_masks}
+            if self._masked and (parent := find_parent()):
+                self._masked = _masked_before(parent, self._masked)
         by_design = {(name, part) for name, part in like_masks if name in self._masked}
         labels = [f"{name} ({part})" for name, part in worst if (name, part) not in by_design]
         return NonFinite(len(labels), tuple(labels[:_MOST_EXAMPLES]))
+
+
+def _masked_before(folder: Location, names: set[str]) -> set[str]:
+    """Those of these weights that were masks in an earlier save too, or that it lacks."""
+    masked = set()
+    try:
+        earlier = open_native(folder)
+        for name in names:
+            stored = earlier.tensors[MODEL].get(name)
+            if f"{name} ({MODEL})" in earlier.caveats.non_finite.examples:
+                continue
+            if stored is None or not all(slab.isfinite().all() for slab in reader.slabs(name, stored)):
+                masked.add(name)
+    except CheckpointError:  # as when its files are on other nodes' disks
+        return names
+    return masked

@@ -43,6 +43,12 @@ def test_a_run_resumes_from_each_nodes_own_disk(llm, on_own_disks, tmp_path):
     assert_exact_resume(llm.run(f"{FLAGS} --load run --ckpt-step 2", **on_own_disks), unbroken)
 
 
+def test_a_run_resumes_without_gloo_groups(llm):
+    flags = f"{QWEN3} {PP2} --disable-gloo-group"
+    unbroken = llm.run(f"{flags} --save run --save-interval 2")
+    assert_exact_resume(llm.run(f"{flags} --load run --ckpt-step 2"), unbroken)
+
+
 def test_a_stock_run_moves_over_once_every_node_has_the_tracker(llm, on_own_disks, tmp_path):
     unbroken = llm.run(f"{FLAGS} --save run --save-interval 2", stock=True, **on_own_disks)
     resume = f"{FLAGS} --load run --ckpt-step 2"

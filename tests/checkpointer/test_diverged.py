@@ -81,6 +81,19 @@ def test_what_is_infinite_by_design_raises_no_alarm_and_hides_none(tmp_path, cap
     assert (iterations(tmp_path), mark_of(tmp_path)) == ([2, 3], "running_var (model)")
 
 
+def test_a_resumed_job_tells_a_mask_from_a_weight_that_has_just_overflowed(tmp_path):
+    model = nn.Linear(2, 2)
+    model.transitions = nn.Parameter(torch.tensor([0.0, -torch.inf]))
+    with Checkpointer(tmp_path) as saver:
+        saver.save(1, model)
+    for step in (2, 3):
+        with Checkpointer(tmp_path, keep=KeepLast(1)) as saver:
+            saver.load(model)
+            model.bias.data[0] = -torch.inf
+            saver.save(step, model)
+        assert (iterations(tmp_path), mark_of(tmp_path)) == ([1, step], "bias (model)")
+
+
 def test_the_only_finite_save_is_not_replaced_by_a_diverged_one(tmp_path):
     model = nn.Linear(2, 2)
     with Checkpointer(tmp_path) as saver:
