@@ -43,10 +43,10 @@ def test_a_run_resumes_from_each_nodes_own_disk(llm, on_own_disks, tmp_path):
     assert_exact_resume(llm.run(f"{FLAGS} --load run --ckpt-step 2", **on_own_disks), unbroken)
 
 
-def test_a_run_resumes_without_gloo_groups(llm):
+def test_a_run_resumes_without_gloo_groups(llm, tmp_path):
     flags = f"{QWEN3} {PP2} --disable-gloo-group"
-    unbroken = llm.run(f"{flags} --save run --save-interval 2")
-    assert_exact_resume(llm.run(f"{flags} --load run --ckpt-step 2"), unbroken)
+    unbroken = llm.run(f"{flags} --save {tmp_path} --save-interval 2")
+    assert_exact_resume(llm.run(f"{flags} --load {tmp_path} --ckpt-step 2"), unbroken)
 
 
 def test_a_stock_run_moves_over_once_every_node_has_the_tracker(llm, on_own_disks, tmp_path):

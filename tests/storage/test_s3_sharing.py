@@ -1,6 +1,7 @@
 """Two jobs on one S3 root, and the number of requests. The server is moto's, on loopback."""
 
 import contextlib
+import gc
 import os
 import uuid
 
@@ -100,6 +101,7 @@ def test_a_store_without_conditions_is_named_and_still_fenced(mode, bucket, serv
 def test_requests_do_not_grow_with_the_old_checkpoints(keep, bucket, server, caplog):
     def requests_of_a_new_job(first):
         """Its first save, and two later ones of which the last prunes."""
+        gc.collect()  # else it may inherit what the last one knew of the root
         before = len(server.requests())
         save(bucket, first, first + 1, first + 2, keep=keep)
         return len(server.requests()) - before
