@@ -15,15 +15,13 @@ import layerzero_ckpt.convert.conversion  # noqa: F401  before the clock starts
 from layerzero_ckpt import Checkpointer
 from tests.rigs.plain import cli
 
+from .meta_peer import BackgroundMetaCheckpointing, MetaCheckpointing, OverlappedMetaCheckpointing
 from .peers import (
-    BackgroundMetaCheckpointing,
     Dcp,
     DistinctRawWrite,
     MemoryCopy,
-    MetaCheckpointing,
     Ours,
     Overlapped,
-    OverlappedMetaCheckpointing,
     ProcessDcp,
     RawRead,
     RawWrite,
