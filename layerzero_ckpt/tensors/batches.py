@@ -21,9 +21,12 @@ class BatchReader:
         self._tensors = tensors
         self._batch_of = {name: batch for batch in _batches(tensors) for name in batch}
         self._values: dict[str, torch.Tensor] = {}
+        self._unread = set(self._batch_of)
+        # Reused, since buffers of many sizes would leave holes in the heap that count as memory in use.
+        self._buffer: torch.Tensor | None = None
 
     def slabs(self, name: str) -> Iterator[torch.Tensor]:
-        """As `reader.slabs`."""
+        """As `reader.slabs`. A slab may also be overwritten by the next of any other tensor."""
         if name not in self._batch_of:
             yield from reader.slabs(name, self._tensors[name])
             return
@@ -35,7 +38,12 @@ class BatchReader:
         self._values = {}
         stored = [self._tensors[name].in_stored_shape() for name in names]
         sizes = [tensor.numel for tensor in stored]
-        targets = torch.empty(sum(sizes), dtype=stored[0].dtype, device="cpu").split(sizes)
+        if self._buffer is None:
+            self._buffer = torch.empty(_BATCH_BYTES, dtype=torch.uint8, device="cpu")
+        targets = self._buffer.view(stored[0].dtype)[: sum(sizes)].split(sizes)
+        self._unread.difference_update(names)
+        if not self._unread:
+            self._buffer = None
         reader.fill(
             reader.Request(name, tensor, Shard.whole(tensor.shape), target)
             for name, tensor, target in zip(names, stored, targets)

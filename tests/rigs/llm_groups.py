@@ -120,6 +120,7 @@ GROUPS = {
         """,
         2,
         f"{TP2} {EP2} {_SWAP}",
+        loss_tolerance=0.1,  # each token attends to one other, and bf16 sums in another order can change which
     ),
     "longcat": Group(
         f"""
