@@ -247,8 +247,8 @@ class Committer:
         def until_another_rank_fails(number: int) -> Iterator[memoryview]:
             for chunk in tensor_bytes(number):
                 self._coordinator.check()
-                search.add(number, chunk)
                 yield chunk
+                search.add(number, chunk)  # after the writer's copy, which leaves it in the processor's cache
 
         entry, checksums = save.plan.write(self.root / workplace, save_id, save.values, until_another_rank_fails)
         return _WrittenFile(

@@ -115,16 +115,22 @@ class Search:
 
 def _worst_in(data: bytearray | memoryview, bits: _Bits) -> Found:
     """As signed integers, the largest is the worst positive float. As unsigned ones, it is the worst negative."""
-    positive = int(np.maximum.reduce(np.frombuffer(data, bits.signed), initial=0))
+    if not data:
+        return Found.NOTHING
+    positive = _largest(np.frombuffer(data, bits.signed))
     unsigned = np.frombuffer(data, bits.unsigned)
     sign_bit = 1 << (8 * unsigned.itemsize - 1)
-    negative = int(np.maximum.reduce(unsigned, initial=0)) - sign_bit
+    negative = _largest(unsigned) - sign_bit
     worst = max(positive, negative)
     if worst < bits.lowest_bad:
         return Found.NOTHING
     if worst > bits.lowest_bad or not bits.has_infinity:
         return Found.NAN
     return Found.PLUS_INFINITY if positive == worst else Found.MINUS_INFINITY
+
+
+def _largest(values: np.ndarray) -> int:
+    return int(values[values.argmax()])  # faster than `max`, by enough to show in the time of a save
 
 
 class Verdict:
