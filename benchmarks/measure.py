@@ -70,6 +70,8 @@ def saves(folder, options):
         reclaim_memory(job.nbytes)
         times["save", method.name].append(timed(method.save))
         set_cache(method.folder, warm=False)
+    for method in methods:
+        method.close()
     for kind in (RawWrite, DistinctRawWrite):  # the other methods' files stay for `loads`
         empty(folder_of(folder, kind))
     total = torch.tensor(job.nbytes)
