@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from layerzero_ckpt.errors import treat_as_corrupt
+from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, treat_as_corrupt
 from layerzero_ckpt.formats import discovery, tracker
-from layerzero_ckpt.formats.metadata import SaveIdentity
+from layerzero_ckpt.formats.metadata import SaveIdentity, run_of
 from layerzero_ckpt.formats.native import manifest
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.serialization.json_files import read_json, require, to_json
@@ -44,18 +45,20 @@ class RootState(NamedTuple):
 class LocalRecord(NamedTuple):
     """The content of the file. The names of the fields are its keys."""
 
-    number: int  # counts the records of a root, whose nodes may each have a disk of their own
+    number: int  # grows with each record of a root, whose nodes may each have a disk of their own
     folder: str  # the run's, within each node's local folder
     save: SaveIdentity
     last_finite: SaveIdentity | None  # another than `save` only if that has NaN or infinity
     parent: SaveIdentity | None  # the durable save that the run last wrote or resumed from
     root: RootState  # when this was written
+    begun: SaveIdentity | None = None  # a durable save that is under way, with 0 for its sequence
 
     def holds_for(self, state: RootState) -> bool:
-        """Whether nothing has happened in the root since, but for the durable copy of the very same save."""
-        if state.save_id == self.save.save_id:
+        """Whether nothing has happened in the root since, but for the save that was under way."""
+        begun = {self.begun.save_id} if self.begun else set()
+        if state.save_id in begun:
             return True
-        new_saves = set(state.later) - {*self.root.later, self.save.save_id}
+        new_saves = set(state.later) - set(self.root.later) - begun
         return (state.current, state.save_id) == (self.root.current, self.root.save_id) and not new_saves
 
     def dumps(self) -> bytes:
@@ -81,4 +84,62 @@ class LocalRecord(NamedTuple):
                 last_finite=SaveIdentity(**body["last_finite"]) if body["last_finite"] else None,
                 parent=SaveIdentity(**body["parent"]) if body["parent"] else None,
                 root=RootState(**body["root"]),
+                begun=SaveIdentity(**body["begun"]) if body.get("begun") else None,
             )
+
+
+class Sighting(NamedTuple):
+    """What one node finds in the root. On a shared file system, all find the same."""
+
+    record: LocalRecord | None
+    state: RootState | None  # None if the root cannot be read; the choice of a durable save then says why
+    damage: str = ""  # of the record
+
+    @classmethod
+    def of(cls, root: Location) -> Sighting:
+        """What this node finds now."""
+        try:
+            state = RootState.of(root)
+        except CheckpointError:
+            state = None
+        try:
+            return cls(LocalRecord.read(root), state)
+        except CorruptCheckpoint as error:
+            return cls(None, state, str(error))
+
+
+class Judgement(NamedTuple):
+    """The record that a resume goes by. If there is one that it must not, `objection` says why."""
+
+    record: LocalRecord | None
+    objection: str = ""
+
+
+def judge(root: Location, sightings: Sequence[Sighting]) -> Judgement:
+    """The newest of the nodes' records, unless something in the root has overtaken it."""
+    damage = next((sighting.damage for sighting in sightings if sighting.damage), None)
+    if damage:
+        return Judgement(None, f"The local tier is passed over: {damage}")
+    records = [sighting.record for sighting in sightings if sighting.record]
+    if not records:
+        return Judgement(None)
+    if len({run_of(record.save) for record in records}) > 1:
+        why = f"{root} names the saves of different runs on different nodes."
+        return Judgement(None, f"The local tier is passed over: {why}")
+    newest = max(records, key=lambda record: record.number)
+    if any(_has_overtaken(sighting, newest) for sighting in sightings):
+        why = f"{root} has since been saved into, rewound or emptied."
+        return Judgement(None, f"The local save of iteration {newest.save.iteration} is passed over: {why}")
+    current = {state.save_id for record, state, _ in sightings if state and record and record.save == newest.save}
+    if newest.begun and current == {newest.begun.save_id}:  # a kill came between its tracker and its record
+        return Judgement(newest._replace(save=newest.begun, last_finite=None, parent=None, begun=None))
+    return Judgement(newest._replace(begun=None))
+
+
+def _has_overtaken(sighting: Sighting, newest: LocalRecord) -> bool:
+    record, state, _ = sighting
+    if state is None:
+        return True
+    if record is None:  # an empty node knows nothing
+        return state.current is not None
+    return record.save == newest.save and not record.holds_for(state)

@@ -49,9 +49,9 @@ def plan_loads(job: Job, call: Call, *, is_resume: bool, optional: bool) -> list
     main: CheckpointRef | None
     if lora_load:  # MindSpeed-LLM's order: --load names the base
         main = lora_load
-        base, starts_from_base = _find_load(job, dataclasses.replace(flags, ckpt_step=None))
+        base, starts_from_base = _find_load(job, _for_a_base(dataclasses.replace(flags, ckpt_step=None)))
     else:
-        main, starts_from_base = _find_load(job, flags)
+        main, starts_from_base = _find_load(job, _for_a_base(flags) if flags.finetune else flags)
         base = _find_base_model(coordinator)
     if main is None and not optional:
         _report_missing(coordinator, flags, base, is_resume=is_resume)
@@ -163,6 +163,13 @@ def _flags_for_load(job: Job, call: Call, *, is_resume: bool) -> CheckpointFlags
     if job.run_flags and flags.load and flags.load != job.run_flags.load:
         cleared: dict[str, Any] = {name: None for name in _SELECTORS if name not in call}
         flags = dataclasses.replace(flags, **cleared)
+    return flags
+
+
+def _for_a_base(flags: CheckpointFlags) -> CheckpointFlags:
+    """Another run's local tier does not last, so no base is taken from there: adapters could not rely on it."""
+    if flags.load and flags.save and locate(flags.load).identity() != locate(flags.save).identity():
+        return dataclasses.replace(flags, non_persistent_local_ckpt_dir=None)
     return flags
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from layerzero_ckpt.errors import CheckpointError, treat_as_corrupt
 from layerzero_ckpt.formats import discovery
 from layerzero_ckpt.formats.discovery import CheckpointRef
+from layerzero_ckpt.formats.local_record import Sighting, judge
 from layerzero_ckpt.formats.metadata import CheckpointMetadata
 from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.io.locations import Location, locate
@@ -19,7 +22,7 @@ def warn_of_lost_progress(save: str | None, request: LoadRequest | None) -> None
     if not save:
         return
     root = locate(save)
-    saved = _latest_save(root)
+    saved = _latest_local_save(root, request) or _latest_save(root)
     if saved is None or not saved.iteration:
         return
     keeps_optimizer = saved.has_optimizer
@@ -57,6 +60,19 @@ def _blockers(*, keeps_optimizer: bool) -> str:
         flags += ["--no-load-optim", "--no-load-rng"]
     *others, last = flags
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def _latest_local_save(root: Location, request: LoadRequest | None) -> CheckpointMetadata | None:
+    """None also if the resume has looked for it on the nodes, and has said that it is lost."""
+    flags = versions.checkpoint_flags()
+    was_sought = flags.load and str(locate(flags.load)) == str(root)
+    was_found = request and str(request.ref.root) == str(root)
+    if not flags.local_folder or (was_sought and not was_found):
+        return None
+    with suppress(CheckpointError):
+        if record := judge(root, [Sighting.of(root)]).record:
+            return CheckpointMetadata(iteration=record.save.iteration, has_optimizer=flags.save_optim)
+    return None
 
 
 def _latest_save(root: Location) -> CheckpointMetadata | None:

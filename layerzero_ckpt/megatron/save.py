@@ -96,12 +96,11 @@ def save_checkpoint(
     is_local = bool(call.get("non_persistent_ckpt") and flags.local_folder and not is_release)
     job.local_only_save = None
     if is_local:
+        if iteration == getattr(versions.get_args(), "train_iters", None):
+            return  # Megatron's last save comes next. A run that resumed from here would have no step left to make it.
         given = (iteration, model, optimizer, opt_param_scheduler, num_floating_point_operations_so_far)
         durably = functools.partial(save_checkpoint, *given, **{**call, "non_persistent_ckpt": False})
-        if iteration != getattr(
-            versions.get_args(), "train_iters", None
-        ):  # after the last step Megatron saves by itself
-            job.local_only_save = LocalOnlySave(versions.progress().consumed_train_samples, durably)
+        job.local_only_save = LocalOnlySave(versions.progress().consumed_train_samples, durably)
         if job.is_held_up_by_root():
             if job.coordinator.is_root:
                 log.info("Iteration %d gets no local save: the last save into the root is still running.", iteration)

@@ -8,12 +8,11 @@ from contextlib import contextmanager
 from layerzero_ckpt.errors import CorruptCheckpoint
 from layerzero_ckpt.formats import discovery
 from layerzero_ckpt.formats.discovery import CheckpointRef
-from layerzero_ckpt.formats.local_record import LocalRecord
+from layerzero_ckpt.formats.local_record import LocalRecord, Sighting, judge
 from layerzero_ckpt.formats.metadata import SaveIdentity
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.load.choice import find_together
 from layerzero_ckpt.messages import log
-from layerzero_ckpt.recovery.local_choice import valid_record
 from layerzero_ckpt.recovery.nodes import Nodes
 from layerzero_ckpt.recovery.peer_files import Exchange
 from layerzero_ckpt.recovery.sources import folder_of_save, gather
@@ -28,7 +27,7 @@ class Finder:
         self._coordinator = coordinator
         self._exchanges: list[Exchange] = []
         self._depth = 0
-        self._durable_parents: dict[SaveIdentity, SaveIdentity | None] = {}  # of the local saves that were found
+        self._durable_parents: dict[str, SaveIdentity | None] = {}  # of the local saves that were found, by id
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -53,7 +52,7 @@ class Finder:
             local: This node's folder of the local tier, if the job has one.
         """
         nodes = Nodes(self._coordinator, root)
-        record = valid_record(nodes, root) if local else None
+        record = _valid_record(nodes, root) if local else None
         if local and record:
             ref = self._find_local(root, local, record, iteration, flag)
             if ref:
@@ -69,7 +68,7 @@ class Finder:
 
     def durable_save_behind(self, identity: SaveIdentity | None) -> SaveIdentity | None:
         """For a local save that `find` has given, the last durable save of its line. Any other stands for itself."""
-        return self._durable_parents.get(identity, identity) if identity else None
+        return self._durable_parents.get(identity.save_id, identity) if identity else None
 
     def _find_local(
         self, root: Location, local: Location, record: LocalRecord, iteration: int | None, flag: str
@@ -91,7 +90,7 @@ class Finder:
             log.info("Taking iteration %d from the local tier.", save.iteration)
         if is_root and record.last_finite and record.last_finite != save:
             log.warning("The last finite local save is taken with %s.", flag.format(record.last_finite.iteration))
-        self._durable_parents[save] = record.parent
+        self._durable_parents[save.save_id] = record.parent
         return CheckpointRef(folder, discovery.OURS, save.iteration, root, save.save_id)
 
     def _find_spread(self, nodes: Nodes, source: Location, save: SpreadSave, flag: str) -> CheckpointRef:
@@ -113,3 +112,10 @@ class Finder:
         if gathered.exchange:
             self._exchanges.append(gathered.exchange)
         return gathered.folder
+
+
+def _valid_record(nodes: Nodes, root: Location) -> LocalRecord | None:
+    record, objection = nodes.ask(lambda: Sighting.of(root), lambda by_node: judge(root, list(by_node.values())))
+    if objection and nodes.coordinator.is_root:
+        log.warning("%s", objection)
+    return record

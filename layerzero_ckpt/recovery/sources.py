@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, StorageError
+from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, StorageError, Unsupported
 from layerzero_ckpt.formats import discovery, tracker
 from layerzero_ckpt.formats.native import commit, manifest
 from layerzero_ckpt.formats.native.manifest import FileEntry, Manifest
@@ -97,7 +97,7 @@ def _look(folder: Location, save_id: str) -> _Holding:
         if Manifest.read(folder).identity.save_id != save_id:
             return _Holding()
         return _Holding(files, (folder / manifest.NAME).size())
-    except (CorruptCheckpoint, StorageError) as error:
+    except (CorruptCheckpoint, StorageError, Unsupported) as error:  # the damage may be in the version's number
         return _Holding(files, problem=str(error))
 
 

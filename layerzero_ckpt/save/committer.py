@@ -3,64 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import importlib.metadata
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
 from typing import NamedTuple
-
-import torch
 
 from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, StorageError, Superseded, Unsupported
 from layerzero_ckpt.formats import tracker
 from layerzero_ckpt.formats.caveats import Caveats, NonFinite
-from layerzero_ckpt.formats.checkpoint import Diverged
-from layerzero_ckpt.formats.metadata import CheckpointMetadata, SaveIdentity, current_time, new_save_id
+from layerzero_ckpt.formats.metadata import SaveIdentity, new_save_id
 from layerzero_ckpt.formats.native import commit
 from layerzero_ckpt.formats.native.commit import Commit
 from layerzero_ckpt.formats.native.fence import Fence
 from layerzero_ckpt.formats.native.loadable import require_loadable
-from layerzero_ckpt.formats.native.manifest import FileEntry, Manifest
+from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.save import finiteness
 from layerzero_ckpt.save.background import BackgroundThread
+from layerzero_ckpt.save.contents import PreparedSave, WrittenFile, find_diverged, full_metadata, write_file
 from layerzero_ckpt.save.filesystems import find_disks
 from layerzero_ckpt.save.ownership import Ownership
-from layerzero_ckpt.save.plan import SavePlan, TensorBytes
-from layerzero_ckpt.save.replicas import SharedChecksums, SharedValue, shared_checksums, unequal_shared
 from layerzero_ckpt.save.replication import Replication, Replicator
 from layerzero_ckpt.save.retention import Policy
-from layerzero_ckpt.save.schema import NameAndPart
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class PreparedSave:
-    """All that a write needs, wherever it goes. For a background save, nothing in it belongs to the live job.
-
-    Attributes:
-        is_release: Whether its folder is `release`, and not an iteration's.
-        is_local: Whether it goes to the local tier alone.
-        save_id: If it is to have the same in two tiers.
-        metadata: What the caller knows of the save. The write adds the rest.
-        caveats: On rank 0. Which copies have diverged is known only after the write.
-        values, shared_values, ema_in_optimizer: As in `Snapshot`.
-        open_tensors: Gives access to the tensors' bytes. It is called in a step, so that its error is every rank's.
-    """
-
-    iteration: int
-    is_release: bool
-    is_local: bool = False
-    save_id: str | None = None
-    metadata: CheckpointMetadata
-    caveats: Caveats
-    plan: SavePlan
-    values: Mapping[int, object]
-    shared_values: Sequence[SharedValue]
-    ema_in_optimizer: bool
-    open_tensors: Callable[[], TensorBytes]
 
 
 class CommittedSave(NamedTuple):
@@ -70,16 +35,6 @@ class CommittedSave(NamedTuple):
     identity: SaveIdentity
     size: int = 0
     caveats: Caveats = Caveats()
-
-
-class _WrittenFile(NamedTuple):
-    """What a rank tells rank 0 of its file."""
-
-    entry: FileEntry
-    copy_checksums: list[int]
-    shared_checksums: SharedChecksums
-    ema_in_optimizer: bool
-    non_finite: dict[NameAndPart, finiteness.Found]
 
 
 class Committer:
@@ -196,18 +151,17 @@ class Committer:
     ) -> CommittedSave:
         coordinator = self._coordinator
         committed = CommittedSave(folder, identity)
-        written: list[_WrittenFile] = []  # this rank's
+        written: list[WrittenFile] = []  # this rank's
 
-        def write() -> _WrittenFile:
-            written.append(self._write_file(save, workplace, identity.save_id))
+        def write() -> WrittenFile:
+            disk = self._disks[coordinator.rank]
+            written.append(write_file(coordinator, save, self.root / workplace, identity.save_id, disk))
             return written[0]
 
-        def conclude(files: list[_WrittenFile]) -> list[Manifest | None]:
+        def conclude(files: list[WrittenFile]) -> list[Manifest | None]:
             nonlocal committed
             non_finite = self._verdict.judge((file.non_finite for file in files), lambda: self._parent_folder(save))
-            caveats = dataclasses.replace(
-                save.caveats, diverged=_find_diverged(save.plan, files), non_finite=non_finite
-            )
+            caveats = dataclasses.replace(save.caveats, diverged=find_diverged(save.plan, files), non_finite=non_finite)
             committed = CommittedSave(folder, identity, sum(file.entry.size for file in files), caveats)
             self._spare_only_way_back(folder, non_finite)
             manifest = self._manifest(save, identity, files, caveats)
@@ -240,25 +194,6 @@ class Committer:
         except CheckpointError:
             pass  # the first error says more
 
-    def _write_file(self, save: PreparedSave, workplace: str, save_id: str) -> _WrittenFile:
-        tensor_bytes = save.open_tensors()
-        search = finiteness.Search(save.plan.schema.entries)
-
-        def until_another_rank_fails(number: int) -> Iterator[memoryview]:
-            for chunk in tensor_bytes(number):
-                self._coordinator.check()
-                yield chunk
-                search.add(number, chunk)  # after the writer's copy, which leaves it in the processor's cache
-
-        entry, checksums = save.plan.write(self.root / workplace, save_id, save.values, until_another_rank_fails)
-        return _WrittenFile(
-            entry=entry._replace(disk=self._disks[self._coordinator.rank]),
-            copy_checksums=checksums,
-            shared_checksums=shared_checksums(save.shared_values),
-            ema_in_optimizer=save.ema_in_optimizer,
-            non_finite=search.result(),
-        )
-
     def _spare_only_way_back(self, folder: Location, non_finite: NonFinite) -> None:
         if not non_finite.tensors:
             return
@@ -270,19 +205,12 @@ class Committer:
             )
 
     def _manifest(
-        self, save: PreparedSave, identity: SaveIdentity, files: Sequence[_WrittenFile], caveats: Caveats
+        self, save: PreparedSave, identity: SaveIdentity, files: Sequence[WrittenFile], caveats: Caveats
     ) -> Manifest:
-        metadata = dataclasses.replace(
-            save.metadata,
-            created=current_time(),
-            versions={"layerzero-ckpt": _own_version(), "torch": str(torch.__version__)},
-            has_optimizer=save.plan.schema.optimizer is not None,
-            ema_in_optimizer=any(file.ema_in_optimizer for file in files),
-        )
         return Manifest(
             identity=identity,
             parent=self.parent_of(identity.iteration),
-            about=metadata.to_about(),
+            about=full_metadata(save, files).to_about(),
             files=[file.entry for file in files],
             contents=save.plan.encoded_index,
             caveats=caveats.encode(),
@@ -324,18 +252,3 @@ class Committer:
 def _if_leading(transaction: Commit | None, step: Callable[[Commit], None]) -> None:
     if transaction:
         step(transaction)
-
-
-def _find_diverged(plan: SavePlan, files: Sequence[_WrittenFile]) -> Diverged:
-    diverged = plan.comparison.find_diverged([file.copy_checksums for file in files])
-    for key, how in unequal_shared([file.shared_checksums for file in files]):
-        diverged.setdefault(key.part, {})[key.name] = how
-    return diverged
-
-
-@functools.cache
-def _own_version() -> str:
-    try:
-        return importlib.metadata.version("layerzero-ckpt")
-    except importlib.metadata.PackageNotFoundError:
-        return "unknown"

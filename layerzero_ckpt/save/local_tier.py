@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
-from contextlib import suppress
+import time
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, Superseded, UsageError
-from layerzero_ckpt.formats import local_record
-from layerzero_ckpt.formats.local_record import LocalRecord, RootState
-from layerzero_ckpt.formats.metadata import SaveIdentity, new_save_id, run_of
+from layerzero_ckpt.errors import CheckpointError, StorageError, Superseded, UsageError
+from layerzero_ckpt.formats import local_record, tracker
+from layerzero_ckpt.formats.local_record import LocalRecord, RootState, Sighting, judge
+from layerzero_ckpt.formats.metadata import SaveIdentity, new_save_id
+from layerzero_ckpt.formats.native import commit, manifest
 from layerzero_ckpt.io.locations import Location, PathLike, is_url, locate
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.runtime.coordinator import Coordinator
-from layerzero_ckpt.save.committer import CommittedSave, Committer, PreparedSave
+from layerzero_ckpt.save.committer import CommittedSave, Committer
+from layerzero_ckpt.save.contents import PreparedSave
 from layerzero_ckpt.save.planner import Planner
 from layerzero_ckpt.save.replication import Replication
 from layerzero_ckpt.save.snapshot import Snapshot
@@ -27,6 +30,15 @@ def locate_local(folder: PathLike) -> Location:
             "The local tier cannot be at a URL.", remedy="Name a folder on each node's disk or in /dev/shm."
         )
     return locate(folder)
+
+
+class _Standing(NamedTuple):
+    """What the root's records say as a save begins."""
+
+    record: LocalRecord | None  # the one that a resume would go by
+    is_on_all_disks: bool  # whether each of the root's disks has a record of that very save
+    kept: list[SaveIdentity]  # the local saves that must outlast a failure of this one
+    number: int  # for the next record
 
 
 class LocalTier:
@@ -46,6 +58,7 @@ class LocalTier:
         self._committer = Committer(folder / f"run_{name}", coordinator, (), replication)
         self._planner = Planner(coordinator)
         self._is_prepared = False
+        self._obstacle: StorageError | None = None  # why the present save has no plan here
 
     @property
     def own_entries(self) -> Sequence[int]:
@@ -68,29 +81,50 @@ class LocalTier:
         return disks
 
     def plan(self, iteration: int, snapshot: Snapshot) -> None:
-        """Plan the local files of the save that is beginning."""
-        self._planner.begin(iteration, lambda: snapshot, self.prepare())
+        """Plan the local files of the save that is beginning. A folder that cannot be written is left to `commit`."""
+        self._obstacle = None
+        try:
+            disks = self.prepare()
+        except StorageError as error:
+            self._obstacle = error
+        else:
+            self._planner.begin(iteration, lambda: snapshot, disks)
 
     def commit(self, save: PreparedSave) -> CommittedSave:
-        """Write a save into this tier. A durable one then goes on into the root, from the same bytes."""
-        previous = self._coordinator.all_reduce(self._take_root, _newest)
-        follows = self._durable.parent_of(save.iteration) or (previous.save if previous else None)
-        save = dataclasses.replace(save, save_id=self._coordinator.run_on_root(lambda: new_save_id(follows)))
-        if save.is_local:
-            return self._commit_here(save, previous)[0]
+        """Write a save into this tier. A durable one then goes on into the root, from the same bytes.
 
-        # A durable save is worth more than its local copy, and does not fail with that.
-        record = None
-        try:
-            _, record = self._commit_here(save, previous)
-        except Superseded:
-            raise
-        except CheckpointError as error:
-            if self._coordinator.is_root:
-                log.warning("Iteration %d gets no copy in the local tier: %s", save.iteration, error)
-        committed = self._durable.commit(save)
-        if record:  # from now on, a tracker that names the save before this one shows a rewind
-            self._write(record._replace(number=record.number + 1, parent=committed.identity))
+        The record names a durable save only once the root has it. A run that resumed from its local copy before then
+        would never make it again, though it may be the last, or one to be kept for good.
+        """
+        coordinator = self._coordinator
+        previous, is_on_all_disks, kept, number = coordinator.all_reduce(self._look_at_root, self._standing)
+        follows = self._durable.parent_of(save.iteration) or (previous.save if previous else None)
+        save_id = coordinator.run_on_root(lambda: new_save_id(follows))
+        save = dataclasses.replace(save, save_id=save_id)
+        begun = None if save.is_local else SaveIdentity(save_id, save.iteration, sequence=0)
+        if previous and (begun or not is_on_all_disks):
+            self._write(previous._replace(number=number, begun=begun))
+
+        here: CommittedSave | None
+        if save.is_local:
+            committed = here = self._commit_here(save, kept)
+        else:
+            here = self._try_commit_here(save, kept)
+            committed = self._durable.commit(save)
+
+        identity = (here or committed).identity
+        is_finite = coordinator.run_on_root(lambda: not committed.caveats.non_finite.tensors)
+        record = LocalRecord(
+            number=number + 1,
+            folder=self._committer.root.name,
+            save=identity,
+            last_finite=identity if is_finite else _finite_before(save.iteration, previous),
+            parent=self._durable.parent_of(save.iteration),
+            root=RootState(None, None, []),  # each disk fills in its own
+        )
+        self._write(record)
+        if here:
+            self._committer.clear_all_but({named.save_id for named in _named_by([record])})
         return committed
 
     def wait_for_cleanup(self) -> None:
@@ -102,29 +136,51 @@ class LocalTier:
         self._planner = Planner(self._coordinator)
         self._committer.close()
 
-    def _take_root(self) -> LocalRecord | None:
-        if self._durable.take_fence():
-            with suppress(CorruptCheckpoint):  # it is about to be replaced
-                return LocalRecord.read(self._durable.root)
-        return None
+    def _look_at_root(self) -> Sighting | None:
+        return Sighting.of(self._durable.root) if self._durable.take_fence() else None
 
-    def _commit_here(self, save: PreparedSave, previous: LocalRecord | None) -> tuple[CommittedSave, LocalRecord]:
+    def _standing(self, by_rank: list[Sighting | None]) -> _Standing:
+        sightings = [sighting for sighting in by_rank if sighting]
+        found = [sighting.record for sighting in sightings if sighting.record]
+        valid = judge(self._durable.root, sightings).record
+        # A node that has left may hold a record that no other got. By the clock, later ones still outrank it.
+        number = max([time.time_ns() // 1_000_000, *(record.number + 1 for record in found)])
+        agreeing = [record for record in found if valid and record.save == valid.save]
+        return _Standing(valid, len(agreeing) == len(sightings), _named_by([valid] if valid else found), number)
+
+    def _try_commit_here(self, save: PreparedSave, kept: Collection[SaveIdentity]) -> CommittedSave | None:
+        """A durable save is worth more than its local copy, and does not fail with that."""
+        try:
+            return self._commit_here(save, kept)
+        except Superseded:
+            raise
+        except CheckpointError as error:
+            if self._coordinator.is_root:
+                log.warning("Iteration %d gets no copy in the local tier: %s", save.iteration, error)
+            return None
+
+    def _commit_here(self, save: PreparedSave, kept: Collection[SaveIdentity]) -> CommittedSave:
+        if self._obstacle:
+            raise self._obstacle
         assert self._planner.plan is not None, "plan() comes first"
+        self._coordinator.run_on_all(lambda: self._make_room(kept))
         committed = self._committer.commit(dataclasses.replace(save, plan=self._planner.plan), cleans_up=False)
         if self._coordinator.is_root:
             self._planner.note_diverged(committed.caveats.diverged)
-        is_finite = self._coordinator.run_on_root(lambda: not committed.caveats.non_finite.tensors)
-        record = LocalRecord(
-            number=previous.number + 1 if previous else 1,
-            folder=self._committer.root.name,
-            save=committed.identity,
-            last_finite=committed.identity if is_finite else _finite_before(save.iteration, previous),
-            parent=self._durable.parent_of(save.iteration),
-            root=RootState(None, None, []),  # each disk fills in its own
-        )
-        self._write(record)
-        self._committer.clear_all_but({kept.save_id for kept in (record.save, record.last_finite) if kept})
-        return committed, record
+        return committed
+
+    def _make_room(self, kept: Collection[SaveIdentity]) -> None:
+        """Delete what failed and killed saves have left. With those, a disk with room for two would stay full."""
+        fence = self._committer.take_fence()
+        if fence is None:
+            return
+        root = fence.guarded_root
+        visible = [(tag, root / name) for name in root.names() if (tag := tracker.tag_of(name)) is not None]
+        for tag, folder in [*visible, *commit.siblings(root, commit.SAVING), *commit.siblings(root, commit.REPLACED)]:
+            with commit.warning_if_stuck(folder):
+                save_id = manifest.save_id_in(folder)  # without one, its rank files may still be a kept save's
+                if not any(tag == save.iteration and save_id in (None, save.save_id) for save in kept):
+                    folder.remove()
 
     def _write(self, record: LocalRecord) -> None:
         def write() -> None:
@@ -142,13 +198,8 @@ class LocalTier:
         self._coordinator.run_on_all(write)
 
 
-def _newest(records: list[LocalRecord | None]) -> LocalRecord | None:
-    """Of the records on the root's disks. If they are of several runs, it is only good for its number."""
-    found = [record for record in records if record]
-    newest = max(found, key=lambda record: record.number, default=None)
-    if newest and len({run_of(record.save) for record in found}) > 1:
-        return newest._replace(save=newest.save._replace(save_id=new_save_id(None)), last_finite=None)
-    return newest
+def _named_by(records: Sequence[LocalRecord]) -> list[SaveIdentity]:
+    return [save for record in records for save in (record.save, record.last_finite) if save]
 
 
 def _finite_before(iteration: int, previous: LocalRecord | None) -> SaveIdentity | None:

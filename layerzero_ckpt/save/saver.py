@@ -16,7 +16,8 @@ from layerzero_ckpt.messages import format_list, log, throughput
 from layerzero_ckpt.runtime import devices, signals
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.save.background import PendingSave
-from layerzero_ckpt.save.committer import Committer, PreparedSave
+from layerzero_ckpt.save.committer import Committer
+from layerzero_ckpt.save.contents import PreparedSave
 from layerzero_ckpt.save.local_tier import LocalTier
 from layerzero_ckpt.save.overlap import LateCopy
 from layerzero_ckpt.save.plan import SavePlan, TensorBytes

@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from tests.megatron.support import DISTOPT, PARTS, TP2, assert_exact_resume, assert_same_state, iterations
+from tests.rigs.job import only_setup
 
 LOCAL = "--non-persistent-ckpt-type local --non-persistent-local-ckpt-dir local --non-persistent-save-interval 1"
 REPLICAS = "--replication --replication-jump 1 --replication-factor 2"
@@ -56,6 +57,32 @@ def test_a_root_on_each_nodes_disk_keeps_replicas_and_changes_layout(megatron, t
     flags = f"--save root --load root --save-interval 3 {REPLICAS}"
     saved = train(megatron, f"{TP2} {flags}", tmp_path, "ab", last_step=3)
     assert_same_state(train(megatron, f"{DISTOPT} {flags}", tmp_path, "xb", 3).state(3), saved.state(3), PARTS)
+
+
+def die_before_the_last_durable_save(job):
+    from megatron.training import training
+
+    real = training.save_checkpoint
+
+    def save_checkpoint(*arguments, **named):
+        if named.get("non_persistent_ckpt"):
+            return real(*arguments, **named)
+        training.maybe_finalize_async_save(blocking=True)
+        raise SystemExit
+
+    training.save_checkpoint = save_checkpoint
+
+
+def test_local_saves_are_not_dropped_silently_end_in_the_root_and_are_no_base(
+    megatron, tmp_path
+):
+    flags = f"--load {tmp_path}/root --save {tmp_path}/root --save-interval 100 {LOCAL}"
+    flags += f" --non-persistent-local-ckpt-dir {tmp_path}/local"
+    megatron.pretrain(flags, 1, hook=die_before_the_last_durable_save)
+    assert "THIS RUN STARTS OVER" in megatron.pretrain(f"{flags} --finetune", 1, hook=only_setup).log
+    assert megatron.pretrain(flags, 1).steps == [6] and iterations(tmp_path / "root") == [6]
+    tuned = megatron.pretrain(f"{flags} --finetune --save {tmp_path}/next", 1, hook=only_setup)
+    assert f"{tmp_path}/root/iter_0000006" in tuned.log and "from the local tier" not in tuned.log
 
 
 def hold_up_the_root(folder, job):
