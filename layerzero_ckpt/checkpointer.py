@@ -21,6 +21,7 @@ from layerzero_ckpt.recovery.finder import Finder
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.save.background import PendingSave
 from layerzero_ckpt.save.local_tier import locate_local
+from layerzero_ckpt.save.overlap import wait_for_copies
 from layerzero_ckpt.save.plain_job import plain_save_request
 from layerzero_ckpt.save.replication import Replication
 from layerzero_ckpt.save.retention import Policy
@@ -222,6 +223,7 @@ class Checkpointer:
         """
         self._require_open()
         self._saver.settle()
+        wait_for_copies()  # another Checkpointer may be saving the same model
         if iteration is not None and not isinstance(iteration, SupportsIndex) and str(iteration) != RELEASE:
             raise UsageError(f"The iteration must be a whole number, not {iteration!r}.")
         with self._coordinator.call("A load"), self._finder.reading():

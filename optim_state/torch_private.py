@@ -262,7 +262,8 @@ def tensor_without_data(subclass: type[torch.Tensor], shape: tuple[int, ...], dt
 
 def calls_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """False for an optimizer that was not set up by torch's own class, or whose `step` was replaced since."""
-    return hasattr(optimizer, "_optimizer_step_pre_hooks") and getattr(type(optimizer).step, "hooked", False)
+    steps = (type(optimizer).step, optimizer.step)  # a scheduler's wrapper of the second keeps the mark
+    return hasattr(optimizer, "_optimizer_step_pre_hooks") and all(getattr(step, "hooked", False) for step in steps)
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[object]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, cast
 
 import torch
 
@@ -21,6 +23,9 @@ from optim_state.protocols import is_a
 # Before their optimizer's step, these touch only gradients.
 _PLAIN_WRAPPERS = ("MegatronOptimizer", "LayerZeROptimizer", "AcceleratedOptimizer", "ZeroRedundancyOptimizer")
 
+_copying: set[BackgroundThread] = set()  # those of all this process's savers that nobody has yet waited for
+os.register_at_fork(after_in_child=_copying.clear)
+
 
 class SteppedTensors(NamedTuple):
     """The tensors of a snapshot that only an optimizer's step changes.
@@ -37,13 +42,33 @@ class SteppedTensors(NamedTuple):
 
 
 def stepped_tensors(
-    model: LocalModelState, groups: Sequence[ParamGroup], entries: Sequence[SchemaEntry]
+    model: LocalModelState,
+    groups: Sequence[ParamGroup],
+    entries: Sequence[SchemaEntry],
+    other_optimizers: Iterable[torch.optim.Optimizer] = (),
 ) -> SteppedTensors:
-    """Those of a snapshot's entries that are these groups' weights, or their state."""
-    trained = {tensor.name for group in groups for tensor in group.tensors()}
+    """Those of a snapshot's entries that are the weights that these groups train, or their state.
+
+    Args:
+        model: What this rank holds of the model.
+        groups: Those of the save's optimizer.
+        entries: The snapshot's.
+        other_optimizers: Any others that may train the same weights.
+    """
+    trained = {name for group in groups for name in _trained_by(group)}
     numbers = frozenset(number for number, entry in enumerate(entries) if entry.owner.name in trained)
     optimizers = {id(group.optimizer): group.optimizer for group in groups}
-    return SteppedTensors(numbers, list(optimizers.values()), _obstacle_in(model, groups))
+    others = filter(torch_private.calls_step_hooks, other_optimizers)
+    return SteppedTensors(numbers, [*optimizers.values(), *others], _obstacle_in(model, groups))
+
+
+def _trained_by(group: ParamGroup) -> Iterator[str]:
+    """A member that is frozen or gets no gradient is often changed by hand, as a teacher or a codebook is."""
+    state = group.optimizer.state
+    state_tells = bool(state) and group.wrapped is group.optimizer  # a ZeroRedundancyOptimizer has only its share
+    for param, tensors in group.params:
+        if not state_tells or state.get(param):
+            yield from (tensor.name for tensor in tensors if tensor.trainable)
 
 
 def _obstacle_in(model: LocalModelState, groups: Sequence[ParamGroup]) -> str | None:
@@ -61,7 +86,9 @@ def _obstacle_in(model: LocalModelState, groups: Sequence[ParamGroup]) -> str | 
         if hasattr(group.optimizer, "train"):  # as the schedule-free ones have
             return f"{kind} changes the weights in its train() and eval()"
         if not torch_private.calls_step_hooks(group.optimizer):
-            return f"{kind} calls no hook before its step"
+            return f"the step of {kind} was replaced, or calls no hook"
+        if group.options.get("capturable"):
+            return f"{kind} is capturable, and a captured step calls no hook"
     return None
 
 
@@ -78,18 +105,23 @@ class LateCopy:
         self, copy: StagingCopy, tensors: Mapping[int, SavedTensor], optimizers: Iterable[torch.optim.Optimizer]
     ) -> None:
         self._copy = copy
-        self._tensors = tensors
+        # Detached, so that `weight.data = ...` and `model.to(...)` do not reach them. None is derived.
+        self._tensors = {number: cast(torch.Tensor, tensor).detach() for number, tensor in tensors.items()}
         self._error: Exception | None = None
-        self._before = self._fingerprint()
-        self._gates = [_gate_of(optimizer) for optimizer in optimizers]
-        copy.start({number: tensor for number, tensor in tensors.items() if tensor.device.type != "cpu"})
+        self._versions = self._count_writes()
+        self._samples = self._sample(copy.live_parts)
+        for optimizer in optimizers:
+            if wait_for_copies not in torch_private.step_hooks(optimizer):
+                # It stays for good, since torch allows no change to the hooks while it calls them.
+                torch_private.add_first_step_hook(optimizer, wait_for_copies)
+        copy.start({number: tensor for number, tensor in self._tensors.items() if tensor.device.type != "cpu"})
         self._thread = BackgroundThread("layerzero-copy", self._run)
-        for gate in self._gates:
-            gate.thread = self._thread
+        _copying.add(self._thread)
 
     def wait(self) -> None:
         """Wait until the copy has ended, well or badly."""
         self._thread.wait()
+        _copying.discard(self._thread)
 
     def require(self) -> None:
         """Wait for the copy.
@@ -105,7 +137,9 @@ class LateCopy:
         try:
             self._copy.start(self._tensors)
             self._copy.wait()
-            if self._fingerprint() != self._before:
+            # torch does not count writes through `.data`, and only the copy shows one that has been undone since.
+            samples = (self._sample(parts) for parts in (self._copy.live_parts, self._copy.staged_parts))
+            if any(each != self._samples for each in samples) or self._count_writes() != self._versions:
                 raise UsageError(
                     "Weights or optimizer state were changed outside the optimizer's step, while a save was still "
                     "copying them. That save is given up, and earlier ones are intact.",
@@ -115,27 +149,18 @@ class LateCopy:
             self._error = error
         self._tensors = {}
 
-    def _fingerprint(self) -> tuple[list[int], int]:
-        """torch counts the changes in place, except those through `.data`. A sample shows most of the others."""
-        tensors = [tensor for tensor in self._tensors.values() if isinstance(tensor, torch.Tensor)]
-        return list(map(torch_private.version_counter, tensors)), fingerprints.sample_crc(tensors)
+    def _count_writes(self) -> list[int]:
+        return list(map(torch_private.version_counter, self._tensors.values()))
+
+    def _sample(self, parts_of: Callable[[int, torch.Tensor], Iterable[torch.Tensor]]) -> list[int]:
+        """A checksum for each device, since one over all of them would have another order than that of their copy."""
+        parts: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
+        for number, tensor in self._tensors.items():
+            parts[tensor.device] += parts_of(number, tensor)
+        return [fingerprints.sample_crc(of_device) for of_device in parts.values()]
 
 
-class _Gate:
-    """An optimizer's hook. It stays for good, since torch allows no change to the hooks while it calls them."""
-
-    def __init__(self) -> None:
-        self.thread: BackgroundThread | None = None
-
-    def __call__(self, *_: object) -> None:
-        if self.thread:
-            self.thread.wait()
-
-
-def _gate_of(optimizer: torch.optim.Optimizer) -> _Gate:
-    for hook in torch_private.step_hooks(optimizer):
-        if isinstance(hook, _Gate):
-            return hook
-    gate = _Gate()
-    torch_private.add_first_step_hook(optimizer, gate)
-    return gate
+def wait_for_copies(*_: object) -> None:
+    """Wait until no save of this process still reads live tensors. This is also the optimizers' hook."""
+    for thread in list(_copying):
+        thread.wait()

@@ -49,6 +49,7 @@ def plain_save_request(
                 hf_config=library_model.config_text(model),
                 adapter_configs=library_model.adapter_config_text(model, local_model),
             )
+        entries = user_state.unwrapped(state).values()
         return take_snapshot(
             local_model,
             optimizer,
@@ -57,6 +58,7 @@ def plain_save_request(
             leave_out=frozen,
             unsaved_buffers=unsaved_buffers.sample_all(local_model) if coordinator.is_root else None,
             watch=watch,
+            other_optimizers=[each for each in entries if isinstance(each, torch.optim.Optimizer)],
         )
 
     return SaveRequest(iteration, capture, CheckpointMetadata(layout=ParallelLayout(coordinator.size)))

@@ -73,6 +73,7 @@ def take_snapshot(
     leave_out: Mapping[str, torch.dtype] = MappingProxyType({}),
     unsaved_buffers: Mapping[str, BufferSample] | None = None,
     watch: Watcher = lambda tensors: None,
+    other_optimizers: Sequence[torch.optim.Optimizer] = (),
 ) -> Snapshot:
     """Take this rank's snapshot. No large tensor is read or copied.
 
@@ -85,6 +86,7 @@ def take_snapshot(
         leave_out: The names of the tensors to leave to a base, each with the dtype to take its digest in.
         unsaved_buffers: Samples of the non-persistent buffers, to go into the manifest.
         watch: Is shown the tensors as they become known.
+        other_optimizers: Those that `state` has the state of. They may train the same weights.
 
     Raises:
         Unsupported: A tensor has no memory, or a value could not be read back.
@@ -127,7 +129,7 @@ def take_snapshot(
         shared_values=builder.shared_values,
         unsaved_buffers=unsaved_buffers or {},
         ema_in_optimizer=builder.ema_in_optimizer,
-        find_stepped=lambda: stepped_tensors(model, groups, schema.entries[:entries_before_ema]),
+        find_stepped=lambda: stepped_tensors(model, groups, schema.entries[:entries_before_ema], other_optimizers),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,11 +13,13 @@ def without_garbage_collection() -> Iterator[None]:
     """Counted as survivors, such objects would set off one full collection after another.
 
     Not for code that reads tensors' bytes: the garbage of requests to S3 could grow without bound.
+    It acts only in the main thread: the switch is the whole process's, and the job may set it, or fork, meanwhile.
     """
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if threading.current_thread() is not threading.main_thread() or not gc.isenabled():
+        yield
+        return
     try:
+        gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()

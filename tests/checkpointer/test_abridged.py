@@ -1,5 +1,7 @@
 """A load reads a rank file's abridged pickle, which must say all that the whole one does."""
 
+import gc
+import threading
 import zipfile
 
 import pytest
@@ -9,6 +11,7 @@ from torch import nn
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer
 from layerzero_ckpt.formats.native.rank_file import RankFile
+from layerzero_ckpt.tensors.garbage import without_garbage_collection
 from tests.rigs.plain import cli
 
 
@@ -61,3 +64,16 @@ def test_damage_in_the_abridged_pickle_is_found(tmp_path):
     assert cli("verify", tmp_path)[0] != 0
     with pytest.raises(layerzero_ckpt.CorruptCheckpoint, match="checksum"), Checkpointer(tmp_path) as checkpointer:
         checkpointer.load(*trained(torch.optim.AdamW, 0))
+
+
+def test_only_the_main_thread_switches_the_garbage_collector():
+    """Or a data loader's worker that is forked during a background save would never collect."""
+    seen = []
+    look = without_garbage_collection()(lambda: seen.append(gc.isenabled()))
+    thread = threading.Thread(target=look)
+    thread.start()
+    thread.join()
+    look()
+    with pytest.raises(KeyboardInterrupt), without_garbage_collection():
+        raise KeyboardInterrupt
+    assert [*seen, gc.isenabled()] == [True, False, True]

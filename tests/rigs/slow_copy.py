@@ -6,13 +6,13 @@ import time
 from layerzero_ckpt.save import staging
 
 
-def slow_down(seconds=0.5):
+def slow_down(seconds=lambda: 0.5):
     """For this process. Returns the list of the times at which such copies have ended."""
     start, ended = staging.StagingCopy.start, []
 
     def slow_start(copy, tensors):
         is_late = threading.current_thread().name == "layerzero-copy"
-        time.sleep(seconds * is_late)
+        time.sleep(seconds() if is_late else 0)
         start(copy, tensors)
         if is_late:
             ended.append(time.monotonic())
