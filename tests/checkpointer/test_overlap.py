@@ -98,7 +98,9 @@ def test_a_swap_for_the_average_and_back_fails_the_save(tmp_path, monkeypatch):
             pending.result()
 
 
-@pytest.mark.parametrize("change", ["format", "rebound", "frozen", "no gradient", "in state", "a load", "a second save"])
+@pytest.mark.parametrize(
+    "change", ["format", "rebound", "frozen", "no gradient", "in state", "a load", "a second save"]
+)
 def test_what_else_a_loop_does_leaves_the_values_of_the_call(change, tmp_path):
     def run():
         model = nn.Sequential(nn.Conv2d(32, 32, 3), nn.Conv2d(32, 32, 3))

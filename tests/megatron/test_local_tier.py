@@ -73,9 +73,7 @@ def die_before_the_last_durable_save(job):
     training.save_checkpoint = save_checkpoint
 
 
-def test_local_saves_are_not_dropped_silently_end_in_the_root_and_are_no_base(
-    megatron, tmp_path
-):
+def test_local_saves_are_not_dropped_silently_end_in_the_root_and_are_no_base(megatron, tmp_path):
     flags = f"--load {tmp_path}/root --save {tmp_path}/root --save-interval 100 {LOCAL}"
     flags += f" --non-persistent-local-ckpt-dir {tmp_path}/local"
     megatron.pretrain(flags, 1, hook=die_before_the_last_durable_save)
