@@ -5,6 +5,7 @@ import logging
 import os
 import platform
 import tempfile
+import time
 import warnings
 from collections import defaultdict
 from pathlib import Path
@@ -32,7 +33,7 @@ def on_ranks(world, function, *arguments, **named):
 def conversions(folder, options):
     on_ranks(1, measure.save_huge, folder, options)
     methods = [("convert", report.OURS), ("convert", "load and concatenate"), ("convert", "raw direct copy")]
-    runs = [*measure.turns(methods, measure.MORE_ROUNDS * options.rounds), ("huge", report.OURS)]
+    runs = [*measure.turns(methods, options.rounds), ("huge", report.OURS)]
     results = defaultdict(list)
     for case, name in runs:
         seconds, memory = on_ranks(1, measure.conversion, folder, case, name)
@@ -123,6 +124,7 @@ def main():
     warnings.simplefilter("ignore")
     logging.getLogger("layerzero_ckpt").setLevel(logging.ERROR)
     print(f"{os.cpu_count()} cores ({platform.machine()}), torch {torch.__version__}, medians\n")
+    started = time.monotonic()
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
         if options.only in (None, "peers"):
             compare_with_peers(Path(scratch, "peers"), options)
@@ -135,6 +137,7 @@ def main():
         if options.only in (None, "scale"):
             growth_with_tensors(Path(scratch, "scale"), options)
             growth_with_ranks(Path(scratch, "scale"))
+    print(f"The benchmark took {(time.monotonic() - started) / 60:.1f} minutes.")
 
 
 if __name__ == "__main__":

@@ -90,7 +90,7 @@ def loads(folder, options):
     other_layout = [kind(job, folder_of(folder, kind, other_world)) for kind in (Ours, Dcp)]
     cases = [("cold", method) for method in same_layout]
     cases.append(("cold", RawRead(job, folder_of(folder, Ours))))
-    cases += [("warm", method) for method in same_layout]
+    cases += [("warm", method) for method in same_layout if not isinstance(method, (TorchSave, Safetensors))]
     cases += [("other", method) for method in other_layout]
     for case, method in turns(cases, MORE_ROUNDS * options.rounds):
         set_cache(method.folder, warm=case == "warm")
