@@ -44,7 +44,7 @@ def conversions(folder, options):
 
 def compare_with_peers(folder, options):
     results = {1: {}, 2: {}}  # by number of ranks, then by case and method: a figure for each round
-    for step in (measure.saves, measure.loads, measure.pauses, measure.small_tensors):
+    for step in (measure.saves, measure.loads, measure.pauses, measure.small_pauses):
         for world, times in results.items():
             times.update(on_ranks(world, step, folder, options))
     for world, times in results.items():
@@ -54,7 +54,7 @@ def compare_with_peers(folder, options):
     if options.device == "cpu":
         results[1].update(conversions(folder, options))
         print(report.memory(results[1]))
-    print(report.comparisons(results), report.sizes(results), report.lost_time(results), sep="\n", flush=True)
+    print(report.comparisons(results), report.sizes(results), sep="\n", flush=True)
     report.chart(results, options.chart)
 
 
@@ -68,6 +68,14 @@ def pauses_with_overlap(folder, options):
             row.append(f"{report.duration(seconds)} ({seconds / median(times[MemoryCopy.name]):.2f}x)")
         rows.append(row)
     print(report.table(["pause and wait at the step, in memory copies", "1 rank", "2 ranks"], rows))
+
+
+def cost_to_training(folder, options):
+    results = {1: {}, 2: {}}
+    for case, layers, width in (("lost", options.layers, 1024), ("small lost", 100, 32)):
+        for world, times in results.items():
+            times.update(on_ranks(world, measure.lost_time, folder, options, case, layers, width))
+    print(report.lost_time(results))
 
 
 def cost_of_replica_check(folder, options):
@@ -130,13 +138,15 @@ def main():
             compare_with_peers(Path(scratch, "peers"), options)
         if options.only in (None, "overlap"):
             pauses_with_overlap(Path(scratch, "overlap"), options)
-        if options.only in (None, "replicas"):
-            cost_of_replica_check(Path(scratch, "replicas"), options)
-        if options.only in (None, "nan"):
-            cost_of_search_for_nan(Path(scratch, "nan"), options)
         if options.only in (None, "scale"):
             growth_with_tensors(Path(scratch, "scale"), options)
             growth_with_ranks(Path(scratch, "scale"))
+        if options.only == "training":
+            cost_to_training(Path(scratch, "training"), options)
+        if options.only == "replicas":
+            cost_of_replica_check(Path(scratch, "replicas"), options)
+        if options.only == "nan":
+            cost_of_search_for_nan(Path(scratch, "nan"), options)
     print(f"The benchmark took {(time.monotonic() - started) / 60:.1f} minutes.")
 
 

@@ -35,8 +35,6 @@ from .peers import (
 )
 from .workload import ExtraMemory, Job, Training, files, fsync, reclaim_memory, set_cache, timed
 
-MORE_ROUNDS = 3  # times the usual number: a flush, a copy or a garbage collection varies a lot
-
 
 def empty(folder):
     """Empty a folder. Freeing blocks is slow, so it is finished before the clock starts."""
@@ -65,9 +63,10 @@ def saves(folder, options):
     times = defaultdict(list)
     kinds = (Ours, TorchSave, Dcp, Safetensors, MetaCheckpointing, RawWrite, DistinctRawWrite)
     methods = [kind(job, folder_of(folder, kind)) for kind in kinds]
-    for method in turns(methods, MORE_ROUNDS * options.rounds):
+    for method in turns(methods, options.rounds):
         empty(method.folder)
-        reclaim_memory(job.nbytes)
+        if not isinstance(method, RawWrite):  # which needs no fresh page
+            reclaim_memory(job.nbytes)
         times["save", method.name].append(timed(method.save))
         set_cache(method.folder, warm=False)
     for method in methods:
@@ -92,18 +91,19 @@ def loads(folder, options):
     cases.append(("cold", RawRead(job, folder_of(folder, Ours))))
     cases += [("warm", method) for method in same_layout if not isinstance(method, (TorchSave, Safetensors))]
     cases += [("other", method) for method in other_layout]
-    for case, method in turns(cases, MORE_ROUNDS * options.rounds):
+    for case, method in turns(cases, options.rounds):
         set_cache(method.folder, warm=case == "warm")
         reclaim_memory(job.nbytes)
         times[case, method.name].append(timed(method.load))
     return times
 
 
-def pause_of(method):
+def pause_of(method, allocates=True):
     """Return the seconds until a background save lets training go on. The save is finished afterwards."""
     pending = []
     empty(method.folder)
-    reclaim_memory(method.job.nbytes)
+    if allocates:
+        reclaim_memory(method.job.nbytes)
     seconds = timed(lambda: pending.append(method.start()))
     pending[0].result()
     return seconds
@@ -119,7 +119,27 @@ def first_pause(folder, options, kind):
 
 def pauses(folder, options):
     job = Job(options.layers, options.device)
-    return _in_training(folder / "background", options, job, MORE_ROUNDS * options.rounds, "pause", "lost")
+    kinds = (Ours, MemoryCopy, ProcessDcp, TunedDcp, Dcp)
+    return _later_pauses(folder / "background", options, job, kinds, "pause")
+
+
+def small_pauses(folder, options):
+    """4,804 tensors in 19 MB: what is left is the cost of the metadata."""
+    job = Job(100, options.device, width=32)
+    return _later_pauses(folder / "background", options, job, (Ours, MemoryCopy, TunedDcp), "small pause")
+
+
+def _later_pauses(folder, options, job, kinds, case):
+    times = defaultdict(list)
+    methods = [kind(job, folder) for kind in kinds]
+    for method in methods:
+        pause_of(method)  # the first is measured apart
+    for method in turns(methods, options.rounds):
+        times[case, method.name].append(pause_of(method, allocates=type(method) is Dcp))
+    for method in methods:
+        method.close()
+    empty(folder)
+    return times
 
 
 def overlap(folder, options):
@@ -149,32 +169,23 @@ def overlap(folder, options):
     return times
 
 
-def small_tensors(folder, options):
-    """4,804 tensors in 19 MB: what is left is the cost of the metadata."""
-    job = Job(100, options.device, width=32)
-    return _in_training(folder / "background", options, job, options.rounds, "small pause", "small lost")
-
-
-def _in_training(folder, options, job, pause_rounds, pause_case, lost_case):
-    """Measure the pauses of background saves, and then the training time that each way of saving costs."""
-    times = defaultdict(list)
-    methods = [kind(job, folder) for kind in (Ours, MemoryCopy, ProcessDcp, TunedDcp, Dcp)]
-    ours, _, process_dcp, tuned_dcp, dcp = methods
+def lost_time(folder, options, case, layers, width):
+    """The training time that each way of saving costs."""
+    job = Job(layers, options.device, width)
+    folder = folder / "background"
+    methods = [kind(job, folder) for kind in (Ours, ProcessDcp, TunedDcp, Dcp)]
     for method in methods:
-        pause_of(method)  # the first is measured apart
-    for method in turns(methods, pause_rounds):
-        times[pause_case, method.name].append(pause_of(method))
-
-    training = Training(job, options.device, options.steps)
-    in_background = (ours, process_dcp, tuned_dcp, dcp, RawWrite(job, folder))
-    in_foreground = (ours, TorchSave(job, folder), dcp)
-    starts = [(f"{method.name}, background", method.start) for method in in_background]
-    starts += [(method.name, method.start_and_finish) for method in in_foreground]
+        pause_of(method)  # the first allocates
+    ours, _, _, dcp = methods
+    starts = [(f"{method.name}, background", method.start) for method in (*methods, RawWrite(job, folder))]
+    starts += [(method.name, method.start_and_finish) for method in (ours, TorchSave(job, folder), dcp)]
     starts.append(("(a wait of 2 s, and no save)", idle))
+    training = Training(job, options.device, options.steps)
+    times = defaultdict(list)
     for name, start in turns(starts, options.rounds):
         empty(folder)
         reclaim_memory(job.nbytes)
-        times[lost_case, name].append(training.lost_to(start))
+        times[case, name].append(training.lost_to(start))
     for method in methods:
         method.close()
     empty(folder)
@@ -192,8 +203,8 @@ def replica_check(folder, options, layers, width):
     methods = [kind(job, folder) for kind in (Ours, Unchecked)]
     for method in methods:
         pause_of(method)
-    for method in turns(methods, MORE_ROUNDS * options.rounds):
-        times["later pause", method.name].append(pause_of(method))
+    for method in turns(methods, options.rounds):
+        times["later pause", method.name].append(pause_of(method, allocates=False))
         empty(folder)
         times["later save", method.name].append(timed(method.save))
     for method in methods:
@@ -209,7 +220,7 @@ def search_for_nan(folder, options, layers, width):
     methods = [kind(job, folder) for kind in (Ours, Unsearched)]
     for method in methods:
         method.save()
-    for method in turns(methods, MORE_ROUNDS * options.rounds):
+    for method in turns(methods, options.rounds):
         empty(folder)
         times[method.name].append(timed(method.save))
     for method in methods:
