@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsIndex
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from layerzero_ckpt.adapters.plain import Models, Names
 from layerzero_ckpt.errors import CheckpointError, InternalError, StorageError, UsageError
 from layerzero_ckpt.formats import discovery
+from layerzero_ckpt.formats.model_config import CONFIG
 from layerzero_ckpt.formats.tracker import RELEASE
 from layerzero_ckpt.io.locations import Location, PathLike, locate
 from layerzero_ckpt.load.plain_job import FLAGS, PlainLoadRequest, load_plain_job
@@ -80,6 +82,7 @@ class Checkpointer:
         replication = _replication(replicas, has_local=local is not None)
         self._storage_options = storage_options
         self._is_closed = False
+        self._pretrained: str | None = None  # the Hugging Face folder that a load had for its base
         self._coordinator = Coordinator(group, timeout)
         self._root = self._coordinator.run_on_all(lambda: locate(root, storage_options))
         self._local = None if local is None else self._coordinator.run_on_all(lambda: locate_local(local))
@@ -248,6 +251,8 @@ class Checkpointer:
                 allow_other_base=allow_other_base,
             )
             result = load_plain_job(self._coordinator, request)
+        if base is not None and os.path.isfile(os.path.join(str(base), CONFIG)):
+            self._pretrained = str(locate(base))
         if own is not None and not request.takes_only_weights:
             parent = self._finder.durable_save_behind(result.checkpoint.metadata.identity)
             self._saver.note_load(parent, is_resume=optimizer is not None)
@@ -280,6 +285,7 @@ class Checkpointer:
             state=state,
             names=names,
             only_trainable=only_trainable,
+            pretrained=self._pretrained,
         )
         return request._replace(is_local=tier == "local")
 

@@ -26,12 +26,13 @@ def config_text(model: Models) -> str | None:
     return _unless_it_fails(lambda: _config(model))
 
 
-def adapter_config_text(model: Models, local_model: LocalModelState) -> str | None:
+def adapter_config_text(model: Models, local_model: LocalModelState, pretrained: str | None = None) -> str | None:
     """The adapter_config.json of each of peft's adapters in the job's model, by its name, as its layers now act.
 
     None if there are none, or if no config can say how they act: they are merged, switched off or scaled unevenly.
+    `pretrained` is the folder of their base, if that was loaded after the model was made.
     """
-    return _unless_it_fails(lambda: _adapter_configs(model, local_model))
+    return _unless_it_fails(lambda: _adapter_configs(model, local_model, pretrained))
 
 
 def _unless_it_fails(describe: Callable[[], object]) -> str | None:
@@ -59,7 +60,7 @@ def _config(model: Models) -> dict[str, object] | None:
     return None
 
 
-def _adapter_configs(model: Models, local_model: LocalModelState) -> dict[str, object] | None:
+def _adapter_configs(model: Models, local_model: LocalModelState, pretrained: str | None) -> dict[str, object] | None:
     holder: Any = next((module for module in _outermost(model) if _has_peft_configs(module)), None)
     if holder is None:
         return None
@@ -77,7 +78,7 @@ def _adapter_configs(model: Models, local_model: LocalModelState) -> dict[str, o
         settings = _as_scaled({**config.to_dict(), **of_layers}, name, layers)
         if settings is None:
             return None
-        configs[name] = settings
+        configs[name] = {**settings, lora.BASE: pretrained} if pretrained else settings
     return configs
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 
+from layerzero_ckpt.convert.completeness import differs_in_base
 from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.export_plan import ExportOptions
@@ -37,7 +38,8 @@ def refuse_unmergeable(checkpoint: Checkpoint, prefix: str | None) -> None:
     chosen = [name for name in checkpoint.tensors[MODEL] if not prefix or name.startswith(f"{prefix}.")]
     if any(map(is_adapter, chosen)) and recorded_adapters(checkpoint) and strength_of(checkpoint) is None:
         raise Mismatch(
-            f"{checkpoint.location} has adapters that cannot be merged: only one plain LoRA with one alpha can.",
+            f"{checkpoint.location} has adapters that cannot be merged: only one plain LoRA with one alpha can, "
+            "on layers other than fused experts.",
             remedy="Write them with --to peft, or merge them with peft's merge_and_unload.",
         )
 
@@ -46,7 +48,7 @@ def recorded_base(checkpoint: Checkpoint) -> Location | None:
     """The base that a save of adapters names, if it is still there."""
     place = checkpoint.metadata.base
     if place is None and checkpoint.caveats.left_out:  # peft notes where from_pretrained found it
-        noted = (config.get("base_model_name_or_path") or "" for config in recorded_adapters(checkpoint).values())
+        noted = (config.get(lora.BASE) or "" for config in recorded_adapters(checkpoint).values())
         place = next((path for path in noted if os.path.isabs(path)), None)
     if place is None or is_in_another_store(place, checkpoint.location) or not locate(place).stat():
         return None
@@ -54,9 +56,29 @@ def recorded_base(checkpoint: Checkpoint) -> Location | None:
     return locate(place)
 
 
+def warn_of_another_base(checkpoint: Checkpoint, like: Location | None) -> None:
+    """A plain job's adapter names its base. If that is at hand, one adapted weight shows whether the run had it."""
+    names = (*checkpoint.tensors[MODEL], *checkpoint.caveats.left_out)
+    adapted = next((name for name in names if name.endswith(".base_layer.weight")), None)
+    for config in recorded_adapters(checkpoint).values():
+        place = str(like or config.get(lora.BASE) or "")
+        keeps_base = config.get("init_lora_weights") in (True, False, "gaussian")  # PiSSA and others change it
+        if adapted and keeps_base and os.path.isdir(place) and differs_in_base(checkpoint, adapted, locate(place)):
+            log.warning(
+                "The adapter names %s as its base, but the run had other values in %s, so it may compute something "
+                "else there. Name the right base with --like, or write the whole model with --to hf.",
+                place,
+                bare_name(adapted),
+            )
+
+
 def without_frozen_copies(checkpoint: Checkpoint) -> Checkpoint:
     """A merge has no use for peft's frozen copy of a module that is trained whole, and a base may not have it."""
-    left_out = {name: record for name, record in checkpoint.caveats.left_out.items() if lora.FROZEN_COPY not in name}
+    left_out = {}
+    for name, record in checkpoint.caveats.left_out.items():
+        # The frozen copy of a tied embedding is still the model's head.
+        if not all(lora.FROZEN_COPY in spelling for spelling in (name, *record.aliases)):
+            left_out[name] = record
     return dataclasses.replace(checkpoint, caveats=dataclasses.replace(checkpoint.caveats, left_out=left_out))
 
 

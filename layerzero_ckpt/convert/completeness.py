@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from layerzero_ckpt.convert.targets import Target
-from layerzero_ckpt.errors import Mismatch, UsageError
+from layerzero_ckpt.errors import CheckpointError, Mismatch, UsageError
 from layerzero_ckpt.formats.caveats import LeftOut, digest_of, shard_crc
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import OURS
@@ -25,6 +25,7 @@ from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models.library_names import as_loaded
 from layerzero_ckpt.models.wrapper_names import bare_name, is_video_encoder
 from layerzero_ckpt.sharding.index import EMA, MODEL
+from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
 
@@ -150,6 +151,23 @@ def _completed_from(checkpoint: Checkpoint, base_location: Location) -> Checkpoi
     return with_separate_experts(dataclasses.replace(checkpoint.with_weights(weights), caveats=caveats))
 
 
+def differs_in_base(checkpoint: Checkpoint, name: str, base_location: Location) -> bool:
+    """Whether a base has other values for this weight than the run had. False if the two cannot be compared."""
+    try:
+        base = _as_in_memory(open_offline(base_location, None, "")[0], checkpoint)
+    except CheckpointError:  # such as a folder with a config and no weights
+        return False
+    record = checkpoint.caveats.left_out.get(name)
+    stored = _in_base(base, name, record.aliases if record else ())
+    if stored is None:
+        return False
+    if record:
+        loaded = record.as_loaded(stored)
+        return loaded is not None and not _has_digest(name, loaded, record)
+    weight = checkpoint.tensors[MODEL][name]
+    return stored.shape == weight.shape and not reader.equal(name, stored.cast(weight.dtype), weight)
+
+
 def _as_in_memory(base: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
     """A Hugging Face folder as the plain job had it, which trained one of transformers' models."""
     model = empty_model(carried_config(checkpoint)) if base.under_own_names and not checkpoint.args else None
@@ -165,7 +183,7 @@ def _verified_tensors(base: Checkpoint, checkpoint: Checkpoint) -> dict[str, Laz
     verified = {}
     differing = []
     for name, record in left_out.items():
-        stored = _in_base(base, name, record)
+        stored = _in_base(base, name, record.aliases)
         if stored is None:
             continue
         loaded = record.as_loaded(stored)
@@ -191,10 +209,10 @@ def _wrong_base(base: Checkpoint, finding: str) -> Mismatch:
     )
 
 
-def _in_base(base: Checkpoint, name: str, record: LeftOut) -> LazyTensor | None:
+def _in_base(base: Checkpoint, name: str, aliases: Sequence[str]) -> LazyTensor | None:
     for view in filter(None, (base.under_own_names, base)):
         weights = view.tensors[MODEL]
-        for spelling in (name, *record.aliases):
+        for spelling in (name, *aliases):
             if spelling in weights:
                 return weights[spelling]
             candidates = view.by_bare_name.get(bare_name(spelling), [])

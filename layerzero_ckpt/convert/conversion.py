@@ -13,7 +13,7 @@ from layerzero_ckpt.convert.prefix import with_plain_prefix
 from layerzero_ckpt.convert.sections import with_whole_sections
 from layerzero_ckpt.convert.targets import TARGETS, Target
 from layerzero_ckpt.formats.checkpoint import Checkpoint
-from layerzero_ckpt.formats.discovery import HF, OURS, folders, format_of
+from layerzero_ckpt.formats.discovery import OURS, folders, format_of
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Progress
 from layerzero_ckpt.formats.registry import open_offline, with_recovery_hint
 from layerzero_ckpt.io.locations import Location
@@ -72,14 +72,17 @@ def convert(
             checkpoint = lora_names.with_one_path(checkpoint)
             if options.prefix or not target.is_tensor_set:
                 options = lora_names.inside_peft(options)
-        merges = _is_one_model(target, remedies) and not options.keep_adapters and adapters.can_merge(checkpoint)
-        if target.name == HF and not merges and not remedies.allow_partial:
+        must_merge = _is_one_model(target, remedies) and not options.keep_adapters
+        merges = must_merge and adapters.can_merge(checkpoint)
+        if must_merge and not merges:
             adapters.refuse_unmergeable(checkpoint, options.prefix)
         if merges:
             checkpoint = adapters.merged(checkpoint, options)
         if (merges or target.is_adapter) and lora_names.is_inside_peft(checkpoint):
             options = lora_names.inside_peft(options)
         export = target.plan(checkpoint, options, destination)
+        if target.is_adapter:
+            adapters.warn_of_another_base(checkpoint, options.like)
         with progress(export.nbytes) as advance:
             publish(export, destination, checkpoint.location, advance)
     _warn_if_hidden(destination, target)

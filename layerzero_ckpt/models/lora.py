@@ -18,9 +18,11 @@ from layerzero_ckpt.tensors.computed import computed
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
 ALPHA = "lora_alpha"  # both programs' argument, and peft's setting
+BASE = "base_model_name_or_path"  # peft's note of where from_pretrained found the model
 TRANSPOSED = "fan_in_fan_out"  # peft's setting for weights that are stored as [inputs, outputs]
 ALSO_TRAINED = "layerzero_also_trained"  # what our saves add to peft's config: the other trainable weights
 FROZEN_COPY = ".original_module."  # of a module that is trained whole
+TRAINED_COPY = ".modules_to_save."
 
 _A = re.compile(r"(?P<layer>.*)\.lora_A(?P<tail>(?:\.[^.]+)?\.weight)")
 _PEFT_PIECES = re.compile(r"(?<![^.])(?:base_layer|modules_to_save\.[^.]+)\.")
@@ -82,6 +84,11 @@ def separate(tensors: Mapping[str, LazyTensor]) -> AdaptedModel:
             adapters[weight_name] = Adapter(weights.pop(match[0]), weights.pop(b_name))
     _refuse([name for name in weights if is_adapter(name)])
     return AdaptedModel(weights, adapters)
+
+
+def is_of_peft(name: str) -> bool:
+    """Whether peft has added the tensor to the model, so that no base has it."""
+    return is_adapter(name) or TRAINED_COPY in name
 
 
 def without_peft(name: str) -> str:

@@ -12,6 +12,7 @@ from layerzero_ckpt.adapters.optimizers import with_stepped_as_trainable
 from layerzero_ckpt.adapters.plain import Models, Names, averaged_counts, collect_plain_state
 from layerzero_ckpt.formats.metadata import CheckpointMetadata, ParallelLayout
 from layerzero_ckpt.formats.training_state import RngState, StoredState, TrainingState
+from layerzero_ckpt.models import lora
 from layerzero_ckpt.runtime import devices, rng, unsaved_buffers, user_state
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.save.saver import SaveRequest
@@ -29,8 +30,9 @@ def plain_save_request(
     state: Mapping[str, object] | None,
     names: Names,
     only_trainable: bool,
+    pretrained: str | None = None,
 ) -> SaveRequest:
-    """The request for the arguments of `Checkpointer.save`, which documents them."""
+    """The request for the arguments of `Checkpointer.save`. `pretrained` is the model's folder that was its base."""
 
     def capture(watch: Watcher) -> Snapshot:
         local_model = collect_plain_state(model, names, optimizer)
@@ -39,7 +41,8 @@ def plain_save_request(
         if only_trainable:  # a parameter that was stepped and then frozen no longer equals the base's
             local_model = with_stepped_as_trainable(local_model, optimizer)
             parameters = (tensor for tensor in local_model.tensors if tensor.param is not None)
-            frozen = {tensor.name: tensor.data.dtype for tensor in parameters if not tensor.trainable}
+            of_base = (tensor for tensor in parameters if not lora.is_of_peft(tensor.name))  # LoRA-FA freezes some
+            frozen = {tensor.name: tensor.data.dtype for tensor in of_base if not tensor.trainable}
         model_devices = devices.working_on(tensor.data for tensor in local_model.tensors)
         devices.synchronize(model_devices)  # counters are read here, ahead of the large tensors
         training_state = _training_state(coordinator, iteration, state, ema, model_devices)
@@ -47,7 +50,7 @@ def plain_save_request(
             training_state = dataclasses.replace(
                 training_state,
                 hf_config=library_model.config_text(model),
-                adapter_configs=library_model.adapter_config_text(model, local_model),
+                adapter_configs=library_model.adapter_config_text(model, local_model, pretrained),
             )
         entries = user_state.unwrapped(state).values()
         return take_snapshot(

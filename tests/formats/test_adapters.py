@@ -13,7 +13,11 @@ pytestmark = pytest.mark.slow
 
 TOKENS = torch.arange(12)[None]
 GPT2 = {"n_embd": 16, "n_layer": 1, "n_head": 2}
+TIED = {"tie_word_embeddings": True, "head_dim": 8, "num_key_value_heads": 1}
+WITH_EMBEDDING = {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]}
 RUNS = {
+    "half of a tie": ("LlamaForCausalLM", TIED, WITH_EMBEDDING),
+    "half of a tie, in a class without rules": ("Gemma3ForCausalLM", TIED, WITH_EMBEDDING),
     "plain": ("LlamaForCausalLM", {}, {"target_modules": ["q_proj", "down_proj"]}),
     "rank-stabilised": ("LlamaForCausalLM", {}, {"target_modules": "all-linear", "use_rslora": True}),
     "transposed": ("GPT2LMHeadModel", GPT2, {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
@@ -58,7 +62,8 @@ def test_a_plain_job_leaves_as_an_adapter_or_merged(kind, only_trainable, tmp_pa
 @pytest.mark.parametrize("lora", [{"use_dora": True}, {"alpha_pattern": {"q_proj": 1}}], ids=str)
 def test_what_cannot_be_merged_is_refused_and_leaves_as_an_adapter(lora, tmp_path):
     expected = trained(tmp_path, "LlamaForCausalLM", {}, {"target_modules": ["q_proj", "v_proj"], **lora})
-    assert "--to peft" in refused(tmp_path / "run", tmp_path / "merged", "--to hf")
+    for target in ("hf", "megatron", "torch-dist"):
+        assert "--to peft" in refused(tmp_path / "run", tmp_path / "merged", f"--to {target}")
     convert(tmp_path / "run", tmp_path / "adapter", "--to peft")
     assert torch.equal(logits("LlamaForCausalLM", tmp_path / "base", tmp_path / "adapter"), expected)
 
@@ -90,6 +95,46 @@ def test_a_scale_that_was_set_on_the_layers_counts(tmp_path):
     assert "unevenly" in refused(saved(model, tmp_path), tmp_path / "uneven", "--to peft")
     model.disable_adapter_layers()
     assert "not merged" in refused(saved(model, tmp_path), tmp_path / "off", "--to hf")
+
+
+def test_frozen_tensors_of_an_adapter_are_saved(tmp_path):
+    model = adapted(tmp_path, modules_to_save=["lm_head"])
+    for name, weight in model.named_parameters():
+        if "modules_to_save" in name:
+            weight.data.normal_()
+        weight.requires_grad_("lora_B" in name)
+    convert(saved(model, tmp_path, only_trainable=True), tmp_path / "adapter", "--to peft")
+    assert torch.equal(logits("LlamaForCausalLM", tmp_path / "base", tmp_path / "adapter"), model(TOKENS).logits)
+
+
+def test_a_save_that_left_some_of_its_adapter_out_is_refused(tmp_path):
+    model = adapted(tmp_path).requires_grad_(False)
+    model.get_parameter("base_model.model.model.layers.0.self_attn.q_proj.lora_B.default.weight").requires_grad_()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("layerzero_ckpt.models.lora.is_of_peft", lambda name: False)
+        saved(model, tmp_path, only_trainable=True)
+    assert "lacks frozen tensors" in refused(tmp_path / "run", tmp_path / "adapter", "--to peft")
+
+
+@pytest.mark.parametrize("only_trainable", [False, True])
+def test_an_adapter_names_the_base_that_was_loaded_last(only_trainable, tmp_path, caplog):
+    for folder in ("base", "tuned"):
+        new_model("LlamaForCausalLM").save_pretrained(tmp_path / folder)
+    model = peft.get_peft_model(transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base"), peft.LoraConfig())
+    with Checkpointer(tmp_path / "run") as checkpointer:
+        checkpointer.load(model, base=tmp_path / "tuned", weights_only=True)
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.data.normal_(std=0.1)
+        checkpointer.save(1, model, only_trainable=only_trainable)
+    expected = model(TOKENS).logits
+    convert(tmp_path / "run", tmp_path / "adapter", "--to peft")
+    assert torch.equal(peft.AutoPeftModel.from_pretrained(tmp_path / "adapter")(TOKENS).logits, expected)
+    convert(tmp_path / "run", tmp_path / "merged", "--to hf")
+    torch.testing.assert_close(logits("LlamaForCausalLM", tmp_path / "merged"), expected, rtol=1e-4, atol=1e-4)
+    assert "the run had other values" not in caplog.text
+    convert(tmp_path / "run", tmp_path / "wrong", f"--to peft --like {tmp_path / 'base'}")
+    assert "the run had other values" in caplog.text
 
 
 def test_added_tokens_go_along(tmp_path):

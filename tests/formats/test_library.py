@@ -95,8 +95,23 @@ def test_a_layer_that_the_model_lacks_is_still_an_error(tmp_path):
         started_from(tmp_path / "base", new_model("MixtralForCausalLM"), tmp_path / "run")
 
 
-def test_weights_that_the_config_ties_must_be_equal(tmp_path):
+def test_a_head_that_has_come_untied_is_kept(tmp_path):
     model = new_model("GPTNeoXForCausalLM", tie_word_embeddings=True)
+    model.get_output_embeddings().weight = torch.nn.Parameter(torch.zeros(32, 16))
+    convert(saved(model, tmp_path / "run"), tmp_path / "out", "--to hf")
+    assert_same(loaded_by_the_library(tmp_path / "out").state_dict(), model.state_dict())
+
+
+def test_a_config_may_hold_an_infinity(tmp_path):
+    model = new_model("Mamba2ForCausalLM", num_heads=4, head_dim=8, n_groups=1, state_size=4)
+    convert(saved(model, tmp_path / "run"), tmp_path / "out", "--to hf")
+    again = loaded_by_the_library(tmp_path / "out")
+    assert_same(again.state_dict(), model.state_dict())
+    assert again.config.time_step_limit[1] == float("inf")
+
+
+def test_tied_weights_must_be_equal_where_the_tie_also_scales_the_output(tmp_path):
+    model = new_model("T5ForConditionalGeneration")
     model.get_output_embeddings().weight = torch.nn.Parameter(torch.zeros(32, 16))
     assert "tie_word_embeddings" in refused(saved(model, tmp_path / "run"), tmp_path / "out", "--to hf")
 

@@ -17,6 +17,7 @@ from layerzero_ckpt.formats.hf.library import installed_config, vocabulary_of
 from layerzero_ckpt.formats.hf.translation import carried_config
 from layerzero_ckpt.formats.hf.writer import json_file, write_weights
 from layerzero_ckpt.formats.parts import WEIGHT_PARTS
+from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models import lora
 from layerzero_ckpt.models.mapping.family import Tensors
@@ -29,7 +30,6 @@ from layerzero_ckpt.tensors.lazy import LazyTensor
 
 PEFT = "peft"
 
-_TRAINED_COPY = ".modules_to_save."
 # In a file, peft leaves out the adapter's name, and the `weight` of DoRA's magnitudes.
 _ADAPTER_NAME = re.compile(r"(\.lora_(?:embedding_)?[AB])\.[^.]+|(\.lora_magnitude_vector)\.[^.]+\.weight")
 
@@ -85,28 +85,49 @@ def _of_plain_job(checkpoint: Checkpoint, options: ExportOptions, tensors: Tenso
             f"Only one LoRA without trainable tokens can be written, and {checkpoint.location} has {kinds}.",
             remedy="Load it into the model, and use peft's save_pretrained.",
         )
+    _require_whole_adapter(checkpoint)
     adapter_tensors = {}
     whole = [name for name in tensors if _is_trained_bias(name, config)]
     whole += _resized_embeddings(checkpoint, options, config, tensors)
     for name, tensor in tensors.items():
         if is_adapter(name):
             adapter_tensors[_ADAPTER_NAME.sub(lambda match: match[1] or match[2], name)] = tensor
-        elif _TRAINED_COPY in name:
+        elif lora.TRAINED_COPY in name:
             adapter_tensors[lora.without_peft(name)] = tensor
         elif name in whole:
             adapter_tensors[name] = tensor
     _require_frozen_base(checkpoint, options, kept=whole, trainable=config.get(lora.ALSO_TRAINED, ()))
-    statistics = [name for name in tensors if name.endswith(".running_mean") and _TRAINED_COPY not in name]
+    statistics = [name for name in tensors if name.endswith(".running_mean") and lora.TRAINED_COPY not in name]
     if statistics:
         log.warning("An adapter has no place for %s, which training may have changed.", format_list(statistics))
+    model_config = carried_config(checkpoint)
+    return LibraryAdapter(model_config, _as_peft_saves(config, model_config, options.like), adapter_tensors)
+
+
+def _require_whole_adapter(checkpoint: Checkpoint) -> None:
+    lacking = [name for name in checkpoint.caveats.left_out if lora.is_of_peft(name)]
+    if lacking:
+        raise Mismatch(
+            f"{checkpoint.location} lacks frozen tensors of its adapter: {format_list(lacking)}.",
+            remedy="Load it into a model that has their values, and save again.",
+        )
+
+
+def _as_peft_saves(config: Config, model_config: Config, like: Location | None) -> Config:
+    """With what `AutoPeftModel` needs to find the base and its class."""
     settings = {key: value for key, value in config.items() if key != lora.ALSO_TRAINED}
-    return LibraryAdapter(carried_config(checkpoint), settings, adapter_tensors)
+    if like:
+        settings[lora.BASE] = str(like)
+    classes = model_config.get("architectures")
+    if classes and not config.get("task_type"):
+        settings["auto_mapping"] = {"base_model_class": classes[0], "parent_library": "transformers"}
+    return settings
 
 
 def _resized_embeddings(checkpoint: Checkpoint, options: ExportOptions, config: Config, tensors: Tensors) -> list[str]:
     """After `resize_token_embeddings`, the base no longer has the run's embedding and head."""
     rows = vocabulary_of(carried_config(checkpoint))
-    base = str(options.like or config.get("base_model_name_or_path"))
+    base = str(options.like or config.get(lora.BASE))
     base_rows = rows and vocabulary_of(installed_config(base))
     if rows and not base_rows:
         log.warning("The base's config is not at hand, so the run is taken to have its vocabulary. --like names it.")
@@ -132,7 +153,7 @@ def _require_frozen_base(
     """The optimizer has state for whatever was trained. A plain job's save also lists what was trainable."""
     stepped = [name for part, named in checkpoint.tensors.items() if part not in WEIGHT_PARTS for name in named]
     names = unprefixed(options.prefix, dict.fromkeys([*stepped, *trainable]))
-    lost = [name for name in names if not is_adapter(name) and _TRAINED_COPY not in name and name not in kept]
+    lost = [name for name in names if not lora.is_of_peft(name) and name not in kept]
     if lost:
         raise Mismatch(
             f"The run also trained {format_list(lost)}, for which an adapter has no place.",

@@ -10,7 +10,7 @@ from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import HF, OURS
 from layerzero_ckpt.formats.export_plan import ExportOptions, require_megatron_names, select, warn_of_extra_state
 from layerzero_ckpt.formats.hf.companions import has_model_code
-from layerzero_ckpt.formats.hf.library import as_the_library_saves, empty_model
+from layerzero_ckpt.formats.hf.library import as_the_library_saves, empty_model, has_come_untied
 from layerzero_ckpt.formats.hf.reader import open_hf, open_under_own_names
 from layerzero_ckpt.formats.hf.translation import carried_config, translate
 from layerzero_ckpt.formats.model_config import CONFIG, read_config
@@ -105,7 +105,16 @@ def _by_class(config: Config, options: ExportOptions, tensors: Tensors) -> Model
         return None
     if options.vocab_size:
         raise Mismatch(f"--vocab-size cannot change a {type(model).__name__}.", remedy="Leave it out.")
+    if has_come_untied(model, tensors):
+        log.warning("The head differs from the embedding, so tie_word_embeddings is set to false.")
+        config = _untied(config)
+        model = empty_model(config)
     return Model(config, as_the_library_saves(model, tensors))
+
+
+def _untied(config: Config) -> Config:
+    inner = {"text_config": _untied(config["text_config"])} if config.get("text_config") else {}
+    return {**config, **inner, "tie_word_embeddings": False}
 
 
 def _beside_like(recorded: Config, like: Config) -> Config:

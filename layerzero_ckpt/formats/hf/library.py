@@ -32,8 +32,9 @@ def empty_model(config: Config) -> LibraryModel | None:
     if not isinstance(model_class, type) or not issubclass(model_class, transformers.PreTrainedModel):
         return None
     assert model_class.config_class
+    decode = getattr(model_class.config_class, "_decode_special_floats", dict)  # transformers 5 wraps an infinity
     with torch.device("meta"):
-        return model_class(model_class.config_class.from_dict(dict(config)))
+        return model_class(model_class.config_class.from_dict(decode(dict(config))))
 
 
 def _empty_diffusion_model(config: Config) -> LibraryModel | None:
@@ -65,6 +66,15 @@ def vocabulary_of(config: Config) -> int | None:
     """The number of tokens of a language model, or of the one inside a multimodal model."""
     size: int | None = (config.get("text_config") or config).get("vocab_size")
     return size
+
+
+def has_come_untied(model: LibraryModel, tensors: Tensors) -> bool:
+    """Whether the model ties its head to its embedding, and the tensors differ, as after peft's `modules_to_save`."""
+    if not hasattr(model, "base_model_prefix") or model.config.is_encoder_decoder:  # T5's tie also scales its output
+        return False
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    tied = [name for name, weight in model.state_dict(keep_vars=True).items() if weight is head and name in tensors]
+    return not all(reader.equal(name, tensors[name], tensors[tied[0]]) for name in tied)
 
 
 def as_the_library_saves(model: LibraryModel, tensors: Tensors) -> dict[str, LazyTensor]:
