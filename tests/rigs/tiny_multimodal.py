@@ -112,6 +112,8 @@ def strictly_loaded(name, folder):
         from transformers import AutoModelForImageTextToText as loader
     model, report = loader.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
+    for weight in model.parameters():
+        weight.data = weight.data.clone()  # a mapped file is aligned otherwise, and some CPUs then round otherwise
     return model.float().eval()
 
 
