@@ -104,6 +104,7 @@ def _run_job(root, size, results):
     counts.install()
 
     def run_others(ranks):
+        torch.set_num_threads(1)  # torch makes its pool anew after a fork, and fails if several threads do so at once
         Counts.lock = threading.RLock()
         Counts.totals.clear()
         with ThreadPoolExecutor(len(ranks)) as pool:
