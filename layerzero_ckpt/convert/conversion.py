@@ -72,7 +72,7 @@ def convert(
             checkpoint = lora_names.with_one_path(checkpoint)
             if options.prefix or not target.is_tensor_set:
                 options = lora_names.inside_peft(options)
-        must_merge = _is_one_model(target, remedies) and not options.keep_adapters
+        must_merge = _must_merge(target, options, remedies)
         merges = must_merge and adapters.can_merge(checkpoint)
         if must_merge and not merges:
             adapters.refuse_unmergeable(checkpoint, options.prefix)
@@ -95,12 +95,17 @@ def _is_one_model(target: Target, remedies: Remedies) -> bool:
     return target.name != OURS and not is_partial
 
 
+def _must_merge(target: Target, options: ExportOptions, remedies: Remedies) -> bool:
+    """Whether any adapters are to be added to their weights."""
+    return _is_one_model(target, remedies) and not options.keep_adapters
+
+
 def _whole(checkpoint: Checkpoint, target: Target, options: ExportOptions, remedies: Remedies) -> Checkpoint:
     """The source with what it left to a base, if the user names one or the target is of no use without."""
     if target.name != OURS and remedies.base and adapters.holds_only_adapters(checkpoint):
         checkpoint = require_complete(checkpoint, target, options, dataclasses.replace(remedies, base=None))
         return adapters.on_unproved_base(checkpoint, remedies.base)
-    if _is_one_model(target, remedies) and not options.keep_adapters and adapters.strength_of(checkpoint):
+    if _must_merge(target, options, remedies) and adapters.strength_of(checkpoint):
         checkpoint = adapters.without_frozen_copies(checkpoint)
     if _is_one_model(target, remedies) and not remedies.base:
         remedies = dataclasses.replace(remedies, base=adapters.recorded_base(checkpoint))

@@ -48,7 +48,7 @@ def translate_adapter(checkpoint: Checkpoint, options: ExportOptions, tensors: T
         Mismatch: The model is of no family, or an adapter is on a layer that the library's model lacks.
     """
     adapters = lora.separate(tensors).adapters
-    whole_names = [lora.without_peft(name) for name in tensors if ".modules_to_save." in name]
+    whole_names = [lora.without_peft(name) for name in tensors if lora.TRAINED_COPY in name]
     model, mappings = _plain_model(checkpoint, options)
     unknown = [name for name in (*adapters, *whole_names) if plain_name(name) not in mappings]
     if unknown:
@@ -81,7 +81,7 @@ def translate_adapter(checkpoint: Checkpoint, options: ExportOptions, tensors: T
         "bias": "none",
         "target_modules": _shortest_names(modules, model.tensors),
         "modules_to_save": _shortest_names([name.rpartition(".")[0] for name in whole], model.tensors) or None,
-        "base_model_name_or_path": str(options.like) if options.like else None,
+        lora.BASE: str(options.like) if options.like else None,
     }
     return LibraryAdapter(model.config, config, converted | whole)
 
