@@ -65,6 +65,13 @@ def around_add_args(original: Callable[..., Any], parser: argparse.ArgumentParse
         help="Take frozen tensors from a base that has other values than the run was trained with.",
     )
     group.add_argument(
+        "--layerzero-allow-change",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="Settings of the model, such as rotary-base, that are meant to differ from the checkpoint's.",
+    )
+    group.add_argument(
         "--layerzero-timeout",
         type=_positive,
         metavar="SECONDS",
