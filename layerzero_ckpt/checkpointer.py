@@ -201,6 +201,7 @@ class Checkpointer:
         allow_missing: str | Iterable[str] = (),
         take_first_copy: str | Iterable[str] = (),
         allow_other_base: bool = False,
+        allow_change: str | Iterable[str] = (),
     ) -> Restored | None:
         """Load the latest checkpoint in place, on any layout. Every byte is verified.
 
@@ -214,6 +215,7 @@ class Checkpointer:
             allow_missing: Globs of tensors and keys of `state` that only one of the job and the checkpoint need have.
             take_first_copy: Globs of tensors whose replicas differed at the save. The lowest rank's is taken.
             allow_other_base: Go on, with a warning, if `base` has other values than the run was trained with.
+            allow_change: Keys of the model's config, such as `rope_theta`, that may differ from the checkpoint's.
 
         Returns:
             The iteration and the plain values of `state`. None if there is no checkpoint yet, and no `base`.
@@ -249,6 +251,7 @@ class Checkpointer:
                 allow_missing=_globs(allow_missing),
                 take_first_copy=_globs(take_first_copy),
                 allow_other_base=allow_other_base,
+                allow_change=_globs(allow_change),
             )
             result = load_plain_job(self._coordinator, request)
         if base is not None and os.path.isfile(os.path.join(str(base), CONFIG)):

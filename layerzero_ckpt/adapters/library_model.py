@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
+import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -33,6 +36,56 @@ def adapter_config_text(model: Models, local_model: LocalModelState, pretrained:
     `pretrained` is the folder of their base, if that was loaded after the model was made.
     """
     return _unless_it_fails(lambda: _adapter_configs(model, local_model, pretrained))
+
+
+def scaled_adapter_configs(model: Models) -> dict[str, dict[str, Any]]:
+    """Return the config of each of peft's adapters that is active in the job's model, with its present scale."""
+    holder: Any = next((module for module in _outermost(model) if _has_peft_configs(module)), None)
+    if holder is None:
+        return {}
+    layers = [module for module in holder.modules() if "merged_adapters" in vars(module)]
+    configs = {}
+    for name, config in holder.peft_config.items():
+        scaled = _as_scaled(config.to_dict(), name, layers)
+        if scaled and scaled.get(lora.ALPHA):
+            configs[name] = scaled
+    return configs
+
+
+def comparable_configs(model: Models, stored: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """Return a stored config.json and the job's config, both as the installed library completes and spells them.
+
+    The result is None if the job's model is not one of transformers' or Diffusers'.
+    """
+    module: Any
+    for module in _outermost(model):
+        if _is_of(module, "transformers", "PreTrainedModel"):
+            return _as_read_by(module.config, stored), _through_json(module.config.to_dict())
+        if _is_of(module, "diffusers", "ConfigMixin"):
+            parameters = inspect.signature(type(module).__init__).parameters.values()
+            defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+            return _through_json({**defaults, **stored}), _through_json(dict(module.config))
+    return None
+
+
+def _as_read_by(config: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    """Complete a stored config with the job's config class. The job may be one tower of the stored model."""
+    if stored.get("model_type") != config.model_type:
+        towers = [each for each in stored.values() if isinstance(each, dict)]
+        stored = next((each for each in towers if each.get("model_type") == config.model_type), stored)
+    try:
+        return _through_json(type(config).from_dict(copy.deepcopy(stored)).to_dict())
+    except Exception:  # a class may refuse anything; the keys that the file has can still be compared
+        return stored
+
+
+def _through_json(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings as a save records them. One that JSON cannot hold is left out."""
+    plain = {}
+    for key, value in config.items():
+        with contextlib.suppress(TypeError, ValueError):
+            plain[key] = json.loads(json.dumps(value))
+    return plain
 
 
 def _unless_it_fails(describe: Callable[[], object]) -> str | None:

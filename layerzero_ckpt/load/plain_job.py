@@ -20,6 +20,7 @@ from layerzero_ckpt.load.choice import find_together, open_together, with_recove
 from layerzero_ckpt.load.library_base import as_the_library_loads
 from layerzero_ckpt.load.loader import Load, LoadTarget, OptimizerScope
 from layerzero_ckpt.load.matcher import Matcher
+from layerzero_ckpt.load.model_settings import require_same_settings
 from layerzero_ckpt.load.options import FlagNames, LoadOptions
 from layerzero_ckpt.load.run_state import RunStateLoad
 from layerzero_ckpt.runtime import devices, user_state
@@ -63,6 +64,7 @@ class PlainLoadRequest:
     allow_missing: Sequence[str]
     take_first_copy: Sequence[str]
     allow_other_base: bool
+    allow_change: Sequence[str]
 
     @property
     def starts_from_base(self) -> bool:
@@ -111,6 +113,7 @@ def load_plain_job(coordinator: Coordinator, request: PlainLoadRequest) -> Plain
     ema_counters = [] if target.ema_from_weights else list(averaged_counts(request.ema))
     saved_counts: list[int] = []
     with with_recovery_hint(coordinator, first.ref, FLAGS.iteration):
+        require_same_settings(coordinator, request.model, main, request.allow_change)
         if not only_weights:
             entries = user_state.unwrapped(request.state)
             run_state = RunStateLoad(coordinator, main, entries, options, same_layout=same_layout)

@@ -42,7 +42,8 @@ def open_hf(folder: Location) -> ForeignCheckpoint:
     as_stored = open_under_own_names(folder)
     stored_config = read_config(folder).config
     state = StoredState({"hf_config": json.dumps(stored_config)})
-    checkpoint = dataclasses.replace(as_stored, under_own_names=as_stored, common_state=state)
+    as_stored = dataclasses.replace(as_stored, common_state=state)
+    checkpoint = dataclasses.replace(as_stored, under_own_names=as_stored)
     family = family_of(stored_config)
     if family is None:
         metadata = CheckpointMetadata(unmapped_reason=why_no_family(stored_config))

@@ -21,6 +21,7 @@ from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily
 from layerzero_ckpt.models.mapping.family import Family, Model, Tensors
 from layerzero_ckpt.models.mapping.language import LanguageFamily
 from layerzero_ckpt.models.mapping.operations import Config
+from layerzero_ckpt.models.mapping.rope import SCALED_BY_LENGTH
 from layerzero_ckpt.models.mapping.vision import VisionLanguageFamily
 from layerzero_ckpt.models.megatron import known_arguments, pipeline, ties
 from layerzero_ckpt.models.megatron.arguments import (
@@ -34,8 +35,6 @@ from layerzero_ckpt.models.megatron.vocabulary import tokenizer_size
 from layerzero_ckpt.models.wrapper_names import is_adapter
 
 _STALE_SETTINGS = ("_name_or_path", "transformers_version", "quantization_config")
-# The kinds of RoPE scaling that the library works out from `max_position_embeddings`.
-_SCALED_BY_LENGTH = ("yarn", "dynamic", "longrope")
 # By a part of its tensors' names, a feature that is refused in plain words if the family has no rule for it.
 _FEATURES = {
     ".mlp.experts.": "a mixture of experts",
@@ -253,7 +252,7 @@ def _without_idle_changes(family: LanguageFamily, behaviour: Config, base: Confi
     idle = []
     # With RoPE this is no more than a training length, unless the library works out the scaling from it.
     scaling = behaviour.get("rope_scaling") or {}
-    if "max_position_embeddings" in base and scaling.get("rope_type", scaling.get("type")) not in _SCALED_BY_LENGTH:
+    if "max_position_embeddings" in base and scaling.get("rope_type", scaling.get("type")) not in SCALED_BY_LENGTH:
         idle.append("max_position_embeddings")
     for key, synonyms in family.synonyms.items():
         if behaviour.get(key) in synonyms and base.get(key) in synonyms:

@@ -16,6 +16,8 @@ from layerzero_ckpt.models.megatron.known_arguments import IGNORE_FLAG
 
 ROPE_SETTINGS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
 PARTIAL_ARGUMENTS = ("rotary_percent", "partial_rotary_factor")
+# The kinds of RoPE scaling that transformers works out from `max_position_embeddings`.
+SCALED_BY_LENGTH = ("yarn", "dynamic", "longrope")
 RECORD = "layerzero_rope"  # our saves add the live model's "frequencies" and "interpolation" to the arguments
 
 _INTERPOLATION = "rotary_seq_len_interpolation_factor"
