@@ -119,7 +119,7 @@ class Unchecked(Ours):
 
 
 def _no_replica_check():
-    return mock.patch.multiple(ReplicaCheck, sample=lambda *_: {}, compare_all=lambda *_: frozenset())
+    return mock.patch.multiple(ReplicaCheck, summarize=lambda *_: {}, compare_all=lambda *_: frozenset())
 
 
 class TorchSave(Method):

@@ -49,6 +49,12 @@ def current() -> list[torch.device]:
     return [torch.device(kind, api(kind).current_device())]
 
 
+def choose(devices: Iterable[torch.device]) -> None:
+    """Make these accelerators the current ones of this thread."""
+    for device in devices:
+        api(device.type).set_device(device)
+
+
 def working_on(tensors: Iterable[SavedTensor]) -> list[torch.device]:
     """The accelerators that hold these tensors. For offloaded ones the current, which may be copying into them."""
     distinct = dict.fromkeys(tensor.device for tensor in tensors)

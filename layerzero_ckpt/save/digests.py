@@ -16,7 +16,6 @@ from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.sharding.boxes import Shape
 from layerzero_ckpt.sharding.shards import Shard
 from layerzero_ckpt.tensors.dtypes import dtype_name
-from optim_state import torch_private
 
 _NOT_ONE_VALUE = "the ranks' copies differed"  # in place of a digest: no base can match it
 
@@ -33,7 +32,7 @@ class _ShardChecksum(NamedTuple):
 
 
 class Digests:
-    """A run's digests. They are made once, and again when a sample shows that a frozen tensor has changed.
+    """A run's digests. They are made once, and again when a fingerprint shows that a frozen tensor has changed.
 
     Attributes:
         left_out: On rank 0: what the manifest records of each tensor, by name.
@@ -98,10 +97,5 @@ def _record(checksums: Sequence[_ShardChecksum]) -> LeftOut:
 
 
 def _signature(tensors: Sequence[LocalTensor]) -> Hashable:
-    forms = tuple((tensor.name, tensor.shard, tensor.data.dtype, _count_writes(tensor)) for tensor in tensors)
-    return forms, fingerprints.sample_crc(tensor.data for tensor in tensors)
-
-
-def _count_writes(tensor: LocalTensor) -> int:
-    """torch's count of writes, which misses those through `.data`. A flat parameter has one count for all in it."""
-    return 0 if tensor.is_flat else torch_private.version_counter(tensor.data)
+    forms = tuple((tensor.name, tensor.shard, tensor.data.dtype) for tensor in tensors)
+    return forms, tuple(fingerprints.fingerprints(tensor.data for tensor in tensors))

@@ -164,10 +164,7 @@ class LocalTier:
             raise self._obstacle
         assert self._planner.plan is not None, "plan() comes first"
         self._coordinator.run_on_all(lambda: self._make_room(kept))
-        committed = self._committer.commit(dataclasses.replace(save, plan=self._planner.plan), cleans_up=False)
-        if self._coordinator.is_root:
-            self._planner.note_diverged(committed.caveats.diverged)
-        return committed
+        return self._committer.commit(dataclasses.replace(save, plan=self._planner.plan), cleans_up=False)
 
     def _make_room(self, kept: Collection[SaveIdentity]) -> None:
         """Delete what failed and killed saves have left. With those, a disk with room for two would stay full."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, cast
 
@@ -95,6 +95,9 @@ def _obstacle_in(model: LocalModelState, groups: Sequence[ParamGroup]) -> str | 
 class LateCopy:
     """The rest of a save's host copy. The optimizers' next steps wait for it.
 
+    Only a device copies after the call. On the host, the fingerprint that shows a later change would take about as
+    long as the copy, and freeing a storage under the copy would crash the process.
+
     Args:
         copy: The save's copy, whose memory is laid out.
         tensors: What it still lacks, by number.
@@ -105,16 +108,21 @@ class LateCopy:
         self, copy: StagingCopy, tensors: Mapping[int, SavedTensor], optimizers: Iterable[torch.optim.Optimizer]
     ) -> None:
         self._copy = copy
-        # Detached, so that `weight.data = ...` and `model.to(...)` do not reach them. None is derived.
-        self._tensors = {number: cast(torch.Tensor, tensor).detach() for number, tensor in tensors.items()}
         self._error: Exception | None = None
-        self._versions = self._count_writes()
-        self._samples = self._sample(copy.live_parts)
-        for optimizer in optimizers:
-            if wait_for_copies not in torch_private.step_hooks(optimizer):
-                # It stays for good, since torch allows no change to the hooks while it calls them.
-                torch_private.add_first_step_hook(optimizer, wait_for_copies)
-        copy.start({number: tensor for number, tensor in self._tensors.items() if tensor.device.type != "cpu"})
+        self._fingerprints: dict[int, int] = {}
+        # Detached, so that `weight.data = ...` and `model.to(...)` do not free them. None is derived.
+        self._on_devices: dict[int, torch.Tensor] = {}
+        for number, tensor in tensors.items():
+            if tensor.device.type != "cpu":
+                self._on_devices[number] = cast(torch.Tensor, tensor).detach()
+        try:
+            self._fingerprints = dict(zip(self._on_devices, fingerprints.fingerprints(self._on_devices.values())))
+            copy.start(tensors)
+        except Exception as error:  # kept for the write, where the other ranks hear of it
+            self._error = error
+        if self._on_devices:
+            for optimizer in optimizers:
+                _add_step_hook(optimizer)
         self._thread = BackgroundThread("layerzero-copy", self._run)
         _copying.add(self._thread)
 
@@ -124,43 +132,44 @@ class LateCopy:
         _copying.discard(self._thread)
 
     def require(self) -> None:
-        """Wait for the copy.
+        """Wait for the copy, and compare every byte of it with the values of the call.
 
         Raises:
-            UsageError: A tensor was changed before it was copied.
+            UsageError: A tensor was changed or freed before it was copied.
         """
         self.wait()
         if self._error:
             raise self._error
+        for number, fingerprint in self._fingerprints.items():
+            if fingerprints.crc_of(self._copy.staged_bytes(number)) != fingerprint:
+                raise UsageError(
+                    "Weights or optimizer state were changed or freed outside the optimizer's step, while a save was "
+                    "still copying them. That save is given up, and earlier ones are intact.",
+                    remedy="Save without the overlap.",
+                )
 
     def _run(self) -> None:
         try:
-            self._copy.start(self._tensors)
             self._copy.wait()
-            # torch does not count writes through `.data`, and only the copy shows one that has been undone since.
-            samples = (self._sample(parts) for parts in (self._copy.live_parts, self._copy.staged_parts))
-            if any(each != self._samples for each in samples) or self._count_writes() != self._versions:
-                raise UsageError(
-                    "Weights or optimizer state were changed outside the optimizer's step, while a save was still "
-                    "copying them. That save is given up, and earlier ones are intact.",
-                    remedy="Save without the overlap.",
-                )
         except Exception as error:
             self._error = error
-        self._tensors = {}
-
-    def _count_writes(self) -> list[int]:
-        return list(map(torch_private.version_counter, self._tensors.values()))
-
-    def _sample(self, parts_of: Callable[[int, torch.Tensor], Iterable[torch.Tensor]]) -> list[int]:
-        """A checksum for each device, since one over all of them would have another order than that of their copy."""
-        parts: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
-        for number, tensor in self._tensors.items():
-            parts[tensor.device] += parts_of(number, tensor)
-        return [fingerprints.sample_crc(of_device) for of_device in parts.values()]
+        self._on_devices = {}
 
 
 def wait_for_copies(*_: object) -> None:
-    """Wait until no save of this process still reads live tensors. This is also the optimizers' hook."""
+    """Wait until no save of this process still reads live tensors."""
     for thread in list(_copying):
         thread.wait()
+
+
+def _add_step_hook(optimizer: torch.optim.Optimizer) -> None:
+    """Have the optimizer's steps wait for copies. The hook stays, since torch allows no change while it calls hooks."""
+    if _step_hook() not in torch_private.step_hooks(optimizer):
+        torch_private.add_first_step_hook(optimizer, _step_hook())
+
+
+@functools.cache
+def _step_hook() -> Callable[..., None]:
+    """Return `wait_for_copies` in a form that a compiled step calls and does not trace. This imports the compiler."""
+    hook: Callable[..., None] = torch.compiler.disable(wait_for_copies)
+    return hook

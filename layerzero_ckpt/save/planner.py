@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from layerzero_ckpt.errors import UsageError
-from layerzero_ckpt.formats.checkpoint import Diverged
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.save.digests import Digests
 from layerzero_ckpt.save.plan import SavePlan, make_plan
-from layerzero_ckpt.save.replicas import samples_agree
+from layerzero_ckpt.save.replicas import summaries_agree
 from layerzero_ckpt.save.schema import NameAndPart
 from layerzero_ckpt.save.snapshot import Snapshot
 from layerzero_ckpt.serialization import limits
@@ -22,7 +21,7 @@ class _RankStatus(NamedTuple):
 
     iteration: int
     fits_plan: bool
-    replica_samples: dict[int, int]
+    replica_summaries: dict[int, int]
     has_stale_digests: bool
 
 
@@ -47,12 +46,11 @@ class Planner:
         self.digests = Digests()
         self._coordinator = coordinator
         self._unequal: frozenset[NameAndPart] = frozenset()  # declared replicas that have differed in this run
-        self._samples_missed = False  # on rank 0: the last save's files show a difference that the samples did not
 
     def begin(self, iteration: int, capture: Callable[[], Snapshot], disks: Sequence[int]) -> tuple[Snapshot, SavePlan]:
         """Take this rank's snapshot with `capture`, and return it with its plan.
 
-        An ordinary save takes one round of messages here. A new plan also compares every byte of the replicas.
+        An ordinary save takes one round of messages here, which also compares every byte of the replicas.
         """
         snapshots: list[Snapshot] = []
 
@@ -80,24 +78,19 @@ class Planner:
         self.plan = plan
         return snapshot, plan
 
-    def note_diverged(self, diverged: Diverged) -> None:
-        """On rank 0: take note of the differences that the checksums of a save's files have shown."""
-        tensors = {(name, part) for part, names in diverged.items() for name in names}
-        self._samples_missed = self.plan is not None and self.plan.replicas.covers_any(tensors)
-
     def _status(self, iteration: int, snapshot: Snapshot) -> _RankStatus:
         fits_plan = self.plan is not None and snapshot.schema == self.plan.schema
-        samples = self.plan.replicas.sample(snapshot.tensors, iteration) if self.plan and fits_plan else {}
-        return _RankStatus(iteration, fits_plan, samples, self.digests.are_stale(snapshot.left_out))
+        summaries = self.plan.replicas.summarize(snapshot.tensors) if self.plan and fits_plan else {}
+        return _RankStatus(iteration, fits_plan, summaries, self.digests.are_stale(snapshot.left_out))
 
     def _decide(self, statuses: list[_RankStatus]) -> _Needs:
         iterations = {status.iteration for status in statuses}
         if len(iterations) > 1:
             raise UsageError(f"The ranks are saving different iterations: {format_list(sorted(iterations))}.")
         new_plan = not all(status.fits_plan for status in statuses)
-        replicas_may_differ = self._samples_missed or not samples_agree(status.replica_samples for status in statuses)
+        replicas_differ = not summaries_agree(status.replica_summaries for status in statuses)
         return _Needs(
             new_plan=new_plan,
-            full_comparison=new_plan or replicas_may_differ,
+            full_comparison=new_plan or replicas_differ,
             new_digests=any(status.has_stale_digests for status in statuses),
         )

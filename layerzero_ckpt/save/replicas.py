@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -45,20 +46,12 @@ class ReplicaCheck:
         self._own_groups = own_groups
         self._all_groups = all_groups
 
-    def covers_any(self, tensors: set[NameAndPart]) -> bool:
-        """On rank 0: whether any of these is still written once for several ranks."""
-        return bool(tensors) and any(not tensors.isdisjoint(group) for group in self._all_groups.values())
-
-    def sample(self, tensors: Sequence[SavedTensor], iteration: int) -> dict[int, int]:
-        """A fingerprint for each of this rank's groups. Each iteration looks at other elements."""
-        shift = zlib.crc32(str(iteration).encode())
-        samples = {}
-        for group, numbers in self._own_groups.items():
-            samples[group] = fingerprints.sample_crc((tensors[number] for number in numbers), shift)
-        return samples
+    def summarize(self, tensors: Sequence[SavedTensor]) -> dict[int, int]:
+        """Return one fingerprint of every byte for each of this rank's groups, which keeps the message short."""
+        return {group: zlib.crc32(array("I", checksums)) for group, checksums in self._checksums(tensors).items()}
 
     def compare_all(self, coordinator: Coordinator, tensors: Sequence[SavedTensor]) -> frozenset[NameAndPart]:
-        """A step of all ranks that reads every byte of the replicas. Returns those that differ."""
+        """Return the replicas that differ. This is a step of all ranks."""
         return coordinator.all_reduce(lambda: self._checksums(tensors), self._differing)
 
     def _checksums(self, tensors: Sequence[SavedTensor]) -> dict[int, list[int]]:
@@ -66,7 +59,7 @@ class ReplicaCheck:
             devices.synchronize(devices.working_on(tensors))
         checksums = {}
         for group, numbers in self._own_groups.items():
-            checksums[group] = fingerprints.full_crcs(tensors[number] for number in numbers)
+            checksums[group] = fingerprints.fingerprints(tensors[number] for number in numbers)
         return checksums
 
     def _differing(self, by_rank: list[dict[int, list[int]]]) -> frozenset[NameAndPart]:
@@ -83,12 +76,12 @@ class ReplicaCheck:
         return frozenset(differing)
 
 
-def samples_agree(by_rank: Iterable[Mapping[int, int]]) -> bool:
-    """Whether the members of each group got the same from `ReplicaCheck.sample`."""
+def summaries_agree(by_rank: Iterable[Mapping[int, int]]) -> bool:
+    """Tell whether the members of each group got the same from `ReplicaCheck.summarize`."""
     first_by_group: dict[int, int] = {}
-    for samples in by_rank:
-        for group, sample in samples.items():
-            if first_by_group.setdefault(group, sample) != sample:
+    for summaries in by_rank:
+        for group, summary in summaries.items():
+            if first_by_group.setdefault(group, summary) != summary:
                 return False
     return True
 

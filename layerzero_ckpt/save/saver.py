@@ -231,7 +231,6 @@ class Saver:
         destination = self._local if self._local and not prepared.is_release else self._committer
         folder, _, size, caveats = destination.commit(prepared)
         if self._coordinator.is_root:
-            self._planner.note_diverged(caveats.diverged)
             self._warn_of_diverged(caveats.diverged)
             if caveats.non_finite.tensors:
                 log.warning(

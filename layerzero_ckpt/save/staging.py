@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
+from collections.abc import Hashable, Iterator, Mapping, Set
 from typing import NamedTuple
 
 import torch
@@ -114,13 +114,9 @@ class StagingCopy:
         """Wait for the copies that have been started."""
         self._streams.wait()
 
-    def live_parts(self, number: int, tensor: torch.Tensor) -> Iterable[torch.Tensor]:
-        """A tensor, cut as its copy is."""
-        return [tensor] if len(self._staging.views[number]) == 1 else _parts(tensor)
-
-    def staged_parts(self, number: int, _: torch.Tensor) -> Iterable[torch.Tensor]:
-        """The copy of a tensor."""
-        return self._staging.views[number]
+    def staged_bytes(self, number: int) -> list[memoryview]:
+        """Return the copy of the tensor with this number."""
+        return self._staging.memory[number]
 
 
 def _form(tensor: SavedTensor) -> Hashable:

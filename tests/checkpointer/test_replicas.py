@@ -99,34 +99,29 @@ def test_differing_momentum_is_refused_on_another_layout_and_spares_the_weights(
     assert status and "0.weight (momentum_buffer)" in error
 
 
-def save_unequal_weights(root, method, change, *, first):
-    model = nn.parallel.DistributedDataParallel(layers(64))
+def save_unequal_weights(root, method, change, *, first, width=64):
+    model = nn.parallel.DistributedDataParallel(layers(width))
     with Checkpointer(root) as saver:
         if not first:
             getattr(saver, method)(1, model)
         if dist.get_rank():
             change(model.module[2].weight.data)
         getattr(saver, method)(2, model)
-        again = nn.parallel.DistributedDataParallel(layers(64))
+        again = nn.parallel.DistributedDataParallel(layers(width))
         again.module[2].weight.data.zero_()
         saver.load(again)
     assert_same(again.state_dict(), model.state_dict())
 
 
 @both_saves
-def test_the_first_save_finds_a_single_differing_bit(method, tmp_path):
+@pytest.mark.parametrize("first", [True, False])
+def test_every_save_finds_a_single_differing_bit(method, first, tmp_path):
     def flip(weight):
         weight.view(torch.int32)[37, 11] ^= 1
 
-    run_ranks(2, lambda: save_unequal_weights(tmp_path, method, flip, first=True))
+    run_ranks(2, lambda: save_unequal_weights(tmp_path, method, flip, first=first, width=512))
     assert layerzero_ckpt.open(tmp_path).caveats.diverged == {"model": {"2.weight": "differs on ranks 0, 1"}}
-
-
-@both_saves
-def test_a_later_save_finds_a_row_that_has_come_to_differ(method, tmp_path):
-    run_ranks(2, lambda: save_unequal_weights(tmp_path, method, lambda weight: weight[5].add_(1), first=False))
-    assert list(layerzero_ckpt.open(tmp_path).caveats.diverged["model"]) == ["2.weight"]
-    assert not layerzero_ckpt.open(tmp_path, iteration=1).caveats.diverged
+    assert first or not layerzero_ckpt.open(tmp_path, iteration=1).caveats.diverged
 
 
 def test_differing_weights_are_converted_only_when_the_user_chooses_a_copy(tmp_path, caplog):
@@ -188,7 +183,7 @@ def test_other_optimizer_state_that_differs_is_refused_on_another_layout(key, tm
         saver.load(*make(layers()))
 
 
-def test_a_difference_between_nodes_that_samples_miss_is_found_in_the_files(tmp_path, monkeypatch):
+def test_a_difference_between_nodes_is_found(tmp_path, monkeypatch):
     monkeypatch.setattr(committer, "find_disks", lambda coordinator, root: [0, 0, 2, 2])
 
     def run():
@@ -198,7 +193,6 @@ def test_a_difference_between_nodes_that_samples_miss_is_found_in_the_files(tmp_
             saver.save(1, model)
             model.module[1].weight.data[3, 3] += dist.get_rank() // 2
             saver.save(2, model)
-            saver.save(3, model)
             expected = model.module[1].weight.detach().clone()
             model.module[1].weight.data.zero_()
             saver.load(model)
