@@ -15,17 +15,42 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 import pytest
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("exhaustive") and not os.environ.get("ALL_GROUPS"):
+            item.add_marker(pytest.mark.skip("runs with ALL_GROUPS=1"))
+
+
 def _serve(server):
     yield server
     server.close()
 
 
 @pytest.fixture(scope="session")
-def accelerator():
-    """Calls functions on ranks that have a GPU or an NPU."""
-    from tests.rigs.accelerator import Accelerator
+def npu():
+    """Calls functions on ranks that have the simulated NPU: see tests/rigs/npu."""
+    from tests.rigs.npu import SimulatedNpu
 
-    yield from _serve(Accelerator())
+    yield from _serve(SimulatedNpu())
+
+
+@pytest.fixture(scope="session")
+def npu_megatron():
+    """Real Megatron on the simulated NPU."""
+    from tests.rigs.npu import megatron_server
+
+    yield from _serve(megatron_server())
+
+
+@pytest.fixture(scope="session")
+def accelerator(request):
+    """Calls functions on ranks that have a GPU or an NPU. Without either, they have the simulated NPU."""
+    from tests.rigs.accelerator import Accelerator, real_kind
+
+    if real_kind():
+        yield from _serve(Accelerator())
+    else:
+        yield request.getfixturevalue("npu")
 
 
 @pytest.fixture(scope="session")

@@ -40,13 +40,17 @@ def fill(requests: Iterable[Request], on_progress: Callable[[int], None] | None 
         StorageError: A file cannot be read.
         ValueError: A target does not fit its shard, or has no memory.
     """
+    requests = list(requests)
     with torch.inference_mode():
         jobs = plan_jobs(requests)
+    accelerator = next((request.target.device for request in requests if request.target.device.type != "cpu"), None)
     pending = iter(jobs)
     errors: list[BaseException] = []
 
-    def work() -> None:
+    def work(device: torch.device | None = None) -> None:
         try:
+            if device is not None:  # a new thread starts on device 0, where a copy could open a context
+                torch.get_device_module(device).set_device(device)
             # The mode is each thread's own, and only in it can a tensor that was made in it be written.
             with torch.inference_mode(), scratch_buffer() as scratch:
                 for job in pending:
@@ -59,7 +63,9 @@ def fill(requests: Iterable[Request], on_progress: Callable[[int], None] | None 
             errors.append(error)
 
     further_threads = min(len(jobs), _THREADS) - 1  # the caller's thread works too
-    threads = [threading.Thread(target=work, name="layerzero-read") for _ in range(further_threads)]
+    threads = [
+        threading.Thread(target=work, args=(accelerator,), name="layerzero-read") for _ in range(further_threads)
+    ]
     for thread in threads:
         thread.start()
     work()

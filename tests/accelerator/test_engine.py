@@ -1,4 +1,4 @@
-"""Checkpointer on a real GPU or NPU. Each test's body is a function that the server's ranks import."""
+"""Checkpointer on a GPU or an NPU, real or simulated. Each test's body is a function that the server's ranks import."""
 
 import argparse
 import contextlib
@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from layerzero_ckpt import Checkpointer, KeepLast
+from tests.rigs.npu import is_simulated
 from tests.rigs.plain import Gate, Net, assert_same, cli, job, train, whole, wrap
 
-pytestmark = pytest.mark.accelerator
+pytestmark = [pytest.mark.accelerator, pytest.mark.slow]
 both_saves = pytest.mark.parametrize("method", ["save", "save_async"])
 
 
@@ -36,6 +37,10 @@ def stored(folder):
 @contextlib.contextmanager
 def late():
     """What is issued inside runs on another stream, well after the block has ended."""
+    if is_simulated():  # where all work is as late as it may be
+        with api().stream(api().Stream()):
+            yield
+        return
     ballast, stream = torch.rand(8192, 8192, device=here()), api().Stream()
     api().synchronize()
     with api().stream(stream):
@@ -55,7 +60,7 @@ def assorted():
         "strided": random(9, 10)[1::2, 3:],
         "conjugate": random(5, dtype=torch.complex64).conj(),
         "flags": random(3) > 0,
-        "number": random((), dtype=torch.float64),
+        "number": random((), dtype=torch.float32 if here().type == "npu" else torch.float64),
         "empty": random(0, 3),
         "on_host": torch.randn(1000),
     }.items():

@@ -24,7 +24,7 @@ def _environment():
 
 
 @functools.cache
-def _kind():
+def real_kind():
     if torch.version.cuda is None and not importlib.util.find_spec("torch_npu"):
         return None
     ask = "import torch; print(torch.accelerator.is_available() and torch.accelerator.current_accelerator().type)"
@@ -35,10 +35,12 @@ def _kind():
 
 
 class Accelerator(Server):
+    has_driver = True
+
     def __init__(self, version="0.0", boot=("tests.rigs.plain",), path=()):
-        if _kind() is None:
+        if real_kind() is None:
             pytest.skip("needs a GPU or an NPU")
-        self.device = _kind()
+        self.device = real_kind()
         super().__init__(version, boot, path)
         self._environment = _environment()
 
@@ -47,7 +49,7 @@ class Accelerator(Server):
 
 
 def megatron_server():
-    if _kind() != "cuda":
+    if real_kind() != "cuda":
         pytest.skip("needs a GPU")
     return wheel_server(boot=(f"{__name__}:boot_megatron",), make=Accelerator)
 

@@ -69,10 +69,11 @@ class Server:
     """Started at the first launch. `boot` lists modules to import and module:function to call, in order."""
 
     device = "cpu"
+    has_driver = False  # an import may start it, and no fork could use it after that
 
     def __init__(self, version, boot=(BOOT_WHEEL,), path=(), argv=()):
         self.version = tuple(int(number) for number in version.split(".")[:2])
-        self._boot, self._path, self._argv = (*boot, *["tiny_gpt"] * (self.device == "cpu")), path, argv
+        self._boot, self._path, self._argv = (*boot, *["tiny_gpt"] * (not self.has_driver)), path, argv
         self._environment = {}  # None removes a variable
         self._process = None
 
@@ -88,7 +89,8 @@ class Server:
     def call(self, world, function, *args, timeout=120):
         """Call an importable function on every rank; return the results and all ranks' output, or raise RanksFailed."""
         call = pickle.dumps(functools.partial(function, *args))
-        return self._ask(functools.partial(server.launch, world, call, timeout, self.device), timeout)
+        launch = functools.partial(server.launch, world, call, timeout, self.device, learn_imports=not self.has_driver)
+        return self._ask(launch, timeout)
 
     def _ask(self, request, timeout):
         """Have the server call `request`, which answers as `server.launch` does."""

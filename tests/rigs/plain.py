@@ -96,8 +96,9 @@ def train(model, optimizer, steps, first=0):
         loss.backward()
         for each in optimizer if isinstance(optimizer, list) else [optimizer]:
             each.step()
+            value = loss.item()  # waits for the step: the simulated NPU spoils FSDP2's gradients once they are freed
             each.zero_grad()
-        losses.append(loss.item())
+        losses.append(value)
     return losses
 
 

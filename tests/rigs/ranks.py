@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 # After one rank fails, the others get this long to report their own error.
 _GRACE_SECONDS = 2.0
-_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 
 
 class RanksFailed(Exception):
@@ -106,7 +106,7 @@ def _be_rank(rank: int, world: int, function: Callable[[], Any], folder: Path, t
         patience = datetime.timedelta(seconds=timeout + 10)
         if device != "cpu":
             _take_device(getattr(torch, device), rank, world)
-        dist.init_process_group(_BACKENDS[device], store=store, rank=rank, world_size=world, timeout=patience)
+        dist.init_process_group(BACKENDS[device], store=store, rank=rank, world_size=world, timeout=patience)
         (folder / f"result{rank}").write_bytes(pickle.dumps(function()))
         # Leaving early would close sockets that a slower rank still reads from.
         while not all((folder / f"result{other}").exists() for other in range(world)):

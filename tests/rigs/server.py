@@ -46,7 +46,7 @@ def launch(world, call, timeout, device, *, learn_imports=True):
             results = run_ranks(world, rank, timeout, device)
         except RanksFailed as failure:
             return RanksFailed(failure.errors, log.read_text(errors="replace"))
-        if learn_imports and device == "cpu":  # an import may start the driver, which no fork could use after that
+        if learn_imports:
             preload(Path(folder, "modules0").read_text().split())
         return results, log.read_text(errors="replace")
 

@@ -1,4 +1,4 @@
-"""Slows the part of a save's host copy that overlaps the next step."""
+"""Holds back the part of a save's host copy that overlaps the next step. The simulated NPU copies when waited for."""
 
 import threading
 import time
@@ -6,20 +6,18 @@ import time
 from layerzero_ckpt.save import staging
 
 
-def slow_down(seconds=lambda: 0.5):
-    """For this process. Returns the list of the times at which such copies have ended."""
-    start, ended = staging.StagingCopy.start, []
+def hold_back(until=lambda: time.sleep(0.5)):
+    """Have this process call `until` before each such copy. Returns a list that gets an item as each one ends."""
+    wait = staging.StagingCopy.wait
+    ended = []
 
-    def slow_start(copy, tensors):
+    def late_wait(copy):
         is_late = threading.current_thread().name == "layerzero-copy"
-        time.sleep(seconds() if is_late else 0)
-        start(copy, tensors)
         if is_late:
-            ended.append(time.monotonic())
+            until()
+        wait(copy)
+        if is_late:
+            ended.append(copy)
 
-    staging.StagingCopy.start = slow_start
+    staging.StagingCopy.wait = late_wait
     return ended
-
-
-def in_megatron(job):
-    job.record.notes["late copies"] = slow_down()
