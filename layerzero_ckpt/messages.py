@@ -2,9 +2,26 @@
 
 import logging
 import re
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 log = logging.getLogger("layerzero_ckpt")
+
+
+@contextmanager
+def without_log() -> Iterator[None]:
+    """Drop the lines that this thread logs within the block."""
+    thread = threading.get_ident()
+
+    def is_of_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    log.addFilter(is_of_another_thread)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_of_another_thread)
 
 
 def format_list(items: Iterable[object], limit: int = 8) -> str:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import argparse
-
 from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.formats.native.ranked import RankedCheckpoint
 from layerzero_ckpt.formats.registry import OpenedCheckpoint
 from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, TrainingState
 from layerzero_ckpt.megatron import loop_state, mindspeed_mm, versions
-from layerzero_ckpt.megatron.flags import flag_of
 from layerzero_ckpt.megatron.job import Job
+from layerzero_ckpt.megatron.model_settings import SavedModel, require_same_settings
 from layerzero_ckpt.megatron.objects import Progress, TrainingObjects
 from layerzero_ckpt.megatron.request import LoadRequest
 from layerzero_ckpt.messages import log
@@ -62,7 +60,8 @@ class MegatronStateLoad:
         self._check_nothing_is_absent(saved)
         if self._request.wants_optimizer and self._objects.scheduler is not None:
             loop_state.check_scheduler(self._objects.scheduler, saved.scheduler or {})
-        self._check_arguments(saved.args)
+        if self._is_root:
+            require_same_settings(SavedModel.of(self._checkpoint), self._request, self._objects.chunks)
         return saved
 
     def _check_nothing_is_absent(self, saved: TrainingState) -> None:
@@ -82,16 +81,6 @@ class MegatronStateLoad:
             summary += f" {metadata.optimizer_unavailable_reason}"
         remedy = f"Pass {' '.join(absent.values())} to go on without, or --finetune to take only the weights."
         raise Mismatch(summary, remedy=remedy)
-
-    def _check_arguments(self, saved_args: argparse.Namespace | None) -> None:
-        changes = ", and ".join(_changed_arguments(saved_args))
-        if changes and not self._request.is_fresh:
-            raise Mismatch(
-                f"{self._checkpoint.location} was trained with {changes}. Nothing was changed.",
-                remedy="Correct the flag, or pass --finetune to take the weights all the same.",
-            )
-        if changes and self._is_root:
-            log.warning("%s was trained with %s.", self._checkpoint.location, changes)
 
     def _iteration(self) -> int:
         request = self._request
@@ -170,18 +159,3 @@ class MegatronStateLoad:
         versions.notify("set_loaded_iteration", self._checkpoint.iteration or 0)
         if progress.iteration:
             versions.notify("ft_integration.on_checkpoint_loaded", is_local_chkpt=False)
-
-
-def _changed_arguments(saved_args: argparse.Namespace | None) -> list[str]:
-    """Changes to the arguments that Megatron holds fixed, and that no name or shape would show."""
-    args = versions.get_args()
-    names = ["num_attention_heads"]
-    if getattr(args, "vocab_file", None):
-        names.append("tokenizer_type")
-    changes = []
-    for name in names:
-        then = getattr(saved_args, name, None)
-        now = getattr(args, name, None)
-        if then and now and then != now:
-            changes.append(f"{flag_of(name)} {then}, not {now}")
-    return changes

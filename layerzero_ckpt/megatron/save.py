@@ -11,7 +11,6 @@ from typing import Any
 from torch import nn
 
 from layerzero_ckpt.adapters.local_tensor import LocalModelState
-from layerzero_ckpt.adapters.megatron import rotary_embedding
 from layerzero_ckpt.adapters.plain import Models
 from layerzero_ckpt.errors import Unsupported, UsageError
 from layerzero_ckpt.formats import tracker
@@ -31,10 +30,10 @@ from layerzero_ckpt.megatron import (
 )
 from layerzero_ckpt.megatron.flags import retention_policies
 from layerzero_ckpt.megatron.job import Job, LocalOnlySave, SaveInFlight, current_job, existing_job
+from layerzero_ckpt.megatron.model_settings import recorded_settings
 from layerzero_ckpt.megatron.objects import Scheduler, TrainingObjects
 from layerzero_ckpt.megatron.versions import Call, CheckpointFlags
 from layerzero_ckpt.messages import log
-from layerzero_ckpt.models.mapping import rope
 from layerzero_ckpt.models.megatron import vocabulary
 from layerzero_ckpt.runtime import devices, signals
 from layerzero_ckpt.save.retention import KeepLast
@@ -220,5 +219,5 @@ def recorded_arguments(chunks: Sequence[nn.Module], local_model: LocalModelState
     tokens = versions.tokenizer_size()
     if tokens is not None:
         arguments[vocabulary.RECORDED_SIZE] = tokens
-    arguments[rope.RECORD] = rotary_embedding(chunks[0])
+    arguments.update(recorded_settings(chunks))
     return arguments

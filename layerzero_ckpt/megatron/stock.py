@@ -26,6 +26,7 @@ from layerzero_ckpt.megatron import hooks, mindspeed_llm, mindspeed_mm, safe_pic
 from layerzero_ckpt.megatron.flags import STEP_FLAG
 from layerzero_ckpt.megatron.hooks import overriding
 from layerzero_ckpt.megatron.job import Job
+from layerzero_ckpt.megatron.model_settings import SavedModel, require_same_settings
 from layerzero_ckpt.megatron.objects import Progress, TrainingObjects
 from layerzero_ckpt.megatron.request import LoadRequest
 from layerzero_ckpt.messages import log
@@ -67,7 +68,7 @@ def megatron_should_load(
 
     Raises:
         CorruptCheckpoint: A file is damaged.
-        Mismatch: Megatron's loader would misread it, and we cannot read it either.
+        Mismatch: Megatron's loader would misread it and we cannot read it either, or its model has other settings.
     """
     ref = request.ref
     coordinator = job.coordinator
@@ -93,6 +94,8 @@ def megatron_should_load(
                 ) from reason
             if request.wants_optimizer:
                 stock_fit.require_same_packing(ref.location, saved_args)
+            if coordinator.is_root:
+                require_same_settings(_saved_model(ref, saved_args), request, chunks)
             return True
         if ref.format == discovery.MEGATRON and not _has_same_files(checkpoint, layout):
             return False
@@ -100,6 +103,8 @@ def megatron_should_load(
             return False
         if request.wants_optimizer and checkpoint.args:
             stock_fit.require_same_packing(ref.location, vars(checkpoint.args))
+        if coordinator.is_root:
+            require_same_settings(SavedModel.of(checkpoint), request, chunks)
         _verify(coordinator, ref, checkpoint)
         return True
 
@@ -107,6 +112,9 @@ def megatron_should_load(
         if spread_files.is_spread(coordinator, ref):  # only Megatron's loader makes do with one file for each rank
             files = spread_files.own_files(coordinator, ref, layout, with_optimizer=request.wants_optimizer)
             coordinator.run_on_all(lambda: _verify_files(files))
+            coordinator.run_on_root(
+                lambda: require_same_settings(_saved_model(ref, _arguments_in_first_file(ref)), request, chunks)
+            )
             suits = True
         else:
             suits = coordinator.all_reduce(suits_megatron, all)
@@ -143,6 +151,11 @@ def _arguments_in_first_file(ref: CheckpointRef) -> Arguments:
     """Empty unless the checkpoint has mp_rank_* files."""
     files = [file for file in _rank_files(ref) if file.name.startswith("model_")]
     return StoredState.from_document(Archive(files[0]).document).arguments() if files else {}
+
+
+def _saved_model(ref: CheckpointRef, saved_args: Arguments) -> SavedModel:
+    """Describe a checkpoint whose tensors we cannot list. Its arguments then tell whether it has adapters."""
+    return SavedModel(ref.location, saved_args, {}, has_adapters=bool(saved_args.get("lora_target_modules")))
 
 
 def _rank_files(ref: CheckpointRef) -> list[Location]:

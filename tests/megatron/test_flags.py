@@ -117,8 +117,8 @@ def test_the_override_puts_the_scheduler_where_stock_megatron_does(megatron, tmp
 
 def test_another_number_of_heads_is_refused_though_all_shapes_fit(megatron, unbroken):
     flags = f"--load {unbroken().halfway} --num-attention-heads 8"
-    assert "--num-attention-heads 4, not 8" in refusal(megatron, flags)
-    assert "--num-attention-heads 4, not 8" in megatron.pretrain(f"{flags} --finetune", 1, hook=only_setup).log
+    for start in ("", "--finetune"):
+        assert "--num-attention-heads is 4 in the checkpoint, and 8" in refusal(megatron, f"{flags} {start}")
 
 
 def use_other_tokenizer(job, vocab_file):

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
@@ -16,7 +14,7 @@ from layerzero_ckpt.formats.foreign import ForeignCheckpoint
 from layerzero_ckpt.formats.hf.writer import export_hf
 from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.io.local import LocalPath
-from layerzero_ckpt.messages import log
+from layerzero_ckpt.messages import without_log
 from layerzero_ckpt.models import lora
 from layerzero_ckpt.models.families.registry import trained_module
 from layerzero_ckpt.sharding.boxes import Shape
@@ -45,7 +43,7 @@ def export_obstacle(
         common_state=StoredState().with_fields(args=args, dropped_args=list(dropped_args)),
     )
     try:
-        with _without_warnings():
+        with without_log():  # its warnings speak of an export that is being written
             if checkpoint.has_adapters and getattr(args, lora.ALPHA, None):
                 checkpoint = checkpoint.with_weights(lora.merge(checkpoint.tensors[MODEL], alpha=1, dtype=None))
             export_hf(checkpoint, ExportOptions(prefix=_prefix_of(shapes, args)))
@@ -57,17 +55,3 @@ def export_obstacle(
 def _prefix_of(names: Collection[str], args: argparse.Namespace) -> str | None:
     in_peft = _PEFT if any(name.startswith(f"{_PEFT}.") for name in names) else None
     return trained_module(names, vars(args)) or in_peft
-
-
-@contextmanager
-def _without_warnings() -> Iterator[None]:
-    """They speak of an export that is being written."""
-
-    def drop(record: logging.LogRecord) -> bool:
-        return False
-
-    log.addFilter(drop)
-    try:
-        yield
-    finally:
-        log.removeFilter(drop)

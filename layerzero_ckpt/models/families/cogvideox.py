@@ -93,6 +93,7 @@ FAMILY = DiffusionFamily(
     name="cogvideox",
     architecture="CogVideoXTransformer3DModel",
     mm_model_id="satdit",
+    mm_settings={"norm_eps": ("predictor.norm_eps", 1e-5)},
     detection=Detection(has=("caption_projection.weight", _ATTENTION + "proj_qkv.weight")),
     rules=_RULES,
     counts={"layer": "num_layers"},

@@ -25,6 +25,7 @@ _REFINER = _REFINERS + "{refiner}."
 _HF_REFINER = "context_embedder.token_refiner.refiner_blocks.{refiner}."
 _HF_TEXT_TIME = "context_embedder.time_text_embed."
 _ROPE = {"rope_theta": 256.0, "rope_axes_dim": [16, 56, 56]}
+MM_ROPE = {"rope_theta": ("predictor.rope_theta", 256), "rope_axes_dim": ("predictor.rope_dim_list", [16, 56, 56])}
 
 DOUBLE_BLOCK_RULES = (  # all but the queries, keys and values
     Rule(IMAGE + "mod.linear", _HF_DOUBLE + "norm1.linear", bias=True, cut=BY_ROWS),
@@ -133,6 +134,7 @@ FAMILY = DiffusionFamily(
     name="hunyuan_video",
     architecture="HunyuanVideoTransformer3DModel",
     mm_model_id="hunyuanvideodit",
+    mm_settings={**MM_ROPE, "image_condition_type": ("predictor.i2v_condition_type", None)},
     detection=Detection(has=("img_in.proj.weight", "time_in.time_embed.0.weight", IMAGE + "attn_qkv.weight")),
     rules=_RULES,
     counts={"layer": "num_layers", "single": "num_single_layers", "refiner": "num_refiner_layers"},

@@ -18,6 +18,14 @@ PATCHES = "image_encoder.encoder.patch_embed.proj"
 PROJECTOR = "image_encoder.projector."
 EMBEDDING = "text_decoder.embedding.word_embeddings"
 HEAD = "text_decoder.output_layer"
+MM_TOWER = "image_encoder.vision_encoder."
+MM_SETTINGS = {
+    "text_config.num_attention_heads": ("text_decoder.num_attention_heads", ...),
+    "text_config.rms_norm_eps": ("text_decoder.layernorm_epsilon", ...),
+    "text_config.rope_theta": ("text_decoder.rope_theta", ...),
+    "text_config.hidden_act": ("text_decoder.activation_func", ...),
+    "vision_config.num_heads": (MM_TOWER + "num_attention_heads", ...),
+}
 
 _HF_LAYER = "model.layers.{layer}."
 _HF_BLOCK = "visual.blocks.{block}."
@@ -60,6 +68,12 @@ _FUSED = VisionLanguageFamily(
     name="qwen2_5_vl",
     architecture="Qwen2_5_VLForConditionalGeneration",
     mm_model_id="qwen2_5vl",
+    mm_settings={
+        **MM_SETTINGS,
+        "text_config.rope_scaling.mrope_section": ("text_decoder.mrope_section", ...),
+        "vision_config.window_size": (MM_TOWER + "window_attn_size", ...),
+        "vision_config.fullatt_block_indexes": (MM_TOWER + "fullatt_block_indexes", ...),
+    },
     detection=Detection(
         has=(f"{PATCHES}.weight", _FIRST_BLOCK + "mlp.linear_fc1.weight", LAYER + "self_attention.linear_qkv.bias"),
         lacks=(_FIRST_BLOCK + "input_layernorm.bias",),  # Qwen2-VL

@@ -80,6 +80,11 @@ ON_MEGATRON_LAYERS = VisionLanguageFamily(
     name="qwen3_vl",
     architecture="Qwen3VLForConditionalGeneration",
     mm_model_id="qwen3_vl",
+    mm_settings={
+        **qwen2_5_vl.MM_SETTINGS,
+        "text_config.rope_scaling.mrope_section": ("text_decoder.rope_scaling.mrope_section", ...),
+        "text_config.num_experts_per_tok": ("text_decoder.moe_router_topk", ...),
+    },
     detection=Detection(has=("image_encoder.encoder.pos_embed.weight", LAYER + "self_attention.q_layernorm.weight")),
     rules=(*LAYER_RULES, *MLP_RULES),
     counts={**qwen2_5_vl.FAMILY.counts, "deepstack": "vision_config.deepstack_visual_indexes"},

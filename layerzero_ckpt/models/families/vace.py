@@ -58,6 +58,7 @@ FAMILY = dataclasses.replace(
     name="vace",
     architecture="WanVACETransformer3DModel",
     mm_model_id="vace",
+    mm_settings={**wan.FAMILY.mm_settings, "vace_layers": ("predictor.vace_dit.vace_layers", list(range(0, 30, 2)))},
     detection=Detection(has=(f"{_PATCHES}.weight",)),
     rules=(
         *(dataclasses.replace(rule, megatron=_WAN + rule.megatron) for rule in wan.FAMILY.rules),

@@ -104,6 +104,7 @@ FAMILY = DiffusionFamily(
     name="wan",
     architecture="WanTransformer3DModel",
     mm_model_id="wandit",
+    mm_settings={"num_attention_heads": ("predictor.num_heads", 16), "eps": ("predictor.eps", 1e-6)},
     detection=Detection(has=("patch_embedding.weight", "head.modulation")),
     rules=_RULES,
     counts={"layer": "num_layers"},

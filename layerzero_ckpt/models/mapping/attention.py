@@ -12,10 +12,11 @@ from layerzero_ckpt.models.megatron.names import TE
 
 WINDOW_SETTINGS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
 WINDOW_PATTERN = "window_attn_skip_freq"  # the argument that exempts some layers
+KERNEL_ARGUMENTS = ("use_flash_attn", "transformer_impl", "pre_tockens")  # they decide which flags the attention reads
 
 _WINDOW_ARGUMENTS = ("window_size", "sliding_window", "pre_tockens")
 _UNLIMITED_LOOKBACK = 65536  # MindSpeed's default for --pre-tockens; MindSpeed-LLM's is higher
-_BAND_MODE = 4  # the --sparse-mode in which the NPU's kernel applies --pre-tockens exactly
+BAND_MODE = 4  # the --sparse-mode in which the NPU's kernel applies --pre-tockens exactly
 
 
 class Window(NamedTuple):
@@ -45,7 +46,7 @@ def window_of(run: Run) -> Window | None:
         return None
     argument = next(name for name in _WINDOW_ARGUMENTS if args.get(name))
     looks_ahead = argument == "window_size" and args[argument][1] != 0
-    is_inexact = argument == "pre_tockens" and args.get("sparse_mode") != _BAND_MODE
+    is_inexact = argument == "pre_tockens" and args.get("sparse_mode") != BAND_MODE
     if looks_ahead or is_inexact:
         raise run.inexpressible(argument)
     return Window(lookback + 1, argument)

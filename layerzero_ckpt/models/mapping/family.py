@@ -90,6 +90,8 @@ class Family(ABC):
         ignored_tensors: A pattern for constants that old files store, and that the library computes and ignores.
         end_modules: What the first and the last pipeline stage hold, unless it is as in Megatron's language model.
         mm_model_id: Its `model_id` in MindSpeed-MM's settings, if that program trains it.
+        mm_settings: For each setting of config.json that no tensor shows, its place in MindSpeed-MM's model.json, and
+            the value that the program takes if the file has none. That is `...` where it is not known.
         count_heads: Gives the numbers of heads that tensor parallelism must divide, by what they count, from the
             tensors and a complete or empty config. Only a family with it is cut as its rules say.
         variants: The same class with other tensors on Megatron's side. They export, and an import gives this one.
@@ -109,6 +111,7 @@ class Family(ABC):
     ignored_tensors: str | None = None
     end_modules: EndModules | None = None
     mm_model_id: str | None = None
+    mm_settings: Mapping[str, tuple[str, object]] = field(default_factory=dict)
     count_heads: Callable[[Tensors, Config], Mapping[str, int]] | None = None
     variants: tuple[Family, ...] = ()
 

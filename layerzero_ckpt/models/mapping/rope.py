@@ -21,6 +21,14 @@ SCALED_BY_LENGTH = ("yarn", "dynamic", "longrope")
 RECORD = "layerzero_rope"  # our saves add the live model's "frequencies" and "interpolation" to the arguments
 
 _INTERPOLATION = "rotary_seq_len_interpolation_factor"
+# Those that `rope_settings` and latent attention read beside --rope-scaling-type.
+_SCALING_ARGUMENTS = f"""
+    use_rope_scaling rope_scaling_factor {_INTERPOLATION} original_max_position_embeddings low_freq_factor
+    high_freq_factor rope_scaling_original_max_position_embeddings beta_fast beta_slow rope_scaling_mscale
+    rope_scaling_mscale_all_dim long_factor short_factor long_mscale short_mscale rotary_scaling_factor mscale
+    mscale_all_dim
+"""
+SCALING_ARGUMENTS = tuple(_SCALING_ARGUMENTS.split())
 # What Megatron's --use-rope-scaling always has.
 _MEGATRON_SCALING = {
     "rope_type": "llama3",
@@ -85,11 +93,33 @@ def rope_settings(run: Run) -> Config:
 
 def partial_rope_settings(run: Run) -> Config:
     """`rope_settings` for a family that may rotate only the first part of each head."""
-    share = (run.args.get("partial_rotary_factor") or 1.0) * (run.args.get("rotary_percent") or 1.0)
+    share = rotated_share(run.args)
     if share != 1 and run.args.get("rope_scaling_type") == "yarn":  # MindSpeed-LLM then rotates whole heads
         raise run.inexpressible("rope_scaling_type", *PARTIAL_ARGUMENTS)
     rotated = run._replace(head_size=int(run.head_size * share))
     return {**rope_settings(rotated), "partial_rotary_factor": share}
+
+
+def rotated_share(args: Arguments) -> float:
+    """Return the part of each head that a run rotates."""
+    share: float = (args.get("partial_rotary_factor") or 1.0) * (args.get("rotary_percent") or 1.0)
+    return share
+
+
+def complete_scaling(config: Config) -> Config:
+    """Return the `rope_scaling` of a complete config with transformers' defaults, as `rope_settings` spells it."""
+    scaling = dict(config["rope_scaling"])
+    if scaling.get("rope_type") != "yarn":
+        return scaling
+    factor = scaling["factor"]
+    weight = scaling.pop("mscale", None)
+    weight_of_all = scaling.pop("mscale_all_dim", None)
+    gain = _yarn_gain(factor, 1)
+    if weight and weight_of_all:
+        gain = _yarn_gain(factor, weight) / _yarn_gain(factor, weight_of_all)
+    defaults = {"beta_fast": 32.0, "beta_slow": 1.0, "attention_factor": gain}
+    defaults["original_max_position_embeddings"] = config["max_position_embeddings"]
+    return {**defaults, **{key: value for key, value in scaling.items() if value is not None}}
 
 
 def _base_and_scaling(run: Run) -> _Rope:
@@ -181,7 +211,7 @@ def _as_recorded(run: Run, base: float) -> _Rope:
     candidates = _candidates(run.args, base)
     recorded = run.args[RECORD]["frequencies"]
     for rope in candidates:
-        if not _are_close(recorded, _frequencies(rope, run.head_size)):
+        if not are_close(recorded, _frequencies(rope, run.head_size)):
             continue
         if rope != candidates[0]:
             log.warning(
@@ -208,7 +238,8 @@ def _candidates(args: Arguments, base: float) -> list[_Rope]:
     return [_Rope(*pair) for pair in itertools.product((base, _DEFAULT_BASE), scalings)]
 
 
-def _are_close(recorded: list[float], expected: list[float]) -> bool:
+def are_close(recorded: list[float], expected: list[float]) -> bool:
+    """Tell whether two lists of frequencies are the same but for rounding."""
     if len(recorded) != len(expected):
         return False
     return all(math.isclose(one, other, rel_tol=1e-4) for one, other in zip(recorded, expected))

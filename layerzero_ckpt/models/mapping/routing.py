@@ -17,6 +17,7 @@ _GROUPS = "moe_router_num_groups"
 _CHOSEN_GROUPS = "moe_router_group_topk"
 _PRE_SOFTMAX = "moe_router_pre_softmax"
 _NORMALISE = "norm_topk_prob"  # MindSpeed-LLM's, which only some kinds of balancing read
+ARGUMENTS = ("moe_router_topk", _BALANCING, _SCORE, _SCALE, _GROUPS, _CHOSEN_GROUPS, _PRE_SOFTMAX, _NORMALISE)
 # Under these, balancing only adds a loss. The other kinds choose experts by rules of their own.
 _PLAIN_BALANCING = ("none", "aux_loss", "seq_aux_loss", "global_aux_loss")
 
@@ -69,7 +70,7 @@ def routing_of(run: Run, score: str, *, may_scale: bool = False, summed_in_group
         Mismatch: The family cannot express it.
     """
     known_arguments.require_off(run.architecture, run.args, known_arguments.ROUTER_SWITCHES)
-    routing = _as_trained(run)
+    routing = as_trained(run)
     if routing.score != score:
         raise run.inexpressible(_SCORE, _BALANCING)
     if routing.scale != 1 and not may_scale:
@@ -85,7 +86,8 @@ def require_normalising(run: Run, routing: Routing, *, normalises: bool) -> None
         raise run.inexpressible(_PRE_SOFTMAX, _BALANCING)
 
 
-def _as_trained(run: Run) -> Routing:
+def as_trained(run: Run) -> Routing:
+    """Work out a run's routing. Raises `Mismatch` for a kind of balancing that chooses experts by its own rules."""
     args = run.args
     given = args.get(_BALANCING) or "aux_loss"
     kinds = [given] if isinstance(given, str) else list(given)

@@ -28,6 +28,11 @@ def is_from_training(args: Arguments) -> bool:
     return "micro_batch_size" in args
 
 
+def has_trained(args: Arguments) -> bool:
+    """Tell whether these are a real run's arguments. Megatron's converters use the training parser too."""
+    return is_from_training(args) and bool(args.get("train_iters") or args.get("train_samples"))
+
+
 def is_from_mindspeed_llm_converter(args: Arguments) -> bool:
     """Whether MindSpeed-LLM's converter made these arguments, from the plain values of a config.json."""
     return "hf_path" in args and not is_from_training(args)

@@ -1,7 +1,7 @@
 """What each of Megatron's arguments means for an export to another library.
 
 An argument is mapped to a setting, must have a neutral value, or is harmless. Any other stops the export. The harmless
-ones are listed in harmless_arguments.txt.
+ones are listed in harmless_arguments.txt. A load compares a job with a checkpoint by the same lists.
 """
 
 from __future__ import annotations
@@ -80,6 +80,44 @@ ROUTER_SWITCHES = (
     "num_zero_experts",
 )
 LATENT_SWITCHES = ("attention_latent_norm_epsilon", "enable_mla_scale_kv_lora", "enable_mla_scale_q_lora")
+# The settings of a feature, by the argument that switches it on or by the kind of positions. No shape shows them.
+_FEATURE_SETTINGS = {
+    "enable_dsa_indexer": """
+        index_topk index_topk_freq index_topk_pattern index_skip_topk_offset apply_rope_no_in_complex
+    """,
+    "experimental_attention_variant": """
+        dsa_indexer_topk dsa_indexer_topk_freq dsa_indexer_skip_topk_offset dsa_indexer_k_norm_epsilon
+        dsa_indexer_rope_interleaved dsa_indexer_rotate_activation dsa_indexer_scoring_relu
+        csa_compress_ratios csa_compress_rotary_base csa_window_size csa_dense_mode linear_num_key_heads
+    """,
+    "full_attention_interval": "linear_num_key_heads",
+    "kv_compress": "compress_ratios compress_rope_theta original_seq_len rope_factor sliding_window_size",
+    "enable_mhc": "hc_eps hc_sinkhorn_iters",
+    "enable_mhc_connections": "mhc_norm_eps_inside_sqrt mhc_sinkhorn_iterations",
+    "use_moba_attn": "moba_chunk_size moba_topk",
+    "use_mup": "mup_attn_scale_power mup_base_head_dim mup_base_hidden_size",
+    "alibi": "alibi_diagonal_opposite fill_neg_inf square_alibi_mask",
+    "relative": "relative_attention_max_distance",
+    "yarn": """
+        yarn_beta_fast yarn_beta_slow yarn_correction_range_round_to_int yarn_original_max_position_embeddings
+        yarn_scaling_factor
+    """,
+}
+FEATURE_SETTINGS = {feature: tuple(names.split()) for feature, names in _FEATURE_SETTINGS.items()}
+FEATURE_SWITCHES = {"num_experts": ROUTER_SWITCHES, "multi_latent_attention": LATENT_SWITCHES}
+# The keys of `NEUTRAL` in which a job may differ from the checkpoint that it loads.
+_NOT_COMPARED = {
+    "the tensors show it": """
+        num_experts mtp_num_layers multi_latent_attention multi_head_latent_attention no_enable_linear_qkv fc_type
+        full_attention_interval is_hybrid_model hybrid_override_pattern hybrid_layer_pattern spec
+    """,
+    "it is a layout, a kernel or a file": """
+        tp_2d use_nd_matmul use_sparse_flash_attn alibi_fusion_attn_type yaml_cfg heterogeneous_layers_config_path
+    """,
+    "a new run may begin to quantise its base": "qat_scheme",
+    "MindSpeed-LLM does not apply it in training": "attn_logit_softcapping",
+}
+NOT_COMPARED = frozenset(" ".join(_NOT_COMPARED.values()).split())
 # MindSpeed-MM takes a model's settings from its own file. Of the arguments above, only this one reaches the model.
 REACH_MULTIMODAL = ("qat_scheme",)
 
@@ -87,7 +125,8 @@ REACH_MULTIMODAL = ("qat_scheme",)
 def _read_harmless() -> frozenset[str]:
     text = resources.files(__package__).joinpath("harmless_arguments.txt").read_text()
     lines = [line for line in text.splitlines() if not line.startswith("#")]
-    return frozenset(" ".join(lines).split())
+    of_features = [name for names in FEATURE_SETTINGS.values() for name in names]
+    return frozenset([*" ".join(lines).split(), *of_features])
 
 
 HARMLESS = _read_harmless()
@@ -142,7 +181,7 @@ def require_neutral(architecture: str, args: Arguments, names: Iterable[str]) ->
     Raises:
         Mismatch: One of them has another value.
     """
-    active = [name for name in names if not _is_neutral(args.get(name), NEUTRAL[name])]
+    active = [name for name in names if not is_neutral(name, args.get(name))]
     if active:
         raise inexpressible(architecture, args, *active)
 
@@ -164,8 +203,9 @@ def inexpressible(architecture: str, args: Arguments, *names: str) -> Mismatch:
     )
 
 
-def _is_neutral(value: object, neutral: Collection[object]) -> bool:
-    """For a factor whose neutral value is 1, zero is a setting like any other."""
+def is_neutral(name: str, value: object) -> bool:
+    """Tell whether a key of `NEUTRAL` leaves the model as it is. For a factor, zero is a setting like any other."""
+    neutral = NEUTRAL[name]
     if value in neutral:
         return True
     is_zero_factor = type(value) is float and value == 0 and 1 in neutral

@@ -17,14 +17,17 @@ class Change(NamedTuple):
         name: The setting as the user writes it: a flag, or a key of a config after the keys of its sections.
         saved: The checkpoint's value.
         current: The job's value.
+        note: A sentence on why the job has that value, where its settings do not show it.
     """
 
     name: str
     saved: object
     current: object
+    note: str = ""
 
     def __str__(self) -> str:
-        return f"{self.name} is {self.saved!r} in the checkpoint, and {self.current!r} in this job"
+        difference = f"{self.name} is {self.saved!r} in the checkpoint, and {self.current!r} in this job"
+        return f"{difference}. {self.note}" if self.note else difference
 
 
 def is_same_value(one: object, other: object) -> bool:
