@@ -6,6 +6,7 @@ A cyclic loader starts within the first step, and so after a resume has restored
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Sized
 from typing import Any
 
@@ -20,10 +21,16 @@ def keep_streams_as_loaders_start(job: Job) -> None:
     """Until the resumed run has taken a step, a loader that starts within an epoch leaves the generator as it is."""
     loader_class: Any = DataLoader
     original = loader_class.__iter__
+    job_if_alive = weakref.ref(job)  # a restart within the process must free the old job's copy of the model
 
     @functools.wraps(original)
     def start(loader: DataLoader[Any]) -> Any:
-        if job.streams_if_just_resumed() is None or _begins_epoch(loader):
+        live_job = job_if_alive()
+        if live_job is None or live_job.streams_if_just_resumed() is None:
+            if loader_class.__iter__ is start:
+                loader_class.__iter__ = original
+            return original(loader)
+        if _begins_epoch(loader):
             return original(loader)
         with torch.random.fork_rng(devices=[]):
             return original(loader)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import logging
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 
 import wrapt
 
+from layerzero_ckpt.megatron.involvement import Involvement
 from layerzero_ckpt.messages import log
 
 _CHECKPOINTING = "megatron.training.checkpointing"
@@ -31,6 +31,8 @@ class Hook(NamedTuple):
     ours: str  # "module.function" in this package; it gets the function that it displaces first
 
 
+# A job that calls one of these has its checkpoints in our hands.
+_CHECKPOINT_CALLS = ("setup_model_and_optimizer", "save_checkpoint", "load_checkpoint", "load_layerzero_checkpoint")
 HOOKS = (
     Hook(_CHECKPOINTING, "save_checkpoint", "save.in_place_of_save"),
     Hook(_CHECKPOINTING, "load_checkpoint", "load.around_load"),
@@ -48,6 +50,7 @@ HOOKS = (
 _ours: dict[Hook, list[Callable[..., Any]]] = {hook: [] for hook in HOOKS}
 _displaced: dict[Hook, Callable[..., Any]] = {}  # the first function that each target had
 _installed = False
+_involvement = Involvement()
 
 
 def install() -> None:
@@ -61,11 +64,7 @@ def install() -> None:
         wrapt.register_post_import_hook(lambda _: _apply(), module)
     wrapt.register_post_import_hook(_follow_mindspeed, "mindspeed.patch_utils")
     wrapt.register_post_import_hook(_patch_teacher, _DISTILLATION)
-    if os.environ.get("RANK", "0") == "0":
-        log.info(
-            "Patched Megatron's save_checkpoint and load_checkpoint, and MindSpeed's LayerZero save and load "
-            "(each as it is imported)."
-        )
+    _involvement.watch()
 
 
 def _apply() -> None:
@@ -94,6 +93,8 @@ def _replacement(hook: Hook, current: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(current)
     def replacement(*arguments: Any, **named: Any) -> Any:
+        if hook.name in _CHECKPOINT_CALLS:
+            _involvement.confirm()
         # Imported at the call, since our modules import Megatron's, which may now be only half imported.
         module = importlib.import_module(f"{__package__}.{module_name}")
         return getattr(module, function_name)(current, *arguments, **named)

@@ -4,6 +4,7 @@ import importlib
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 
@@ -33,6 +34,46 @@ def test_python_m_patches_runs_a_script_as_python_would(tmp_path):
     assert (patched.returncode, patched.stdout) == (7, plain.stdout), patched.stderr
 
 
+TRAINING = """
+import sys, torch
+optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=0.1)
+for step in range(2):
+    optimizer.step()
+    print("step", step, file=sys.stderr)
+"""
+
+
+@pytest.mark.parametrize(("script", "after"), [(TRAINING, ["step 0", "step 1"]), ("print('no training')", [])])
+def test_a_job_that_never_calls_megatron_is_told_so_once_and_early(script, after, tmp_path):
+    (tmp_path / "script.py").write_text(script)
+    done = python("-m", "patches", tmp_path / "script.py")
+    lines = [line for line in done.stderr.splitlines() if line.startswith(("[layerzero-ckpt]", "step"))]
+    assert done.returncode == 0
+    assert "WARNING: The patches ha" in lines[0] and "no part in this job" in lines[0]
+    assert lines[1:] == after
+
+
+def start_loaders_after_a_resume():
+    from torch.utils.data import DataLoader
+
+    from layerzero_ckpt.megatron.data_loaders import keep_streams_as_loaders_start
+
+    class OldJob:
+        def streams_if_just_resumed(self):
+            return None
+
+    original = DataLoader.__iter__
+    job = OldJob()
+    keep_streams_as_loaders_start(job)
+    job = weakref.ref(job)
+    batches = len(list(DataLoader([1, 2])))
+    return job() is None, DataLoader.__iter__ is original, batches
+
+
+def test_the_patch_of_data_loaders_keeps_no_job_alive_and_is_undone(megatron):
+    assert megatron.call(1, start_loaders_after_a_resume)[0] == [(True, True, 2)]
+
+
 @pytest.mark.parametrize("words", [(), ("missing.py",)])
 def test_python_m_patches_without_a_script_says_so(words):
     done = python("-m", "patches", *words)
@@ -60,7 +101,7 @@ def patch_again(job):
 def test_patching_three_times_is_patching_once(megatron, unbroken, tmp_path):
     run = megatron.pretrain(f"--load {unbroken().halfway} --save {tmp_path} --save-interval 3", hook=patch_again)
     assert_exact_resume(run, unbroken().run)
-    assert [run.log.count(word) for word in ("Patched", "Loaded", "Saved")] == [1, 1, 1]
+    assert [run.log.count(word) for word in ("Patched", "Loaded", "Saved", "no part")] == [1, 1, 1, 0]
 
 
 def bindings_left_unpatched():
