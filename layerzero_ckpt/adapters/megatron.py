@@ -114,6 +114,14 @@ class MegatronSpecResolver:
             self._specs[name, shape] = self._resolve(name, shape)
         return self._specs[name, shape]
 
+    def global_name(self, name: str) -> str:
+        """Give one of the chunk's own names the whole model's numbers of layers and experts."""
+        numbered = self._layers.global_name(name)
+        local_experts = self._experts_around(clean(name))
+        if local_experts and experts.split_expert(name):
+            return local_experts.global_names(numbered, is_shared=False)[0]
+        return numbered
+
     def _inspect(self, module: nn.Module, prefix: str) -> None:
         attributes = vars(module)
         if _describes_own_weights(module):

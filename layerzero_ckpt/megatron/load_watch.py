@@ -1,7 +1,8 @@
 """Which tensors Megatron's loader really filled, whatever the model's load_state_dict says or overlooks.
 
-Before the load, the first and last element of each tensor are set to NaN. A tensor that still has one was not filled,
-and gets its elements back. Comparing values would not do: a stored tensor may equal the initial one.
+Before the load, each tensor is copied to the host and filled with a NaN that no computation gives. An element that
+still has it was not filled, and gets its value back. Comparing values would not do: a stored tensor may equal the
+initial one.
 """
 
 from __future__ import annotations
@@ -14,18 +15,27 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
+from layerzero_ckpt.megatron import parallelism
+from layerzero_ckpt.megatron.chunks import make_resolvers
+from layerzero_ckpt.megatron.job import current_job
 from layerzero_ckpt.models.extra_state import EXTRA_STATE
 from layerzero_ckpt.models.wrapper_names import bare_name
 from optim_state import torch_private
 
-_HAS_NAN = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+# For each dtype with NaNs: the integers of its size, and the bits of a quiet NaN with a payload of our own.
+_MARKS = {
+    torch.float64: (torch.int64, 0x7FFA_5A5A_5A5A_5A5A),
+    torch.float32: (torch.int32, 0x7FDA_5A5A),
+    torch.float16: (torch.int16, 0x7E5A),
+    torch.bfloat16: (torch.int16, 0x7FDA),
+}
 _Result = TypeVar("_Result")
 
 
 class WatchedTensor(NamedTuple):
     """A parameter or a persistent buffer of the model."""
 
-    name: str  # with this pipeline stage's own layer numbers
+    name: str  # with the whole model's numbers of layers and experts
     is_parameter: bool
     trainable: bool
     listed: bool  # in the model's own state_dict(), so that its checkpoints are meant to hold it
@@ -57,28 +67,45 @@ class Outcome:
 
 
 def watch(chunks: Sequence[nn.Module], load: Callable[[], _Result]) -> tuple[_Result, Outcome]:
-    """Call `load`. Returns its result, and what it did to these chunks."""
+    """Call `load`, and return its result and what it did to these chunks. A step of all ranks."""
     models = [_without_ddp(chunk) for chunk in chunks]
-    described = [pair for model in models for pair in _describe(model)]
-    with _noting_unplaced(models) as lists_of_unplaced:
-        marks = [_Mark(tensor) for tensor, _ in described]
+    described = [list(_describe(model)) for model in models]
+    with ExitStack() as stack:
+        unexpected_keys = [stack.enter_context(_noting_unplaced(model)) for model in models]
+        marks = [(id(tensor), _Mark(tensor)) for of_model in described for tensor, _ in of_model]
         try:
             result = load()
-        finally:
-            overwritten = [mark.remove() for mark in marks]
+        finally:  # in reverse, since two tensors may share memory
+            was_filled = {identity: mark.remove() for identity, mark in reversed(marks)}
 
     present = {id(tensor) for model in models for _, tensor in _stored_tensors(model)}
+    left = {identity for identity, is_filled in was_filled.items() if not is_filled and identity in present}
+    stray = [[name for names in lists.values() for name in names if _is_tensor(name)] for lists in unexpected_keys]
+    renamers = _renamers(chunks, are_needed=bool(left) or any(stray))
     filled = []
     unfilled = []
-    for (tensor, live), was_overwritten in zip(described, overwritten):
-        was_replaced = id(tensor) not in present
-        if was_overwritten or was_replaced:
-            filled.append(live)
-        else:
-            unfilled.append(live)
-    unplaced = [name for names in lists_of_unplaced.values() for name in names if not name.endswith(EXTRA_STATE)]
+    unplaced = []
+    for of_model, stray_names, rename in zip(described, stray, renamers):
+        unplaced += [rename(name) for name in stray_names]
+        for tensor, watched in of_model:
+            if id(tensor) in left:
+                unfilled.append(watched._replace(name=rename(watched.name)))
+            else:
+                filled.append(watched._replace(name=rename(watched.name)))
     has_own_loader = any(type(model).load_state_dict is not nn.Module.load_state_dict for model in models)
     return result, Outcome(filled=filled, unfilled=unfilled, unplaced=unplaced, has_own_loader=has_own_loader)
+
+
+def _is_tensor(key: str) -> bool:
+    return not key.endswith(EXTRA_STATE)
+
+
+def _renamers(chunks: Sequence[nn.Module], *, are_needed: bool) -> list[Callable[[str], str]]:
+    """Return, for each chunk, what gives its names the whole model's numbers, as globs and messages have them."""
+    coordinator = current_job().coordinator
+    if coordinator.all_true(not are_needed):
+        return [str for _ in chunks]
+    return [resolver.global_name for resolver in make_resolvers(chunks, parallelism.position(), coordinator)]
 
 
 class _Mark:
@@ -87,26 +114,29 @@ class _Mark:
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
         self._stamp = self._write_stamp()
-        self._elements: dict[tuple[int, ...], torch.Tensor] = {}
+        self._initial: torch.Tensor | None = None
         data = tensor.data
-        if _can_hold_nan(data):
-            first = (0,) * data.dim()
-            last = (-1,) * data.dim()
-            self._elements = {index: data[index].clone() for index in (first, last)}
-        for index in self._elements:
-            data[index] = torch.nan
+        if not _can_hold_nan(data):
+            return
+        self._initial = data.to("cpu", copy=True)
+        integers, bits = _MARKS[data.dtype]
+        data.copy_(torch.full(data.shape, bits, dtype=integers, device="cpu").view(data.dtype))
+        self._bits = int(data[(0,) * data.dim()].cpu().view(integers))  # a device may drop the payload
 
     def remove(self) -> bool:
-        """Put back what the load left marked. Returns whether the tensor was overwritten."""
-        if not self._elements:  # integers and quantised weights have no NaN, but torch counts the writes to them
+        """Put back what the load left marked, and return whether it has filled the whole tensor."""
+        initial = self._initial
+        self._initial = None
+        if initial is None:  # integers and quantised weights have no NaN, but torch counts the writes to them
             return self._write_stamp() != self._stamp or self._tensor.is_inference()
         data = self._tensor.data
-        if not data.numel():
+        if data.shape != initial.shape or not data.isnan().any():
             return True
-        left = [index for index in self._elements if len(index) == data.dim() and data[index].isnan()]
-        for index in left:
-            data[index] = self._elements[index]
-        return not left
+        # A load that has changed the dtype has turned what it left into ordinary NaNs.
+        loaded = data.cpu()
+        is_left = loaded.view(_MARKS[data.dtype][0]) == self._bits if data.dtype == initial.dtype else loaded.isnan()
+        data.copy_(torch.where(is_left, initial.to(data.dtype), loaded))
+        return not is_left.any()
 
     def _write_stamp(self) -> tuple[int, int]:
         writes = 0 if self._tensor.is_inference() else torch_private.version_counter(self._tensor)
@@ -114,13 +144,13 @@ class _Mark:
 
 
 def _can_hold_nan(data: torch.Tensor) -> bool:
-    if type(data) is not torch.Tensor or data.dtype not in _HAS_NAN or data.is_meta:
+    if type(data) is not torch.Tensor or data.dtype not in _MARKS or data.is_meta:
         return False
     return data.untyped_storage().size() > 0
 
 
 @contextmanager
-def _noting_unplaced(models: Sequence[nn.Module]) -> Iterator[dict[int, list[str]]]:
+def _noting_unplaced(model: nn.Module) -> Iterator[dict[int, list[str]]]:
     """Yields torch's lists of unexpected keys, by their ids. There is one for each call of load_state_dict."""
     lists: dict[int, list[str]] = {}
 
@@ -128,9 +158,8 @@ def _noting_unplaced(models: Sequence[nn.Module]) -> Iterator[dict[int, list[str
         lists[id(keys.unexpected_keys)] = keys.unexpected_keys  # torch goes on filling this one list
 
     with ExitStack() as hooks:
-        for model in models:
-            for module in model.modules():
-                hooks.enter_context(module.register_load_state_dict_post_hook(note))
+        for module in model.modules():
+            hooks.enter_context(module.register_load_state_dict_post_hook(note))
         yield lists
 
 

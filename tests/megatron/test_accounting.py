@@ -70,6 +70,52 @@ def test_a_models_own_loader_cannot_leave_a_weight_random(megatron, weights, tmp
     assert LOST in refusal(megatron, as_a_stock_file(tmp_path, weights), 1, hook=hook)
 
 
+def copy_only_the_outer_rows(model, state_dict, strict=True):
+    parameter = model.get_parameter(LOST)
+    parameter.data[[0, -1]] = state_dict[LOST][[0, -1]]
+    copy_by_hand(model, {name: value for name, value in state_dict.items() if name != LOST})
+
+
+def test_a_weight_that_is_filled_in_part_is_not_taken_for_loaded(megatron, weights, tmp_path):
+    hook = functools.partial(give_the_model_a_loader, loader=copy_only_the_outer_rows)
+    run = megatron.pretrain(as_a_stock_file(tmp_path, weights), 1, hook=hook)  # our own reader takes over
+    assert_same_state(run.state(0), {"model": weights}, ["model"])
+
+
+def note_the_loaded_weight(job):
+    def note():
+        job.record.notes["weight"] = next(p for n, p in job.model[0].named_parameters() if n.endswith(LOST)).data.cpu()
+        sys.exit()
+
+    give_the_model_a_loader(job, drop_old_prefix)
+    job.after_setup = note
+
+
+def test_a_stored_nan_is_not_taken_for_a_missing_weight(megatron, weights, tmp_path):
+    weights[LOST] = weights[LOST].clone()
+    weights[LOST][0, 0] = torch.nan
+    flags = as_a_stock_file(tmp_path, {f"old.{name}": value for name, value in weights.items()})
+    loaded = megatron.pretrain(flags, 1, hook=note_the_loaded_weight).ranks[0].notes["weight"]
+    torch.testing.assert_close(loaded, weights[LOST], rtol=0, atol=0, equal_nan=True)
+
+
+def drop_from_file(file, name):
+    """Runs where Megatron is, since the file has its classes."""
+    document = torch.load(file, weights_only=False)
+    del document["model"][name]
+    torch.save(document, file)
+
+
+def test_a_glob_names_the_whole_models_layers_under_megatrons_loader(megatron, tmp_path):
+    flags = f"--ckpt-format torch {PP2} --load {tmp_path}"
+    megatron.pretrain(f"{flags} --save {tmp_path} --save-interval 1 --exit-interval 1", patches=False)
+    (file,) = tmp_path.glob("iter_*/mp_rank_00_001/model_optim_rng.pt")
+    megatron.call(1, drop_from_file, file, "decoder.layers.0.mlp.linear_fc2.weight")  # the second stage's first
+    excusing = f"{flags} --finetune --layerzero-allow-missing"
+    assert "decoder.layers.2.mlp.linear_fc2.weight" in refusal(megatron, f"{excusing} 'decoder.layers.0.*'")
+    assert megatron.pretrain(f"{excusing} 'decoder.layers.2.*' --exit-interval 1").steps == [1]
+
+
 def test_a_models_own_loader_is_honoured(megatron, weights, tmp_path):
     flags = as_a_stock_file(tmp_path, {f"old.{name}": value for name, value in weights.items()})
     run = megatron.pretrain(flags, 1, hook=functools.partial(give_the_model_a_loader, loader=drop_old_prefix))
