@@ -134,11 +134,18 @@ def survey(folder: RemotePath, prefix: str, skipping: str) -> dict[str, str] | N
 def unfinished_uploads(folder: RemotePath) -> Iterator[tuple[RemotePath, str]]:
     """The object and the id of each multipart upload under a folder."""
     bucket, key, _ = folder.fs.split_path(folder.path)
+    start = f"{key}/"
+    prefix = start
     page: dict[str, str] = {}
     while True:
-        listing = folder.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{key}/", **page)
+        listing = folder.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix, **page)
+        server = listing["ResponseMetadata"].get("HTTPHeaders", {}).get("server", "")
+        if prefix and server.startswith("MinIO"):  # it takes a prefix for a whole key, but can list the whole bucket
+            prefix = ""
+            continue
         for upload in listing.get("Uploads", []):
-            yield folder.at(f"{bucket}/{upload['Key']}"), upload["UploadId"]
+            if upload["Key"].startswith(start):
+                yield folder.at(f"{bucket}/{upload['Key']}"), upload["UploadId"]
         if not listing.get("IsTruncated"):
             return
         page = {"KeyMarker": listing["NextKeyMarker"], "UploadIdMarker": listing["NextUploadIdMarker"]}

@@ -216,3 +216,24 @@ def test_credentials_reach_no_log_error_or_file(bucket, endpoint, caplog):
 def test_a_missing_bucket_is_reported_at_the_start(bucket):
     with pytest.raises(CheckpointError, match="cannot be written"):
         Checkpointer(f"s3://{uuid.uuid4().hex}/run")
+
+
+@pytest.mark.parametrize("as_minio", [False, True])
+def test_the_parts_of_a_killed_upload_are_cleared_and_no_others(bucket, monkeypatch, as_minio):
+    """MinIO takes the prefix of such a listing for a whole key. S3_TEST_ENDPOINT can name a real one."""
+    for key in ("my run/iter_0000001/model_0.pt", "my run/iter_00000010/model_0.pt"):
+        bucket.client.create_multipart_upload(Bucket=bucket.name, Key=key)
+    folder = locate(f"{bucket.url}/iter_0000001")
+    call = folder.fs.call_s3
+
+    def call_minio(method, **arguments):
+        answer = call(method, **arguments)
+        if method == "list_multipart_uploads":
+            answer["ResponseMetadata"]["HTTPHeaders"]["server"] = "MinIO"
+            answer["Uploads"] = [each for each in answer.get("Uploads", []) if arguments["Prefix"] in ("", each["Key"])]
+        return answer
+
+    if as_minio:
+        monkeypatch.setattr(folder.fs, "call_s3", call_minio)
+    folder.abort_uploads()
+    assert [upload["Key"] for upload in bucket.uploads()] == ["my run/iter_00000010/model_0.pt"]
