@@ -10,12 +10,12 @@ from layerzero_ckpt.convert import adapters, lora_names
 from layerzero_ckpt.convert.completeness import Remedies, require_complete
 from layerzero_ckpt.convert.destination import check_destination, publish
 from layerzero_ckpt.convert.prefix import with_plain_prefix
-from layerzero_ckpt.convert.sections import with_whole_sections
 from layerzero_ckpt.convert.targets import TARGETS, Target
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import OURS, folders, format_of
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Progress
 from layerzero_ckpt.formats.registry import open_offline, with_recovery_hint
+from layerzero_ckpt.formats.sections import with_sections_for
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import log
 
@@ -29,7 +29,7 @@ def convert(
     iteration: int | None,
     flag: str,
     force: bool,
-    progress: Callable[[int], AbstractContextManager[Progress]],
+    progress: Callable[[int], AbstractContextManager[Callable[[int], None]]],
     adjust: Callable[[Checkpoint, ExportOptions], ExportOptions] | None = None,
     remedies: Remedies | None = None,
 ) -> tuple[Checkpoint, Export]:
@@ -66,7 +66,7 @@ def convert(
             options = adjust(checkpoint, options)
         remedies = remedies or Remedies()
         checkpoint = _whole(checkpoint, target, options, remedies)
-        checkpoint = checkpoint if target.name == OURS else with_whole_sections(checkpoint)
+        checkpoint = checkpoint if target.name == OURS else with_sections_for(checkpoint)
         options = with_plain_prefix(checkpoint, target, options)
         if target.name != OURS and lora_names.has_two_paths(checkpoint):
             checkpoint = lora_names.with_one_path(checkpoint)
@@ -82,9 +82,9 @@ def convert(
             options = lora_names.inside_peft(options)
         export = target.plan(checkpoint, options, destination)
         if target.is_adapter:
-            adapters.warn_of_another_base(checkpoint, options.like)
+            adapters.refuse_another_base(checkpoint, options.like)
         with progress(export.nbytes) as advance:
-            publish(export, destination, checkpoint.location, advance)
+            publish(export, destination, checkpoint.location, Progress(advance, remedies.allow_nan))
     _warn_if_hidden(destination, target)
     return checkpoint, export
 

@@ -21,6 +21,7 @@ from layerzero_ckpt.formats.mindspeed.reader import open_mindspeed
 from layerzero_ckpt.formats.native import pruned
 from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.formats.native.reader import NativeCheckpoint, open_native
+from layerzero_ckpt.formats.sections import with_sections_for
 from layerzero_ckpt.formats.torch_dist.reader import open_torch_dist
 from layerzero_ckpt.io.locations import Location, PathLike, locate
 from layerzero_ckpt.messages import log
@@ -64,7 +65,7 @@ def open_checkpoint(
         Unsupported: It is of another tool, or of a later format version.
         StorageError: The file system or the object store refused.
     """
-    return open_offline(locate(source, storage_options), iteration, "iteration={}").checkpoint
+    return with_sections_for(open_offline(locate(source, storage_options), iteration, "iteration={}").checkpoint)
 
 
 def open_offline(source: Location, iteration: int | None, flag: str) -> OpenedCheckpoint:

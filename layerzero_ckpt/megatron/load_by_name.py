@@ -58,6 +58,7 @@ def load_by_name(job: Job, request: LoadRequest, objects: TrainingObjects) -> Pr
 def _load(job: Job, request: LoadRequest, objects: TrainingObjects) -> Progress:
     coordinator = job.coordinator
     checkpoint, ref = open_together(coordinator, request.ref, request.flags.ckpt_step, STEP_FLAG)
+    checkpoint = mindspeed_mm.with_sections_of_job(checkpoint)
     if checkpoint.iteration is None:  # an exported model has no run to resume
         request = request.as_finetune()
     same_layout = job.layout().has_same_ranks_as(checkpoint.metadata.layout)

@@ -7,6 +7,8 @@ import sys
 from typing import Any
 
 from layerzero_ckpt.adapters.local_tensor import GlobalTensorSpec, LocalModelState, LocalTensor, SpecResolver
+from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.sections import with_sections_for
 from layerzero_ckpt.megatron import versions
 from layerzero_ckpt.models import wrapper_names
 from layerzero_ckpt.sharding.boxes import Shape
@@ -47,6 +49,13 @@ def bridge_reads(path: str) -> bool:
     """Whether that patch takes this --load for a Hugging Face model."""
     patch = importlib.import_module("mindspeed_mm.patchs.bridge_patch")
     return bool(patch.contains_huggingface_weight(path))
+
+
+def with_sections_of_job(checkpoint: Checkpoint) -> Checkpoint:
+    """Arrange a video model's fused tensors for this job's TP size. Any other checkpoint is returned as it is."""
+    if not is_running():
+        return checkpoint
+    return with_sections_for(checkpoint, versions.get_args().tensor_model_parallel_size)
 
 
 def frozen_encoders(model: LocalModelState) -> list[LocalTensor]:

@@ -99,6 +99,8 @@ def megatron_should_load(
             return True
         if ref.format == discovery.MEGATRON and not _has_same_files(checkpoint, layout):
             return False
+        if ref.format == discovery.TORCH_DIST and mindspeed_mm.with_sections_of_job(checkpoint) is not checkpoint:
+            return False  # Megatron would cut fused queries, keys and values as one
         if would_lose_optimizer and checkpoint.metadata.has_optimizer:
             return False
         if request.wants_optimizer and checkpoint.args:

@@ -17,10 +17,11 @@ from layerzero_ckpt.models.megatron.tensor_parallel import TensorParallelSplit
 from layerzero_ckpt.sharding.index import MODEL
 
 
-def with_whole_sections(checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint with such tensors, in all of its parts, as a single rank would have them."""
-    tp = checkpoint.metadata.layout.tp if checkpoint.metadata.layout else 1
-    if tp == 1 or checkpoint.format not in (OURS, MINDSPEED, TORCH_DIST):
+def with_sections_for(checkpoint: Checkpoint, tp: int = 1) -> Checkpoint:
+    """Arrange such tensors, in all parts, as a job of this TP size declares them. At 1, each section is whole."""
+    layout = checkpoint.metadata.layout
+    stored_tp = layout.tp if layout and checkpoint.format in (OURS, MINDSPEED, TORCH_DIST) else 1
+    if stored_tp == tp:
         return checkpoint
     weights = checkpoint.tensors[MODEL]
     family = family_with_cuts(weights)
@@ -35,5 +36,6 @@ def with_whole_sections(checkpoint: Checkpoint) -> Checkpoint:
         declared = TensorParallelSplit(split.dim)
         for tensors in parts.values():
             if name in tensors and tensors[name].shape == weight.shape:
-                tensors[name] = split.join([declared.slice(tensors[name], rank, tp) for rank in range(tp)])
+                whole = split.join([declared.slice(tensors[name], rank, stored_tp) for rank in range(stored_tp)])
+                tensors[name] = declared.join([split.slice(whole, rank, tp) for rank in range(tp)])
     return dataclasses.replace(checkpoint, tensors=parts)
