@@ -8,10 +8,12 @@ from collections.abc import Callable, Mapping
 
 from tree_sitter import Node
 
+from layerzero_ckpt.recipes.limits import Budget
 from layerzero_ckpt.recipes.uncertainty import mark, unknown_line
 
 Value = tuple[str, ...]  # the items of an array; any other variable has one
 
+_UNITS_PER_WORD = 20
 _BREAK = "\1"  # between two words
 _QUOTED = "\2"  # keeps a word even if it is empty
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
@@ -52,13 +54,15 @@ class Expander:
         unset: The variables that were read and that nothing has set, in their order.
     """
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self, environment: Mapping[str, str], budget: Budget) -> None:
+        self._budget = budget
         self.variables: dict[str, Value] = {name: (value,) for name, value in environment.items()}
         self.unset: dict[str, None] = {}
 
     def words(self, node: Node) -> list[str]:
         """The words that one argument of a command becomes."""
         words = self._expand(node, splits=True).split(_BREAK)
+        self._budget.spend(_UNITS_PER_WORD * len(words))
         return [word.replace(_QUOTED, "") for word in words if word]
 
     def text(self, node: Node) -> str:
@@ -67,12 +71,14 @@ class Expander:
 
     def forget(self, node: Node) -> None:
         """Make unknown each variable that is named in a piece of code which is not understood."""
+        self._budget.spend(_UNITS_PER_WORD)
         if node.type == "variable_name" and node.parent and node.parent.type not in _SUBSTITUTIONS:
             self.variables[text_of(node)] = (unknown(node),)
         for child in node.named_children:
             self.forget(child)
 
     def _expand(self, node: Node, *, splits: bool) -> str:
+        self._budget.spend(_UNITS_PER_WORD + node.end_byte - node.start_byte)
         if node.type in ("word", "number", "variable_name"):
             return _ESCAPE.sub(_unescape, text_of(node))
         if node.type == "raw_string":
@@ -129,6 +135,7 @@ class Expander:
         if items is None:
             self.unset[name] = None
             return None
+        self._budget.spend(_UNITS_PER_WORD + len(items) + sum(map(len, items)))
         if index in ("@", "*"):
             return (_BREAK if index == "@" else " ").join(items)
         position = int(index or 0)
@@ -168,7 +175,8 @@ class Expander:
                 return None
             if second == 0 and symbol.type in "/%":
                 return None
-            return _ARITHMETIC[symbol.type](first, second)
+            number = _ARITHMETIC[symbol.type](first, second)
+            return number if number < 1 << 63 else None  # bash would wrap round
         text = self._look_up(text_of(node), None) if node.type == "variable_name" else self.text(node)
         return int(text) if text and re.fullmatch("0|[1-9][0-9]{0,17}", text) else None
 

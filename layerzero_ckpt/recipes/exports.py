@@ -10,10 +10,10 @@ from layerzero_ckpt.formats.hf.forecast import export_obstacle
 from layerzero_ckpt.megatron.flags import flag_of
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.families.registry import family_names, family_of_mm_model
-from layerzero_ckpt.models.mapping import latent
+from layerzero_ckpt.models.mapping import latent, rope
 from layerzero_ckpt.models.megatron import known_arguments
 from layerzero_ckpt.models.megatron.arguments import Arguments
-from layerzero_ckpt.recipes.arguments import MINDSPEED_LLM_DEFAULTS, is_on_mindspore
+from layerzero_ckpt.recipes.arguments import MINDSPEED_LLM_DEFAULTS
 from layerzero_ckpt.recipes.gpt_model import LINEAR_ATTENTION_SIZES, gpt_shapes
 from layerzero_ckpt.recipes.launches import Launch, find, read_settings
 
@@ -75,8 +75,6 @@ def multimodal_model_exports(launch: Launch, args: Arguments, model_id: str) -> 
     """Whether a family has this model of MindSpeed-MM's. Its tensors follow from code, so they are not tried."""
     if args.get("lora_target_parameters"):
         return Verdict(False, "The adapters of --lora-target-parameters cannot be merged.")
-    if is_on_mindspore(args):
-        return Verdict(None, "It runs on MindSpore, where layerzero-ckpt has not been tried.")
     family = family_of_mm_model(model_id)
     if family is None and launch.program == "pretrain_transformers.py":
         return Verdict(None, "It exports with --like if its tensors have the names and shapes of those in that folder.")
@@ -97,5 +95,8 @@ def _is_too_large(args: Arguments) -> bool:
 
 
 def _try_export(args: Arguments) -> Verdict:
+    is_scaled_by_type = bool(args.get("rope_scaling_type"))
+    # The job's saves record whether these reached the model, and export either way.
+    args = {name: value for name, value in args.items() if name not in rope.MAY_BE_UNPASSED or is_scaled_by_type}
     obstacle = export_obstacle(gpt_shapes(args), argparse.Namespace(**args))
     return Verdict(False, obstacle.summary) if obstacle else Verdict(True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from layerzero_ckpt.models.megatron.arguments import PARALLEL_SIZES, Arguments, is_multimodal
-from layerzero_ckpt.recipes.arguments import is_on_mindspore
 from layerzero_ckpt.recipes.launches import Launch
 
 # By the argument that switches each on.
@@ -41,8 +40,6 @@ _ORDINARY_SPECS = ("local", "qwen3")
 
 def group_of(launch: Launch, args: Arguments, model_id: str | None) -> str:
     """The name of a recipe's group. `model_id` is MindSpeed-MM's name for the model."""
-    if is_on_mindspore(args):
-        return "MindSpore"
     model = (model_id or launch.program) if is_multimodal(args) else _layer_spec(args)
     trainer = ["DPO"] if launch.program == "posttrain_sora_dpo.py" else []  # it holds two copies of the model
     return " + ".join([model, *trainer, *_switched_on(args, _GROUP_FEATURES)])

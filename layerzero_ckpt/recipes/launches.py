@@ -12,12 +12,17 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from layerzero_ckpt.recipes import limits
+from layerzero_ckpt.recipes.other_trainers import OtherTrainer, other_trainer, saves_by_itself
 from layerzero_ckpt.recipes.shell import Command, read_script, read_text
 from layerzero_ckpt.recipes.uncertainty import Unreadable, unknown_line
+from layerzero_ckpt.serialization.values import count_objects
 
 # The names of Megatron's and MindSpeed's training programs.
 _PROGRAM = re.compile(r"\b(pre|post)train_\w+\.py\b")
-_LAUNCHER = re.compile(r"python[0-9.]*|torchrun|msrun|deepspeed")
+_PYTHON = re.compile(r"python[0-9.]*")
+_DISTRIBUTED = re.compile(r"torchrun|msrun|deepspeed|accelerate|torch\.distributed\.(launch|run)")
+_PYTHON_FILE_OR_MODULE = re.compile(r"(?<![\w./-])[\w./-]+\.py\b|(?<=-m )[\w.]+")
 _ONLY_MENTIONS = ("echo", "printf", "cp", "mv", "cat", "sed", "grep", "pkill", "pgrep", "ls")
 
 
@@ -29,24 +34,50 @@ class Launch(NamedTuple):
         program: The name of the Python file.
         words: The program's arguments.
         unset: The variables that were read as empty, since neither the script nor the environment sets them.
+        other: What the program is, if it is none of Megatron's.
     """
 
     script: Path
     program: str
     words: tuple[str, ...]
     unset: tuple[str, ...] = ()
+    other: OtherTrainer | None = None
+
+
+class _Program(NamedTuple):
+    """Where a command has the Python file or module that it runs, and whether it runs that on several ranks."""
+
+    position: int
+    is_distributed: bool
 
 
 def launches_in(script: Path, environment: Mapping[str, str]) -> list[Launch]:
     """Each different way in which a script may start training. Raises `Unreadable` if there may be others."""
     commands, unparsed, unparsed_line = read_script(script, environment, functools.partial(find, script))
-    if _PROGRAM.search(unparsed) or "--train-iters" in unparsed:
+    if _names_trainer(unparsed) or "--train-iters" in unparsed:
         raise Unreadable(f"the statement at line {unparsed_line} cannot be parsed")
-    found = filter(None, (_launch_of(script, command) for command in commands))
-    launches = {(launch.program, launch.words): launch for launch in found}
-    if not launches and _PROGRAM.search(re.sub(r"(?m)^\s*#.*", "", read_text(script))):
+    launches = {}
+    for command in commands:
+        launch = _launch_of(script, command)
+        if launch:
+            launches[launch.program, launch.words] = launch
+        if len(launches) > limits.LAUNCHES:
+            raise Unreadable(f"it starts training in more than {limits.LAUNCHES} ways")
+    if not launches and _names_trainer(read_text(script)):
         raise Unreadable("it names a training program, but is not seen to start it when run without arguments")
-    return list(launches.values())
+    return [_with_flags_from_yaml(launch) for launch in launches.values()]
+
+
+def _names_trainer(text: str) -> bool:
+    """Tell whether a piece of a script names a training program outside its comments."""
+    code = "\n".join(line for line in text.split("\n") if not line.lstrip().startswith("#"))
+    if _PROGRAM.search(code):
+        return True
+    is_distributed = bool(_DISTRIBUTED.search(code))
+    for program in _PYTHON_FILE_OR_MODULE.findall(code):
+        if saves_by_itself(program) or (is_distributed and other_trainer(program, is_distributed=False)):
+            return True
+    return False
 
 
 def find(script: Path, path: str) -> Path | None:
@@ -65,43 +96,55 @@ def read_settings(launch: Launch, path: str) -> dict[str, Any]:
     parse = json.loads if file.suffix == ".json" else yaml.safe_load
     try:
         settings = parse(read_text(file))
-    except (ValueError, yaml.YAMLError) as error:
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise Unreadable(f"{file} cannot be parsed: {' '.join(str(error).split())}") from error
     if not isinstance(settings, dict):
         raise Unreadable(f"{file} holds no settings")
+    if count_objects(settings, limits.SETTINGS) > limits.SETTINGS:
+        raise Unreadable(f"{file} has more than {limits.SETTINGS:,} values")
     return settings
 
 
 def _launch_of(script: Path, command: Command) -> Launch | None:
     words = command.words
-    position = _position_of_program(words)
-    if position is None:
+    found = _find_program(words)
+    if found is None:
         if words[0] not in _ONLY_MENTIONS and (_PROGRAM.search(" ".join(words)) or "--train-iters" in words):
             raise Unreadable("it starts training in a way that is not understood, such as through `bash -c`")
         return None
-    program = words[position].rpartition("/")[2]
-    arguments = words[position + 1 :]
+    path = words[found.position]
+    program = path.rpartition("/")[2]
+    arguments = words[found.position + 1 :]
     has_megatron_flags = "--save" in arguments and ("--num-layers" in arguments or "--mm-model" in arguments)
-    if not _PROGRAM.search(program) and not has_megatron_flags:
-        return None
-    if command.doubt or "eval" in words[:position]:
+    if saves_by_itself(path) or not (_PROGRAM.search(program) or has_megatron_flags):
+        other = other_trainer(path, is_distributed=found.is_distributed)
+        return Launch(script, other.program, (), other=other) if other else None
+    if command.doubt or "eval" in words[: found.position]:
         raise Unreadable(command.doubt or "it starts training through `eval`")
-    launch = Launch(script, program, arguments, command.unset)
-    return _with_flags_from_yaml(launch) if arguments and arguments[0].endswith(".yaml") else launch
+    return Launch(script, program, arguments, command.unset)
 
 
-def _position_of_program(words: Sequence[str]) -> int | None:
-    """Where the Python file is in a command that runs one."""
+def _find_program(words: Sequence[str]) -> _Program | None:
+    """Find the Python file or module in a command that runs one."""
+    if words[0] in _ONLY_MENTIONS:
+        return None
     has_launcher = False
+    is_distributed = False
     for position, word in enumerate(words):
-        if has_launcher and word.endswith(".py") and words[0] not in _ONLY_MENTIONS:
-            return position
-        has_launcher = has_launcher or bool(_LAUNCHER.fullmatch(word.rpartition("/")[2]))
+        name = word.rpartition("/")[2]
+        if _DISTRIBUTED.fullmatch(name):
+            has_launcher = is_distributed = True
+        elif has_launcher and (word.endswith(".py") or (words[position - 1] == "-m" and word != "patches")):
+            return _Program(position, is_distributed)
+        elif _PYTHON.fullmatch(name):
+            has_launcher = True
     return None
 
 
 def _with_flags_from_yaml(launch: Launch) -> Launch:
     """Given a YAML file first, MindSpeed-MM takes all flags from it, and none from the command line."""
+    if not launch.words or not launch.words[0].endswith(".yaml"):
+        return launch
     path = launch.words[0]
     settings = read_settings(launch, path)
     if "gpt_args" not in settings:

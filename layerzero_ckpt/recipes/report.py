@@ -12,9 +12,10 @@ from layerzero_ckpt.errors import CheckpointError, UsageError
 from layerzero_ckpt.megatron import refusals, versions
 from layerzero_ckpt.models.megatron.arguments import Arguments, is_multimodal
 from layerzero_ckpt.recipes import exports, groups
-from layerzero_ckpt.recipes.arguments import parse_flags
+from layerzero_ckpt.recipes.arguments import is_on_mindspore, parse_flags
 from layerzero_ckpt.recipes.exports import Verdict
 from layerzero_ckpt.recipes.launches import Launch, launches_in, read_settings
+from layerzero_ckpt.recipes.other_trainers import OtherTrainer
 from layerzero_ckpt.recipes.uncertainty import Unreadable
 
 
@@ -22,7 +23,7 @@ class Finding(NamedTuple):
     """What is known of one launch of a training program, or of a script that could not be read.
 
     Attributes:
-        accepted: Whether set-up takes its flags.
+        accepted: Whether the patches serve its program, and set-up takes its flags.
         exports: Whether `convert --to hf` takes its checkpoints.
         features: Those that its group leaves open.
         unset: The variables that were read as empty, since neither the script nor the environment sets them.
@@ -45,11 +46,13 @@ def examine(path: Path, environment: Mapping[str, str] = os.environ) -> list[Fin
     """
     if not os.path.exists(path):
         raise UsageError(f"There is no {path}.")
-    scripts = sorted(path.rglob("*.sh")) if path.is_dir() else [path]
+    scripts = [path]
+    if path.is_dir():  # macOS keeps a file's attributes in ._NAME
+        scripts = sorted(file for file in path.rglob("*.sh") if not file.name.startswith("._"))
     findings = [finding for script in scripts for finding in _examine_script(script, environment)]
     if not findings:
         raise UsageError(
-            f"Nothing in {path} starts a training program of Megatron's or MindSpeed's.",
+            f"Nothing in {path} starts a training program.",
             remedy="Name the shell script that has the torchrun line and the flags.",
         )
     return findings
@@ -57,7 +60,12 @@ def examine(path: Path, environment: Mapping[str, str] = os.environ) -> list[Fin
 
 def examine_launch(launch: Launch) -> Finding:
     """The finding for one launch. Raises `Unreadable`."""
+    if launch.other:
+        return _finding_for_other(launch.script, launch.other)
     args = parse_flags(launch.words)
+    if is_on_mindspore(args):
+        untried = Verdict(None, "It runs on MindSpore, where layerzero-ckpt has not been tried.")
+        return Finding(str(launch.script), untried, untried, launch.program, "MindSpore")
     model_id = None
     if is_multimodal(args):
         try:
@@ -78,10 +86,18 @@ def examine_launch(launch: Launch) -> Finding:
     )
 
 
+def _finding_for_other(script: Path, other: OtherTrainer) -> Finding:
+    if other.name:
+        reason = f"{other.name} saves with code of its own, so the patches have no part in its checkpoints."
+        return Finding(str(script), Verdict(False, reason), Verdict(None, reason), other.program, other.name)
+    reason = f"It starts {other.program}, which the patches serve only if it calls Megatron's save_checkpoint."
+    return Finding(str(script), Verdict(None, reason), Verdict(None, reason), other.program, "other programs")
+
+
 def _examine_script(script: Path, environment: Mapping[str, str]) -> list[Finding]:
     try:
         return [examine_launch(launch) for launch in launches_in(script, environment)]
-    except Unreadable as reason:
+    except (Unreadable, RecursionError) as reason:
         verdict = Verdict(None, f"The script cannot be read with certainty: {reason}.")
         return [Finding(str(script), accepted=verdict, exports=verdict)]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import re
+import stat
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
+from layerzero_ckpt.recipes import limits
 from layerzero_ckpt.recipes.expansion import Expander, line_of, text_of, unknown
 from layerzero_ckpt.recipes.uncertainty import Unreadable, unknown_line
 
@@ -20,6 +22,8 @@ Outcome = bool | None  # whether a statement succeeds; None if only a run can te
 # CANN's, conda's and the like. They set up the environment, and no flags.
 _ENVIRONMENT_FILES = re.compile(r"(set_?env|conda)\.(sh|bash)|activate|\.?bashrc|\.?(bash_)?profile")
 _PLACEHOLDER = re.compile(r"^(\w+=)<[\w -]+>", re.MULTILINE)  # as in ADDRESS=<fill this in>
+_UNITS_PER_NODE = 8
+_UNITS_PER_VARIABLE = 2
 _CLAUSES = ("elif_clause", "else_clause")
 _SETS_VARIABLES = ("read", "mapfile", "readarray", "getopts", "let")
 _COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
@@ -55,6 +59,11 @@ class Script(NamedTuple):
 def read_text(file: Path) -> str:
     """A file's text, without a byte order mark and with Unix line ends. Raises `Unreadable`."""
     try:
+        status = file.stat()
+        if not stat.S_ISREG(status.st_mode):  # a pipe or a device may never end
+            raise Unreadable(f"{file} is no ordinary file")
+        if status.st_size > limits.FILE_BYTES:
+            raise Unreadable(f"{file} is over the limit of {limits.FILE_BYTES >> 20} MiB")
         text = file.read_text(encoding="utf-8-sig", errors="replace")  # comments may be in any encoding
     except OSError as error:
         raise Unreadable(f"{file} cannot be read: {error.strerror}") from error
@@ -87,7 +96,8 @@ def _parse(text: str) -> list[Node]:
 class _Shell:
     def __init__(self, environment: Mapping[str, str], find: Callable[[str], Path | None]) -> None:
         self.commands: list[Command] = []
-        self._expander = Expander(environment)
+        self._budget = limits.Budget()
+        self._expander = Expander(environment, self._budget)
         self._find = find
         self._functions: dict[str, Node] = {}
         self._doubt: str | None = None
@@ -97,7 +107,9 @@ class _Shell:
     def run(self, node: Node) -> Outcome:
         if self._has_exited:
             return None
+        self._budget.spend()
         children = node.named_children
+        self._budget.spend(len(children) + (node.end_byte - node.start_byte) // 16)
         match node.type:
             case "variable_assignment":
                 self._assign(node)
@@ -139,6 +151,7 @@ class _Shell:
         variables = self._expander.variables
         name = text_of(target)
         before = variables.get(name, ()) if symbol.type == "+=" else ()
+        self._budget.spend(len(before) + sum(map(len, before[:1])))
         if target.type != "variable_name" or name == "IFS":
             self._doubt = f"line {line_of(node)} sets {name}"
         elif values and values[0].type == "array":
@@ -178,6 +191,7 @@ class _Shell:
         words = self._words([*own, *later_arguments])
         if not words:
             return True
+        self._budget.spend(8 * len(self._expander.unset))
         self.commands.append(Command(tuple(words), tuple(self._expander.unset), self._doubt))
         name, *arguments = words
         if name in self._functions:
@@ -197,6 +211,8 @@ class _Shell:
 
     def _call(self, body: Node, arguments: Sequence[str]) -> None:
         expander = self._expander
+        self._spend_on_variables()
+        self._budget.spend(_UNITS_PER_NODE * body.descendant_count)
         own_names = ["@", *_local_names(body)]
         outer = {name: expander.variables[name] for name in own_names if name in expander.variables}
         expander.variables["@"] = tuple(arguments)
@@ -208,13 +224,16 @@ class _Shell:
         if _ENVIRONMENT_FILES.fullmatch(path.rpartition("/")[2]):
             return
         file = None if unknown_line(path) else self._find(path)
-        statements = _parse(read_text(file)) if file else []
+        text = read_text(file) if file else ""
+        self._budget.spend(_UNITS_PER_NODE * len(text))
+        statements = _parse(text)
         if file is None or any(statement.has_error for statement in statements):
             self._doubt = f"line {line_of(node)} sources a file that cannot be found or parsed"
         else:
             self._run_all(statements)
 
     def _in_subshell(self, nodes: Sequence[Node]) -> None:
+        self._spend_on_variables()
         before = dict(self._expander.variables)
         self._run_all(nodes)
         self._expander.variables = before
@@ -257,12 +276,12 @@ class _Shell:
         """Goes round until no further variable becomes unknown. Only the last round's commands count."""
         *head, body = node.named_children
         earlier_commands = len(self.commands)
+        self._run_all(head)
         before = None
         while before != self._expander.variables:
             before = dict(self._expander.variables)
             del self.commands[earlier_commands:]
-            self._run_all(head)
-            self._perhaps(node, [body])
+            self._perhaps(node, [body, *head])  # the condition may count the rounds too
 
     def _perhaps(self, place: Node, *blocks: Sequence[Node]) -> None:
         """One of these blocks of statements is run, or none."""
@@ -276,6 +295,7 @@ class _Shell:
         self._is_certain = False
         results = []
         for branch in branches:
+            self._spend_on_variables()
             expander.variables = dict(before)
             branch()
             results.append(expander.variables)
@@ -284,6 +304,9 @@ class _Shell:
         for name in set().union(*results):
             values = {result.get(name, ()) for result in results}
             expander.variables[name] = values.pop() if len(values) == 1 else (unknown(place),)
+
+    def _spend_on_variables(self) -> None:
+        self._budget.spend(_UNITS_PER_VARIABLE * len(self._expander.variables))
 
     def _test(self, node: Node) -> Outcome:
         """A comparison of known strings or numbers."""

@@ -7,7 +7,7 @@ import enum
 import math
 import os
 import re
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -27,6 +27,7 @@ from layerzero_ckpt.tensors.memory import has_memory, memory_order
 from optim_state import torch_private
 
 _MAX_DEPTH = limits.NESTING // 3  # a tag adds levels in the file, and so does the document around the value
+_CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _MAX_INTEGER_BITS = 2000
 _MAX_EXPANDED_BYTES = 16 << 20  # strides of 0 can make a tensor of any size from a record of one element
 _SECRET_NAME = re.compile(
@@ -55,6 +56,11 @@ def encode(value: Any, where: str, depth: int = 0) -> Any:
         return str(value)
     if depth > _MAX_DEPTH:
         raise Unsupported(f"{where} is nested more than {_MAX_DEPTH} levels deep, or contains itself.")
+    if depth == 0 and count_objects(value, limits.PICKLE_OBJECTS) > limits.PICKLE_OBJECTS:
+        raise Unsupported(
+            f"{where} has more objects than the limit of {limits.PICKLE_OBJECTS:,}.",
+            remedy="Keep long series of numbers in a tensor or an array.",
+        )
     if is_dense(value):
         return _encode_dense(value, where)
     if kind is torch.Tensor and value.layout == torch.sparse_coo:
@@ -67,6 +73,26 @@ def encode(value: Any, where: str, depth: int = 0) -> Any:
     if kind is argparse.Namespace:
         return argparse.Namespace(**encode(vars(value), where, depth))
     return _encode_tagged(value, where, depth)
+
+
+def count_objects(value: object, limit: int) -> int:
+    """Count the objects of a value, a shared one at each of its places. The count may stop anywhere above `limit`."""
+    counts: dict[int, int] = {}
+
+    def count(item: Any, depth: int) -> int:
+        if id(item) in counts:
+            return counts[id(item)]
+        counts[id(item)] = 1  # for a container that contains itself
+        total = 1 + len(item)
+        if total > limit or depth > limits.NESTING:
+            return total
+        for child in item.values() if isinstance(item, dict) else item:
+            if isinstance(child, _CONTAINERS):
+                total += count(child, depth + 1) - 1
+        counts[id(item)] = total
+        return total
+
+    return count(value, 0) if isinstance(value, _CONTAINERS) else 1
 
 
 def _encode_dense(tensor: torch.Tensor, where: str) -> object:

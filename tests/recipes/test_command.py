@@ -1,6 +1,7 @@
 """`layerzero-ckpt recipes`, and `doctor --script`."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -113,6 +114,60 @@ def test_a_folder_gets_a_row_for_each_recipe_and_each_group(tmp_path):
     assert lines[3].startswith("moe/train.sh yes no The model has enable_mhc=True")
     assert lines[6:8] == ["gpt 2 TP 2, packed masters 2", "gpt + experts 1 TP 1, EP 1, packed masters 1"]
     assert "3 recipe(s): 2 accepted, 1 refused, 0 unknown." in lines
+
+
+@pytest.mark.parametrize(
+    ("command", "answer", "reason"),
+    [
+        ("torchrun train_fsdp2.py job.yaml", False, "MindSpeed-LLM's FSDP2 trainer saves with code of its own"),
+        ("torchrun mindspeed_mm/fsdp/train/trainer.py job.yaml", False, "MindSpeed-MM's FSDP2 trainer"),
+        ("torchrun posttrain_flux_dancegrpo.py --save out --mm-model m.json", False, "DanceGRPO"),
+        ("python3 -m verl.trainer.main_ppo a=b", False, "verl"),
+        ("accelerate launch run_clm.py", None, "It starts run_clm.py"),
+        ("python finetune.py", None, "It starts finetune.py"),
+        ("msrun pretrain_gpt.py --ai-framework mindspore", None, "MindSpore"),
+        ("bash -c 'torchrun train_fsdp2.py job.yaml'", None, "cannot be read with certainty"),
+    ],
+)
+def test_a_training_script_that_cannot_be_judged_gets_a_row(command, answer, reason, tmp_path):
+    recipe(tmp_path, name="a.sh")
+    (tmp_path / "b.sh").write_text(f"python prepare_train_data.py\n{command}\n")
+    (tmp_path / "c.sh").write_text("torchrun inference.py")
+    status, report, _ = cli("recipes", tmp_path, "--json")
+    assert status == 1
+    assert [finding["accepted"]["answer"] for finding in report["recipes"]] == [True, answer]
+    assert reason in report["recipes"][1]["accepted"]["reason"]
+
+
+def test_the_attribute_file_that_macos_leaves_is_no_recipe(tmp_path):
+    recipe(tmp_path)
+    (tmp_path / "._train.sh").write_text("\0\5\x16\7\0\2\0\0Mac OS X")
+    assert cli("recipes", tmp_path)[0] == 0
+
+
+@pytest.mark.parametrize("keyword", ["while n=$((n + 1)); [ $n -le 3 ]", "until n=$((n + 1)); [ $n -gt 3 ]"])
+def test_a_retry_loop_that_counts_in_its_condition_is_read(keyword, tmp_path):
+    (tmp_path / "train.sh").write_text(f"n=0\n{keyword}; do\ntorchrun pretrain_gpt.py --save out\ndone\n")
+    assert finding_for(tmp_path / "train.sh")["accepted"]["answer"] is True
+
+
+ENDLESS = {
+    "a doubled variable": "A=xxxxxxxx\n" + "A=$A$A\n" * 40,
+    "a doubled array": "A=(x)\n" + 'A=("${A[@]}" "${A[@]}")\n' * 40,
+    "doubled calls": "f0() { :; }\n" + "".join(f"f{n + 1}() {{ f{n}; f{n}; }}\n" for n in range(30)) + "f30\n",
+    "nested loops": "".join(f"A{n}=1; while true; do A{n}=2; " for n in range(25)) + "done; " * 25 + "\n",
+    "a pipe": "source pipe\n",
+    "a long file": "#" * (3 << 20) + "\n",
+}
+
+
+@pytest.mark.parametrize("kind", ENDLESS)
+def test_reading_ends_on_any_script(kind, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "train.sh").write_text(f"{ENDLESS[kind]}torchrun pretrain_gpt.py --save out\n")
+    accepted = finding_for(tmp_path / "train.sh")["accepted"]
+    assert accepted["answer"] is None
+    assert ("no ordinary file" if kind == "a pipe" else "the limit of") in accepted["reason"]
 
 
 @pytest.mark.parametrize(("name", "cause"), [("absent.sh", "There is no"), (".", "starts a training program")])

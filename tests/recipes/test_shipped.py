@@ -11,11 +11,10 @@ from layerzero_ckpt.recipes.uncertainty import unknown_line
 from tests.rigs import manual, sources
 from tests.rigs.bash import arguments_under_bash
 
-FOLDERS = {"MINDSPEED_LLM": "examples/mcore", "MINDSPEED_MM": "examples"}
-COUNTS = {"MINDSPEED_LLM": 100, "MINDSPEED_MM": 57}
+COUNTS = {"MINDSPEED_LLM": (193, 100), "MINDSPEED_MM": (100, 42)}  # all that train, and those that are accepted
 
 
-@pytest.fixture(scope="module", params=FOLDERS)
+@pytest.fixture(scope="module", params=COUNTS)
 def program(request):
     return request.param
 
@@ -23,24 +22,28 @@ def program(request):
 @pytest.fixture(scope="module")
 def findings(program):
     (checkout,) = sources.folders(program)
-    return examine(checkout / FOLDERS[program], {})
+    return examine(checkout / "examples", {})
 
 
-def test_every_recipe_is_accepted(program, findings):
-    assert [finding for finding in findings if not finding.accepted.answer] == []
-    assert len(findings) == COUNTS[program]
+def test_every_recipe_is_counted_and_those_on_megatron_are_accepted(program, findings):
+    accepted = [finding for finding in findings if finding.accepted.answer]
+    assert (len({finding.script for finding in findings}), len(accepted)) == COUNTS[program]
+    assert all("no part" in finding.accepted.reason for finding in findings if finding.accepted.answer is False)
 
 
 def test_the_manual_has_each_group_with_its_counts(findings):
-    recipes = Counter(finding.group for finding in findings)
+    recipes = Counter(finding.group for finding in findings if finding.group)
+    accepted = Counter(finding.group for finding in findings if finding.accepted.answer)
     exporting = Counter(finding.group for finding in findings if finding.exports.answer)
-    rows = [f"| {group} | {count} | {exporting[group]} |" for group, count in recipes.items()]
+    rows = [f"| {group} | {count} | {exporting[group]} |" for group, count in accepted.items()]
+    rows += [f"| {group} | {count} |" for group, count in recipes.items() if group not in accepted]
     assert [row for row in rows if row not in manual.text_of("docs/recipes.md")] == []
 
 
 def test_the_flags_are_those_that_bash_passes(program, findings, tmp_path):
     (checkout,) = sources.folders(program)
     compared = 0
+    findings = [finding for finding in findings if finding.accepted.answer]
     for number, finding in enumerate(findings):
         script = checkout / finding.script
         (launch,) = launches_in(script, {})
