@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from optim_state.errors import CheckpointError as CheckpointError
 from optim_state.errors import Unsupported as Unsupported
 from optim_state.errors import UsageError as UsageError
+from optim_state.errors import printable
 
 
 class CorruptCheckpoint(CheckpointError):
@@ -38,7 +39,7 @@ class InternalError(RuntimeError):
     """
 
     def __init__(self, message: str, rank_tracebacks: Mapping[int, str] | None = None) -> None:
-        super().__init__(message)
+        super().__init__(printable(message))
         self.rank_tracebacks = dict(rank_tracebacks or {})
 
 

@@ -6,7 +6,21 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from optim_state.errors import printable
+
 log = logging.getLogger("layerzero_ckpt")
+
+
+def _escape_control_characters(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    escaped = printable(message)
+    if escaped != message:
+        record.msg = escaped
+        record.args = ()
+    return True
+
+
+log.addFilter(_escape_control_characters)
 
 
 @contextmanager

@@ -10,6 +10,18 @@ _Self = TypeVar("_Self", bound="CheckpointError")
 _PUBLIC_MODULE = "layerzero_ckpt.errors"
 
 
+def printable(value: object) -> str:
+    """Return a value as text, with control characters escaped: a name from a file must not steer the terminal."""
+    text = str(value)
+    return text if text.isprintable() else "".join(map(_escape, text))
+
+
+def _escape(character: str) -> str:
+    if character.isprintable() or character == "\n":
+        return character
+    return character.encode("unicode_escape").decode()
+
+
 class CheckpointError(Exception):
     """A save, a load or a conversion failed. The message is made of the parts below.
 
@@ -31,8 +43,9 @@ class CheckpointError(Exception):
         remedy: str = "",
         rank_tracebacks: Mapping[int, str] | None = None,
     ) -> None:
-        listed = tuple(problems)
-        self.summary = str(summary)
+        listed = tuple(map(printable, problems))
+        remedy = printable(remedy)
+        self.summary = printable(summary)
         self.problems = listed or (self.summary,)
         self.remedy = remedy
         self.rank_tracebacks = dict(rank_tracebacks or {})
@@ -42,6 +55,7 @@ class CheckpointError(Exception):
 
     def with_remedy(self: _Self, remedy: str) -> _Self:
         """The same error with a further remedy, on a line of its own."""
+        remedy = printable(remedy)
         amended = copy.copy(self)
         amended.remedy = f"{self.remedy} {remedy}".lstrip()
         amended.lines = (*self.lines, remedy)

@@ -112,6 +112,7 @@ def run(
         list[str] | None,
         typer.Option(metavar="GLOB", help="Where ranks saved different copies of these tensors, take the first."),
     ] = None,
+    allow_nan: Annotated[bool, typer.Option("--allow-nan", help="Write tensors that hold NaN as they are.")] = False,
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint in another format or layout. It takes one process and bounded memory."""
@@ -159,7 +160,7 @@ def run(
             flag=ITERATION_FLAG,
             force=force,
             progress=functools.partial(progress, "Converting"),
-            remedies=Remedies(base_location, allow_partial, take_first_copy or ()),
+            remedies=Remedies(base_location, allow_partial, take_first_copy or (), allow_nan),
         )
     if as_json:
         say_json(

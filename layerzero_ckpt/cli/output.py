@@ -18,6 +18,7 @@ from rich.text import Text
 
 from layerzero_ckpt.errors import CheckpointError, UsageError
 from layerzero_ckpt.messages import log
+from optim_state.errors import printable
 
 # How an error message tells the user to choose another iteration.
 ITERATION_FLAG = "--iteration {}"
@@ -36,17 +37,6 @@ _Parameters = ParamSpec("_Parameters")
 def matches(name: str, pattern: str) -> bool:
     """Return whether a tensor's name fits a `Pattern`. A name with brackets in it fits itself too."""
     return name == pattern or fnmatch.fnmatchcase(name, pattern)
-
-
-def printable(value: object) -> str:
-    """Return a value as text, with control characters escaped: a checkpoint must not steer the terminal."""
-    return "".join(_escape(character) for character in str(value))
-
-
-def _escape(character: str) -> str:
-    if character.isprintable() or character == "\n":
-        return character
-    return character.encode("unicode_escape").decode()
 
 
 def say(text: object) -> None:
@@ -101,7 +91,7 @@ class _StderrHandler(logging.Handler):
     """Looks `sys.stderr` up for each record, since a progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"{record.levelname.lower()}: {printable(record.getMessage())}", file=sys.stderr)
+        print(f"{record.levelname.lower()}: {record.getMessage()}", file=sys.stderr)
 
 
 def show_warnings() -> None:
@@ -123,7 +113,7 @@ def guarded(command: Callable[_Parameters, None]) -> Callable[_Parameters, None]
             command(*arguments, **options)
         except CheckpointError as error:
             kind = type(error).__name__
-            print(f"{kind}: {printable(error)}", file=sys.stderr)
+            print(f"{kind}: {error}", file=sys.stderr)
             if options.get("as_json"):
                 say_json({"error": str(error), "kind": kind})
             status = 2 if isinstance(error, UsageError) else 1

@@ -56,19 +56,18 @@ def recorded_base(checkpoint: Checkpoint) -> Location | None:
     return locate(place)
 
 
-def warn_of_another_base(checkpoint: Checkpoint, like: Location | None) -> None:
-    """A plain job's adapter names its base. If that is at hand, one adapted weight shows whether the run had it."""
+def refuse_another_base(checkpoint: Checkpoint, like: Location | None) -> None:
+    """Raise `Mismatch` if the base that a plain job's adapter would name is at hand, and is not the run's."""
     names = (*checkpoint.tensors[MODEL], *checkpoint.caveats.left_out)
     adapted = next((name for name in names if name.endswith(".base_layer.weight")), None)
     for config in recorded_adapters(checkpoint).values():
         place = str(like or config.get(lora.BASE) or "")
         keeps_base = config.get("init_lora_weights") in (True, False, "gaussian")  # PiSSA and others change it
         if adapted and keeps_base and os.path.isdir(place) and differs_in_base(checkpoint, adapted, locate(place)):
-            log.warning(
-                "The adapter names %s as its base, but the run had other values in %s, so it may compute something "
-                "else there. Name the right base with --like, or write the whole model with --to hf.",
-                place,
-                bare_name(adapted),
+            raise Mismatch(
+                f"The adapter names {place} as its base, but the run had other values in {bare_name(adapted)}, so it "
+                "would compute something else there.",
+                remedy="Name the right base with --like, or write the whole model with --to hf.",
             )
 
 

@@ -31,17 +31,19 @@ from layerzero_ckpt.tensors.lazy import LazyTensor
 
 @dataclass(frozen=True)
 class Remedies:
-    """What the user has said about a source that is partial, or whose ranks disagreed.
+    """What the user has said about a source that is partial, whose ranks disagreed, or that holds NaN.
 
     Attributes:
         base: The model that has the tensors which the save left out.
         allow_partial: Whether to write a partial model without its base.
         take_first_copy: Globs for the tensors of whose different copies the first will do.
+        allow_nan: Whether to write tensors that hold NaN.
     """
 
     base: Location | None = None
     allow_partial: bool = False
     take_first_copy: Sequence[str] = ()
+    allow_nan: bool = False
 
 
 class _Divergence(NamedTuple):

@@ -193,6 +193,11 @@ def _refuse_file_of_folder(file: Location) -> None:
 
 def _refuse_as_new_root(folder: Location, names: Collection[str]) -> None:
     """Raises if the user plainly expects a checkpoint in a folder that has none, rather than start from scratch."""
+    if "adapter_config.json" in names and any(name.startswith("adapter_model.") for name in names):
+        raise Unsupported(
+            f"{folder} is an adapter that peft saved, and that format is not read.",
+            remedy="Load it with peft, or name the checkpoint of the run that trained it.",
+        )
     foreign = sorted(filter(_OTHER_TOOLS.fullmatch, names))
     if foreign:
         raise Unsupported(

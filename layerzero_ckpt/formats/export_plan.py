@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -28,8 +28,6 @@ from layerzero_ckpt.tensors.batches import BatchReader
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
 T = TypeVar("T")
-Progress = Callable[[int], None]  # takes the number of bytes just written
-Writer = Callable[[Location, Progress], None]  # writes one file
 
 # The values of --experts.
 SEPARATE = "separate"
@@ -39,6 +37,34 @@ TP_EXTEND_EP = "tp-extend-ep"  # packed, with whole experts on each tensor-paral
 _CASTABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _ROUTER_BIASES = (".expert_bias", ".e_score_correction_bias")  # rounded, they would choose other experts
 _RANGE_CHECK_SLAB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Follows what a conversion writes. It is called with the number of bytes just written."""
+
+    advance: Callable[[int], None]
+    allows_nan: bool
+
+    def __call__(self, size: int) -> None:
+        self.advance(size)
+
+    def stream(self, name: str, tensor: LazyTensor, slabs: Callable[[], Iterable[torch.Tensor]]) -> TensorStream:
+        """Return a tensor as a stream to write, which raises `Mismatch` at a NaN unless those are allowed."""
+
+        def checked() -> Iterator[torch.Tensor]:
+            for slab in slabs():
+                if not self.allows_nan and slab.dtype in _CASTABLE and slab.numel() and slab.max().isnan():
+                    raise Mismatch(
+                        f"{name} holds NaN, as after a run has diverged. Nothing was written.",
+                        remedy="Choose an earlier save with --iteration, or pass --allow-nan to write it as it is.",
+                    )
+                yield slab
+
+        return TensorStream.of_slabs(tensor, checked, self.advance)
+
+
+Writer = Callable[[Location, Progress], None]  # writes one file
 
 
 @dataclass(frozen=True)
@@ -110,8 +136,7 @@ def streams(tensors: Mapping[str, LazyTensor], progress: Progress) -> dict[str, 
     distinct = {name: tensors[name] for name in first_names.values()}
     batches = BatchReader(distinct)
     by_name = {
-        name: TensorStream.of_slabs(tensor, functools.partial(batches.slabs, name), progress)
-        for name, tensor in distinct.items()
+        name: progress.stream(name, tensor, functools.partial(batches.slabs, name)) for name, tensor in distinct.items()
     }
     return {name: by_name[first_names[id(tensor)]] for name, tensor in tensors.items()}
 

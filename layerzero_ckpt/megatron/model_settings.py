@@ -132,7 +132,7 @@ def _multimodal_changes(
     module = _library_module(chunks)
     if module is not None:  # transformers builds it from a config.json, and does not read the sizes in model.json
         stored = json.loads(saved.args.get(multimodal.LIBRARY_RECORD) or "{}") or saved.config
-        configs = library_model.comparable_configs(module, stored) if stored else None
+        configs = library_model.comparable_configs(module, dict(stored)) if stored else None
         return config_changes(*configs) if configs else []
     sections = multimodal.recorded_sections(saved.args)
     if sections:

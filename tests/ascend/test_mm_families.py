@@ -1,6 +1,7 @@
 """The video and vision-language families, with MindSpeed-MM's own models and converters as the judges."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,8 +9,9 @@ from safetensors.torch import load_file
 
 from tests.formats.multimodal_checks import assert_computes, assert_imports_as, weights_by_rank
 from tests.formats.support import assert_same, convert, full
-from tests.rigs import mm_converters, mm_records, tiny_multimodal
+from tests.rigs import mm_converters, mm_records, tiny_multimodal, tiny_vlms
 from tests.rigs.mm_settings import CASES
+from tests.rigs.plain import cli
 from tests.rigs.tiny_multimodal import VIDEO
 
 
@@ -44,6 +46,30 @@ def test_our_own_save_under_tensor_parallelism_exports_too(mm, label, tmp_path):
     for source, target in [("ours", "layerzero"), ("stock", "layerzero"), ("ours", "torch-dist")]:
         convert(folder / source, tmp_path / f"{source}-{target}", f"--to {target}")
         assert_same(full(tmp_path / f"{source}-{target}", tmp_path), expected)
+
+
+@pytest.fixture(scope="module")
+def video_saves(mm):
+    root = mm.new_folder("video")
+    flags = f"{tiny_vlms.FLAGS} --attention-mask-type general --ckpt-format torch --use-cpu-initialization"
+    script = Path(__file__).with_name("mm_video_saves.py")
+    mm.run(flags, script=script, model=tiny_vlms.qwen2_5vl(), data=tiny_vlms.DATA, environment={"CASES": str(root)})
+    return root
+
+
+@pytest.mark.parametrize("name", ["hunyuan", "cogvideox1.5"])
+def test_a_job_on_another_tp_size_computes_what_the_saved_model_did(mm, video_saves, name):
+    outputs = torch.load(video_saves / name / "outputs.pt")
+    for way in ("from TP 2 to 1", "from TP 1 to 2"):
+        torch.testing.assert_close(outputs[way], outputs["saved"], rtol=0, atol=1e-4)
+    assert cli("diff", video_saves / name / "tp1", video_saves / name / "tp2")[0] == 0
+
+
+@pytest.mark.parametrize("label", [label for label, case in CASES.items() if case.model in VIDEO])
+def test_our_save_of_a_video_model_exports_without_a_folder(mm, video_saves, label, tmp_path):
+    folder = video_saves / CASES[label].model
+    convert(folder / "tp1", tmp_path / "hf", "--to hf")
+    assert_computes(label, tmp_path / "hf", record_in(mm.model_cases / label)["output"])
 
 
 def saved(model, folder):

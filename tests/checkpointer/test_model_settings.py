@@ -83,7 +83,7 @@ def test_a_key_that_the_base_leaves_to_the_default_is_compared_too(tmp_path):
     file.write_text(json.dumps(config))
     with Checkpointer(root) as checkpointer:
         checkpointer.load(mistral(), **arguments)
-        with pytest.raises(Mismatch, match="rms_norm_eps is 1e-06 in the checkpoint, and 0.01 in this job"):
+        with pytest.raises(Mismatch, match=r"rms_norm_eps is 1e-06 in the checkpoint, and 0\.01 in this job"):
             checkpointer.load(mistral(rms_norm_eps=1e-2), **arguments)
 
 

@@ -117,7 +117,7 @@ def test_a_save_that_left_some_of_its_adapter_out_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("only_trainable", [False, True])
-def test_an_adapter_names_the_base_that_was_loaded_last(only_trainable, tmp_path, caplog):
+def test_an_adapter_names_the_base_that_was_loaded_last(only_trainable, tmp_path):
     for folder in ("base", "tuned"):
         new_model("LlamaForCausalLM").save_pretrained(tmp_path / folder)
     model = peft.get_peft_model(transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base"), peft.LoraConfig())
@@ -132,9 +132,7 @@ def test_an_adapter_names_the_base_that_was_loaded_last(only_trainable, tmp_path
     assert torch.equal(peft.AutoPeftModel.from_pretrained(tmp_path / "adapter")(TOKENS).logits, expected)
     convert(tmp_path / "run", tmp_path / "merged", "--to hf")
     torch.testing.assert_close(logits("LlamaForCausalLM", tmp_path / "merged"), expected, rtol=1e-4, atol=1e-4)
-    assert "the run had other values" not in caplog.text
-    convert(tmp_path / "run", tmp_path / "wrong", f"--to peft --like {tmp_path / 'base'}")
-    assert "the run had other values" in caplog.text
+    assert "run had other values" in refused(tmp_path / "run", tmp_path / "wrong", f"--to peft --like {tmp_path}/base")
 
 
 def test_added_tokens_go_along(tmp_path):

@@ -71,9 +71,13 @@ def test_an_argument_that_the_family_cannot_express_is_refused(name, value, tmp_
     ],
 )
 def test_a_rope_flag_counts_from_the_release_whose_script_passes_it_on(arguments, factor, tmp_path):
-    said = convert(run_with(tmp_path, **arguments), tmp_path / "out", "--to hf").stderr
+    source = run_with(tmp_path, **arguments)
+    remedy = ""
+    if factor not in arguments.values():  # only the script can have passed it
+        remedy = f"--ignore-argument {list(arguments)[-1]}"
+        assert remedy in refused(source, tmp_path / "out", "--to hf")
+    convert(source, tmp_path / "out", f"--to hf {remedy}")
     assert (config_of(tmp_path / "out")["rope_scaling"] or {}).get("factor") == factor
-    assert ("does not pass that to the model" in said) == (factor not in arguments.values())
 
 
 def test_like_adds_no_behaviour_that_the_run_did_not_have(tmp_path):
@@ -100,12 +104,11 @@ def test_like_trims_only_rows_that_padding_explains(like_size, size, tmp_path):
     assert config_of(tmp_path / "out")["vocab_size"] == size
 
 
-@pytest.mark.parametrize("key_value_heads", [4, 2])
-def test_the_converters_arguments_serve_only_for_a_llama_from_before_grouped_queries(key_value_heads, tmp_path):
+def test_the_converters_arguments_do_not_tell_the_rope_scaling(tmp_path):
     """MindSpeed-LLM's converter stores a config's plain values as `args`, and so loses any RoPE scaling."""
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 128, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=key_value_heads)
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=4)
     config.rope_parameters["rope_theta"] = 500.0
     model = transformers.LlamaForCausalLM(config)
     model.save_pretrained(tmp_path / "hf")
@@ -114,11 +117,9 @@ def test_the_converters_arguments_serve_only_for_a_llama_from_before_grouped_que
     plain = {key: value for key, value in config_of(tmp_path / "hf").items() if not isinstance(value, dict | None)}
     plain.update(hf_path="llama", rope_theta=500.0, transformers_version="4.31.0")
     torch.save({"model": load(file)["model"], "args": argparse.Namespace(**plain)}, file)
-    if key_value_heads == 2:
-        assert "--like" in refused(tmp_path / "source", tmp_path / "out", "--to hf")
-    else:
-        assert "records no RoPE scaling" in convert(tmp_path / "source", tmp_path / "out", "--to hf").stderr
-        assert torch.equal(type(model).from_pretrained(tmp_path / "out")(TOKENS).logits, model(TOKENS).logits)
+    assert "--like" in refused(tmp_path / "source", tmp_path / "out", "--to hf")
+    convert(tmp_path / "source", tmp_path / "out", f"--to hf --like {tmp_path / 'hf'}")
+    assert torch.equal(type(model).from_pretrained(tmp_path / "out")(TOKENS).logits, model(TOKENS).logits)
 
 
 def test_a_window_on_some_layers_becomes_qwens_layer_types(tmp_path):

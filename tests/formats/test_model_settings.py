@@ -97,7 +97,9 @@ def test_what_a_converter_has_left_at_its_default_is_not_compared():
     assert names(converted.changes_from_converter({**saved, "rotary_base": 9}, arguments(""))) == "--rotary-base"
 
 
-@pytest.mark.parametrize(("is_same_run", "expected"), [(True, "predictor.eps predictor.theta"), (False, "predictor.eps")])
+@pytest.mark.parametrize(
+    ("is_same_run", "expected"), [(True, "predictor.eps predictor.theta"), (False, "predictor.eps")]
+)
 def test_model_json(is_same_run, expected):
     saved = {"predictor": {"eps": 1e-6, "theta": 5, "pipeline_num_layers": [2], "dtype": "bf16", "freeze": False}}
     current = {"predictor": {"eps": 1e-3, "pipeline_num_layers": [1, 1], "dtype": "fp32", "use_fused_rmsnorm": True}}

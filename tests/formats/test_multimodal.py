@@ -10,7 +10,7 @@ from tests.formats.multimodal_checks import assert_computes, assert_imports_as, 
 from tests.formats.support import assert_same, convert, full, load, refused
 from tests.rigs import mm_records, tiny_multimodal
 from tests.rigs.mm_settings import CASES
-from tests.rigs.tiny_multimodal import library_output, strictly_loaded, video_model, vision_language_model
+from tests.rigs.tiny_multimodal import strictly_loaded, video_model, vision_language_model
 
 pytest.importorskip("diffusers")
 pytest.importorskip("transformers")
@@ -76,24 +76,8 @@ def test_a_model_of_no_family_is_told_the_nearest_and_what_differs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "changes", "assumed"),
-    [
-        ("vace", {"attention_head_dim": 128, "num_layers": 40, "vace_layers": list(range(0, 40, 5))}, "vace_layers"),
-        ("hunyuan", {"attention_head_dim": 128, "rope_axes_dim": [16, 56, 56]}, "image_condition_type=None"),
-        ("hunyuan1.5", {"attention_head_dim": 128, "rope_axes_dim": [16, 56, 56]}, "task_type=i2v"),
-        ("cogvideox", {}, "sample_height=60"),
-        ("cogvideox1.5", {}, "patch_size_t=2"),
-    ],
+    "label", ["wan2.2-ti2v", "vace", "hunyuan-i2v", "hunyuan1.5", "cogvideox", "qwen2.5-vl-tied", "qwen3-vl"]
 )
-def test_a_released_kind_of_video_model_needs_no_folder(name, changes, assumed, tmp_path):
-    model = video_model(name, num_attention_heads=1, **changes)
-    model.save_pretrained(tmp_path / "hf")
-    result = convert(as_file(full(tmp_path / "hf", tmp_path), tmp_path), tmp_path / "out", "--to hf")
-    assert assumed in result.stderr
-    assert_same(*({"": library_output(name, each)} for each in (strictly_loaded(name, tmp_path / "out"), model)))
-
-
-@pytest.mark.parametrize("label", ["vace", "hunyuan-i2v", "qwen2.5-vl-tied", "qwen3-vl"])
 def test_settings_that_nothing_tells_are_asked_for(label, tmp_path):
     trained(label, tmp_path)
     assert "--like" in refused(tmp_path / "stock", tmp_path / "hf", "--to hf")

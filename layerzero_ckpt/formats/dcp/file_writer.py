@@ -18,6 +18,7 @@ from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.serialization.archives import ArchiveWriter
 from layerzero_ckpt.serialization.pickler import TensorStream
 from layerzero_ckpt.sharding.boxes import Box, Shape
+from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor
 from optim_state import torch_private
 
@@ -41,7 +42,7 @@ class _ChunkItem(NamedTuple):
         """The values under the box's shape, which also has the dimensions of a stack."""
         values = self.values
         if isinstance(values, LazyTensor):
-            values = TensorStream.of_stored(self.key, values, progress)
+            values = progress.stream(self.key, values, functools.partial(reader.slabs, self.key, values))
         return TensorStream(values.dtype, self.box.shape, values.chunks)
 
 

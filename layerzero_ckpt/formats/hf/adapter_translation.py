@@ -12,18 +12,20 @@ from layerzero_ckpt.formats.expert_forms import with_separate_experts
 from layerzero_ckpt.formats.export_plan import ExportOptions, select
 from layerzero_ckpt.formats.hf.translation import carried_config, translate
 from layerzero_ckpt.formats.model_config import read_config
-from layerzero_ckpt.messages import format_list, log
+from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models import lora
 from layerzero_ckpt.models.families.registry import detect_family, family_of
 from layerzero_ckpt.models.mapping.family import Model, Tensors
 from layerzero_ckpt.models.mapping.operations import Config, TensorNames, Transpose
 from layerzero_ckpt.models.mapping.rules import TensorMapping
 from layerzero_ckpt.models.megatron.arguments import Arguments
+from layerzero_ckpt.models.megatron.known_arguments import IGNORE_FLAG
 from layerzero_ckpt.models.megatron.names import plain_name
 from layerzero_ckpt.serialization.builders import DTYPES
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.tensors.lazy import LazyTensor, zeros
 
+_BIAS_RATE = "moe_router_bias_update_rate"
 _MERGE_INSTEAD = "--to hf writes the whole model, with the adapters merged."
 
 
@@ -53,7 +55,7 @@ def translate_adapter(checkpoint: Checkpoint, options: ExportOptions, tensors: T
     unknown = [name for name in (*adapters, *whole_names) if plain_name(name) not in mappings]
     if unknown:
         raise Mismatch(f"The library's model has no layer that is {format_list(unknown)}.", remedy=_MERGE_INSTEAD)
-    _warn_of_router_biases(checkpoint)
+    _refuse_moved_router_biases(checkpoint, options)
 
     converted = {}
     modules = []
@@ -126,11 +128,11 @@ def _shortest_names(modules: Collection[str], tensors: Mapping[str, LazyTensor])
     return sorted({module if last in ambiguous or last.isdigit() else last for module, last in last_names.items()})
 
 
-def _warn_of_router_biases(checkpoint: Checkpoint) -> None:
+def _refuse_moved_router_biases(checkpoint: Checkpoint, options: ExportOptions) -> None:
     args = _arguments(checkpoint)
-    if args.get("moe_router_enable_expert_bias") and args.get("moe_router_bias_update_rate"):
-        log.warning(
+    if args.get("moe_router_enable_expert_bias") and args.get(_BIAS_RATE) and _BIAS_RATE not in options.ignore_argument:
+        raise Mismatch(
             "The run also moved its routers' biases, for which an adapter has no place. So the adapter on its base "
-            "may choose other experts than the run did. %s",
-            _MERGE_INSTEAD,
+            "may choose other experts than the run did.",
+            remedy=f"{_MERGE_INSTEAD} For an adapter without those changes, pass {IGNORE_FLAG} {_BIAS_RATE}.",
         )

@@ -30,6 +30,6 @@ def companion_files(folder: Location) -> dict[str, Writer]:
         if entry.is_folder and name == _TEMPLATES:
             for inner_name, writer in companion_files(folder / name).items():
                 files[f"{name}/{inner_name}"] = writer
-        elif not entry.is_folder and _COMPANION.fullmatch(name):
+        elif not entry.is_folder and not name.startswith("._") and _COMPANION.fullmatch(name):
             files[name] = constant((folder / name).read_all(_MOST_BYTES))
     return files

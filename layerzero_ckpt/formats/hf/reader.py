@@ -62,7 +62,9 @@ def open_hf(folder: Location) -> ForeignCheckpoint:
     warnings = []
     if inexpressible:
         settings = format_list(inexpressible)
-        warnings.append(f"Megatron's arguments cannot express its {settings}: set up the model to match")
+        warnings.append(
+            f"Megatron's arguments cannot express its {settings}: a job must get that from its program's own flags"
+        )
     return dataclasses.replace(
         checkpoint,
         tensors={MODEL: model.tensors},
@@ -114,7 +116,8 @@ def _entry_name(folder: Location, names: Collection[str]) -> str:
     for name in _ENTRY_FILES:
         if name in names:
             return name
-    unsharded = [name for name in names if name.endswith(".safetensors") and "-of-" not in name]
+    visible = [name for name in names if not name.startswith(".")]  # macOS keeps a file's attributes in ._NAME
+    unsharded = [name for name in visible if name.endswith(".safetensors") and "-of-" not in name]
     if len(unsharded) == 1:
         return unsharded[0]
     raise CorruptCheckpoint(

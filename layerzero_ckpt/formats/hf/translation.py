@@ -32,6 +32,7 @@ from layerzero_ckpt.models.megatron.arguments import (
 )
 from layerzero_ckpt.models.megatron.names import EMBEDDING, OUTPUT, plain_name
 from layerzero_ckpt.models.megatron.vocabulary import tokenizer_size
+from layerzero_ckpt.models.settings import multimodal
 from layerzero_ckpt.models.wrapper_names import is_adapter
 
 _STALE_SETTINGS = ("_name_or_path", "transformers_version", "quantization_config")
@@ -146,7 +147,10 @@ def _describe(family: Family, source: _Source, options: ExportOptions) -> Model:
 def _describe_diffusion_model(family: DiffusionFamily, source: _Source) -> Model:
     tensors = source.tensors
     built_in = family.built_in if is_from_training(source.args) or not source.base else {}
-    config = _merge(family, source.base, family.measure(tensors, source.base), built_in)
+    recorded = multimodal.config_from(family, multimodal.recorded_sections(source.args))
+    shape = family.measure(tensors, {**source.base, **recorded})
+    behaviour = {key: value for key, value in recorded.items() if key not in shape and not key.startswith("_")}
+    config = _merge(family, source.base, shape, {**built_in, **behaviour})
     config["_class_name"] = family.architecture
     return Model(config, {**tensors, **family.unused_tensors(tensors, config)})
 
@@ -225,9 +229,6 @@ def _describing_arguments(family: LanguageFamily, source: _Source) -> Arguments:
         return args
     if source.base:
         return family.to_arguments(source.base).values
-    if is_converted and family.is_told_by_converter(args):
-        log.warning("MindSpeed-LLM's converter records no RoPE scaling, so the export has none. --like gives it.")
-        return family.to_arguments(family.complete(args)).values
     raise _without_settings(source)
 
 

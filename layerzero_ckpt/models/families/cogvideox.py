@@ -6,7 +6,7 @@ MindSpeed-MM adds those to the video, so the same tensor does not make the same 
 
 from __future__ import annotations
 
-from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily, needs_folder, size_of, warn_of_assumed
+from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily, needs_folder, size_of
 from layerzero_ckpt.models.mapping.family import Detection, Tensors
 from layerzero_ckpt.models.mapping.operations import Concatenate, Config, Reorder
 from layerzero_ckpt.models.mapping.rules import Indices, Rule, if_set
@@ -21,8 +21,8 @@ _HF_QKV = tuple(f"{_HF_ATTENTION}to_{kind}" for kind in "qkv")
 _HF_MODULATIONS = (_HF_BLOCK + "norm1.linear", _HF_BLOCK + "norm2.linear")
 # Each of Diffusers' two norms has a shift, a scale and a gate for the video, and then those for the text.
 _VIDEO_BEFORE_TEXT = Reorder((0, 1, 2, 6, 7, 8, 3, 4, 5, 9, 10, 11))
-_RELEASE_1_0 = {"sample_frames": 49, "sample_height": 60, "sample_width": 90}
-_RELEASE_1_5 = {"patch_size": 2, "patch_size_t": 2, "sample_frames": 81, "sample_height": 300, "sample_width": 300}
+_SAMPLE = {"sample_frames": 49, "sample_height": 60, "sample_width": 90}
+_FRAMES_IN_LATENT = 4
 
 
 def _has_patch_bias(config: Config, indices: Indices) -> bool:
@@ -71,17 +71,25 @@ def _patches(tensors: Tensors, like: Config) -> Config:
     """1.0 embeds the patches of each frame by a convolution, and 1.5 those of several frames by a linear layer."""
     _, inputs, *kernel = tensors["patch_embed.proj.weight"].shape
     outputs = tensors["proj_out_linear.weight"].shape[0]
-    assumed = _RELEASE_1_0 if kernel else _RELEASE_1_5
-    if not like:
-        warn_of_assumed(assumed)
+    if not like.get("_input_size") and "sample_frames" not in like:
+        raise needs_folder("no tensor tells the size of its samples")
+    sample = {}
+    if like.get("_input_size") and "sample_frames" not in like:
+        frames, height, width = like["_input_size"]
+        sample = {"sample_frames": (frames - 1) * _FRAMES_IN_LATENT + 1, "sample_height": height, "sample_width": width}
     if kernel:
         side, _ = kernel
-        return {"patch_size": side, "patch_size_t": None, "in_channels": inputs, "out_channels": outputs // side**2}
-    patches = {key: like.get(key) or value for key, value in assumed.items()}
-    volume = patches["patch_size_t"] * patches["patch_size"] ** 2
-    if inputs % volume or outputs % volume:
+        depth = None
+    elif like.get("_patch_size"):
+        depth, side, _ = like["_patch_size"]
+    else:
+        depth = like.get("patch_size_t") or 1
+        side = like.get("patch_size", 2)
+    volume = (depth or 1) * side**2
+    if outputs % volume or (not kernel and inputs % volume):
         raise needs_folder(f"its patches are not of {volume} pixels")
-    return {**patches, "in_channels": inputs // volume, "out_channels": outputs // volume}
+    channels = {"in_channels": inputs if kernel else inputs // volume, "out_channels": outputs // volume}
+    return {**sample, **channels, "patch_size": side, "patch_size_t": depth}
 
 
 def _count_heads(tensors: Tensors, config: Config) -> dict[str, int]:
@@ -93,12 +101,16 @@ FAMILY = DiffusionFamily(
     name="cogvideox",
     architecture="CogVideoXTransformer3DModel",
     mm_model_id="satdit",
-    mm_settings={"norm_eps": ("predictor.norm_eps", 1e-5)},
+    mm_settings={
+        "norm_eps": ("predictor.norm_eps", 1e-5),
+        "_input_size": ("predictor.input_size", ...),
+        "_patch_size": ("predictor.patch_size", ...),
+    },
     detection=Detection(has=("caption_projection.weight", _ATTENTION + "proj_qkv.weight")),
     rules=_RULES,
     counts={"layer": "num_layers"},
     settings={"num_layers": "num_layers", "num_attention_heads": "num_attention_heads"},
-    defaults={**_RELEASE_1_0, "attention_bias": True, "patch_bias": True, "use_rotary_positional_embeddings": False},
+    defaults={**_SAMPLE, "attention_bias": True, "patch_bias": True, "use_rotary_positional_embeddings": False},
     built_in={"use_rotary_positional_embeddings": True},
     end_modules=EndModules(
         first=r"(patch_embed|caption_projection|time_embed|ofs_embed)\.",

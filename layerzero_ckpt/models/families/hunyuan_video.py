@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from layerzero_ckpt.models.mapping.cuts import TakesOutputsOf
-from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily, needs_folder, warn_of_assumed
+from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily, needs_folder
 from layerzero_ckpt.models.mapping.family import Detection, Tensors
 from layerzero_ckpt.models.mapping.operations import Concatenate, Config, Reorder
 from layerzero_ckpt.models.mapping.rules import Condition, Rule, always, if_set
@@ -96,8 +96,8 @@ def measure_shared(tensors: Tensors, like: Config, output_layer: str) -> Config:
     """The settings that both generations have. `output_layer` is the name of the last linear layer."""
     width, channels, frames, height, patch_width = tensors["img_in.proj.weight"].shape
     (head_size,) = tensors[IMAGE.format(layer=0) + "attn_q_norm.weight"].shape
-    if not like and head_size != 128:
-        raise needs_folder(f"no tensor tells how RoPE divides its heads of size {head_size}")
+    if not like:
+        raise needs_folder("no tensor tells its RoPE, nor whether it makes videos from text or from images")
     layers = count_layers(tensors)
     return {
         "in_channels": channels,
@@ -114,15 +114,12 @@ def measure_shared(tensors: Tensors, like: Config, output_layer: str) -> Config:
 
 
 def _measure(tensors: Tensors, like: Config) -> Config:
-    settings = {
+    return {
         **measure_shared(tensors, like, "proj_out"),
         "num_single_layers": count_layers(tensors)["single_blocks."],
         "guidance_embeds": "guidance_in.time_embed.0.weight" in tensors,
         "pooled_projection_dim": tensors["vector_in.fc1.weight"].shape[1],
     }
-    if not like:  # the image-to-video model that replaces tokens has the same tensors as text-to-video
-        warn_of_assumed({**_ROPE, "image_condition_type": None})
-    return settings
 
 
 def _count_heads(tensors: Tensors, config: Config) -> dict[str, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from layerzero_ckpt.models.families import hunyuan_video as first
-from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily, warn_of_assumed, width_of
+from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily, width_of
 from layerzero_ckpt.models.mapping.family import Detection, Tensors
 from layerzero_ckpt.models.mapping.operations import Config
 from layerzero_ckpt.models.mapping.rules import Rule, if_set
@@ -44,8 +44,6 @@ def _measure(tensors: Tensors, like: Config) -> Config:
         settings["image_embed_dim"] = tensors[_IMAGE_LAYER].shape[1]
     else:
         settings["task_type"] = "t2v"
-    if not like:
-        warn_of_assumed({key: value for key, value in _UNSEEN.items() if key not in settings})
     return settings
 
 

@@ -66,15 +66,6 @@ def gate_activation(args: Arguments) -> str:
     return "silu"
 
 
-def _is_told_by_converter(args: Arguments) -> bool:
-    """Llama models from before grouped-query attention have no RoPE scaling, so the converter has lost nothing."""
-    if args.get("model_type") != "llama" or "rope_parameters" in args:
-        return False
-    heads = args["num_attention_heads"]
-    has_query_groups = args.get("num_key_value_heads", heads) != heads
-    return not has_query_groups and str(args.get("transformers_version")) < "5"
-
-
 FAMILY = LanguageFamily(
     name="llama",
     architecture="LlamaForCausalLM",
@@ -101,5 +92,4 @@ FAMILY = LanguageFamily(
     further_arguments=_further_arguments,
     further_settings=_further_settings,
     behaviour_keys=("rms_norm_eps", "hidden_act", *rope.ROPE_SETTINGS, *attention.WINDOW_SETTINGS),
-    is_told_by_converter=_is_told_by_converter,
 )

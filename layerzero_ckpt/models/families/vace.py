@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from layerzero_ckpt.models.families import wan
-from layerzero_ckpt.models.mapping.diffusion import needs_folder, warn_of_assumed
+from layerzero_ckpt.models.mapping.diffusion import needs_folder
 from layerzero_ckpt.models.mapping.family import Detection, Tensors
 from layerzero_ckpt.models.mapping.operations import Config
 from layerzero_ckpt.models.mapping.rules import Indices, Rule
@@ -16,8 +16,6 @@ _BRANCH = "vace_dit.vace_blocks."
 _BLOCK = _BRANCH + "{layer}."
 _HF_BLOCK = "vace_blocks.{layer}."
 _PATCHES = "vace_dit.vace_patch_embedding"
-# The layers that get a hint, by the numbers of layers and of hints.
-_RELEASED = {(30, 15): range(0, 30, 2), (40, 8): range(0, 40, 5)}
 
 
 def _in_branch(rule: Rule) -> Rule:
@@ -44,13 +42,9 @@ def _measure(tensors: Tensors, like: Config) -> Config:
 
 
 def _hinted_layers(layers: int, hints: int) -> list[int]:
-    if hints == layers:
-        return list(range(layers))
-    if (layers, hints) not in _RELEASED:
+    if hints != layers:
         raise needs_folder(f"no tensor tells which of its {layers} layers get the {hints} hints")
-    hinted = list(_RELEASED[layers, hints])
-    warn_of_assumed({"vace_layers": hinted})
-    return hinted
+    return list(range(layers))
 
 
 FAMILY = dataclasses.replace(
@@ -65,7 +59,7 @@ FAMILY = dataclasses.replace(
         Rule(_PATCHES, "vace_patch_embedding", bias=True),
         *map(_in_branch, _BRANCH_RULES),
     ),
-    defaults={**wan.FAMILY.defaults, "vace_layers": list(_RELEASED[40, 8])},
+    defaults={**wan.FAMILY.defaults, "vace_layers": list(range(0, 40, 5))},
     end_modules=None,
     measure=_measure,
 )

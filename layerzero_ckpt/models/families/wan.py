@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from layerzero_ckpt.errors import Mismatch
-from layerzero_ckpt.messages import log
-from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily, size_of
+from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily, needs_folder, size_of
 from layerzero_ckpt.models.mapping.family import Detection, Tensors
 from layerzero_ckpt.models.mapping.operations import Config
 from layerzero_ckpt.models.mapping.rules import Rule, if_set
 from layerzero_ckpt.models.megatron.stages import EndModules, count_layers
-
-_HEAD_SIZE = 128  # in every released size
 
 _BLOCK = "blocks.{layer}."
 _HF_IMAGE = "condition_embedder.image_embedder."
@@ -87,17 +84,15 @@ def _patch_volume(patch_size: list[int]) -> int:
 
 
 def _head_size(width: int, like: Config) -> int:
-    head_size: int = like.get("attention_head_dim", _HEAD_SIZE)
-    if width % head_size:
+    if "num_attention_heads" not in like:
+        raise needs_folder("no tensor tells the number of its heads")
+    heads: int = like["num_attention_heads"]
+    if width % heads:
         raise Mismatch(
-            f"The model's width, {width}, is no multiple of the head size, {head_size}.",
+            f"The model's width, {width}, is no multiple of the number of heads, {heads}.",
             remedy="Pass its folder as --like.",
         )
-    if not like:
-        log.warning(
-            "The tensors do not tell the head size: %d is assumed, as in all Wan releases. --like sets it.", head_size
-        )
-    return head_size
+    return width // heads
 
 
 FAMILY = DiffusionFamily(

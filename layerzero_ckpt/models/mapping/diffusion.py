@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from layerzero_ckpt.errors import Mismatch
-from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models.mapping.family import Family, MegatronArguments, Tensors
 from layerzero_ckpt.models.mapping.operations import Config
 from layerzero_ckpt.models.megatron.arguments import Arguments
@@ -14,11 +13,11 @@ from layerzero_ckpt.models.megatron.arguments import Arguments
 
 @dataclass(frozen=True, kw_only=True)
 class DiffusionFamily(Family):
-    """A family whose runs record no settings in their arguments, so that an export takes them from the tensors.
+    """A family whose settings are not in a run's flags, so that an export takes them from the tensors.
 
     Attributes:
         further_arguments: Gives the arguments that `settings` does not, from a complete config.
-        measure: Gives the settings, from the tensors and from the config of --like, which may be empty.
+        measure: Gives the settings, from the tensors and from what --like or the run's model.json tell, if anything.
         built_in: The settings that are always the same in MindSpeed-MM's model, and that no tensor shows.
         unused_tensors: Gives, for a model and its config, the tensors that it lacks and that the library's class has
             without using them.
@@ -45,14 +44,6 @@ def size_of(tensors: Tensors, name: str, dim: int) -> int | None:
     return tensors[name].shape[dim] if name in tensors else None
 
 
-def warn_of_assumed(settings: Config) -> None:
-    """Say that an export without --like gets these settings."""
-    listed = format_list(f"{key}={value}" for key, value in settings.items())
-    log.warning(
-        "The tensors do not tell all settings. These are assumed, as in a release: %s. --like sets them.", listed
-    )
-
-
 def needs_folder(reason: str) -> Mismatch:
-    """The error for a model whose settings neither its tensors nor a release tell."""
+    """The error for a model whose settings neither its tensors nor its checkpoint tell."""
     return Mismatch(f"The model's settings are not known: {reason}.", remedy="Pass its folder as --like.")

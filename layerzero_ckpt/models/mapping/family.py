@@ -91,7 +91,8 @@ class Family(ABC):
         end_modules: What the first and the last pipeline stage hold, unless it is as in Megatron's language model.
         mm_model_id: Its `model_id` in MindSpeed-MM's settings, if that program trains it.
         mm_settings: For each setting of config.json that no tensor shows, its place in MindSpeed-MM's model.json, and
-            the value that the program takes if the file has none. That is `...` where it is not known.
+            the value that the program takes if the file has none. That is `...` where it is not known. A key that
+            begins with `_` is no setting itself, and is only for `measure`.
         count_heads: Gives the numbers of heads that tensor parallelism must divide, by what they count, from the
             tensors and a complete or empty config. Only a family with it is cut as its rules say.
         variants: The same class with other tensors on Megatron's side. They export, and an import gives this one.
@@ -132,7 +133,16 @@ class Family(ABC):
             is_positive = type(value) in (int, float) and 0 < config[key] < math.inf
             if value is not None and not is_positive:
                 raise ValueError(f"{key} is {value!r}, not a positive number")
-        config = self.fill_in(config)
+        for key in self.counts.values():
+            if key in stored and stored[key] is None and key in self.settings and key not in self.defaults:
+                raise ValueError(f"{key} is null, not a number")
+        try:
+            config = self.fill_in(config)
+        except TypeError:
+            nulls = [key for key in self.settings if key in stored and stored[key] is None]
+            if not nulls:
+                raise
+            raise ValueError(f"{' or '.join(nulls)} is null, not a number") from None
         for wildcard, key in self.counts.items():
             least = 1 if wildcard in _NEVER_EMPTY else 0
             count = self._setting(config, key)

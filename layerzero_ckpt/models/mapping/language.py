@@ -63,8 +63,6 @@ class LanguageFamily(Family):
         behaviour_keys: All the settings that leave no trace in the tensors.
         mtp_has_copies: Whether its files repeat the embedding and the head in each layer of multi-token prediction.
         synonyms: For a setting, the values that all mean the same.
-        is_told_by_converter: Whether the arguments of MindSpeed-LLM's converter hold a model's whole config. They
-            have a config's plain values, and lack nested ones such as the RoPE scaling.
     """
 
     base_model_prefix: str
@@ -77,7 +75,6 @@ class LanguageFamily(Family):
     behaviour_keys: tuple[str, ...]
     mtp_has_copies: bool = False
     synonyms: Mapping[str, Collection[str]] = field(default_factory=dict)
-    is_told_by_converter: Callable[[Arguments], bool] = lambda _: False
 
     def to_arguments(self, config: Config) -> MegatronArguments:
         args = self._mapped_arguments(config)

@@ -44,6 +44,7 @@ _PASSED_SINCE = {
     _INTERPOLATION: ("0.19", "mtp_detach_heads"),
     "rope_scaling_factor": ("0.20", "logit_dtype"),
 }
+MAY_BE_UNPASSED = tuple(_PASSED_SINCE)
 
 
 class _Rope(NamedTuple):
@@ -191,19 +192,17 @@ def _interpolation(args: Arguments) -> float | None:
 
 
 def _as_passed(args: Arguments, name: str, default: float) -> float:
-    """The value that reached the model, if the run was of Megatron's or MindSpeed-LLM's own script."""
+    """Return the value that reached the model. Raises `Mismatch` where that depends on the run's script."""
     given: float = args.get(name) or default
     release, argument_of_release = _PASSED_SINCE[name]
     if given == default or argument_of_release in args or not is_from_training(args):
         return given
-    log.warning(
-        "The run had --%s %s, but before Megatron %s pretrain_gpt.py does not pass that to the model, so the export "
-        "leaves it out too. If your own script passed it, correct rope_scaling in config.json.",
-        name.replace("_", "-"),
-        given,
-        release,
+    raise Mismatch(
+        f"The run had --{name.replace('_', '-')} {given}, but before Megatron {release} pretrain_gpt.py does not pass "
+        "that to the model, and this checkpoint does not record whether its script did.",
+        remedy=f"If the script was the stock one, pass {IGNORE_FLAG} {name}. Otherwise save the run once under the "
+        "patches, which record the model's own frequencies.",
     )
-    return default
 
 
 def _as_recorded(run: Run, base: float) -> _Rope:

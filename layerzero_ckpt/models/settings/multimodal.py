@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily
 from layerzero_ckpt.models.mapping.family import Family
 from layerzero_ckpt.models.mapping.operations import Config
 from layerzero_ckpt.models.megatron.arguments import Arguments
@@ -81,6 +82,9 @@ def changes_from_config(family: Family, config: Config, current: Config) -> list
         then = _look_up(config, key if "text_config" in config else key.removeprefix("text_config."))
         if then is not ... and not is_same_value(then, now):
             changes.append(Change(family.mm_settings[key][0], then, now))
+    if isinstance(family, DiffusionFamily):
+        for key in family.to_arguments(config).inexpressible:
+            changes.append(Change(key, config.get(key), family.built_in[key]))
     return changes
 
 
