@@ -24,10 +24,10 @@ def test_mindspeed_mm_is_stopped_at_a_resume_and_by_a_base(mm):
     model = {"predictor": {**tiny_wan.PREDICTOR, "num_heads": 4, "eps": 1e-3}}
     sources = [
         f"{tiny_wan.LAYERZERO} --load {mm.trained(tiny_wan.LAYERZERO).halfway}",
-        f"{tiny_wan.DDP} --load {mm.trained(tiny_wan.DDP, stock=True).halfway}",
+        f"{tiny_wan.DDP} --load {mm.trained(tiny_wan.DDP, ranks=1, stock=True).halfway}",
         f"{tiny_wan.DDP} --pretrained-checkpoint {mm.bases / 'diffusers'}",
     ]
     for flags in sources:
-        message = mm.refusal(flags, model=model)
+        message = mm.refusal(flags, ranks=1, model=model)
         assert "predictor.num_heads is 1 in the checkpoint, and 4 in this job" in message
         assert "predictor.eps is 1e-06 in the checkpoint, and 0.001 in this job" in message

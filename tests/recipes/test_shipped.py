@@ -4,10 +4,18 @@ import re
 from collections import Counter
 
 import pytest
+import torch
 
+from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.models.families.registry import detect_family
+from layerzero_ckpt.models.mapping.latent import with_whole_projections
+from layerzero_ckpt.models.settings.converted import changes_from_config
+from layerzero_ckpt.recipes.arguments import MINDSPEED_LLM_DEFAULTS, parse_flags
+from layerzero_ckpt.recipes.gpt_model import gpt_shapes
 from layerzero_ckpt.recipes.launches import launches_in
 from layerzero_ckpt.recipes.report import examine
 from layerzero_ckpt.recipes.uncertainty import unknown_line
+from layerzero_ckpt.tensors.lazy import zeros
 from tests.rigs import manual, sources
 from tests.rigs.bash import arguments_under_bash
 
@@ -58,3 +66,24 @@ def test_the_flags_are_those_that_bash_passes(program, findings, tmp_path):
         assert launch.words == expected, script
         compared += 1
     assert compared >= 0.8 * len(findings)
+
+
+def test_no_recipe_is_stopped_by_a_base_with_the_config_of_its_own_export():
+    (checkout,) = sources.folders("MINDSPEED_LLM")
+    compared = 0
+    for script in (checkout / "examples/mcore").rglob("*.sh"):
+        for launch in launches_in(script, {}):
+            args = {**MINDSPEED_LLM_DEFAULTS, "norm_epsilon": 1e-5, **parse_flags(launch.words), "num_layers": 8}
+            args |= {"num_experts": args.get("num_experts") and 16, "lora_target_modules": None, "vocab_size": 8}
+            tensors = {name: zeros(torch.float32, shape) for name, shape in gpt_shapes(args).items()}
+            tensors = with_whole_projections(tensors, args["num_attention_heads"])
+            family = detect_family(tensors, args)
+            try:
+                family.require_expressible(args)
+                shape, behaviour = family.to_settings(tensors, args)
+            except Mismatch:  # it has no export
+                continue
+            config = family.complete({**shape, **behaviour, "vocab_size": 8})
+            assert changes_from_config(family, config, args) == [], script
+            compared += 1
+    assert compared >= 88

@@ -65,7 +65,11 @@ FAMILY = DiffusionFamily(
     name="hunyuan_video15",
     architecture="HunyuanVideo15Transformer3DModel",
     mm_model_id="hunyuanvideo15dit",
-    mm_settings={**first.MM_ROPE, "task_type": ("predictor.task_type", "t2v")},
+    mm_settings={
+        **first.MM_ROPE,
+        "task_type": ("predictor.task_type", "t2v"),
+        "image_embed_dim": ("predictor.vision_states_dim", ...),
+    },
     detection=Detection(has=("img_in.proj.weight", first.IMAGE + "attn_q.weight")),
     rules=_RULES,
     counts={"layer": "num_layers", "refiner": "num_refiner_layers"},

@@ -83,6 +83,11 @@ def _activation(args: Arguments) -> object:
     return next((name for name in ("gelu_tanh", "geglu", "swiglu") if args.get(name)), "gelu")
 
 
+def _own_scale(args: Arguments) -> object:
+    scalar = args.get("query_pre_attn_scalar")
+    return scalar if scalar and scalar != _run(args).head_size else None
+
+
 def _divides_by_layer(args: Arguments) -> object:
     return bool(args.get("apply_query_key_layer_scaling")) and attention.uses_mindspeed_llm_flash(args)
 
@@ -104,7 +109,7 @@ _ASPECTS = (
     _any_of("position_embedding_type"),
     _any_of("apply_layernorm_1p", "layernorm_zero_centered_gamma"),
     Aspect(("swiglu", "geglu", "gelu_tanh"), _activation),
-    Aspect(("query_pre_attn_scalar",), lambda args: args.get("query_pre_attn_scalar") or _run(args).head_size),
+    Aspect(("query_pre_attn_scalar",), _own_scale),
     Aspect(("apply_query_key_layer_scaling",), _divides_by_layer, attention.KERNEL_ARGUMENTS),
     Aspect(rope.PARTIAL_ARGUMENTS, rope.rotated_share),
     ROPE_BASE,
