@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import functools
 import operator
-import os
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsIndex
 
 import torch.distributed as dist
+from torch import nn
 
-from layerzero_ckpt.adapters.plain import Models, Names
+from layerzero_ckpt import plain_models
+from layerzero_ckpt.adapters.plain import Models, Names, chunks_of
 from layerzero_ckpt.errors import CheckpointError, InternalError, StorageError, UsageError
-from layerzero_ckpt.formats import discovery
-from layerzero_ckpt.formats.model_config import CONFIG
+from layerzero_ckpt.formats import discovery, local_record
 from layerzero_ckpt.formats.tracker import RELEASE
 from layerzero_ckpt.io.locations import Location, PathLike, locate
-from layerzero_ckpt.load.plain_job import FLAGS, PlainLoadRequest, load_plain_job
+from layerzero_ckpt.load.plain_base import FLAGS, NO_ORIGIN, WeightsOrigin
+from layerzero_ckpt.load.plain_job import PlainLoadRequest, PlainLoadResult, load_plain_job
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.recovery.finder import Finder
+from layerzero_ckpt.runtime import unsaved_buffers
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.save.background import PendingSave
 from layerzero_ckpt.save.local_tier import locate_local
@@ -31,6 +34,9 @@ from layerzero_ckpt.save.saver import Saver, SaveRequest
 from optim_state.protocols import OptimizerLike
 
 Tier = Literal["durable", "local"]
+_WAYS_TO_GO_ON = (
+    "To continue that run, resume it with `load` first. For a new one, use another root, or move this away."
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Checkpointer:
     """Saves into, and loads from, one folder or URL. All ranks of `group` make it and call its methods together.
 
     An error on any rank is raised on all. Use it in a `with` block, or call `close` at the end.
-    Its first save takes `root` over from any other job that saves there.
+    Its first save takes `root` over from any other job, unless that would destroy the other's work.
 
     Args:
         root: A path or an fsspec URL.
@@ -83,11 +89,15 @@ class Checkpointer:
         self._storage_options = storage_options
         self._is_closed = False
         self._pretrained: str | None = None  # the Hugging Face folder that a load had for its base
+        self._origin: WeightsOrigin | None = None  # of the model in the last save that left frozen weights out
+        self._given_trained_weights: Set[nn.Module] = frozenset()  # by a load that named a base
         self._coordinator = Coordinator(group, timeout)
         self._root = self._coordinator.run_on_all(lambda: locate(root, storage_options))
         self._local = None if local is None else self._coordinator.run_on_all(lambda: locate_local(local))
         self._finder = Finder(self._coordinator)
-        self._saver = Saver(self._root, self._coordinator, policies, local=self._local, replication=replication)
+        self._saver = Saver(
+            self._root, self._coordinator, policies, remedy=_WAYS_TO_GO_ON, local=self._local, replication=replication
+        )
         try:
             self._saver.prepare()
         except StorageError as error:
@@ -114,6 +124,7 @@ class Checkpointer:
             CheckpointError: A background save has failed, and no earlier call has said so.
         """
         self._is_closed = True
+        plain_models.forget_trained(self)
         try:
             self._saver.close()
         finally:
@@ -135,13 +146,13 @@ class Checkpointer:
         """Save a checkpoint, and return once it is durable. Nothing in the job is changed.
 
         Args:
-            iteration: A whole number of at least 0. An earlier save of it is replaced.
+            iteration: A whole number of at least 0. The run's earlier save of it is replaced.
             model: A module or a list of chunks, under any wrappers.
             optimizer: One optimizer, or a list or dict of them.
             ema: A second module with the model's names, or an `AveragedModel`.
             state: Plain values, random generators, and objects with `state_dict` and `load_state_dict`.
             names: From local to global names, of tensors or modules that one rank owns whole.
-            only_trainable: Leave frozen parameters to a base, and record their digests.
+            only_trainable: Leave out the frozen parameters that a resume can get from the base or the script.
             tier: "local" saves into the local tier alone. "durable" saves into the root, and into that tier too.
 
         Returns:
@@ -151,7 +162,8 @@ class Checkpointer:
             Unsupported: A tensor or a value could not be loaded again as it is.
             Mismatch: The ranks' shards do not form whole tensors, or tensors of one name differ.
             StorageError: The file system or the object store refused. Earlier checkpoints are intact.
-            Superseded: A newer job has begun to save into the root. It is a `StorageError`.
+            Superseded: Another job has taken the root, or has got further there. It is a `StorageError`.
+            RootInUse: The job has not resumed the root's run, and would write over it. It is a `UsageError`.
             UsageError: An argument cannot work.
         """
         request = self._save_request(iteration, model, optimizer, ema, state, names, only_trainable, tier)
@@ -202,6 +214,7 @@ class Checkpointer:
         take_first_copy: str | Iterable[str] = (),
         allow_other_base: bool = False,
         allow_change: str | Iterable[str] = (),
+        base_only: bool = False,
     ) -> Restored | None:
         """Load the latest checkpoint in place, on any layout. Every byte is verified.
 
@@ -215,7 +228,9 @@ class Checkpointer:
             allow_missing: Globs of tensors and keys of `state` that only one of the job and the checkpoint need have.
             take_first_copy: Globs of tensors whose replicas differed at the save. The lowest rank's is taken.
             allow_other_base: Go on, with a warning, if `base` has other values than the run was trained with.
-            allow_change: Keys of the model's config, such as `rope_theta`, that may differ from the checkpoint's.
+            allow_change: Keys of the model's config, such as `rope_theta`, that may differ from the checkpoint's,
+                and globs of non-persistent buffers that may.
+            base_only: Take the weights of `base` and nothing else, whatever the root holds, as for a reference model.
 
         Returns:
             The iteration and the plain values of `state`. None if there is no checkpoint yet, and no `base`.
@@ -229,10 +244,20 @@ class Checkpointer:
         self._require_open()
         self._saver.settle()
         wait_for_copies()  # another Checkpointer may be saving the same model
-        if iteration is not None and not isinstance(iteration, SupportsIndex) and str(iteration) != RELEASE:
+        if isinstance(iteration, SupportsIndex):
+            iteration = operator.index(iteration)
+        elif iteration is not None and str(iteration) != RELEASE:
             raise UsageError(f"The iteration must be a whole number, not {iteration!r}.")
+        if base_only and (base is None or iteration is not None):
+            raise UsageError("base_only=True needs a base, and takes no iteration.")
         with self._coordinator.call("A load"), self._finder.reading():
-            own = self._finder.find(self._root, iteration, FLAGS.iteration, self._local)
+            is_second_model = self._coordinator.all_reduce(lambda: _look_at(model), all)
+            own = None if base_only else self._finder.find(self._root, iteration, FLAGS.iteration, self._local)
+            if not base_only and not (is_second_model and optimizer is None):
+                self._saver.lineage.note_look(self._finder.seen_in(self._root))
+            if optimizer is not None:
+                self._coordinator.run_on_all(lambda: self._require_no_moved_reference(model))
+                plain_models.note_trained(self, model)
             if own is None and base is None:
                 if self._coordinator.is_root:
                     log.info("%s holds no checkpoint: this is a new run.", self._root)
@@ -247,19 +272,42 @@ class Checkpointer:
                 iteration=iteration,
                 own=own,
                 locate_base=None if base is None else functools.partial(self._locate_base, base),
-                weights_only=weights_only,
+                weights_only=weights_only or base_only,
                 allow_missing=_globs(allow_missing),
                 take_first_copy=_globs(take_first_copy),
                 allow_other_base=allow_other_base,
                 allow_change=_globs(allow_change),
+                is_second_model=is_second_model,
             )
             result = load_plain_job(self._coordinator, request)
-        if base is not None and os.path.isfile(os.path.join(str(base), CONFIG)):
-            self._pretrained = str(locate(base))
-        if own is not None and not request.takes_only_weights:
-            parent = self._finder.durable_save_behind(result.checkpoint.metadata.identity)
-            self._saver.note_load(parent, is_resume=optimizer is not None)
+        self._note_load(request, result)
         return Restored(result.iteration, result.values)
+
+    def _note_load(self, request: PlainLoadRequest, result: PlainLoadResult) -> None:
+        plain_models.note_origin(request.model, result.origin)
+        base = result.origin.base
+        if base and base.format == discovery.HF and (request.has_run_state or not request.is_second_model):
+            self._pretrained = str(base.location)
+        if result.is_from_base:
+            return
+        has_whole_state = not request.takes_only_weights
+        chosen = request.iteration if isinstance(request.iteration, int) else None
+        ancestor = self._finder.ancestor(result.iteration, result.checkpoint.metadata.identity, chosen=chosen)
+        is_resume = has_whole_state and request.optimizer is not None
+        self._saver.lineage.note_load(ancestor._replace(may_replace=has_whole_state), is_resume=is_resume)
+        self._saver.lineage.note_model(plain_models.modules_of(request.model))
+        if request.locate_base and not (request.has_run_state or request.is_second_model or chosen is not None):
+            self._given_trained_weights = weakref.WeakSet(plain_models.modules_of(request.model))
+
+    def _require_no_moved_reference(self, model: Models) -> None:
+        """A load that came before that of the run's own model could not know that it was for a reference model."""
+        earlier = self._given_trained_weights
+        if earlier and earlier.isdisjoint(plain_models.modules_of(model)):
+            self._given_trained_weights = frozenset()
+            raise UsageError(
+                f"An earlier load named a base for another model, and gave it the trained weights in {self._root}.",
+                remedy="If that is a reference model, load it with base_only=True. Otherwise load it after this one.",
+            )
 
     def _save_request(
         self,
@@ -279,6 +327,10 @@ class Checkpointer:
             raise UsageError("This Checkpointer has no local tier.", remedy="Make it with local=FOLDER.")
         if isinstance(iteration, SupportsIndex):  # such as NumPy's integers; the save refuses any other kind
             iteration = operator.index(iteration)
+        origin = self._reliable_origin(model, iteration) if only_trainable else None
+        find_supplied = None
+        if origin:
+            find_supplied = functools.partial(origin.find_supplied, self._coordinator, None if names else model)
         request = plain_save_request(
             self._coordinator,
             iteration,
@@ -289,11 +341,26 @@ class Checkpointer:
             names=names,
             only_trainable=only_trainable,
             pretrained=self._pretrained,
+            find_supplied=find_supplied,
         )
-        return request._replace(is_local=tier == "local")
+        plain_models.note_trained(self, model)
+        self._saver.lineage.note_model(plain_models.modules_of(model))
+        return request._replace(is_local=tier == "local", base=origin.base.location if origin and origin.base else None)
+
+    def _reliable_origin(self, model: Models, iteration: int) -> WeightsOrigin | None:
+        """Return where a resume can get the model's frozen weights. None if only the script has ever set them."""
+        origin = plain_models.origin_of(model)
+        base = origin.base.location if origin and origin.base else None
+        if base and type(iteration) is int and not self._saver.can_rely_on(base, iteration):
+            origin = NO_ORIGIN
+        if origin is not self._origin:
+            self._origin = origin
+            self._saver.forget_frozen()
+        return origin
 
     def _holds_a_checkpoint(self) -> bool:
-        return discovery.find(self._root, None, FLAGS.iteration, warn=False) is not None
+        has_local_save = (self._root / local_record.NAME).stat() is not None
+        return has_local_save or discovery.find(self._root, None, FLAGS.iteration, warn=False) is not None
 
     def _locate_base(self, base: PathLike) -> Location:
         """The root's storage options serve the base too, unless the root is in another kind of store."""
@@ -304,6 +371,12 @@ class Checkpointer:
     def _require_open(self) -> None:
         if self._is_closed:
             raise UsageError("This Checkpointer is closed.", remedy="Make a new one.")
+
+
+def _look_at(model: Models) -> bool:
+    """Note the first values of the model's non-persistent buffers, and tell whether it is a second model."""
+    unsaved_buffers.observe(chunk for chunk in chunks_of(model) if isinstance(chunk, nn.Module))
+    return plain_models.is_second_model(model)
 
 
 def _policies(keep: Policy | Iterable[Policy] | None) -> list[Policy]:

@@ -26,7 +26,15 @@ class Pruned(CorruptCheckpoint):
 
 
 class Superseded(StorageError):
-    """A newer job has begun to save into the root, so this one may no longer."""
+    """Another job has taken the root, or has got further there, so this one may no longer save."""
+
+
+class RootVanished(StorageError):
+    """The root is no longer where the job had it, as when its file system is unmounted."""
+
+
+class RootInUse(UsageError):
+    """The root holds the work of a run that this job does not continue, and would write over."""
 
 
 class InternalError(RuntimeError):

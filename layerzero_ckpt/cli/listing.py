@@ -14,7 +14,7 @@ import typer
 
 from layerzero_ckpt.cli.output import Json, say, say_json, say_table
 from layerzero_ckpt.errors import CheckpointError, Mismatch, Pruned, StorageError
-from layerzero_ckpt.messages import human_size, log
+from layerzero_ckpt.messages import format_list, human_size, log
 
 if TYPE_CHECKING:
     from layerzero_ckpt.formats.discovery import CheckpointRef
@@ -24,6 +24,7 @@ Root = Annotated[str, typer.Argument(metavar="ROOT", help="The folder or URL tha
 
 _COMPLETE = "complete"
 _INCOMPLETE = "incomplete"
+_LOCAL = "on the nodes"
 _LOOKS_AT_LIVE_ROOT = 5
 _COLUMNS = ("iteration", "state", "format", "size", "layout", "samples", "time", "")
 
@@ -38,11 +39,12 @@ class _Row:
     state: str
     problem: str | None  # why it cannot be opened
     non_finite: str | None  # the tensors with NaN or infinity
-    size: int
+    size: int | None
     layout: Mapping[str, object] | None
     samples: int | None
     time: str | None
     current: bool  # whether a resume would take it
+    fallback: bool = False  # whether one would take it if the local save is lost
 
 
 def run(root: Root, as_json: Json = False) -> None:
@@ -54,9 +56,16 @@ def run(root: Root, as_json: Json = False) -> None:
         location.refuse_dead_link()
         raise Mismatch(f"{location} does not exist.")
     rows, problem = _look_at(location)
+    rows = _with_local_saves(location, rows)
     current_row = next((row for row in rows if row.current), None)
     if current_row:
         problem = current_row.problem
+    if current_row and current_row.non_finite and not problem:
+        finite = [row.iteration for row in rows if not (row.non_finite or row.problem)]
+        choices = f"These are finite: {format_list(reversed(finite))}." if finite else "There is no finite one."
+        problem = (
+            f"iteration {current_row.iteration} has NaN or infinity, so a job must name the one to take. {choices}"
+        )
 
     if as_json:
         iteration = current_row.iteration if current_row else None
@@ -115,6 +124,35 @@ def _look_at(root: Location) -> tuple[list[_Row], str | None]:
             if any(row.current for row in rows):
                 return rows, None
     return [row for row in _rows(root, None) if not row.problem], None
+
+
+def _with_local_saves(root: Location, rows: list[_Row]) -> list[_Row]:
+    """Add the saves that the root's record names. Their files are on the nodes, and are not looked at."""
+    from layerzero_ckpt.formats import discovery, local_record
+
+    record = local_record.Sighting.of(root).valid_record() if (root / local_record.NAME).stat() else None
+    if record is None or record.save.save_id == record.root.save_id:  # the root has the same save
+        return rows
+    marked = []
+    for row in rows:
+        is_parent = record.parent is not None and row.iteration == record.parent.iteration
+        marked.append(dataclasses.replace(row, current=False, fallback=is_parent if record.parent else row.current))
+    for save in dict.fromkeys(filter(None, (record.last_finite, record.save))):
+        row = _Row(
+            iteration=save.iteration,
+            path=record.folder,
+            format=discovery.OURS,
+            state=_LOCAL,
+            problem=None,
+            non_finite=None if save == record.last_finite else "some tensors",
+            size=None,
+            layout=None,
+            samples=None,
+            time=None,
+            current=save == record.save,
+        )
+        marked.append(row)
+    return marked
 
 
 def _rows(root: Location, current: CheckpointRef | None) -> list[_Row]:
@@ -187,10 +225,16 @@ def _cells(row: _Row) -> list[object]:
         row.iteration,
         f"{row.state}, NaN or inf" if row.non_finite else row.state,
         "MindSpeed's" if row.format == "mindspeed" else row.format,
-        human_size(row.size),
+        None if row.size is None else human_size(row.size),
         describe_layout(row.layout),
         row.samples,
         row.time,
-        "<- a resume takes this" if row.current else None,
+        _remark(row),
     ]
     return ["" if cell is None else cell for cell in cells]
+
+
+def _remark(row: _Row) -> str | None:
+    if row.current:
+        return "<- a resume stops at this" if row.non_finite else "<- a resume takes this"
+    return "<- without the local save, this" if row.fallback else None

@@ -59,7 +59,7 @@ def run(
         say_json({"dry_run": dry_run, "deleted": deleted, "kept": kept, "failed": failed})
     else:
         kept_list = ", ".join(map(str, kept)) or "nothing"
-        say(f"Kept: {kept_list}. Checkpoints of other tools are never deleted.")
+        say(f"Kept: {kept_list}. Bases, and the checkpoints of other runs and tools, are never deleted.")
     if failed:
         raise SystemExit(1)
 

@@ -8,8 +8,8 @@ import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, StorageError, UsageError
-from layerzero_ckpt.formats import discovery, tracker
+from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, RootInUse, StorageError, UsageError
+from layerzero_ckpt.formats import discovery, local_record, registry, tracker
 from layerzero_ckpt.formats.export_plan import Export, Progress
 from layerzero_ckpt.formats.model_config import CONFIG
 from layerzero_ckpt.formats.native import commit
@@ -70,6 +70,7 @@ def publish(export: Export, destination: Location, source: Location, progress: P
 
     Raises:
         UsageError: The output would overwrite the source.
+        RootInUse: The destination is the root of a training run, or has a later iteration.
         StorageError: The file system or the object store refused.
     """
     exists = destination.stat() is not None
@@ -92,9 +93,11 @@ def _merge_into(folder: Location, export: Export, source: Location, progress: Pr
     new_entries = list(dict.fromkeys(path.partition("/")[0] for path in export.files))
     old_entries = [name for name in folder.entries() if name in new_entries or re.fullmatch(export.supersedes, name)]
     _refuse_to_overwrite_source(source, folder, replaced=[folder / name for name in {*old_entries, *new_entries}])
+    _refuse_to_overwrite_run(folder, new_entries)
     temporary = _temporary_in(folder, stem="")
     with _removed_on_failure(temporary):
         _write(export, temporary, progress)
+        _refuse_to_overwrite_run(folder, new_entries)  # a job may have begun to save there meanwhile
         moved = new_entries if folder.renames else list(export.files)  # an object store moves only files
         _swap(temporary, folder, moved, old_entries)
         folder.sync_folder()
@@ -160,6 +163,40 @@ def _remove(location: Location) -> None:
 def _is_folder(location: Location) -> bool:
     entry = location.stat()
     return entry is not None and entry.is_folder
+
+
+def _refuse_to_overwrite_run(root: Location, new_entries: Sequence[str]) -> None:
+    """Keep an output that is a save root from taking over one that a job resumes from, or turning its tracker back."""
+    if tracker.NAME not in new_entries:
+        return
+    folders = discovery.folders(root)
+    has_local_save = (root / local_record.NAME).stat() is not None
+    if has_local_save or any(map(_is_from_training, folders.values())):
+        raise RootInUse(
+            f"{root} holds the saves of a training run, which would no longer resume.", remedy=_CHOOSE_ANOTHER
+        )
+    (new,) = (tag for tag in map(tracker.tag_of, new_entries) if tag is not None)
+    later = [tag for tag in folders if isinstance(tag, int) and (not isinstance(new, int) or tag > new)]
+    if later:
+        raise RootInUse(
+            f"{root} holds iteration {max(later)}, and the output would turn its tracker back to {new}.",
+            remedy="Choose another destination, or remove the later iterations.",
+        )
+
+
+def _is_from_training(folder: Location) -> bool:
+    """Tell a job's save from a conversion's output. Of other formats, a job's has optimizer state or RNG states."""
+    try:
+        ref = discovery.ref_of(folder)
+        if ref.format in (discovery.UNFINISHED, discovery.UNKNOWN) or (folder / discovery.CONVERTED_MARK).stat():
+            return False
+        checkpoint = registry.open_ref(ref)
+        if ref.format in (discovery.OURS, discovery.MINDSPEED):
+            return not checkpoint.metadata.is_converted
+        has_optimizer = checkpoint.metadata.has_optimizer or bool(checkpoint.metadata.optimizer_unavailable_reason)
+        return has_optimizer or "rng_states" in checkpoint.stored_state(0).fields
+    except CheckpointError:  # what is damaged may still be worth mending
+        return True
 
 
 def _refuse_to_overwrite_source(source: Location, destination: Location, replaced: Iterable[Location]) -> None:

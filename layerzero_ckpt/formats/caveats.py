@@ -62,7 +62,7 @@ class Caveats:
 
     diverged: dict[str, dict[str, str]] = field(default_factory=dict)  # by part and name: how the replicas differ
     left_out: dict[str, LeftOut] = field(default_factory=dict)  # by name
-    unsaved_buffers: dict[str, BufferSample] = field(default_factory=dict)  # rank 0's, by name
+    unsaved_buffers: dict[str, BufferSample] = field(default_factory=dict)  # rank 0's; newer saves use the rank files
     non_finite: NonFinite = field(default_factory=NonFinite)
 
     def encode(self) -> dict[str, object]:

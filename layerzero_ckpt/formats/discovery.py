@@ -35,6 +35,7 @@ UNFINISHED = "unfinished"  # a save of ours that has no manifest
 UNKNOWN = "unknown"
 
 MEGATRON_FOLDER_PREFIX = "mp_rank_"
+CONVERTED_MARK = ".converted"  # in an output of ours that could pass for the save of one of Megatron's jobs
 _DCP_METADATA = ".metadata"
 _HF_CONFIG = "config.json"
 _HF_WEIGHTS = re.compile(r"\.safetensors|pytorch_model.*\.bin")
@@ -117,6 +118,16 @@ def folders(root: Location) -> dict[Tag, Location]:
             by_tag[tag] = root / name
     by_tag.update(usually_named)
     return {tag: by_tag[tag] for tag in sorted(by_tag, key=lambda tag: -1 if tag == RELEASE else tag)}
+
+
+def folder_of_save(root: Location, tag: Tag, save_id: str) -> Location:
+    """Find where a root has a save, or else would have it. A kill may have left it just before or after its swap."""
+    with suppress(CheckpointError):
+        hidden = [*commit.siblings(root, commit.SAVING), *commit.siblings(root, commit.REPLACED)]
+        for found, folder in [*folders(root).items(), *hidden]:
+            if found == tag and manifest.save_id_in(folder) == save_id:
+                return folder
+    return root / tracker.folder_name(tag)
 
 
 def _may_be_folder(location: Location) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
@@ -22,6 +23,18 @@ from layerzero_ckpt.serialization.json_files import read_json, require, to_json
 NAME = "latest_local_save.json"
 _MAX_BYTES = 1 << 20
 _FOLDER = re.compile(r"run_[0-9a-f]{16}")
+
+
+class Head(NamedTuple):
+    """The newest save in one tier of a root."""
+
+    iteration: int
+    save_id: str | None  # None for a checkpoint of another tool
+
+    @property
+    def run(self) -> str | None:
+        """Return the id of its run."""
+        return run_of(self.save_id) if self.save_id else None
 
 
 class RootState(NamedTuple):
@@ -52,6 +65,7 @@ class LocalRecord(NamedTuple):
     parent: SaveIdentity | None  # the durable save that the run last wrote or resumed from
     root: RootState  # when this was written
     begun: SaveIdentity | None = None  # a durable save that is under way, with 0 for its sequence
+    chosen_start: int | None = None  # as in a manifest
 
     def holds_for(self, state: RootState) -> bool:
         """Whether nothing has happened in the root since, but for the save that was under way."""
@@ -85,7 +99,21 @@ class LocalRecord(NamedTuple):
                 parent=SaveIdentity(**body["parent"]) if body["parent"] else None,
                 root=RootState(**body["root"]),
                 begun=SaveIdentity(**body["begun"]) if body.get("begun") else None,
+                chosen_start=body.get("chosen_start"),
             )
+
+
+def folder_on_node(local: Location, record: LocalRecord, save: SaveIdentity) -> Location:
+    """Find where this node's local folder has one of the record's saves, or else would have it.
+
+    The last finite save can be from before the root was copied, and is then in another folder than the newest.
+    """
+    names = [record.folder]
+    if save != record.save:
+        with suppress(CheckpointError):
+            names += filter(_FOLDER.fullmatch, local.names())
+    folders = [discovery.folder_of_save(local / name, save.iteration, save.save_id) for name in names]
+    return next((folder for folder in folders if manifest.save_id_in(folder) == save.save_id), folders[0])
 
 
 class Sighting(NamedTuple):
@@ -107,6 +135,27 @@ class Sighting(NamedTuple):
         except CorruptCheckpoint as error:
             return cls(None, state, str(error))
 
+    def valid_record(self) -> LocalRecord | None:
+        """Return the record that a resume would go by, if this node were the only one."""
+        return judge([self]).record
+
+    def heads(self) -> frozenset[Head]:
+        """Return the root's current checkpoint, and the local save that the record names."""
+        heads = set()
+        tag = tracker.tag_of(self.state.current or "") if self.state else None
+        if self.state and isinstance(tag, int):
+            heads.add(Head(tag, self.state.save_id))
+        if self.record:
+            heads.add(Head(self.record.save.iteration, self.record.save.save_id))
+        return frozenset(heads)
+
+    def run(self) -> str | None:
+        """Return the id of the run that a resume would continue, if its newest save is ours."""
+        record = self.valid_record()
+        if record:
+            return run_of(record.save)
+        return run_of(self.state.save_id) if self.state and self.state.save_id else None
+
 
 class Judgement(NamedTuple):
     """The record that a resume goes by. If there is one that it must not, `objection` says why."""
@@ -115,7 +164,7 @@ class Judgement(NamedTuple):
     objection: str = ""
 
 
-def judge(root: Location, sightings: Sequence[Sighting]) -> Judgement:
+def judge(sightings: Sequence[Sighting]) -> Judgement:
     """The newest of the nodes' records, unless something in the root has overtaken it."""
     damage = next((sighting.damage for sighting in sightings if sighting.damage), None)
     if damage:
@@ -124,11 +173,11 @@ def judge(root: Location, sightings: Sequence[Sighting]) -> Judgement:
     if not records:
         return Judgement(None)
     if len({run_of(record.save) for record in records}) > 1:
-        why = f"{root} names the saves of different runs on different nodes."
+        why = "the root names the saves of different runs on different nodes."
         return Judgement(None, f"The local tier is passed over: {why}")
     newest = max(records, key=lambda record: record.number)
     if any(_has_overtaken(sighting, newest) for sighting in sightings):
-        why = f"{root} has since been saved into, rewound or emptied."
+        why = "the root has since been saved into, rewound or emptied."
         return Judgement(None, f"The local save of iteration {newest.save.iteration} is passed over: {why}")
     current = {state.save_id for record, state, _ in sightings if state and record and record.save == newest.save}
     if newest.begun and current == {newest.begun.save_id}:  # a kill came between its tracker and its record

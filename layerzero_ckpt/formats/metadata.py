@@ -22,16 +22,18 @@ class SaveIdentity(NamedTuple):
     sequence: int  # counts the saves in one root
 
 
-def run_of(identity: SaveIdentity) -> str:
-    """What the saves of one run have in common."""
-    return identity.save_id[:_RUN_DIGITS]
+def run_of(save: SaveIdentity | str) -> str:
+    """Return the id of the run that a save, or the save with this id, belongs to."""
+    save_id = save if isinstance(save, str) else save.save_id
+    return save_id[:_RUN_DIGITS]
 
 
-def new_save_id(parent: SaveIdentity | None) -> str:
-    """An id for a save that follows this one, or for the first of a run."""
+def new_save_id(run: str | None) -> str:
+    """Make an id for a save of this run, or for the first save of a new one."""
     save_id = uuid.uuid4().hex
-    is_inherited = parent is not None and re.fullmatch("[0-9a-f]{32}", parent.save_id)  # it becomes part of a path
-    return run_of(parent) + save_id[_RUN_DIGITS:] if parent and is_inherited else save_id
+    if run and re.fullmatch("[0-9a-f]{8}", run):  # it is read from a file, and becomes part of a path
+        return run + save_id[_RUN_DIGITS:]
+    return save_id
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,11 @@ class CheckpointMetadata:
         created: The time of the save, in ISO 8601.
         versions: The versions of the packages that wrote it, by name.
         base: The place of the checkpoint that a save of adapters has left the frozen weights to.
+        base_in_root: The name of that checkpoint's folder, if it is in the same root and so moves with it.
+        origin: The place of the checkpoint that the run's first start loaded.
+        reference: The place of the checkpoint that the run's reference model was first loaded from, or "".
+        chosen_start: The iteration that the saving job was told to start from.
+        is_converted: Whether a conversion wrote it, and not a training job.
         has_optimizer: Whether it has optimizer state that can be read by name.
         optimizer_unavailable_reason: Why optimizer state that the files do hold cannot be read by name.
         ema_in_optimizer: Whether the EMA weights were the optimizer's state, and not a module of their own.
@@ -96,6 +103,11 @@ class CheckpointMetadata:
     created: str | None = None
     versions: Mapping[str, str] | None = None
     base: str | None = None
+    base_in_root: str | None = None
+    origin: str | None = None
+    reference: str | None = None
+    chosen_start: int | None = None
+    is_converted: bool = False
     has_optimizer: bool = False
     optimizer_unavailable_reason: str | None = None
     ema_in_optimizer: bool | None = None
@@ -112,6 +124,11 @@ class CheckpointMetadata:
             "created": self.created,
             "versions": self.versions,
             "base": self.base,
+            "base_in_root": self.base_in_root,
+            "origin": self.origin,
+            "reference": self.reference,
+            "chosen_start": self.chosen_start,
+            "converted": self.is_converted or None,
             "optimizer": self.has_optimizer,
             "ema_in_optimizer": self.ema_in_optimizer,
             "transformer_impl": self.transformer_impl,
@@ -129,11 +146,20 @@ class CheckpointMetadata:
             samples=about.get("samples"),
             created=about.get("created"),
             versions=about.get("versions"),
-            base=None if about.get("base") is None else str(about["base"]),
+            base=_text_in(about, "base"),
+            base_in_root=_text_in(about, "base_in_root"),
+            origin=_text_in(about, "origin"),
+            reference=_text_in(about, "reference"),
+            chosen_start=about.get("chosen_start"),
+            is_converted=bool(about.get("converted")),
             has_optimizer=bool(about.get("optimizer")),
             ema_in_optimizer=about.get("ema_in_optimizer"),
             transformer_impl=about.get("transformer_impl"),
         )
+
+
+def _text_in(about: Mapping[str, Any], key: str) -> str | None:
+    return None if about.get(key) is None else str(about[key])
 
 
 def current_time() -> str:

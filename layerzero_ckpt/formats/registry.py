@@ -16,6 +16,7 @@ from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.expert_forms import with_separate_experts
 from layerzero_ckpt.formats.full.reader import open_full
 from layerzero_ckpt.formats.hf.reader import open_hf
+from layerzero_ckpt.formats.local_record import Sighting
 from layerzero_ckpt.formats.megatron.reader import open_megatron
 from layerzero_ckpt.formats.mindspeed.reader import open_mindspeed
 from layerzero_ckpt.formats.native import pruned
@@ -113,17 +114,35 @@ def show_warnings(checkpoint: Checkpoint) -> None:
 
 def warn_if_not_finite(checkpoint: Checkpoint, ref: CheckpointRef, flag: str) -> None:
     """If the checkpoint is marked as that of a diverged run, say so, and name the last one that is not."""
-    if not checkpoint.caveats.non_finite.tensors:
-        return
-    advice = "There is no earlier finite checkpoint beside it."
+    if checkpoint.caveats.non_finite.tensors:
+        advice = _way_back(checkpoint, ref, flag)
+        log.warning("%s has NaN or infinity in %s. %s", ref.location, checkpoint.caveats.non_finite, advice)
+
+
+def refuse_if_not_finite(checkpoint: Checkpoint, ref: CheckpointRef, flag: str) -> None:
+    """Raise `Mismatch` if training would go on from a diverged save that the user has not named."""
+    if checkpoint.caveats.non_finite.tensors and ref.root:
+        raise Mismatch(
+            f"{ref.location} has NaN or infinity in {checkpoint.caveats.non_finite}. Nothing was changed.",
+            remedy=f"{_way_back(checkpoint, ref, flag)} To take this one all the same, use {flag.format(ref.tag)}.",
+        )
+
+
+def _way_back(checkpoint: Checkpoint, ref: CheckpointRef, flag: str) -> str:
     root = ref.root or ref.location.parent
+    iteration = checkpoint.iteration or 0
+    record = Sighting.of(root).valid_record()
+    local = record.last_finite.iteration if record and record.last_finite else -1
+    if local > iteration:
+        local = -1
     with suppress(CheckpointError):
         for tag, folder in reversed(discovery.folders(root).items()):
-            if isinstance(tag, int) and tag < (checkpoint.iteration or 0) and _is_finite(folder):
+            if isinstance(tag, int) and local <= tag < iteration and _is_finite(folder):
                 choice = flag.format(tag) if ref.root else str(folder)
-                advice = f"The last finite checkpoint is iteration {tag}: use it with {choice}."
-                break
-    log.warning("%s has NaN or infinity in %s. %s", ref.location, checkpoint.caveats.non_finite, advice)
+                return f"The last finite checkpoint is iteration {tag}: use it with {choice}."
+    if local >= 0:
+        return f"The last finite checkpoint is iteration {local}, in the local tier: use it with {flag.format(local)}."
+    return "There is no earlier finite checkpoint beside it."
 
 
 def _is_finite(folder: Location) -> bool:

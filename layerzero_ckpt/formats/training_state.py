@@ -65,6 +65,7 @@ class TrainingState:
         device_type: The kind of accelerator that the job used, or "cpu".
         ema_counts: `n_averaged` of each of torch's `AveragedModel`s in `ema=`.
         ema_updates: `num_updates` of an optimizer that keeps the EMA weights itself.
+        unsaved_buffers: By name, what tells whether a model has computed its non-persistent buffers.
     """
 
     iteration: int | None = None
@@ -86,6 +87,7 @@ class TrainingState:
     device_type: str | None = None
     ema_counts: list[int] | None = None
     ema_updates: int | None = None
+    unsaved_buffers: dict[str, StateDict] | None = None
 
 
 class _Key(NamedTuple):
@@ -116,6 +118,7 @@ _KEYS = {
     "device_type": _Key("device", SECTION),
     "ema_counts": _Key("ema_counts", SECTION),
     "ema_updates": _Key("ema_updates", SECTION),
+    "unsaved_buffers": _Key("unsaved_buffers", SECTION, "the non-persistent buffers"),
 }
 _RNG_KEYS = {
     "python": "random_rng_state",

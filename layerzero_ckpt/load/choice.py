@@ -14,11 +14,11 @@ from layerzero_ckpt.formats.mindspeed import reader as mindspeed
 from layerzero_ckpt.formats.mindspeed.files import MindSpeedFile
 from layerzero_ckpt.formats.mindspeed.layout import RecoveredLayout
 from layerzero_ckpt.formats.mindspeed.summary import RankSummary
-from layerzero_ckpt.formats.native import commit, manifest
+from layerzero_ckpt.formats.native import manifest
 from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.formats.native.reader import NativeCheckpoint, open_native
 from layerzero_ckpt.formats.registry import OpenedCheckpoint
-from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.io.locations import Location, is_in_another_store, is_url, locate
 from layerzero_ckpt.runtime.coordinator import Coordinator
 
 
@@ -51,8 +51,32 @@ def find_together(
     return CheckpointRef(source / choice.folder_name, choice.format, choice.tag, source, choice.save_id)
 
 
-def open_together(coordinator: Coordinator, ref: CheckpointRef, iteration: int | None, flag: str) -> OpenedCheckpoint:
-    """Steps of all ranks, which open what `find_together` has found and share the work of checking its files."""
+def find_recorded(coordinator: Coordinator, place: str | None, seen_from: Location) -> CheckpointRef | None:
+    """Find the checkpoint at a place that the save in `seen_from` has recorded. Steps of all ranks.
+
+    Returns:
+        None if it is gone, or is in another kind of store: a file cannot send us there.
+    """
+    if place is None or is_in_another_store(place, seen_from):
+        return None
+    # In the same store, the save's own credentials serve.
+    location = seen_from.at(place.partition("://")[2]) if is_url(place) else locate(place)
+    if not coordinator.run_on_root(lambda: location.stat() is not None):
+        return None
+    ref = find_together(coordinator, location, None, "{}", warn=False)
+    if ref and ref.root is None and ref.tag is not None and location.name == tracker.folder_name(ref.tag):
+        return ref._replace(root=location.parent)  # Megatron's loader takes only a root
+    return ref
+
+
+def open_together(
+    coordinator: Coordinator, ref: CheckpointRef, iteration: int | None, flag: str, *, will_train: bool = False
+) -> OpenedCheckpoint:
+    """Open what `find_together` has found. Steps of all ranks, which share the work of checking its files.
+
+    Raises:
+        Mismatch: The job `will_train` from it, it has NaN or infinity, and the user has not named its iteration.
+    """
     checkpoint: Checkpoint
     with with_recovery_hint(coordinator, ref, flag):
         if ref.format == discovery.OURS:
@@ -62,6 +86,8 @@ def open_together(coordinator: Coordinator, ref: CheckpointRef, iteration: int |
         else:
             checkpoint = coordinator.run_on_all(lambda: registry.open_ref(ref))
     registry.check_iteration(checkpoint, ref, iteration)
+    if will_train and iteration is None and checkpoint.caveats.non_finite.tensors:
+        coordinator.run_on_root(lambda: registry.refuse_if_not_finite(checkpoint, ref, flag))
     if coordinator.is_root:
         registry.show_warnings(checkpoint)
         registry.warn_if_not_finite(checkpoint, ref, flag)
@@ -110,25 +136,11 @@ def _folder_of_save(ref: CheckpointRef, save_id: str) -> Location:
             return ref.location
     except CheckpointError as error:
         problem = f"{error} Rank 0 sees it; this rank must too."
-    for folder in _other_folders_of_iteration(ref):
-        try:
-            if Manifest.read(folder).identity.save_id == save_id:
-                return folder
-        except CheckpointError:
-            continue
+    if ref.root is not None and ref.tag is not None:  # on a node's own disk, a kill may have come around its swap
+        folder = discovery.folder_of_save(ref.root, ref.tag, save_id)
+        if folder.path != ref.location.path:
+            return folder
     raise CorruptCheckpoint(problem)
-
-
-def _other_folders_of_iteration(ref: CheckpointRef) -> list[Location]:
-    """On a node's own disk, a kill may have left the chosen save just before or after its swap."""
-    if ref.root is None:
-        return []
-    tagged_folders = [
-        *discovery.folders(ref.root).items(),
-        *commit.siblings(ref.root, "saving"),
-        *commit.siblings(ref.root, "replaced"),
-    ]
-    return [folder for tag, folder in tagged_folders if tag == ref.tag]
 
 
 def _open_mindspeed(coordinator: Coordinator, folder: Location) -> mindspeed.MindSpeedCheckpoint:

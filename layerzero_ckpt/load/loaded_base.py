@@ -69,10 +69,12 @@ def _conclude(adapters: Checkpoint, unproven: Collection[str], wrong: Collection
     report = LoadReport()
     remedy = f"name that base, or to go on with this one: {options.flags.allow_other_base}"
     for name in sorted(unproven):
-        if name not in wrong:
-            report.warning("On this layout, these cannot be compared with the values that the run had", name)
-        elif options.allow_other_base:
-            report.warning("The base has other values than the run was trained with", name)
+        if options.allow_other_base:
+            finding = "has" if name in wrong else "may have"
+            report.warning(f"The base {finding} other values than the run was trained with", name)
+        elif name not in wrong:
+            way_on = f"resume as it was saved, or to trust this base: {options.flags.allow_other_base}"
+            report.problem(f"impossible to compare with the values that the run had ({way_on})", name)
         else:
             report.problem(f"in the base with other values than the run was trained with ({remedy})", name)
-    report.conclude(f"{adapters.location} was trained on another base, which was in {adapters.metadata.base}.")
+    report.conclude(f"{adapters.location} needs the base that was in {adapters.metadata.base}.")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import enum
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -27,11 +27,13 @@ from layerzero_ckpt.load.optimizer.planner import OptimizerPlanner
 from layerzero_ckpt.load.optimizer.restore import OptimizerLoad
 from layerzero_ckpt.load.options import LoadOptions, matches_any
 from layerzero_ckpt.load.report import LoadReport
+from layerzero_ckpt.load.unsaved_buffers import plan_unsaved_buffers
 from layerzero_ckpt.load.verdict import RankFindings, judge
 from layerzero_ckpt.load.weights import WeightsPlanner
 from layerzero_ckpt.messages import log, throughput
-from layerzero_ckpt.runtime import devices, unsaved_buffers
+from layerzero_ckpt.runtime import devices
 from layerzero_ckpt.runtime.coordinator import Coordinator
+from layerzero_ckpt.runtime.unsaved_buffers import BufferRecord
 from layerzero_ckpt.sharding.assignment import LocalPlan
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.tensors import reader
@@ -55,6 +57,7 @@ class LoadTarget:
         optimizer: The job's optimizer, or None.
         ema: A separate average of the model.
         ema_from_weights: Start that average from the stored weights.
+        unsaved_buffers: What the model's non-persistent buffers should hold, as far as that is known.
     """
 
     model: LocalModelState
@@ -62,6 +65,7 @@ class LoadTarget:
     optimizer_scope: OptimizerScope = OptimizerScope.NONE
     ema: LocalModelState | None = None
     ema_from_weights: bool = False
+    unsaved_buffers: Mapping[str, BufferRecord] = field(default_factory=dict)
 
 
 class Load:
@@ -99,6 +103,7 @@ class Load:
         self._weight_reads: list[PlannedRead] = []
         self._module_states: list[ModuleStateLoad] = []
         self._optimizer: OptimizerLoad | None = None
+        self._buffer_steps: list[Callable[[], object]] = []
 
         with self._explaining_errors():
             self._checkpoints = self._with_diverged([source.checkpoint for source in sources])
@@ -151,7 +156,7 @@ class Load:
         model, reads = self._plan_model(report)
         if self._target.ema is not None:
             self._plan_ema(self._target.ema, report)
-        self._check_unsaved_buffers(model, report)
+        self._buffer_steps = plan_unsaved_buffers(model, self._target.unsaved_buffers, self._options, report)
         if self._target.optimizer is not None:
             self._plan_optimizer(model, reads, report)
         self._check_copies(report)
@@ -198,7 +203,7 @@ class Load:
             return
         if scope is OptimizerScope.ALL:
             if has_ema and metadata.ema_in_optimizer is False and self._target.ema is None:
-                report.warning("This stored state has no place in the job, and is left out", "the EMA weights")
+                report.leave_out(EMA, self._options)
             if not metadata.has_optimizer:
                 reason = metadata.optimizer_unavailable_reason or "It was saved without."
                 remedy = f"Pass {self._options.flags.no_optimizer}."
@@ -211,17 +216,6 @@ class Load:
         ema_updates = self._main.training_state("ema_updates", rank=own_rank).ema_updates if has_ema else None
         self._optimizer = OptimizerLoad(plan, ema_updates)
         self._optimizer.check_targets(report)
-
-    def _check_unsaved_buffers(self, model: LocalModelState, report: LoadReport) -> None:
-        samples = self._main.caveats.unsaved_buffers
-        if not samples or not self._coordinator.is_root:
-            return
-        for name in unsaved_buffers.differing(model, samples):
-            report.warning(
-                "No checkpoint holds non-persistent buffers, and these have other values than at the save. "
-                "After to_empty(), compute them again",
-                name,
-            )
 
     def _check_copies(self, report: LoadReport) -> None:
         """Where the saving ranks' copies differed, only a rank that gets its own back gets a right one."""
@@ -287,7 +281,9 @@ class Load:
         if self._optimizer:
             self._optimizer.finish()
         for module_state in self._module_states:
-            module_state.after_weights()
+            module_state.after_weights(self._options)
+        for fill in self._buffer_steps:
+            fill()
         for model in self._models:
             for step in model.after_load:
                 step()

@@ -14,7 +14,7 @@ from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.load.options import LoadOptions
 from layerzero_ckpt.load.report import LoadReport
-from layerzero_ckpt.messages import format_list, log
+from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.extra_state import EXTRA_STATE, is_empty
 from layerzero_ckpt.serialization.values import content_checksum, encode
 from layerzero_ckpt.sharding.index import MODEL
@@ -76,8 +76,8 @@ class ModuleStateLoad:
                     f"{owner}.load_state_dict() does not take its stored {format_list(differing)}: {error}"
                 ) from error
 
-    def after_weights(self) -> None:
-        """Restore the extra state, and see whether the custom entries have arrived."""
+    def after_weights(self, options: LoadOptions) -> None:
+        """Restore the extra state. Raises `Mismatch` if a module has passed over one of its custom entries."""
         for name, (_, module) in self.model.extra_state.items():
             if name in self.stored:
                 module.set_extra_state(self.stored[name])
@@ -85,9 +85,13 @@ class ModuleStateLoad:
             if not _names_within(custom, self.stored):
                 continue
             lost = self._differing(custom, module_state.added_entries(custom.module))
+            lost = {key: value for key, value in lost.items() if not options.excuses(custom.prefix + key)}
             if lost:
                 owner = type(custom.module).__name__
-                log.warning("%s.load_state_dict() has not restored its stored %s.", owner, format_list(lost))
+                raise Mismatch(
+                    f"{owner}.load_state_dict() has not restored its stored {format_list(lost)}.",
+                    remedy=f"Have it take them, or to give them up: {options.flags.allow_missing}.",
+                )
 
     def _differing(self, custom: CustomModule, present: Mapping[str, object]) -> dict[str, object]:
         differing = {}

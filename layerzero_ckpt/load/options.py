@@ -21,6 +21,7 @@ class FlagNames:
     allow_missing: str
     take_first_copy: str
     allow_other_base: str
+    allow_change: str
     base: str | None = None
 
 
@@ -34,9 +35,9 @@ class LoadOptions:
         allow_unexpected: Stored tensors with no place in the model are only a warning, unless they are adapters.
         take_first_copy: Globs of the tensors whose stored copies may differ.
         allow_other_base: Go on with a base that has other values than the run was trained with.
+        allow_change: Globs of the non-persistent buffers that are meant to differ from the run's.
         bases_give_all: Later sources give any weight that the first lacks. Otherwise only ignored parameters.
         expects_new_adapters: The job starts from a base, which is not expected to hold its adapters.
-        adapters_are_random: The program initialises new adapters like any layer, without a look at the weights.
         strict_extra_state: A module's extra state must be in the checkpoint, and the other way round.
         spellings: Gives the other names that a tensor may be stored under.
         vocabulary: The rows of a padded tensor that the checkpoint really uses. None for all.
@@ -49,9 +50,9 @@ class LoadOptions:
     allow_unexpected: bool = False
     take_first_copy: Sequence[str] = ()
     allow_other_base: bool = False
+    allow_change: Sequence[str] = ()
     bases_give_all: bool = False
     expects_new_adapters: bool = False
-    adapters_are_random: bool = False
     strict_extra_state: bool = True
     spellings: Callable[[str], Iterable[str]] = lambda name: ()
     vocabulary: int | None = None

@@ -3,44 +3,41 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from layerzero_ckpt.adapters.library_model import transformers_model
+from layerzero_ckpt.adapters.library_buffers import buffers_by_config
 from layerzero_ckpt.adapters.local_tensor import LocalModelState
 from layerzero_ckpt.adapters.plain import Models, Names, averaged_counts, collect_plain_state
-from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.errors import CheckpointError, Mismatch, UsageError
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.metadata import ParallelLayout
+from layerzero_ckpt.formats.native.reader import NativeCheckpoint
 from layerzero_ckpt.formats.registry import OpenedCheckpoint
 from layerzero_ckpt.io.locations import Location
-from layerzero_ckpt.load.choice import find_together, open_together, with_recovery_hint
-from layerzero_ckpt.load.library_base import as_the_library_loads
+from layerzero_ckpt.load.choice import find_recorded, find_together, open_together, with_recovery_hint
 from layerzero_ckpt.load.loader import Load, LoadTarget, OptimizerScope
 from layerzero_ckpt.load.matcher import Matcher
 from layerzero_ckpt.load.model_settings import require_same_settings
-from layerzero_ckpt.load.options import FlagNames, LoadOptions
+from layerzero_ckpt.load.options import LoadOptions
+from layerzero_ckpt.load.plain_base import BASE_ITERATION, FLAGS, WeightsOrigin, open_base
 from layerzero_ckpt.load.run_state import RunStateLoad
+from layerzero_ckpt.load.unsaved_buffers import recorded_buffers
+from layerzero_ckpt.models.wrapper_names import is_adapter
 from layerzero_ckpt.runtime import devices, user_state
 from layerzero_ckpt.runtime.coordinator import Coordinator
+from layerzero_ckpt.runtime.unsaved_buffers import BufferRecord
 from layerzero_ckpt.sharding.index import EMA
 from layerzero_ckpt.tensors.garbage import without_garbage_collection
 from optim_state.protocols import OptimizerLike
 
-FLAGS = FlagNames(
-    iteration="iteration={}",
-    no_optimizer="weights_only=True, or no optimizer",
-    allow_missing="allow_missing=[glob]",
-    take_first_copy="take_first_copy=[glob]",
-    allow_other_base="allow_other_base=True",
-    base="base=",
-)
 _FLAGS_BESIDE_BASE = dataclasses.replace(
     FLAGS, no_optimizer="no optimizer (with base=, weights_only applies only to a new run)"
 )
-_BASE_ITERATION = "base=<the folder of iteration {}>"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -50,6 +47,7 @@ class PlainLoadRequest:
     Attributes:
         own: The run's own checkpoint, if it has one. If it has none, there is a base.
         locate_base: Gives the location of `base`, if there is one.
+        is_second_model: Whether a run is under way that trains another model.
     """
 
     model: Models
@@ -65,6 +63,12 @@ class PlainLoadRequest:
     take_first_copy: Sequence[str]
     allow_other_base: bool
     allow_change: Sequence[str]
+    is_second_model: bool
+
+    @property
+    def has_run_state(self) -> bool:
+        """Tell whether the call passes more of a run than its model."""
+        return self.optimizer is not None or bool(self.state)
 
     @property
     def starts_from_base(self) -> bool:
@@ -88,49 +92,124 @@ class PlainLoadResult(NamedTuple):
     checkpoint: Checkpoint  # the main one
     iteration: int
     values: dict[str, object]  # the plain ones of `state=`
+    origin: WeightsOrigin
+    is_from_base: bool
 
 
 def load_plain_job(coordinator: Coordinator, request: PlainLoadRequest) -> PlainLoadResult:
     """Steps of all ranks. Whatever can be known beforehand is raised before anything in the job changes."""
     options = _options(request)
     model, ema = coordinator.run_on_all(lambda: _collect(request))
-    first, *bases = _open_sources(coordinator, request, Matcher(model, options))
-    main = first.checkpoint
+    matcher = Matcher(model, options)
+    own = None
+    if request.own:
+        own = open_together(
+            coordinator, request.own, request.iteration, FLAGS.iteration, will_train=request.has_run_state
+        )
+    if own and _wants_base_alone(coordinator, request, own.checkpoint, model):
+        return load_plain_job(coordinator, dataclasses.replace(request, own=None, weights_only=True))
+    (main, ref), *bases = _open_sources(coordinator, request, own, matcher)
     same_layout = ParallelLayout(coordinator.size).has_same_ranks_as(main.metadata.layout)
     if same_layout:
         main = main.for_rank(coordinator.rank)
 
     only_weights = request.takes_only_weights
+    with with_recovery_hint(coordinator, ref, FLAGS.iteration):
+        require_same_settings(coordinator, request.model, main, request.allow_change)
+        unsaved_buffers = _expected_buffers(coordinator, request, main, model, same_layout=same_layout)
     target = LoadTarget(
         model=model,
         optimizer=request.optimizer,
         optimizer_scope=OptimizerScope.NONE if only_weights else OptimizerScope.ALL,
         ema=ema,
         ema_from_weights=only_weights and (request.starts_from_base or EMA not in main.tensors),
+        unsaved_buffers=unsaved_buffers,
     )
-    load = Load(coordinator, [OpenedCheckpoint(main, first.ref), *bases], target, options, same_layout=same_layout)
+    load = Load(coordinator, [OpenedCheckpoint(main, ref), *bases], target, options, same_layout=same_layout)
     run_state = None
     ema_counters = [] if target.ema_from_weights else list(averaged_counts(request.ema))
     saved_counts: list[int] = []
-    with with_recovery_hint(coordinator, first.ref, FLAGS.iteration):
-        require_same_settings(coordinator, request.model, main, request.allow_change)
+    with with_recovery_hint(coordinator, ref, FLAGS.iteration):
         if not only_weights:
             entries = user_state.unwrapped(request.state)
             run_state = RunStateLoad(coordinator, main, entries, options, same_layout=same_layout)
+        if run_state and request.optimizer is not None:
+            coordinator.run_on_all(run_state.require_all_claimed)
         if ema_counters:
             saved_counts = coordinator.run_on_root(lambda: main.training_state("ema_counts").ema_counts or [])
 
     load.run()
     for counter, count in zip(ema_counters, saved_counts):
         counter.fill_(count)
+    origin = _origin(coordinator, request, OpenedCheckpoint(main, ref), bases)
     if run_state is None:
         iteration = 0 if request.starts_from_base else main.iteration
-        return PlainLoadResult(main, iteration or 0, {})
-    if request.optimizer is not None or request.state:
-        run_state.warn_of_unclaimed()
-    model_devices = devices.working_on(tensor.data for tensor in model.tensors)
-    values = coordinator.run_on_all(lambda: run_state.restore(model_devices))
-    return PlainLoadResult(main, main.iteration or 0, values)
+        return PlainLoadResult(main, iteration or 0, {}, origin, request.starts_from_base)
+    if request.has_run_state or not request.is_second_model:
+        model_devices = devices.working_on(tensor.data for tensor in model.tensors)
+        coordinator.run_on_all(functools.partial(run_state.restore, model_devices))
+    return PlainLoadResult(main, main.iteration or 0, run_state.plain_values(), origin, request.starts_from_base)
+
+
+def _wants_base_alone(
+    coordinator: Coordinator, request: PlainLoadRequest, own: Checkpoint, model: LocalModelState
+) -> bool:
+    """Tell whether the call fills a reference model, which must be the same after a restart as before.
+
+    Raises:
+        UsageError: It may as well ask for the trained weights.
+    """
+    if request.locate_base is None or request.has_run_state or request.iteration is not None:
+        return False
+    has_adapters = not coordinator.all_true(not any(is_adapter(tensor.name) for tensor in model.tensors))
+    if own.has_adapters:
+        return not has_adapters
+    if request.is_second_model:
+        return request.weights_only or not own.caveats.left_out
+    if request.weights_only:
+        raise UsageError(
+            f"This call could mean the base's weights, or the trained ones in {own.location}. Nothing was changed.",
+            remedy="For a reference model pass base_only=True. For the trained weights leave out weights_only=True.",
+        )
+    return False
+
+
+def _expected_buffers(
+    coordinator: Coordinator, request: PlainLoadRequest, main: Checkpoint, model: LocalModelState, *, same_layout: bool
+) -> dict[str, BufferRecord]:
+    """Find what the non-persistent buffers should hold: by the save, or by the config of a transformers model."""
+    if coordinator.all_true(not model.unsaved_buffers):
+        return {}
+    if same_layout:
+        recorded = coordinator.run_on_all(lambda: recorded_buffers(main, coordinator.rank))
+    else:
+        recorded = coordinator.run_on_root(lambda: recorded_buffers(main, None))
+
+    def complete() -> dict[str, BufferRecord]:
+        if request.names or (recorded and not request.allow_change):
+            return recorded
+        computed = buffers_by_config(request.model)
+        return {name: BufferRecord.of(buffer, step=1) for name, buffer in computed.items()} or recorded
+
+    return coordinator.run_on_all(complete)
+
+
+def _origin(
+    coordinator: Coordinator, request: PlainLoadRequest, main: OpenedCheckpoint, bases: Sequence[OpenedCheckpoint]
+) -> WeightsOrigin:
+    if request.starts_from_base:
+        return WeightsOrigin(main.ref)
+    if bases:
+        left_out = {} if request.allow_other_base else main.checkpoint.caveats.left_out
+        return WeightsOrigin(bases[0].ref, left_out)
+    if main.checkpoint.caveats.left_out:  # the script has supplied them
+        return WeightsOrigin(None, main.checkpoint.caveats.left_out)
+    if request.locate_base:
+        with suppress(CheckpointError):  # this load has not needed it
+            return WeightsOrigin(_find_base(coordinator, request))
+    is_in_root = main.ref.root is not None and main.ref.location.parent.path == main.ref.root.path
+    is_spread = isinstance(main.checkpoint, NativeCheckpoint) and main.checkpoint.files.are_on_several_disks
+    return WeightsOrigin(main.ref if is_in_root and not is_spread else None)
 
 
 def _options(request: PlainLoadRequest) -> LoadOptions:
@@ -139,6 +218,7 @@ def _options(request: PlainLoadRequest) -> LoadOptions:
         allow_missing=request.allow_missing,
         take_first_copy=request.take_first_copy,
         allow_other_base=request.allow_other_base,
+        allow_change=request.allow_change,
         bases_give_all=True,
         expects_new_adapters=request.takes_only_weights or request.starts_from_base,
     )
@@ -152,31 +232,33 @@ def _collect(request: PlainLoadRequest) -> tuple[LocalModelState, LocalModelStat
     return model, collect_plain_state(request.ema, request.names, loading=True, is_ema=True)
 
 
-def _open_sources(coordinator: Coordinator, request: PlainLoadRequest, matcher: Matcher) -> list[OpenedCheckpoint]:
-    """The run's own checkpoint, and the base unless that has every tensor."""
-    if request.own is None:
-        return [_open_base(coordinator, request, matcher)]
-    own = open_together(coordinator, request.own, request.iteration, FLAGS.iteration)
-    if request.locate_base is None:
+def _open_sources(
+    coordinator: Coordinator, request: PlainLoadRequest, own: OpenedCheckpoint | None, matcher: Matcher
+) -> list[OpenedCheckpoint]:
+    """Return the run's own checkpoint, and the base unless that has every tensor."""
+    model = None if request.names else request.model
+    if own is None:
+        return [
+            open_base(coordinator, _find_base(coordinator, request), model, matcher, will_train=request.has_run_state)
+        ]
+    place = own.checkpoint.metadata.base
+    if request.locate_base is None and place is None:
         return [own]
-    has_every_tensor = matcher.count_matches(own.checkpoint) == len(matcher.model.tensors)
-    if coordinator.all_true(has_every_tensor):
+    if coordinator.all_true(matcher.count_matches(own.checkpoint) == len(matcher.model.tensors)):
         return [own]
-    return [own, _open_base(coordinator, request, matcher)]
+    given = coordinator.run_on_all(request.locate_base) if request.locate_base else None
+    # A base that is named by its root may have gone on since, while the save needs the iteration that it had.
+    is_root_of_recorded = place is not None and str(given) == place.rpartition("/")[0]
+    ref = find_recorded(coordinator, place, own.ref.location) if given is None or is_root_of_recorded else None
+    if ref is None and given is not None:
+        ref = _find_base(coordinator, request)
+    return [own] if ref is None else [own, open_base(coordinator, ref, model, matcher)]
 
 
-def _open_base(coordinator: Coordinator, request: PlainLoadRequest, matcher: Matcher) -> OpenedCheckpoint:
+def _find_base(coordinator: Coordinator, request: PlainLoadRequest) -> CheckpointRef:
     assert request.locate_base
     location = coordinator.run_on_all(request.locate_base)
-    ref = find_together(coordinator, location, None, _BASE_ITERATION)
+    ref = find_together(coordinator, location, None, BASE_ITERATION)
     if ref is None:
         raise Mismatch(f"The base {location} does not exist or holds no checkpoint.")
-    checkpoint = open_together(coordinator, ref, None, _BASE_ITERATION).checkpoint
-    # A Hugging Face folder has two sets of names: Megatron's, and its own.
-    as_stored = checkpoint.under_own_names
-    model = None if request.names else transformers_model(request.model)
-    if as_stored and coordinator.all_true(model is not None):
-        return OpenedCheckpoint(as_the_library_loads(coordinator, as_stored, model, matcher.model), ref)
-    if as_stored and coordinator.all_true(matcher.count_matches(as_stored) >= matcher.count_matches(checkpoint)):
-        return OpenedCheckpoint(as_stored, ref)
-    return OpenedCheckpoint(checkpoint, ref)
+    return ref

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.load.options import LoadOptions
 from layerzero_ckpt.messages import format_list, log, natural_sort_key
 
 _Findings = dict[str, list[str]]  # a heading, and the tensors that it is true of
@@ -35,6 +36,12 @@ class LoadReport:
     def warning(self, heading: str, item: str) -> None:
         """Add something that the user may not have meant. The heading is a sentence."""
         self.warnings.setdefault(heading, []).append(item)
+
+    def leave_out(self, name: str, options: LoadOptions) -> None:
+        """Add stored state that has no place in the job. The next save would lose it, so the user must name it."""
+        if not options.excuses(name):
+            remedy = f"to give it up: {options.flags.allow_missing}"
+            self.problem(f"stored state that has no place in the job or its optimizer ({remedy})", name)
 
     def note(self, heading: str, item: str) -> None:
         """Add something that is as expected. The heading is a sentence."""

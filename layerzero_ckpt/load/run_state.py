@@ -51,18 +51,23 @@ class RunStateLoad:
         self._lost_keys = frozenset(() if same_layout else self._per_rank_keys)
         coordinator.run_on_all(self._check)
 
-    def warn_of_unclaimed(self) -> None:
-        """Name the stored objects that the job has not passed."""
+    def require_all_claimed(self) -> None:
+        """Raise `Mismatch` for stored objects that the job has not passed. Its next save would lose them."""
         unclaimed = [key for key in self._object_keys if key not in self._entries and not self._options.excuses(key)]
-        if unclaimed and self._coordinator.is_root:
-            log.warning(
-                "%s has state for %s, which is not restored: pass the objects in state=.",
-                self._checkpoint.location,
-                ", ".join(unclaimed),
+        if unclaimed:
+            raise Mismatch(
+                f"{self._checkpoint.location} has state for {', '.join(unclaimed)}, which the job has not passed. "
+                "Nothing was changed.",
+                remedy=f"Pass the objects in state=, or to go on without them, allow_missing={unclaimed}.",
             )
 
-    def restore(self, model_devices: list[torch.device]) -> dict[str, object]:
-        """Change the job's objects and random streams. Returns the plain values of `state=`."""
+    def plain_values(self) -> dict[str, object]:
+        """Return the values of `state=` that are no objects, and that are this rank's."""
+        left_out = self._lost_keys.union(self._object_keys)
+        return {key: value for key, value in self._values.items() if key not in left_out}
+
+    def restore(self, model_devices: list[torch.device]) -> None:
+        """Change the job's objects and random streams."""
         not_restored = self._lost_keys | self._restore_objects()
         streams = self._saved.rng_states
         same_device = (self._saved.device_type or "cpu") == devices.in_use()
@@ -75,8 +80,6 @@ class RunStateLoad:
             gets_new_streams = True
         if self._coordinator.is_root and (not_restored or gets_new_streams):
             self._warn_of_other_layout(not_restored, gets_new_streams)
-        left_out = not_restored.union(self._object_keys)
-        return {key: value for key, value in self._values.items() if key not in left_out}
 
     def _read_own(self) -> TrainingState:
         return self._checkpoint.training_state(*_FIELDS, "rng_states", rank=self._coordinator.rank)

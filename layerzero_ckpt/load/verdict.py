@@ -67,5 +67,5 @@ def _report_untrained(main: Checkpoint, options: LoadOptions, report: LoadReport
             continue
         taken = {id(tensors[name]) for name in tensors.keys() & report.trained}
         for name, stored in tensors.items():
-            if id(stored) not in taken and name not in main.ties and not options.excuses(name):
-                report.warning("The optimizer does not train these, so their stored state is left out", name)
+            if id(stored) not in taken and name not in main.ties:
+                report.leave_out(name, options)

@@ -11,7 +11,7 @@ from layerzero_ckpt.load.matcher import Match, Matcher, PlannedRead, stored_alia
 from layerzero_ckpt.load.options import LoadOptions
 from layerzero_ckpt.load.report import LoadReport
 from layerzero_ckpt.messages import format_list
-from layerzero_ckpt.models.wrapper_names import is_adapter
+from layerzero_ckpt.models.wrapper_names import is_adapter, is_video_encoder
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor
@@ -155,13 +155,21 @@ class WeightsPlanner:
             report.problem(f"missing from the checkpoint ({remedy})", label)
 
     def _report_unfilled(self, tensor: LocalTensor) -> None:
-        is_excused = self._options.excuses(tensor.name)
-        if tensor.name in self._base_check.wrong_in_model and (tensor.ignored or is_excused):
-            heading = "These tensors are not stored, and have other values than the run was trained with"
-            self._report.warning(heading, tensor.name)
-        if tensor.ignored and not is_excused:
-            heading = "These ignored parameters are not stored, and stay as the script set them"
-            self._report.warning(heading, tensor.name)
+        """Judge a tensor that keeps the script's values. `_report_absent` has refused those that nothing excuses."""
+        options = self._options
+        if tensor.name in self._base_check.right_in_model:
+            return
+        if tensor.name in self._base_check.wrong_in_model and (tensor.ignored or options.excuses(tensor.name)):
+            if options.allow_other_base:
+                self._report.warning("The job has other values than the run was trained with", tensor.name)
+                return
+            remedy = f"load them as at its first start, or to go on with these: {options.flags.allow_other_base}"
+            self._report.problem(f"not stored, and unlike those that the run was trained with ({remedy})", tensor.name)
+        elif tensor.ignored and is_video_encoder(tensor.name):  # the model has read its own files for those
+            self._report.note("These frozen encoders stay as the model has loaded them", tensor.name)
+        elif tensor.ignored and not options.excuses(tensor.name):
+            remedy = f"name a base that has them, or if the script sets them: {options.flags.allow_missing}"
+            self._report.problem(f"frozen, and in no checkpoint that the job reads ({remedy})", tensor.name)
 
     def _report_other_base(self, tensor: LocalTensor) -> None:
         if self._options.allow_other_base:

@@ -22,12 +22,14 @@ from layerzero_ckpt.save.retention import KeepEvery, KeepLast, Policy
 from layerzero_ckpt.serialization.builders import OpaqueObject
 
 STEP_FLAG = "--ckpt-step {}"
+REQUEUE = "--layerzero-requeue"
 FLAG_NAMES = FlagNames(
     iteration=STEP_FLAG,
     no_optimizer="--no-load-optim",
     allow_missing="--layerzero-allow-missing GLOB",
     take_first_copy="--layerzero-take-first-copy GLOB",
     allow_other_base="--layerzero-allow-other-base",
+    allow_change="--layerzero-allow-change NAME",
 )
 
 
@@ -43,6 +45,12 @@ def around_add_args(original: Callable[..., Any], parser: argparse.ArgumentParse
     if "--layerzero-keep-last" in known:  # someone has wrapped us, and we them
         return result
     group = parser.add_argument_group("layerzero-ckpt")
+    group.add_argument(
+        REQUEUE,
+        action="store_true",
+        help="Resume from --save once it has a checkpoint, and save all that this needs. --load, --finetune, "
+        "--no-load-optim and --no-load-rng then apply to the first start only.",
+    )
     group.add_argument("--layerzero-keep-last", type=_positive, metavar="N", help="Keep the last N checkpoints.")
     group.add_argument("--layerzero-keep-every", type=_positive, metavar="K", help="Keep the multiples of K.")
     group.add_argument(

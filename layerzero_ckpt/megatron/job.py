@@ -14,22 +14,28 @@ from torch import nn
 from layerzero_ckpt.adapters.local_tensor import LocalModelState, SpecResolver
 from layerzero_ckpt.adapters.megatron_experts import widen_router_biases
 from layerzero_ckpt.adapters.model_walk import collect_local_state
-from layerzero_ckpt.formats.metadata import ParallelLayout, SaveIdentity
+from layerzero_ckpt.formats.metadata import ParallelLayout
 from layerzero_ckpt.formats.training_state import RngState
-from layerzero_ckpt.io.locations import Location, locate
+from layerzero_ckpt.io.locations import locate
 from layerzero_ckpt.megatron import mindspeed_mm, parallelism, versions
 from layerzero_ckpt.megatron.chunks import make_resolvers
-from layerzero_ckpt.megatron.flags import local_tier_of, replication_of
+from layerzero_ckpt.megatron.flags import REQUEUE, local_tier_of, replication_of, retention_policies
 from layerzero_ckpt.megatron.left_out import LoadedBase
 from layerzero_ckpt.megatron.objects import TrainingObjects
+from layerzero_ckpt.megatron.request import LoadRequest
+from layerzero_ckpt.megatron.start import Start, is_in, metadata_in, own_roots
 from layerzero_ckpt.recovery.finder import Finder
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.save.background import PendingSave
-from layerzero_ckpt.save.retention import Policy
+from layerzero_ckpt.save.retention import KeepLast
 from layerzero_ckpt.save.saver import Saver
 from layerzero_ckpt.save.staging import Staging
 
 _GRACE_SECONDS = 10  # a durable save that takes longer no longer holds up the training for a local one
+_WAYS_TO_GO_ON = (
+    f"To continue that run, add {REQUEUE}, or name its folder in --load and drop --finetune. "
+    "For a new run, name another --save, or move this one away."
+)
 _job: Job | None = None
 
 
@@ -85,7 +91,11 @@ class Job:
         building_model: Whether the script's model provider is running.
         run_flags: The flags as set-up found them. Scripts change them later, to load a reference model.
         deferred_load: The resume that waits for the end of set-up, when LayerZero's optimizer exists.
-        resumed_from: The folder of the checkpoint that the run resumed from.
+        start: What the job has loaded its state from.
+        is_requeued: Whether this is a restart under --layerzero-requeue.
+        first_chosen: In such a restart, the --ckpt-step that an earlier start has already gone back to.
+        reference: The place that the job has loaded its first second model from.
+        frozen_in_saves: This rank's tensors that saves would leave out, but which the run's checkpoint held.
         finetune_is_implied: --finetune was set by a start from --pretrained-checkpoint, and not by the user.
         base: Where the run's frozen weights came from, if from a checkpoint.
         stock_save: Under --enable-mg2hf-convert: repeats the last save with the program's own function.
@@ -99,7 +109,11 @@ class Job:
         self.building_model = False
         self.run_flags: versions.CheckpointFlags | None = None
         self.deferred_load: Callable[[TrainingObjects], object] | None = None
-        self.resumed_from: str | None = None
+        self.start = Start()
+        self.is_requeued = False
+        self.first_chosen: int | None = None
+        self.reference: str | None = None
+        self.frozen_in_saves: frozenset[str] = frozenset()
         self.resumed_streams: ResumedStreams | None = None
         self.finetune_is_implied = False
         self.base: LoadedBase | None = None
@@ -108,7 +122,6 @@ class Job:
         self.local_only_save: LocalOnlySave | None = None
         self.last_saved_iteration: int | None = None
         self._savers: dict[str, Saver] = {}  # by root
-        self._parents: dict[str, SaveIdentity | None] = {}  # by root: the save that its next one follows
         self._staging = Staging()  # one background save runs at a time, so all roots share its copy
         self._trained_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._resolvers: weakref.WeakKeyDictionary[nn.Module, SpecResolver] = weakref.WeakKeyDictionary()
@@ -146,9 +159,26 @@ class Job:
             return False
         return not any(module in self._trained_modules for chunk in chunks for module in chunk.modules())
 
-    def note_parent(self, root: Location, identity: SaveIdentity | None) -> None:
-        """Make the next save into this root follow the save that the run resumed from."""
-        self._parents[str(root)] = self.finder.durable_save_behind(identity)
+    def note_start(self, request: LoadRequest, iteration: int) -> None:
+        """Take note of the load that has given the run its state, so that its saves follow on. Steps of all ranks."""
+        ref = request.ref
+        if request.is_fresh or (ref.tag is None and not iteration):
+            self.start = Start(ref, iteration, origin=str(ref.location))
+            return
+        metadata = self.coordinator.run_on_root(lambda: metadata_in(ref))
+        flags = versions.checkpoint_flags()
+        is_own = any(is_in(ref, root) for root in own_roots(flags))
+        origin = metadata.origin or (None if is_own else str(ref.location))
+        may_have_reference = is_own or (metadata.identity is not None and not metadata.is_converted)
+        self.start = Start(ref, iteration, is_own, origin, metadata.reference if may_have_reference else "")
+        if not is_own:
+            return
+        is_chosen = ref.root is None or request.flags.ckpt_step is not None
+        chosen = iteration if is_chosen else self.first_chosen
+        for root, saver in zip(own_roots(flags), self.own_savers(flags)):
+            identity = metadata.identity if is_in(ref, root) else None
+            saver.lineage.note_look(self.finder.seen_in(locate(root)))
+            saver.lineage.note_load(self.finder.ancestor(iteration, identity, chosen=chosen), is_resume=True)
 
     def note_resumed_streams(self, streams: RngState) -> None:
         """Remember the streams that were just restored, for `streams_if_just_resumed`."""
@@ -161,22 +191,25 @@ class Job:
             return None
         return resumed.streams
 
-    def saver(self, path: str, keep: Sequence[Policy], flags: versions.CheckpointFlags) -> Saver:
-        """The saver of this root. The first call for a root decides what it keeps, and where."""
+    def saver(self, path: str, flags: versions.CheckpointFlags) -> Saver:
+        """Return the saver of this root. The first call for a root decides what it keeps, and where."""
         root = locate(path)
         key = str(root)
         if key not in self._savers:
             self._savers[key] = Saver(
                 root,
                 self.coordinator,
-                keep,
+                retention_policies(flags) if path == flags.save else [KeepLast(1)],
                 self._staging,
+                remedy=_WAYS_TO_GO_ON,
                 local=local_tier_of(flags),
                 replication=replication_of(flags),
             )
-        if key in self._parents:
-            self._savers[key].note_load(self._parents.pop(key))
         return self._savers[key]
+
+    def own_savers(self, flags: versions.CheckpointFlags) -> list[Saver]:
+        """List the savers of `own_roots`."""
+        return [self.saver(root, flags) for root in own_roots(flags)]
 
     def finish_save(self) -> None:
         """Wait for the background save, and raise its error."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Container
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from layerzero_ckpt.io.locations import locate
 from layerzero_ckpt.load.options import matches_any
 from layerzero_ckpt.megatron import layerzero, mindspeed_llm, mindspeed_mm, versions
 from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
+from layerzero_ckpt.save.snapshot import ignored_by_wrapper
 
 
 class LoadedBase(NamedTuple):
@@ -32,17 +34,19 @@ def base_to_rely_on(base: LoadedBase | None, flags: versions.CheckpointFlags) ->
     return base
 
 
-def tensors_to_leave_out(model: LocalModelState, base: LoadedBase | None) -> dict[str, torch.dtype]:
-    """Their names, each with the dtype in which its values equal those that it was loaded from."""
-    dtypes = {tensor.name: tensor.data.dtype for tensor in mindspeed_mm.frozen_encoders(model)}
-    if base is None:
-        return dtypes
-    downcasts = mindspeed_mm.downcasts()
-    for tensor in model.tensors:
-        if tensor.name not in dtypes and _came_from(base, tensor):
-            was_rounded = downcasts and tensor.data.dtype == torch.float32
-            dtypes[tensor.name] = torch.bfloat16 if was_rounded else tensor.data.dtype
-    return dtypes
+def tensors_to_leave_out(
+    model: LocalModelState, base: LoadedBase | None, must_save: Container[str]
+) -> dict[str, torch.dtype]:
+    """Return their names, each with the dtype in which its values equal those that it was loaded from."""
+    dtypes = ignored_by_wrapper(model)
+    dtypes.update({tensor.name: tensor.data.dtype for tensor in mindspeed_mm.frozen_encoders(model)})
+    if base is not None:
+        downcasts = mindspeed_mm.downcasts()
+        for tensor in model.tensors:
+            if tensor.name not in dtypes and _came_from(base, tensor):
+                was_rounded = downcasts and tensor.data.dtype == torch.float32
+                dtypes[tensor.name] = torch.bfloat16 if was_rounded else tensor.data.dtype
+    return {name: dtype for name, dtype in dtypes.items() if name not in must_save}
 
 
 def _came_from(base: LoadedBase, tensor: LocalTensor) -> bool:

@@ -8,11 +8,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import nn
-
 from layerzero_ckpt.adapters.plain import Models
 from layerzero_ckpt.errors import Mismatch, Unsupported
-from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.io.locations import locate
 from layerzero_ckpt.megatron import (
     hooks,
@@ -91,6 +88,8 @@ def load_layerzero_checkpoint(
     call = {"restore_training_state": True}
     objects = TrainingObjects.of(models, optimizer, opt_param_scheduler)
     is_resume = _is_resume(job, call, objects)
+    if job.is_requeued and job.in_setup:  # ckpt_load_path was for the first start, and the resume is deferred
+        return Progress()
     if is_resume:
         job.deferred_load = None
     else:
@@ -106,7 +105,9 @@ def load_layerzero_checkpoint(
         if is_resume and job.finetune_is_implied:  # that was meant for the pretrained checkpoint, not for this one
             versions.get_args().finetune = False
             flags = dataclasses.replace(flags, finetune=False)
-        return load_by_name(job, LoadRequest(ref, flags, call, is_resume), objects)
+        request = LoadRequest(ref, flags, call, is_resume)
+        _check_resume(job, [request])
+        return _load_with_our_reader(job, request, objects)
 
 
 def around_load(
@@ -133,13 +134,12 @@ def _load(job: Job, original: Loader, call: Call, objects: TrainingObjects) -> P
     if is_resume and job.in_setup and layerzero.is_enabled() and objects.optimizer is None:
         return _load_before_layerzero_wraps(job, original, call, objects)
 
-    requests = load_choice.plan_loads(job, call, is_resume=is_resume, optional=False)
-    if is_resume and job.in_setup:
-        _warn_of_lost_progress(job, requests)
+    is_first_of_others = job.reference is None and job.last_saved_iteration is None
+    is_reference = not is_resume and is_first_of_others and job.is_another_model(objects.chunks)
+    requests = load_choice.plan_loads(job, call, is_resume=is_resume, is_reference=is_reference)
+    _check_resume(job, requests)
     progress = Progress()
     for request in requests:
-        if not is_resume:
-            _warn_of_moving_reference(job, request.ref, objects.chunks)
         progress = _load_now(job, original, request, objects)
     if is_resume:
         job.base = load_choice.base_given_by(requests)
@@ -175,18 +175,25 @@ def _is_resume(job: Job, call: Call, objects: TrainingObjects) -> bool:
 def _load_now(job: Job, original: Loader, request: LoadRequest, objects: TrainingObjects) -> Progress:
     if stock.megatron_should_load(job, request, objects.chunks):
         return _load_with_megatron(job, original, request, objects)
-    return load_by_name(job, request, objects)
+    return _load_with_our_reader(job, request, objects)
+
+
+def _load_with_our_reader(job: Job, request: LoadRequest, objects: TrainingObjects) -> Progress:
+    progress = load_by_name(job, request, objects)
+    if request.is_resume:
+        job.note_start(request, progress.iteration)
+    return progress
 
 
 def _load_before_layerzero_wraps(job: Job, original: Loader, call: Call, objects: TrainingObjects) -> Progress:
     """MindSpeed loads before it wraps the model and makes the optimizer. A resume by name waits until it has."""
-    resume_path = layerzero.resume_path()
+    resume_path = None if job.is_requeued else layerzero.resume_path()
     if resume_path and job.coordinator.is_root:
         config = layerzero.config_path()
         log.info("ckpt_load_path in %s wins over --load: resuming from %s.", config, locate(resume_path))
     requests = load_choice.plan_loads(job, call, is_resume=True, optional=bool(resume_path))
     if not resume_path:
-        _warn_of_lost_progress(job, requests)
+        _check_resume(job, requests)
 
     progress = Progress()
     for request in requests:
@@ -195,7 +202,7 @@ def _load_before_layerzero_wraps(job: Job, original: Loader, call: Call, objects
         elif request.supplies is Supplies.BASE:
             progress = load_by_name(job, request, objects)
         else:
-            job.deferred_load = None if resume_path else functools.partial(load_by_name, job, request)
+            job.deferred_load = None if resume_path else functools.partial(_load_with_our_reader, job, request)
             progress = Progress()
     if resume_path:  # --load has only supplied ignored modules, as under MindSpeed alone
         versions.set_progress(0, 0, dict.fromkeys(SAMPLE_COUNTERS, 0))
@@ -219,24 +226,15 @@ def _load_with_megatron(job: Job, original: Loader, request: LoadRequest, object
     except Mismatch as gaps:
         # The tensors may be there under another wrapper's spelling, which only our own reader resolves.
         with contextlib.suppress(Mismatch, Unsupported):
-            return load_by_name(job, request, objects)
+            return _load_with_our_reader(job, request, objects)
         raise gaps from None
     if request.is_resume:
-        job.resumed_from = str(request.ref.location) if progress.iteration else None
+        job.note_start(request, progress.iteration)
         if progress.iteration and request.flags.load_rng:
             job.note_resumed_streams(rng.capture_host())
     return progress
 
 
-def _warn_of_lost_progress(job: Job, requests: Sequence[LoadRequest]) -> None:
-    if job.coordinator.is_root:
-        restarts.warn_of_lost_progress(versions.checkpoint_flags().save, requests[-1] if requests else None)
-
-
-def _warn_of_moving_reference(job: Job, ref: CheckpointRef, chunks: Sequence[nn.Module]) -> None:
-    if str(ref.location) == job.resumed_from and job.is_another_model(chunks) and job.coordinator.is_root:
-        log.warning(
-            "A second model is loaded from %s, which the run resumed from. If it is a reference model, it has "
-            "changed with the restart: name the original in --ref-model.",
-            ref.location,
-        )
+def _check_resume(job: Job, requests: Sequence[LoadRequest]) -> None:
+    if requests and requests[-1].is_resume and job.in_setup:
+        restarts.require_no_lost_optimizer(job, requests[-1])

@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import functools
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -15,13 +16,14 @@ from layerzero_ckpt.formats import discovery
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.registry import OpenedCheckpoint
-from layerzero_ckpt.io.locations import locate
-from layerzero_ckpt.load.choice import find_together, open_together, with_recovery_hint
+from layerzero_ckpt.io.locations import locate, redact
+from layerzero_ckpt.load.choice import find_recorded, find_together, open_together, with_recovery_hint
 from layerzero_ckpt.load.experts import with_experts_of_job
 from layerzero_ckpt.load.loaded_base import prove_loaded_base
 from layerzero_ckpt.load.loader import Load, LoadTarget, OptimizerScope
 from layerzero_ckpt.load.matcher import Matcher
 from layerzero_ckpt.load.options import LoadOptions, matches_any
+from layerzero_ckpt.load.unsaved_buffers import recorded_buffers
 from layerzero_ckpt.megatron import mindspeed_mm, versions
 from layerzero_ckpt.megatron.flags import FLAG_NAMES, STEP_FLAG
 from layerzero_ckpt.megatron.job import Job
@@ -57,7 +59,8 @@ def load_by_name(job: Job, request: LoadRequest, objects: TrainingObjects) -> Pr
 
 def _load(job: Job, request: LoadRequest, objects: TrainingObjects) -> Progress:
     coordinator = job.coordinator
-    checkpoint, ref = open_together(coordinator, request.ref, request.flags.ckpt_step, STEP_FLAG)
+    will_train = request.is_resume and not getattr(versions.get_args(), "skip_train", False)
+    checkpoint, ref = open_together(coordinator, request.ref, request.flags.ckpt_step, STEP_FLAG, will_train=will_train)
     checkpoint = mindspeed_mm.with_sections_of_job(checkpoint)
     if checkpoint.iteration is None:  # an exported model has no run to resume
         request = request.as_finetune()
@@ -81,7 +84,15 @@ def _load(job: Job, request: LoadRequest, objects: TrainingObjects) -> Progress:
     if mindspeed_mm.downcasts() and not request.wants_optimizer:  # it would spoil an exact resume
         model = _with_downcast(matcher, checkpoint)
     target = LoadTarget(model=model, optimizer=objects.optimizer, optimizer_scope=_optimizer_scope(request))
+    resumes = request.is_resume and not request.is_fresh
+    if resumes and same_layout and not options.allow_change:  # those follow from the layout and the settings
+        with with_recovery_hint(coordinator, ref, STEP_FLAG):
+            buffers = coordinator.run_on_all(lambda: recorded_buffers(checkpoint, coordinator.rank))
+        target = dataclasses.replace(target, unsaved_buffers=buffers)
     Load(coordinator, sources, target, options, same_layout=same_layout).run()
+    if resumes:
+        ignored = (tensor for tensor in model.tensors if tensor.ignored)
+        job.frozen_in_saves = frozenset(tensor.name for tensor in ignored if matcher.find(tensor, [checkpoint]))
     return run_state.restore()
 
 
@@ -125,8 +136,8 @@ def _options(
         allow_unexpected=request.is_lenient,
         take_first_copy=getattr(args, "layerzero_take_first_copy", ()),
         allow_other_base=getattr(args, "layerzero_allow_other_base", False),
+        allow_change=getattr(args, "layerzero_allow_change", ()),
         expects_new_adapters=request.supplies is Supplies.ALL,
-        adapters_are_random=mindspeed_mm.builds_on_meta_device(),
         strict_extra_state=False,
         spellings=_spellings,
         vocabulary=_rows_in_use(saved_args),
@@ -158,7 +169,10 @@ def _without_frozen_weights(
 ) -> Checkpoint:
     """Our save of a LoRA run holds its base too, which must not replace the one that --load-base-model names.
 
-    That base is already loaded. Where the two differ, the user is warned.
+    That base is already loaded.
+
+    Raises:
+        Mismatch: The two differ, and the user has not allowed another base.
     """
     frozen = [tensor for tensor in matcher.model.tensors if _is_given_by_base(tensor, request)]
 
@@ -166,12 +180,16 @@ def _without_frozen_weights(
         matches = ((tensor, matcher.find(tensor, [checkpoint])) for tensor in frozen)
         return [tensor.name for tensor, match in matches if match and not match.is_already_in(tensor)]
 
-    def warn(by_rank: list[list[str]]) -> None:
+    def conclude(by_rank: list[list[str]]) -> None:
         names = dict.fromkeys(name for names in by_rank for name in names)
+        finding = f"--load-base-model has other values than the run was trained with: {format_list(names)}."
+        if names and not getattr(versions.get_args(), "layerzero_allow_other_base", False):
+            remedy = f"Drop that flag to take the run's own, or to go on with this base: {FLAG_NAMES.allow_other_base}."
+            raise Mismatch(finding, remedy=remedy)
         if names:
-            log.warning("--load-base-model has other values than the run was trained with: %s.", format_list(names))
+            log.warning("%s", finding)
 
-    coordinator.all_reduce(differing, warn)
+    coordinator.all_reduce(differing, conclude)
     while True:  # a weight may be stored under several names
         matches = (matcher.find(tensor, [checkpoint]) for tensor in frozen)
         hidden = {match.name for match in matches if match}
@@ -195,16 +213,34 @@ def _bases_of_ignored(
     main_has_all = all(matcher.find(tensor, [main.checkpoint]) for tensor in ignored)
     if coordinator.all_true(main_has_all):
         return
+    opened = {str(main.ref.location)}
+    place = main.checkpoint.metadata.origin
     for path in (flags.load, flags.pretrained_checkpoint):
-        if not path:
-            continue
-        try:
-            ref = find_together(coordinator, locate(path), None, STEP_FLAG, warn=False)
+        with _unless_unreadable(coordinator, path):
+            ref = find_together(coordinator, locate(path), None, STEP_FLAG, warn=False) if path else None
             if ref and not _is_same_run(ref, main.ref):
+                opened.add(str(ref.location))
                 yield open_together(coordinator, ref, None, STEP_FLAG)
-        except (Unsupported, Mismatch) as error:  # the load then names those that stay as they are
-            if coordinator.is_root:
-                log.warning("The ignored parameters cannot be taken from %s: %s", locate(path), error)
+    while place and place not in opened:  # the first start's checkpoint may have left them to its own origin
+        opened.add(place)
+        origin = None
+        with _unless_unreadable(coordinator, place):
+            ref = find_recorded(coordinator, place, main.ref.location)
+            origin = open_together(coordinator, ref, None, STEP_FLAG) if ref else None
+        if origin is None:
+            return
+        yield origin
+        place = origin.checkpoint.metadata.origin
+
+
+@contextmanager
+def _unless_unreadable(coordinator: Coordinator, path: str | None) -> Iterator[None]:
+    """Pass over a source that only Megatron can read. The load then stops for any tensor that needed it."""
+    try:
+        yield
+    except (Unsupported, Mismatch) as error:
+        if coordinator.is_root:
+            log.info("The ignored parameters cannot be taken from %s: %s", redact(path or ""), error)
 
 
 def _is_same_run(one: CheckpointRef, other: CheckpointRef) -> bool:

@@ -8,18 +8,18 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from layerzero_ckpt.errors import Mismatch, Unsupported
-from layerzero_ckpt.formats import discovery, registry, tracker
+from layerzero_ckpt.errors import Mismatch, Unsupported, UsageError
+from layerzero_ckpt.formats import discovery, registry
 from layerzero_ckpt.formats.discovery import CheckpointRef
-from layerzero_ckpt.formats.native.manifest import Manifest
-from layerzero_ckpt.formats.native.reader import metadata_of
 from layerzero_ckpt.io.locations import is_in_another_store, locate
-from layerzero_ckpt.load.choice import find_together, with_recovery_hint
+from layerzero_ckpt.load.choice import find_recorded, find_together, with_recovery_hint
 from layerzero_ckpt.megatron import mindspeed_llm, mindspeed_mm, versions
-from layerzero_ckpt.megatron.flags import STEP_FLAG, flag_of, local_tier_of, or_non_persistent
+from layerzero_ckpt.megatron.flags import REQUEUE, STEP_FLAG, flag_of, local_tier_of, or_non_persistent
 from layerzero_ckpt.megatron.job import Job
 from layerzero_ckpt.megatron.left_out import LoadedBase
+from layerzero_ckpt.megatron.reference import choose_reference
 from layerzero_ckpt.megatron.request import LoadRequest, Supplies
+from layerzero_ckpt.megatron.start import metadata_in
 from layerzero_ckpt.megatron.versions import Call, CheckpointFlags
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.wrapper_names import bare_name
@@ -29,9 +29,12 @@ from layerzero_ckpt.sharding.index import MODEL
 _SELECTORS = ("ckpt_step", "pretrained_checkpoint", "non_persistent_ckpt_type")
 
 
-def plan_loads(job: Job, call: Call, *, is_resume: bool, optional: bool) -> list[LoadRequest]:
+def plan_loads(
+    job: Job, call: Call, *, is_resume: bool, is_reference: bool = False, optional: bool = False
+) -> list[LoadRequest]:
     """The loads to make, in order: none, one, or a base and then its adapters. Steps of all ranks.
 
+    `is_reference` is for the first model that a job loads beside its own.
     `optional` is for a job that resumes from elsewhere, so that --load only supplies what that checkpoint lacks.
 
     Raises:
@@ -59,6 +62,13 @@ def plan_loads(job: Job, call: Call, *, is_resume: bool, optional: bool) -> list
         main = base
         base = None
         starts_from_base = True
+    if main is not None and is_reference:
+        as_at_first = choose_reference(job, main)
+        if str(as_at_first.location) != str(main.location):
+            main = as_at_first
+            base = None
+            flags = dataclasses.replace(flags, ckpt_step=None)
+            starts_from_base = True
 
     if starts_from_base:
         if is_resume:
@@ -70,8 +80,8 @@ def plan_loads(job: Job, call: Call, *, is_resume: bool, optional: bool) -> list
     if main is None:
         return []
     request = LoadRequest(main, flags, call, is_resume)
-    keep_frozen = base is not None and lora_load is None
-    base = base or _find_base_of_adapters(coordinator, main, flags)
+    keep_frozen = base is not None and lora_load is None and _recorded_base(coordinator, main) is None
+    base = base or _find_base_of_adapters(job, main, flags)
     if base is None:
         return [request]
     return _base_then_adapters(coordinator, base, request, keep_frozen=keep_frozen)
@@ -121,37 +131,37 @@ def _is_loaded_by_bridge(coordinator: Coordinator, flags: CheckpointFlags) -> bo
     return is_loaded
 
 
-def _find_base_of_adapters(
-    coordinator: Coordinator, adapters: CheckpointRef, flags: CheckpointFlags
-) -> CheckpointRef | None:
+def _find_base_of_adapters(job: Job, adapters: CheckpointRef, flags: CheckpointFlags) -> CheckpointRef | None:
     """For a save of ours that holds only adapters: its base, in --pretrained-checkpoint or else where it was."""
+    coordinator = job.coordinator
     place = _recorded_base(coordinator, adapters)
     if place is None:
         return None
-    pretrained = _find(coordinator, flags.pretrained_checkpoint)
-    if pretrained and _recorded_base(coordinator, pretrained) is None:
-        return pretrained
+    named = flags.pretrained_checkpoint
+    # A base that is named by its root may have gone on since, while the save needs the iteration that it had.
+    is_root_of_recorded = bool(named) and str(locate(named or "")) == place.rpartition("/")[0]
+    recorded = find_recorded(coordinator, place, adapters.location)
+    if recorded is None or not (is_root_of_recorded or job.is_requeued):
+        pretrained = _find(coordinator, named)
+        if pretrained and _recorded_base(coordinator, pretrained) is None:
+            return pretrained
 
     summary = f"{adapters.location} holds only adapters, and its base was in {place}"
     remedy = "Name the base in --pretrained-checkpoint."
     if is_in_another_store(place, adapters.location):
         raise Mismatch(f"{summary}. A file cannot send us to another kind of store.", remedy=remedy)
-    exists = coordinator.run_on_root(lambda: locate(place).stat() is not None)
-    base = _find(coordinator, place) if exists else None
-    if base is None:
+    if recorded is None:
         raise Mismatch(f"{summary}, which is gone.", remedy=remedy)
     if coordinator.is_root:
         log.info("%s.", summary)
-    if base.root is None and base.tag is not None and base.location.name == tracker.folder_name(base.tag):
-        return base._replace(root=base.location.parent)  # Megatron's loader takes only a root
-    return base
+    return recorded
 
 
 def _recorded_base(coordinator: Coordinator, ref: CheckpointRef) -> str | None:
     if ref.format != discovery.OURS:
         return None
     with with_recovery_hint(coordinator, ref, STEP_FLAG):
-        return coordinator.run_on_root(lambda: metadata_of(Manifest.read(ref.location), ref.location).base)
+        return coordinator.run_on_root(lambda: metadata_in(ref).base)
 
 
 def _flags_for_load(job: Job, call: Call, *, is_resume: bool) -> CheckpointFlags:
@@ -205,13 +215,13 @@ def _find_load(job: Job, flags: CheckpointFlags) -> tuple[CheckpointRef | None, 
 def _find_lora_load(job: Job, flags: CheckpointFlags, *, is_resume: bool) -> CheckpointRef | None:
     """The adapters in MindSpeed-LLM's --lora-load."""
     coordinator = job.coordinator
-    path = _lora_path(coordinator, mindspeed_llm.ADAPTERS_ARGUMENT)
+    path = _lora_path(mindspeed_llm.ADAPTERS_ARGUMENT)
     if not path or (mindspeed_llm.is_loading_reference() and not is_resume):
         return None
     latest = _find_own(job, flags, path)
     if latest:
         return latest if flags.ckpt_step is None else _find_own(job, flags, path, flags.ckpt_step)
-    if not is_resume and not flags.save:
+    if (not is_resume and not flags.save) or not _may_start_empty(coordinator, path, flags):
         raise Mismatch(f"--lora-load {locate(path)} holds no checkpoint.", remedy="Correct the path, or drop the flag.")
     if coordinator.is_root:  # one command line starts a run and resumes it
         log.warning("--lora-load %s holds no checkpoint, so only --load is read.", locate(path))
@@ -220,17 +230,18 @@ def _find_lora_load(job: Job, flags: CheckpointFlags, *, is_resume: bool) -> Che
 
 def _find_base_model(coordinator: Coordinator) -> CheckpointRef | None:
     """The base in MindSpeed-MM's --load-base-model."""
-    path = _lora_path(coordinator, mindspeed_mm.BASE_MODEL_ARGUMENT)
+    path = _lora_path(mindspeed_mm.BASE_MODEL_ARGUMENT)
     return require(coordinator, path, flag_of(mindspeed_mm.BASE_MODEL_ARGUMENT)) if path else None
 
 
-def _lora_path(coordinator: Coordinator, argument: str) -> str | None:
+def _lora_path(argument: str) -> str | None:
     args = versions.get_args()
     path: str | None = getattr(args, argument, None)
     if path and not getattr(args, "lora_target_modules", None):
-        if coordinator.is_root:
-            log.warning("%s is not read, since there is no --lora-target-modules.", flag_of(argument))
-        return None
+        raise UsageError(
+            f"{flag_of(argument)} is read only together with --lora-target-modules.",
+            remedy="Name the adapted modules, or drop the flag.",
+        )
     return path
 
 
@@ -245,9 +256,27 @@ def _report_missing(
         raise Mismatch(
             f"{where} holds no checkpoint, so the model's weights would stay random.", remedy="Correct the path."
         )
+    if flags.load and not _may_start_empty(coordinator, flags.load, flags):
+        raise Mismatch(
+            f"--load {where} holds no checkpoint.",
+            remedy="Correct the path. For a new run that loads nothing, drop --load, or give it the folder of --save.",
+        )
+    if flags.load and flags.finetune and base is None:
+        raise Mismatch(
+            f"--load {where} holds no checkpoint, so --finetune would train random weights.",
+            remedy=f"Name the base model in --load, and add {REQUEUE} for restarts. Or drop --finetune.",
+        )
     if coordinator.is_root:
         start = base.location if base else "random weights"
         log.warning("%s holds no checkpoint: starting a new run from %s.", where, start)
+
+
+def _may_start_empty(coordinator: Coordinator, path: str, flags: CheckpointFlags) -> bool:
+    """Tell a folder that is going to hold the run, or was made empty on purpose, from a mistyped path."""
+    folder = locate(path)
+    if flags.save and folder.identity() == locate(flags.save).identity():
+        return True
+    return coordinator.run_on_root(lambda: folder.stat() is not None and not folder.names())
 
 
 def _bare_names(ref: CheckpointRef) -> frozenset[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 
 from layerzero_ckpt.megatron import versions
@@ -15,6 +16,11 @@ def restrict_permissions() -> None:
     chmod = getattr(sys.modules.get("mindspeed_llm.training.training"), "update_save_checkpoint_chmod", None)
     if chmod and args.save and getattr(args, "layerzero_async_save", False):
         chmod(args.save)
+
+
+def source_of_conversion(load: str) -> str:
+    """Return the Hugging Face folder that --enable-hf2mg-convert has made this --load from, or else --load itself."""
+    return re.sub(r"/megatron_cache_tp[0-9]+pp[0-9]+ep[0-9]+$", "", load)
 
 
 def loads_loosely() -> bool:

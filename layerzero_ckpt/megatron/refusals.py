@@ -7,7 +7,7 @@ import argparse
 from layerzero_ckpt.errors import Unsupported, UsageError
 from layerzero_ckpt.io.locations import is_url
 from layerzero_ckpt.megatron import mindspeed_llm, mindspeed_mm, versions
-from layerzero_ckpt.megatron.flags import flag_of
+from layerzero_ckpt.megatron.flags import REQUEUE, flag_of
 
 _MASTERS = "keeps the master weights packed, swapped out or quantised, so they cannot be read"
 # Their weights can be read, so they serve a job that saves and loads those alone.
@@ -50,6 +50,8 @@ def refuse_at_start(args: argparse.Namespace, flags: versions.CheckpointFlags) -
     _refuse_unserved(args, flags)
     _refuse_unread_lora_paths(args, flags)
     _refuse_incomplete_local_tier(flags)
+    if flags.requeue and not flags.save:
+        raise UsageError(f"{REQUEUE} has no folder to resume from.", remedy="Name one in --save.")
 
 
 def _refuse_unserved(args: argparse.Namespace, flags: versions.CheckpointFlags) -> None:

@@ -152,10 +152,6 @@ class MegatronStateLoad:
             )
 
     def _note_resume(self, progress: Progress) -> None:
-        is_fresh = self._request.is_fresh
-        self._job.resumed_from = None if is_fresh else str(self._ref.location)
-        if self._ref.root and not is_fresh:
-            self._job.note_parent(self._ref.root, self._checkpoint.metadata.identity)
         versions.notify("set_loaded_iteration", self._checkpoint.iteration or 0)
         if progress.iteration:
             versions.notify("ft_integration.on_checkpoint_loaded", is_local_chkpt=False)

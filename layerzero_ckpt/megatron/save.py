@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 from torch import nn
@@ -17,6 +17,7 @@ from layerzero_ckpt.formats import tracker
 from layerzero_ckpt.formats.metadata import CheckpointMetadata
 from layerzero_ckpt.formats.native.rank_file import file_name
 from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, StoredState, TrainingState
+from layerzero_ckpt.io.locations import locate
 from layerzero_ckpt.megatron import (
     hooks,
     left_out,
@@ -28,15 +29,13 @@ from layerzero_ckpt.megatron import (
     stock,
     versions,
 )
-from layerzero_ckpt.megatron.flags import retention_policies
 from layerzero_ckpt.megatron.job import Job, LocalOnlySave, SaveInFlight, current_job, existing_job
 from layerzero_ckpt.megatron.model_settings import recorded_settings
 from layerzero_ckpt.megatron.objects import Scheduler, TrainingObjects
 from layerzero_ckpt.megatron.versions import Call, CheckpointFlags
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.megatron import vocabulary
-from layerzero_ckpt.runtime import devices, signals
-from layerzero_ckpt.save.retention import KeepLast
+from layerzero_ckpt.runtime import devices, signals, unsaved_buffers
 from layerzero_ckpt.save.saver import Saver, SaveRequest
 from layerzero_ckpt.save.snapshot import Snapshot, Watcher, take_snapshot
 from layerzero_ckpt.serialization.values import encode, plain_args
@@ -119,15 +118,17 @@ def save_checkpoint(
     versions.notify("maybe_save_dataloader_state", data_iterator, iteration, dataloader_folder)
 
     base = left_out.base_to_rely_on(job.base, flags)
+    if base and not saver.can_rely_on(locate(base.place), iteration):
+        base = None
 
-    def capture(watch: Watcher) -> Snapshot:
+    def capture(watch: Watcher, saved_frozen: Set[str]) -> Snapshot:
         devices.synchronize(devices.current())  # counters are read here, ahead of the large tensors
         local_model = job.local_state(objects)
         state = StoredState.of(_training_state(iteration, objects, local_model, flags)).with_fields(
             flops=encode(num_floating_point_operations_so_far, "the FLOP count"),
             rerun_state=loop_state.capture_rerun(data_iterator),
         )
-        dtypes = left_out.tensors_to_leave_out(local_model, base)
+        dtypes = left_out.tensors_to_leave_out(local_model, base, job.frozen_in_saves | saved_frozen)
         return take_snapshot(
             local_model, optimizer, state, save_optimizer=flags.save_optim, leave_out=dtypes, watch=watch
         )
@@ -139,9 +140,12 @@ def save_checkpoint(
             call["on_saved"]()
 
     metadata = CheckpointMetadata(
-        layout=job.layout(), samples=versions.progress().consumed_train_samples, base=base.place if base else None
+        layout=job.layout(),
+        samples=versions.progress().consumed_train_samples,
+        origin=job.start.origin,
+        reference=job.reference or job.start.reference or "",
     )
-    request = SaveRequest(iteration, capture, metadata, is_release, is_local)
+    request = SaveRequest(iteration, capture, metadata, is_release, is_local, locate(base.place) if base else None)
     if (flags.async_save or is_local) and not is_release:
         overlap = getattr(versions.get_args(), "layerzero_overlap_copy", False)
         job.in_flight = SaveInFlight(saver.save_async(request, overlap=overlap), on_durable, is_local, time.monotonic())
@@ -187,8 +191,7 @@ def _choose_saver(job: Job, flags: CheckpointFlags, call: Call) -> Saver:
     root = flags.non_persistent_root(flags.save) if is_non_persistent else flags.save
     if not root:
         raise UsageError("There is nowhere to save: pass --save.")
-    keep = [KeepLast(1)] if is_non_persistent else retention_policies(flags)
-    return job.saver(root, keep, flags)
+    return job.saver(root, flags)
 
 
 def _training_state(
@@ -207,12 +210,15 @@ def _training_state(
         device_type=devices.in_use(),
         parallel_state=parallelism.parallel_state(),
         dropped_args=dropped_args,
+        unsaved_buffers=unsaved_buffers.stored_form(objects.chunks, local_model),
     )
 
 
 def recorded_arguments(chunks: Sequence[nn.Module], local_model: LocalModelState) -> dict[str, object]:
     """Megatron's arguments, with what an export needs to know and only the live model tells."""
     arguments = versions.args_to_save()
+    if arguments.get("layerzero_requeue"):  # Megatron's own tools go by these
+        arguments.update(no_save_optim=False, no_save_rng=False)
     if not arguments.get("padded_vocab_size"):  # 0.21 leaves it unset
         padded_rows = (tensor.spec.shape[0] for tensor in local_model.tensors if tensor.spec.padded)
         arguments["padded_vocab_size"] = next(padded_rows, None)

@@ -3,32 +3,38 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
+
+import torch
 
 from layerzero_ckpt.adapters import megatron as adapter
 from layerzero_ckpt.errors import Mismatch, Unsupported
 from layerzero_ckpt.formats.hf.forecast import export_obstacle
 from layerzero_ckpt.formats.training_state import StoredState
+from layerzero_ckpt.io.locations import locate
 from layerzero_ckpt.megatron import (
     data_loaders,
     layerzero,
+    left_out,
     local_saves,
     loop_state,
+    mindspeed_mm,
     parallelism,
     refusals,
     restarts,
     versions,
 )
-from layerzero_ckpt.megatron.flags import retention_policies
 from layerzero_ckpt.megatron.hooks import overriding
 from layerzero_ckpt.megatron.job import Job, current_job, existing_job
 from layerzero_ckpt.megatron.objects import TrainingObjects
 from layerzero_ckpt.megatron.save import recorded_arguments
+from layerzero_ckpt.megatron.start import own_roots
 from layerzero_ckpt.messages import log
-from layerzero_ckpt.runtime import rng
-from layerzero_ckpt.save.snapshot import take_snapshot
+from layerzero_ckpt.runtime import rng, unsaved_buffers
+from layerzero_ckpt.save import pins
+from layerzero_ckpt.save.snapshot import ignored_by_wrapper, take_snapshot
 from layerzero_ckpt.serialization.values import plain_args
 from layerzero_ckpt.sharding.assignment import LocalPlan, assign
 from layerzero_ckpt.sharding.index import MODEL, TensorIndex
@@ -47,7 +53,18 @@ def around_get_model(original: Callable[..., Any], *arguments: Any, **named: Any
     chunks = original(*arguments, **named)
     if streams:
         loop_state.restore_streams(streams)
+    if mindspeed_mm.builds_on_meta_device():
+        _zero_new_adapters(chunks)
     return chunks
+
+
+@torch.no_grad()
+def _zero_new_adapters(chunks: Sequence[torch.nn.Module]) -> None:
+    """Undo the random start that MindSpeed-MM gives `lora_B` like any layer, so that the model starts as its base."""
+    for chunk in chunks:
+        for name, param in chunk.named_parameters():
+            if "lora_B" in name.split("."):
+                param.zero_()
 
 
 def _watched_provider(job: Job | None, provider: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,13 +86,14 @@ def around_setup(original: Callable[..., Any], *arguments: Any, **named: Any) ->
     if job.in_setup:  # someone has wrapped us, and we them
         return original(*arguments, **named)
     with job.finder.reading():  # a deferred resume reads what an earlier call has found
-        return _set_up(job, functools.partial(original, *arguments, **named))
+        _check_start(job, versions.checkpoint_flags())
+        with restarts.resuming_if_requeued(job):
+            return _set_up(job, functools.partial(original, *arguments, **named))
 
 
 def _set_up(job: Job, original: Callable[[], Any]) -> Any:
     flags = versions.checkpoint_flags()
     job.run_flags = flags
-    _check_start(job, flags)
     job.in_setup = True
     try:
         result = original()
@@ -97,6 +115,9 @@ def _set_up(job: Job, original: Callable[[], Any]) -> Any:
         deferred_load(objects)
         timers("load-checkpoint").stop()
         timers.log(["load-checkpoint"])
+    if flags.save:
+        restarts.require_no_lost_progress(job, flags)
+        _note_first_values(job, objects, flags)
     return result
 
 
@@ -116,11 +137,31 @@ def around_data_iterators(original: Callable[..., Any], *arguments: Any, **named
 
 def _check_start(job: Job, flags: versions.CheckpointFlags) -> None:
     refusals.refuse_at_start(versions.get_args(), flags)
-    if flags.save:
-        job.saver(flags.save, retention_policies(flags), flags).prepare()
-    may_load = flags.load or flags.pretrained_checkpoint or layerzero.is_enabled()  # which has its ckpt_load_path
-    if not may_load and job.coordinator.is_root:
-        restarts.warn_of_lost_progress(flags.save, None)
+    for root, saver in zip(own_roots(flags), job.own_savers(flags)):
+        saver.prepare()
+        saver.lineage.note_look(job.finder.seen_in(locate(root)))
+
+
+def _note_first_values(job: Job, objects: TrainingObjects, flags: versions.CheckpointFlags) -> None:
+    """Note what the saves leave out while it is as the loads have left it, to tell later whether it has changed."""
+    base = left_out.base_to_rely_on(job.base, flags)
+
+    def note() -> bool:
+        unsaved_buffers.observe(objects.chunks)
+        local_model = job.local_state(objects)
+        names = left_out.tensors_to_leave_out(local_model, base, job.frozen_in_saves)
+        for saver in job.own_savers(flags):
+            saver.frozen.note_values([tensor for tensor in local_model.tensors if tensor.name in names])
+        return bool(ignored_by_wrapper(local_model))
+
+    def pin(ignores_any: list[bool]) -> None:
+        assert flags.save
+        if base:
+            pins.pin(locate(base.place), locate(flags.save))
+        if job.start.origin and job.start.ref and any(ignores_any) and not job.start.is_own:
+            pins.pin(job.start.ref.location, locate(flags.save), for_good=True)
+
+    job.coordinator.all_reduce(note, pin)
 
 
 def _check_save_plan(job: Job, objects: TrainingObjects, *, will_save: bool) -> None:
@@ -130,7 +171,8 @@ def _check_save_plan(job: Job, objects: TrainingObjects, *, will_save: bool) -> 
     def plan() -> LocalPlan:
         local_model = job.local_state(objects)
         arguments.update(recorded_arguments(objects.chunks, local_model))
-        snapshot = take_snapshot(local_model, objects.optimizer, StoredState())
+        leave_out = ignored_by_wrapper(local_model)
+        snapshot = take_snapshot(local_model, objects.optimizer, StoredState(), leave_out=leave_out)
         return snapshot.schema.local_plan()
 
     def check(plans: list[LocalPlan]) -> None:

@@ -90,6 +90,11 @@ class CheckpointFlags:
     replication_factor: int = 2
     replication_jump: int | None = None
     override_ckpt_iteration: int | None = None
+    requeue: bool = False
+
+    def resuming(self) -> CheckpointFlags:
+        """Return the flags with which the job would look for the newest save in its own --save."""
+        return dataclasses.replace(self, load=self.save, ckpt_step=None)
 
     @property
     def local_folder(self) -> str | None:
@@ -115,6 +120,8 @@ def checkpoint_flags(call: Call | None = None, args: argparse.Namespace | None =
     values = {field.name: _flag_value(source, field) for field in dataclasses.fields(CheckpointFlags)}
     for name in _HIDDEN_FROM_MEGATRON:
         values[name] = getattr(args, f"layerzero_{name}", None) or values[name]
+    if getattr(args, "layerzero_requeue", False):
+        values.update(requeue=True, save_optim=True, save_rng=True)
 
     call = call or {}
     for key, value in call.items():
@@ -124,6 +131,21 @@ def checkpoint_flags(call: Call | None = None, args: argparse.Namespace | None =
     if call.get("load_arg", "load") != "load":
         values["load"] = getattr(args, call["load_arg"])
     return CheckpointFlags(**values)
+
+
+def as_attributes(flags: Mapping[str, object]) -> list[tuple[object, dict[str, object]]]:
+    """Translate values of `CheckpointFlags` into the attributes of each object in which this version keeps them."""
+    from megatron.training import global_vars
+
+    holders = [get_args()]
+    if release() >= (0, 21):
+        holders.append(global_vars.get_run_config().checkpoint)
+    translated: list[tuple[object, dict[str, object]]] = []
+    for holder in holders:
+        values = {name: value for name, value in flags.items() if hasattr(holder, name)}
+        values.update({f"no_{name}": not value for name, value in flags.items() if hasattr(holder, f"no_{name}")})
+        translated.append((holder, values))
+    return translated
 
 
 def _flag_value(source: object, field: dataclasses.Field[Any]) -> Any:

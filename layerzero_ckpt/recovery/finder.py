@@ -4,20 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from layerzero_ckpt.errors import CorruptCheckpoint
-from layerzero_ckpt.formats import discovery
+from layerzero_ckpt.errors import CorruptCheckpoint, Pruned
+from layerzero_ckpt.formats import discovery, local_record
 from layerzero_ckpt.formats.discovery import CheckpointRef
-from layerzero_ckpt.formats.local_record import LocalRecord, Sighting, judge
-from layerzero_ckpt.formats.metadata import SaveIdentity
+from layerzero_ckpt.formats.local_record import Head, LocalRecord, Sighting, judge
+from layerzero_ckpt.formats.metadata import SaveIdentity, run_of
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.load.choice import find_together
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.recovery.nodes import Nodes
 from layerzero_ckpt.recovery.peer_files import Exchange
-from layerzero_ckpt.recovery.sources import folder_of_save, gather
+from layerzero_ckpt.recovery.sources import gather
 from layerzero_ckpt.recovery.spread_root import SpreadSave, choose_spread
 from layerzero_ckpt.runtime.coordinator import Coordinator
+from layerzero_ckpt.save.lineage import Ancestor
+
+_LOOKS_AT_LIVE_ROOT = 5
+
+
+class _Look(NamedTuple):
+    """What the nodes find in a root together."""
+
+    record: LocalRecord | None  # the one that a resume goes by
+    objection: str  # why it does not go by one that is there
+    heads: frozenset[Head]
 
 
 class Finder:
@@ -27,6 +39,7 @@ class Finder:
         self._coordinator = coordinator
         self._exchanges: list[Exchange] = []
         self._depth = 0
+        self._seen: dict[str, frozenset[Head]] = {}  # by root
         self._durable_parents: dict[str, SaveIdentity | None] = {}  # of the local saves that were found, by id
 
     @contextmanager
@@ -50,52 +63,96 @@ class Finder:
         Args:
             root, iteration, flag: As for `discovery.find`.
             local: This node's folder of the local tier, if the job has one.
+
+        Raises:
+            CorruptCheckpoint: The root's record names a local save that cannot be had, and there is no other.
         """
         nodes = Nodes(self._coordinator, root)
-        record = _valid_record(nodes, root) if local else None
-        if local and record:
-            ref = self._find_local(root, local, record, iteration, flag)
-            if ref:
-                return ref
-            # After a rewind that only local saves have followed, the tracker still names the abandoned line.
-            parent = record.parent
-            if iteration is None and parent and parent.save_id != record.root.save_id:
-                iteration = parent.iteration
+        for _ in range(_LOOKS_AT_LIVE_ROOT):
+            look = self._look(nodes, root)
+            record = look.record if local else None
+            if local is None or record is None:
+                return self._find_durable(nodes, root, iteration, flag, look, lost=None, has_tier=local is not None)
+            try:
+                ref = self._find_local(root, local, record, iteration)
+            except CorruptCheckpoint as error:
+                if self._look(nodes, root).record != record:  # a job that is still alive has replaced it
+                    continue
+                return self._find_durable(nodes, root, iteration, flag, look, lost=error, has_tier=True)
+            return ref or self._find_durable(nodes, root, iteration, flag, look, lost=None, has_tier=True)
+        raise Pruned(f"Each local save of {root} was replaced before it could be read.", remedy="Try again.")
+
+    def seen_in(self, root: Location) -> frozenset[Head]:
+        """Return the root's newest saves as the last `find` saw them. Without one, this is a step of all ranks."""
+        if str(root) not in self._seen:
+            self._look(Nodes(self._coordinator, root), root)
+        return self._seen[str(root)]
+
+    def ancestor(self, iteration: int, identity: SaveIdentity | None, *, chosen: int | None) -> Ancestor:
+        """Describe a checkpoint that `find` has given, for the lineage of the job's next save."""
+        durable = self._durable_parents.get(identity.save_id, identity) if identity else None
+        return Ancestor(iteration, identity, durable, chosen=chosen)
+
+    def _look(self, nodes: Nodes, root: Location) -> _Look:
+        look = nodes.ask(lambda: Sighting.of(root), _combine)
+        self._seen[str(root)] = look.heads
+        return look
+
+    def _find_durable(
+        self,
+        nodes: Nodes,
+        root: Location,
+        iteration: int | None,
+        flag: str,
+        look: _Look,
+        *,
+        lost: CorruptCheckpoint | None,
+        has_tier: bool,
+    ) -> CheckpointRef | None:
+        record = look.record
+        # After a rewind that only local saves have followed, the tracker still names the abandoned line.
+        if iteration is None and record and record.parent and record.parent.save_id != record.root.save_id:
+            iteration = record.parent.iteration
         spread = choose_spread(nodes, root, iteration, flag)
         if spread is None:
-            return find_together(self._coordinator, root, iteration, flag)
-        return self._find_spread(nodes, root, spread, flag)
+            ref = find_together(self._coordinator, root, iteration, flag)
+        else:
+            ref = self._find_spread(nodes, root, spread, flag)
 
-    def durable_save_behind(self, identity: SaveIdentity | None) -> SaveIdentity | None:
-        """For a local save that `find` has given, the last durable save of its line. Any other stands for itself."""
-        return self._durable_parents.get(identity.save_id, identity) if identity else None
+        why = look.objection
+        if lost:
+            why = f"The local save is lost. {' '.join(lost.lines)}"
+        elif record and not has_tier and iteration is None and record.save.save_id != record.root.save_id:
+            why = f"This job has no local tier, so the local save of iteration {record.save.iteration} is passed over."
+        if why and not _stands_in(ref, record):
+            raise CorruptCheckpoint(
+                f"{why} {root} has no other checkpoint of that run.",
+                remedy="Start the job with its local tier, on nodes that have the save and with their disks mounted. "
+                f"To give that run up, delete {root / local_record.NAME}.",
+            )
+        if why and self._coordinator.is_root:
+            log.warning("%s Falling back to %s.", why, root)
+        return ref
 
     def _find_local(
-        self, root: Location, local: Location, record: LocalRecord, iteration: int | None, flag: str
+        self, root: Location, local: Location, record: LocalRecord, iteration: int | None
     ) -> CheckpointRef | None:
-        named = (save for save in (record.save, record.last_finite) if save and iteration in (None, save.iteration))
-        save = next(named, None)
-        if save is None:
+        """Return None if the record names no such iteration. Raise `CorruptCheckpoint` if its files are gone."""
+        save = record.save
+        if iteration is not None and record.last_finite and record.last_finite.iteration == iteration:
+            save = record.last_finite
+        if iteration not in (None, save.iteration):
             return None
-        is_root = self._coordinator.is_root
-        run_folder = local / record.folder
-        folder = folder_of_save(run_folder, save.iteration, save.save_id)
-        try:
-            folder = self._gather(Nodes(self._coordinator, run_folder), folder, save, has_fallback=True)
-        except CorruptCheckpoint as error:
-            if is_root:
-                log.warning("The local save is lost. %s Falling back to %s.", " ".join(error.lines), root)
-            return None
-        if is_root:
+        folder = local_record.folder_on_node(local, record, save)
+        folder = self._gather(Nodes(self._coordinator, local), folder, save, has_fallback=True)
+        if self._coordinator.is_root:
             log.info("Taking iteration %d from the local tier.", save.iteration)
-        if is_root and record.last_finite and record.last_finite != save:
-            log.warning("The last finite local save is taken with %s.", flag.format(record.last_finite.iteration))
         self._durable_parents[save.save_id] = record.parent
         return CheckpointRef(folder, discovery.OURS, save.iteration, root, save.save_id)
 
     def _find_spread(self, nodes: Nodes, source: Location, save: SpreadSave, flag: str) -> CheckpointRef:
         identity, tag, is_in_root = save
-        folder = folder_of_save(source, tag, identity.save_id) if is_in_root and tag is not None else source
+        folder = discovery.folder_of_save(source, tag, identity.save_id) if is_in_root and tag is not None else source
         try:
             folder = self._gather(nodes, folder, identity, has_fallback=False)
         except CorruptCheckpoint as error:
@@ -114,8 +171,17 @@ class Finder:
         return gathered.folder
 
 
-def _valid_record(nodes: Nodes, root: Location) -> LocalRecord | None:
-    record, objection = nodes.ask(lambda: Sighting.of(root), lambda by_node: judge(root, list(by_node.values())))
-    if objection and nodes.coordinator.is_root:
-        log.warning("%s", objection)
-    return record
+def _combine(by_node: dict[int, Sighting]) -> _Look:
+    heads: frozenset[Head] = frozenset()
+    for sighting in by_node.values():
+        heads |= sighting.heads()
+    return _Look(*judge(list(by_node.values())), heads)
+
+
+def _stands_in(ref: CheckpointRef | None, record: LocalRecord | None) -> bool:
+    """Tell whether the root's checkpoint is of the run whose local save is not taken."""
+    if ref is None:
+        return False
+    if record is None or record.parent or ref.save_id is None:
+        return True
+    return run_of(ref.save_id) == run_of(record.save)

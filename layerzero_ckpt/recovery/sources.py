@@ -5,15 +5,12 @@ from __future__ import annotations
 import threading
 import uuid
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
-from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, StorageError, Unsupported
-from layerzero_ckpt.formats import discovery, tracker
+from layerzero_ckpt.errors import CorruptCheckpoint, StorageError, Unsupported
 from layerzero_ckpt.formats.native import commit, manifest
 from layerzero_ckpt.formats.native.manifest import FileEntry, Manifest
 from layerzero_ckpt.formats.native.rank_file import RankFile
-from layerzero_ckpt.formats.tracker import Tag
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.recovery.nodes import Nodes
@@ -34,16 +31,6 @@ class Gathered(NamedTuple):
 
     folder: Location
     exchange: Exchange | None
-
-
-def folder_of_save(root: Location, tag: Tag, save_id: str) -> Location:
-    """Where this node has a save, or else would have it. A kill may have left it just before or after its swap."""
-    with suppress(CheckpointError):
-        hidden = [*commit.siblings(root, commit.SAVING), *commit.siblings(root, commit.REPLACED)]
-        for found, folder in [*discovery.folders(root).items(), *hidden]:
-            if found == tag and manifest.save_id_in(folder) == save_id:
-                return folder
-    return root / tracker.folder_name(tag)
 
 
 def gather(nodes: Nodes, folder: Location, save_id: str, *, has_fallback: bool) -> Gathered:

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
-from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, StorageError, Superseded, Unsupported
+from layerzero_ckpt.errors import (
+    CheckpointError,
+    CorruptCheckpoint,
+    RootInUse,
+    RootVanished,
+    StorageError,
+    Superseded,
+    Unsupported,
+)
 from layerzero_ckpt.formats import tracker
 from layerzero_ckpt.formats.caveats import Caveats, NonFinite
 from layerzero_ckpt.formats.metadata import SaveIdentity, new_save_id
@@ -21,8 +29,10 @@ from layerzero_ckpt.messages import log
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.save import finiteness
 from layerzero_ckpt.save.background import BackgroundThread
+from layerzero_ckpt.save.claim import check_claim, require_not_overtaken
 from layerzero_ckpt.save.contents import PreparedSave, WrittenFile, find_diverged, full_metadata, write_file
 from layerzero_ckpt.save.filesystems import find_disks
+from layerzero_ckpt.save.lineage import Lineage
 from layerzero_ckpt.save.ownership import Ownership
 from layerzero_ckpt.save.replication import Replication, Replicator
 from layerzero_ckpt.save.retention import Policy
@@ -45,22 +55,42 @@ class Committer:
 
     Attributes:
         ownership: What it shares with this process's other committers of the root.
+        lineage: Which save the next one follows.
     """
 
     def __init__(
-        self, root: Location, coordinator: Coordinator, keep: Sequence[Policy], replication: Replication
+        self,
+        root: Location,
+        coordinator: Coordinator,
+        keep: Sequence[Policy],
+        replication: Replication,
+        *,
+        remedy: str | None,
+        disks: Sequence[int] = (),
     ) -> None:
+        """Prepare the writing, and change nothing on any disk.
+
+        Args:
+            root: Where the saves go.
+            coordinator: The ranks that save together.
+            keep: The policies of retention.
+            replication: How many other nodes keep each file.
+            remedy: What to tell a job that would write over another run. None if the root is this run's alone.
+            disks: What `probe` gives, if that is known.
+        """
         self.root = root
+        self.lineage = Lineage(root)
+        self._remedy = remedy
+        self._others: Mapping[int, Location] = {}  # on a leader: the folders of other runs
+        self._joined_run: str | None = None  # on a leader
         self.ownership = Ownership.of(root)
         self._coordinator = coordinator
         self._keep = keep
         self._replication = replication
-        self._replicator: Replicator | None = None
-        self._disks: list[int] = []
+        self._disks = list(disks)
+        self._replicator = Replicator(coordinator, disks, replication) if disks else None
         self._transaction: Commit | None = None  # on a leader: that of the last save
         self._fence: Fence | None = None  # on a leader
-        self._parents: list[SaveIdentity] = []  # the saves that the next one may follow
-        self._last_save_seen: SaveIdentity | None = self.ownership.last_save
         self._verdict = finiteness.Verdict()
         self._loadable_index = b""
 
@@ -73,26 +103,36 @@ class Committer:
         if not self._disks:
             self._disks = find_disks(self._coordinator, self.root)
             self._replicator = Replicator(self._coordinator, self._disks, self._replication)
+            self.ownership.note_root()
         return self._disks
 
-    def take_fence(self) -> Fence | None:
-        """On a leader, the fence, as `Ownership.fence_for` gives it. None on any other rank."""
-        if self._disks[self._coordinator.rank] == self._coordinator.rank:
-            self._fence = self.ownership.fence_for(self)
+    def require_claim(self, iteration: int) -> None:
+        """Raise now what a first save of this iteration would raise for the saves in the root. A step of all ranks."""
+        self._coordinator.run_on_all(lambda: self._check_claim(iteration) if self._is_leading() else None)
+
+    def take_fence(self, iteration: int) -> Fence | None:
+        """Return the fence for a save of this iteration, as `Ownership.fence_for` does. None unless this rank leads."""
+        if not self._is_leading():
+            return None
+        is_first = self._fence is None
+        self._fence = self.ownership.fence_for(self, lambda: self._check_first_save(iteration))
+        other = self._others.get(iteration)
+        if other and other.stat():
+            raise RootInUse(f"{other} is another run's, and this save would replace it.", remedy=self._remedy or "")
+        if is_first and self._others and self._coordinator.is_root and not self.lineage.run_at(iteration):
+            log.warning(
+                "This is a new run. The one before it stays in %s, up to %s, and is never pruned.",
+                self.root,
+                self._others[max(self._others)],
+            )
         return self._fence
 
-    def note_load(self, identity: SaveIdentity | None, *, is_resume: bool) -> None:
-        """Take note of a save that the run has loaded. Retention follows the line from each save to its parent.
+    def new_save_id(self, iteration: int) -> str:
+        """On rank 0, after `take_fence`: make the id of a save, which begins with that of its run."""
+        return new_save_id(self.lineage.run_at(iteration) or self._joined_run)
 
-        Args:
-            identity: None for a checkpoint of another tool.
-            is_resume: False if it may have gone into another model. The next save's iteration then tells.
-        """
-        if is_resume:
-            self._parents = []
-            self._last_save_seen = self.ownership.last_save
-        if identity:
-            self._parents.append(identity)
+    def _is_leading(self) -> bool:
+        return self._disks[self._coordinator.rank] == self._coordinator.rank
 
     def commit(self, save: PreparedSave, *, cleans_up: bool = True) -> CommittedSave:
         """Write every rank's file, then make the folder and the tracker show the save. A kill may come anywhere.
@@ -100,7 +140,8 @@ class Committer:
         Without `cleans_up`, earlier saves stay until `clear_all_but`.
 
         Raises:
-            Superseded: A newer job has taken the root.
+            Superseded: Another job has taken the root, or has got further there.
+            RootInUse: The save would write over another run's.
         """
         with self.ownership.turn if self._coordinator.is_root else nullcontext():
             identity = self._new_identity(save)
@@ -113,8 +154,7 @@ class Committer:
                 with suppress(CheckpointError):
                     _if_leading(transaction, Commit.abandon)
                 raise
-            self.ownership.last_save = identity
-            self.note_load(identity, is_resume=True)
+            self.lineage.note_save(identity, is_durable=True)
             self._transaction = transaction
             if cleans_up:
                 self._start_cleanup(self._prune)
@@ -124,6 +164,16 @@ class Committer:
         """After a commit: start to delete all other saves."""
         self._start_cleanup(lambda transaction: transaction.clear_all_but(save_ids))
 
+    def mend_replicas(self, folder: Location, save: SaveIdentity) -> None:
+        """Copy the files of an earlier save to further nodes, where lost ones have left too few. Steps of all ranks.
+
+        Args:
+            folder: Where this node has the save, if it has it.
+            save: Which one it is.
+        """
+        assert self._replicator is not None, "probe() comes first"
+        self._replicator.mend(folder, self.root / tracker.folder_name(save.iteration), save.save_id)
+
     def close(self) -> None:
         """Leave the root, once its pruning has ended."""
         self.ownership.wait_for_cleanup()
@@ -131,14 +181,26 @@ class Committer:
         if self._replicator:
             self._replicator.close()
 
+    def _check_first_save(self, iteration: int) -> None:
+        if self._remedy is not None:
+            require_not_overtaken(self.root, self.lineage, iteration)
+            self._check_claim(iteration)
+
+    def _check_claim(self, iteration: int) -> None:
+        self._others, self._joined_run = check_claim(
+            self.ownership.history, self.lineage, iteration, self._remedy or ""
+        )
+
     def _new_identity(self, save: PreparedSave) -> SaveIdentity:
+        parent = self.lineage.parent_of(save.iteration)
+
         def highest_sequence() -> int:
-            if self.take_fence() is None:
+            if self.take_fence(save.iteration) is None:
                 return 0
-            return max([self.ownership.highest_sequence, *(parent.sequence for parent in self._parents)])
+            return max([self.ownership.highest_sequence, parent.sequence if parent else 0])
 
         def next_identity(highest: list[int]) -> SaveIdentity:
-            save_id = save.save_id or new_save_id(self.parent_of(save.iteration))
+            save_id = save.save_id or self.new_save_id(save.iteration)
             return SaveIdentity(save_id, save.iteration, max(highest) + 1)
 
         identity = self._coordinator.all_reduce(highest_sequence, next_identity)
@@ -180,16 +242,16 @@ class Committer:
             coordinator.run_on_all(lambda: transaction.seal(manifest) if transaction and manifest else None)
             coordinator.run_on_all(lambda: _if_leading(transaction, Commit.swap))
             coordinator.run_on_all(lambda: _if_leading(transaction, Commit.point_tracker))
-        except (StorageError, CorruptCheckpoint):
-            self._blame_newer_job()
+        except (StorageError, CorruptCheckpoint) as error:
+            self._raise_cause(error)
             raise
         return committed
 
-    def _blame_newer_job(self) -> None:
+    def _raise_cause(self, error: CheckpointError) -> None:
         """A job that has lost the root meets all kinds of errors. It is told their cause instead."""
         try:
-            self._coordinator.run_on_all(lambda: self._fence.require() if self._fence else None)
-        except Superseded:
+            self._coordinator.run_on_all(lambda: self.ownership.explain(error, self._fence) if self._fence else None)
+        except (Superseded, RootVanished):
             raise
         except CheckpointError:
             pass  # the first error says more
@@ -209,7 +271,7 @@ class Committer:
     ) -> Manifest:
         return Manifest(
             identity=identity,
-            parent=self.parent_of(identity.iteration),
+            parent=self.lineage.parent_of(identity.iteration),
             about=full_metadata(save, files).to_about(),
             files=[file.entry for file in files],
             contents=save.plan.encoded_index,
@@ -217,17 +279,8 @@ class Committer:
             earlier=self.ownership.history.to_record(),
         )
 
-    def parent_of(self, iteration: int) -> SaveIdentity | None:
-        """The save in this root that one of this iteration would follow."""
-        last_save = self.ownership.last_save
-        if last_save and last_save != self._last_save_seen:  # another committer of this process has had its turn
-            self._parents.append(last_save)
-            self._last_save_seen = last_save
-        earlier = [parent for parent in self._parents if parent.iteration <= iteration]
-        return max(earlier or self._parents[-1:], key=lambda parent: parent.iteration, default=None)
-
     def _parent_folder(self, save: PreparedSave) -> Location | None:
-        parent = self.parent_of(save.iteration)
+        parent = self.lineage.parent_of(save.iteration)
         return next((each.folder for each in self.ownership.history.saves() if each.identity == parent), None)
 
     def _start_cleanup(self, prune: Callable[[Commit], None]) -> None:

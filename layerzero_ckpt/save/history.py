@@ -8,12 +8,14 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from layerzero_ckpt.errors import CheckpointError
-from layerzero_ckpt.formats import tracker
+from layerzero_ckpt.formats import local_record, tracker
 from layerzero_ckpt.formats.caveats import decode_non_finite
-from layerzero_ckpt.formats.metadata import SaveIdentity
+from layerzero_ckpt.formats.local_record import Sighting
+from layerzero_ckpt.formats.metadata import SaveIdentity, run_of
 from layerzero_ckpt.formats.native import commit, manifest
 from layerzero_ckpt.formats.native.manifest import Manifest, SaveSummary
 from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.save import pins
 from layerzero_ckpt.save.retention import Policy
 
 _MOST_RECORDED = 10_000  # earlier saves in one manifest
@@ -65,17 +67,19 @@ class History:
         tracked = tracker.read_tracker(self.root)
         current = next((save for save in saves if save.identity.iteration == tracked), saves[-1])
         newest_first = [current]
-        for save in reversed(saves):
+        for save in reversed(saves_of_run(saves, run_of(current.identity))):
             if _may_precede(save, newest_first[-1]):
                 newest_first.append(save)
         return newest_first[::-1]
 
     def prunable(self, keep: Sequence[Policy]) -> list[Save]:
-        """The saves that none of these policies keeps. No policy means keep everything."""
+        """List the saves of the current run that no policy keeps, and nothing needs. No policy keeps everything."""
         saves = self.saves() if keep or self._has_etags else []
         if not saves or not keep:
             return []
         lineage = self.lineage(saves)
+        current = lineage[-1].identity
+        saves = saves_of_run(saves, run_of(current))
         # What a rewind abandoned counts as older than the run itself, but stays until the run has passed it.
         in_lineage = {save.identity for save in lineage}
         oldest_first = [*(save for save in saves if save.identity not in in_lineage), *lineage]
@@ -83,10 +87,22 @@ class History:
         kept = {saves[-1].identity.iteration, way_back.identity.iteration}
         for policy in keep:
             kept.update(policy.select([save.identity.iteration for save in oldest_first]))
-        current = lineage[-1].identity.iteration
-        unkept = [save for save in saves if save.identity.iteration not in kept and save.identity.iteration < current]
-        linked = self._linked_folders() if unkept else set()
-        return [save for save in unkept if save.folder.name not in linked]
+        unkept = [save for save in saves if save.identity.iteration not in kept]
+        unkept = [save for save in unkept if save.identity.iteration < current.iteration]
+        if not unkept:
+            return []
+        needed = self._linked_folders() | self._fallback_of_local_save()
+        unkept = [save for save in unkept if save.folder.name not in needed]
+        going = set(unkept)
+        staying = [save.folder for save in reversed(saves) if save not in going]
+        return [save for save in unkept if not pins.is_needed(save.folder, staying)]
+
+    def _fallback_of_local_save(self) -> set[str]:
+        """Return the name of the folder that a resume takes if the local save is lost."""
+        if (self.root / local_record.NAME).stat() is None:
+            return set()
+        record = Sighting.of(self.root).valid_record()
+        return {tracker.folder_name(record.parent.iteration)} if record and record.parent else set()
 
     def _keys_by_folder(self) -> dict[int, str]:
         """For each iteration's folder with a manifest, a text that changes when another save takes its place."""
@@ -126,6 +142,17 @@ class History:
             return set()
         links = [self.root / name for name in self.root.names() if (self.root / name).is_link()]
         return {os.path.relpath(link.identity(), self.root.identity()).partition("/")[0] for link in links}
+
+
+def saves_of_run(saves: Sequence[Save], run: str | None) -> list[Save]:
+    """Select the saves of one run. Those of format 1 have no run's id, and belong to it through their parents."""
+    links = {(run_of(save.identity), run_of(save.parent)) for save in saves if save.parent}
+    runs = {run}
+    while True:
+        joined = {end for link in links if not runs.isdisjoint(link) for end in link}
+        if joined <= runs:
+            return [save for save in saves if run_of(save.identity) in runs]
+        runs |= joined
 
 
 def _may_precede(save: Save, child: Save) -> bool:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 
-from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, Superseded
+from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, RootVanished, Superseded
 from layerzero_ckpt.formats.local_record import LocalRecord
-from layerzero_ckpt.formats.metadata import SaveIdentity
 from layerzero_ckpt.formats.native.fence import Fence
 from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.io.mounts import MountPoint
 from layerzero_ckpt.save.background import BackgroundThread, PendingSave
 from layerzero_ckpt.save.history import History
 
@@ -25,7 +26,6 @@ class Ownership:
     Attributes:
         history: The saves in the root.
         turn: On rank 0, held during a commit.
-        last_save: The last that this process has committed.
         pending: The last background save.
         cleanup: The pruning after the last save.
         may_have_leftovers: Whether a save may have been killed, or has failed, since the last pruning.
@@ -34,7 +34,6 @@ class Ownership:
     def __init__(self, root: Location) -> None:
         self.history = History(root)
         self.turn = threading.Lock()
-        self.last_save: SaveIdentity | None = None
         self.pending: weakref.ref[PendingSave] | None = None
         self.cleanup: BackgroundThread | None = None
         self.may_have_leftovers = True
@@ -43,6 +42,7 @@ class Ownership:
         self._writers: weakref.WeakKeyDictionary[object, Fence] = weakref.WeakKeyDictionary()
         self._known_saves: set[str] = set()  # by id: those that were there when the fence was taken, and our own
         self._highest_sequence = 0
+        self._mount = MountPoint(root)
 
     def __reduce__(self) -> tuple[object, ...]:
         """An object that holds a Checkpointer may be sent to a spawned process, which has its own part."""
@@ -53,20 +53,40 @@ class Ownership:
         """The one for this root, under whichever name."""
         return _by_root.setdefault(root.identity(), cls(root))
 
-    def fence_for(self, writer: object) -> Fence:
-        """The fence for a save. A writer's first save takes the root from any other job, and no later one does.
+    def note_root(self) -> None:
+        """Remember which folder is at the root's path, now that it is known to be the right one."""
+        if not self._writers:
+            self._mount = MountPoint(self._root)
+
+    def explain(self, error: CheckpointError, fence: Fence) -> None:
+        """Raise the cause of a failed write, if that is a root which has vanished or a job which has taken it."""
+        self._mount.require_present()
+        if not fence.is_held():
+            self._mount.require_present()
+            raise fence.superseded()
+        if isinstance(error, Superseded):
+            raise RootVanished(f"{self._root} was away during the save.", remedy="Save again.")
+
+    def fence_for(self, writer: object, check_claim: Callable[[], object]) -> Fence:
+        """Return the fence for a save. A writer's first save takes the root from any other job, and no later one does.
+
+        Args:
+            writer: Whatever saves.
+            check_claim: Raises if a new writer may not have the root.
 
         Raises:
             Superseded: A newer job has taken the root since this writer's first save.
-            StorageError: The root cannot be written.
+            StorageError: The root cannot be written, or has vanished.
         """
         self.wait_for_cleanup()
         if writer not in self._writers:
+            self._mount.require_present()
+            check_claim()  # first, so that a job which is refused shuts no other out
             if self._writers and self._fence and not self._fence.is_held():
                 with suppress(Superseded):  # else the root was only emptied, and the other writers may go on too
                     self._take_back(self._fence)
             if self._fence is None or not self._fence.is_held():
-                self._fence = self._take()
+                self._fence = self._take(check_claim)
             self._writers[writer] = self._fence
         elif not self._writers[writer].is_held():
             self._take_back(self._writers[writer])
@@ -103,9 +123,15 @@ class Ownership:
         if fence is not None and fence not in self._writers.values():
             _release(fence, os.getpid())
 
-    def _take(self) -> Fence:
+    def _take(self, check_claim: Callable[[], object]) -> Fence:
         fence = Fence(self._root)
         fence.take()
+        try:
+            check_claim()  # the job that had the root may have saved once more
+        except CheckpointError:
+            _release(fence, os.getpid())
+            raise
+        self._mount = MountPoint(self._root)
         if self._root.renames:  # an object store's client cannot be used from a finalizer, or at exit
             weakref.finalize(self, _release, fence, os.getpid())
         saves = self.history.saves()
@@ -118,7 +144,11 @@ class Ownership:
         """The mark also goes when somebody empties the root. Only another's mark or save shows a newer job."""
         if fence is not self._fence:
             raise fence.superseded()
+        self._mount.require_present()
+        if fence.is_held():  # it was away only for a moment
+            return
         fence.take_if_free()
+        self._mount = MountPoint(self._root)
         present = {save.identity.save_id for save in self.history.saves()} | self._local_saves()
         if not present <= self._known_saves:
             fence.release()

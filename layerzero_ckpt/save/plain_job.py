@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Set
 
 import torch
 
 from layerzero_ckpt.adapters import library_model
+from layerzero_ckpt.adapters.local_tensor import LocalModelState
 from layerzero_ckpt.adapters.optimizers import with_stepped_as_trainable
-from layerzero_ckpt.adapters.plain import Models, Names, averaged_counts, collect_plain_state
+from layerzero_ckpt.adapters.plain import Models, Names, averaged_counts, chunks_of, collect_plain_state
+from layerzero_ckpt.formats.caveats import LeftOut
 from layerzero_ckpt.formats.metadata import CheckpointMetadata, ParallelLayout
 from layerzero_ckpt.formats.training_state import RngState, StoredState, TrainingState
 from layerzero_ckpt.models import lora
 from layerzero_ckpt.runtime import devices, rng, unsaved_buffers, user_state
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.save.saver import SaveRequest
-from layerzero_ckpt.save.snapshot import Snapshot, Watcher, take_snapshot
+from layerzero_ckpt.save.snapshot import Snapshot, Watcher, ignored_by_wrapper, take_snapshot
 from optim_state.protocols import OptimizerLike
 
 
@@ -30,22 +32,33 @@ def plain_save_request(
     state: Mapping[str, object] | None,
     names: Names,
     only_trainable: bool,
-    pretrained: str | None = None,
+    pretrained: str | None,
+    find_supplied: Callable[[LocalModelState, Mapping[str, LeftOut]], Set[str]] | None,
 ) -> SaveRequest:
-    """The request for the arguments of `Checkpointer.save`. `pretrained` is the model's folder that was its base."""
+    """Make the request for the arguments of `Checkpointer.save`.
 
-    def capture(watch: Watcher) -> Snapshot:
+    `pretrained` is the model's folder that was its base. `find_supplied` is a `FindSupplied` that also takes what
+    this rank holds of the model.
+    """
+    captured: list[LocalModelState] = []
+
+    def capture(watch: Watcher, saved_frozen: Set[str]) -> Snapshot:
         local_model = collect_plain_state(model, names, optimizer)
         local_ema = None if ema is None else collect_plain_state(ema, names, is_ema=True)
-        frozen = {}
+        frozen = ignored_by_wrapper(local_model)
         if only_trainable:  # a parameter that was stepped and then frozen no longer equals the base's
             local_model = with_stepped_as_trainable(local_model, optimizer)
-            parameters = (tensor for tensor in local_model.tensors if tensor.param is not None)
-            of_base = (tensor for tensor in parameters if not lora.is_of_peft(tensor.name))  # LoRA-FA freezes some
-            frozen = {tensor.name: tensor.data.dtype for tensor in of_base if not tensor.trainable}
+            for tensor in local_model.tensors:
+                is_of_base = tensor.param is not None and not lora.is_of_peft(tensor.name)  # LoRA-FA freezes some
+                if is_of_base and not tensor.trainable:
+                    frozen[tensor.name] = tensor.data.dtype
+        captured[:] = [local_model]
         model_devices = devices.working_on(tensor.data for tensor in local_model.tensors)
         devices.synchronize(model_devices)  # counters are read here, ahead of the large tensors
-        training_state = _training_state(coordinator, iteration, state, ema, model_devices)
+        training_state = dataclasses.replace(
+            _training_state(coordinator, iteration, state, ema, model_devices),
+            unsaved_buffers=unsaved_buffers.stored_form(chunks_of(model), local_model),
+        )
         if coordinator.is_root and not names:  # with these, an export needs no other description of the model
             training_state = dataclasses.replace(
                 training_state,
@@ -58,13 +71,15 @@ def plain_save_request(
             optimizer,
             StoredState.of(training_state),
             ema=local_ema,
-            leave_out=frozen,
-            unsaved_buffers=unsaved_buffers.sample_all(local_model) if coordinator.is_root else None,
+            leave_out={name: dtype for name, dtype in frozen.items() if name not in saved_frozen},
             watch=watch,
             other_optimizers=[each for each in entries if isinstance(each, torch.optim.Optimizer)],
         )
 
-    return SaveRequest(iteration, capture, CheckpointMetadata(layout=ParallelLayout(coordinator.size)))
+    request = SaveRequest(iteration, capture, CheckpointMetadata(layout=ParallelLayout(coordinator.size)))
+    if find_supplied is None:
+        return request
+    return request._replace(find_supplied=lambda records: find_supplied(captured[0], records))
 
 
 def _training_state(

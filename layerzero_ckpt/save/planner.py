@@ -8,7 +8,7 @@ from typing import NamedTuple
 from layerzero_ckpt.errors import UsageError
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.runtime.coordinator import Coordinator
-from layerzero_ckpt.save.digests import Digests
+from layerzero_ckpt.save.frozen import FindSupplied, FrozenWeights
 from layerzero_ckpt.save.plan import SavePlan, make_plan
 from layerzero_ckpt.save.replicas import summaries_agree
 from layerzero_ckpt.save.schema import NameAndPart
@@ -38,16 +38,22 @@ class Planner:
 
     Attributes:
         plan: That of the last save, which nearly always holds for the next.
-        digests: Of the tensors that the last save left to a base.
+        frozen: The tensors that the last save left to a base.
     """
 
     def __init__(self, coordinator: Coordinator) -> None:
         self.plan: SavePlan | None = None
-        self.digests = Digests()
+        self.frozen = FrozenWeights()
         self._coordinator = coordinator
         self._unequal: frozenset[NameAndPart] = frozenset()  # declared replicas that have differed in this run
 
-    def begin(self, iteration: int, capture: Callable[[], Snapshot], disks: Sequence[int]) -> tuple[Snapshot, SavePlan]:
+    def begin(
+        self,
+        iteration: int,
+        capture: Callable[[], Snapshot],
+        disks: Sequence[int],
+        find_supplied: FindSupplied | None = None,
+    ) -> tuple[Snapshot, SavePlan]:
         """Take this rank's snapshot with `capture`, and return it with its plan.
 
         An ordinary save takes one round of messages here, which also compares every byte of the replicas.
@@ -65,7 +71,11 @@ class Planner:
         needs = self._coordinator.all_reduce(take, self._decide)
         snapshot = snapshots[0]
         if needs.new_digests:
-            self.digests.refresh(self._coordinator, snapshot.left_out, snapshot.digest_dtypes)
+            must_save_more = self.frozen.refresh(
+                self._coordinator, snapshot.left_out, snapshot.digest_dtypes, find_supplied
+            )
+            if must_save_more:
+                return self.begin(iteration, capture, disks, find_supplied)
         plan = self.plan
         self.plan = None  # after an error, the next save starts afresh
         if plan is None or needs.new_plan:
@@ -81,7 +91,7 @@ class Planner:
     def _status(self, iteration: int, snapshot: Snapshot) -> _RankStatus:
         fits_plan = self.plan is not None and snapshot.schema == self.plan.schema
         summaries = self.plan.replicas.summarize(snapshot.tensors) if self.plan and fits_plan else {}
-        return _RankStatus(iteration, fits_plan, summaries, self.digests.are_stale(snapshot.left_out))
+        return _RankStatus(iteration, fits_plan, summaries, self.frozen.are_stale(snapshot.left_out))
 
     def _decide(self, statuses: list[_RankStatus]) -> _Needs:
         iterations = {status.iteration for status in statuses}

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
+from layerzero_ckpt.formats import tracker
 from layerzero_ckpt.formats.caveats import Caveats
 from layerzero_ckpt.formats.checkpoint import Diverged
-from layerzero_ckpt.formats.metadata import CheckpointMetadata, SaveIdentity
+from layerzero_ckpt.formats.metadata import CheckpointMetadata
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log, throughput
 from layerzero_ckpt.runtime import devices, signals
 from layerzero_ckpt.runtime.coordinator import Coordinator
+from layerzero_ckpt.save import pins
 from layerzero_ckpt.save.background import PendingSave
 from layerzero_ckpt.save.committer import Committer
 from layerzero_ckpt.save.contents import PreparedSave
+from layerzero_ckpt.save.frozen import FindSupplied, FrozenWeights
+from layerzero_ckpt.save.lineage import Lineage
 from layerzero_ckpt.save.local_tier import LocalTier
 from layerzero_ckpt.save.overlap import LateCopy
 from layerzero_ckpt.save.plan import SavePlan, TensorBytes
@@ -36,10 +41,13 @@ class SaveRequest(NamedTuple):
     """What a front end asks of a `Saver`."""
 
     iteration: int
-    capture: Callable[[Watcher], Snapshot]  # takes this rank's snapshot; its errors become every rank's
+    # Takes this rank's snapshot, with the frozen tensors of these names in it. Its errors become every rank's.
+    capture: Callable[[Watcher, Set[str]], Snapshot]
     metadata: CheckpointMetadata
     is_release: bool = False
     is_local: bool = False  # for the local tier alone
+    base: Location | None = None  # the checkpoint that has the frozen tensors which the snapshot leaves out
+    find_supplied: FindSupplied | None = None
 
 
 class Saver:
@@ -52,14 +60,15 @@ class Saver:
         keep: Sequence[Policy] = (),
         staging: Staging | None = None,
         *,
+        remedy: str,
         local: Location | None = None,
         replication: Replication = NO_REPLICAS,
     ) -> None:
-        """Savers that never write at the same time can share one `staging`."""
+        """Savers that never write at the same time can share one `staging`. `remedy` is that of `Committer`."""
         self._coordinator = coordinator
         self._planner = Planner(coordinator)
         self._staging = staging or Staging()
-        self._committer = Committer(root, coordinator, keep, replication)
+        self._committer = Committer(root, coordinator, keep, replication, remedy=remedy)
         self._local = LocalTier(local, self._committer, coordinator, replication) if local else None
         self._pending: PendingSave | None = None
         self._has_warned = False
@@ -76,15 +85,49 @@ class Saver:
         if self._local:
             self._local.prepare()
 
-    def note_load(self, identity: SaveIdentity | None, *, is_resume: bool = True) -> None:
-        """Make this save the parent of the next one. Without `is_resume`, only if the iterations show a rewind."""
-        self._committer.note_load(identity, is_resume=is_resume)
+    @property
+    def lineage(self) -> Lineage:
+        """Return the job's place among the root's saves. Its front end notes each load there."""
+        return self._committer.lineage
+
+    @property
+    def frozen(self) -> FrozenWeights:
+        """Return what the run knows of the tensors that its saves leave out."""
+        return self._planner.frozen
+
+    def forget_frozen(self) -> None:
+        """Have the next save find out anew which frozen tensors it can leave out, as after a load."""
+        self._planner.frozen = FrozenWeights()
+
+    def can_rely_on(self, base: Location, iteration: int) -> bool:
+        """Pin a base against pruning, and tell whether a save of this iteration can leave weights to it.
+
+        It is a step of all ranks, and waits for any earlier save.
+        """
+        self.wait()
+        root = self._committer.root
+
+        def pin() -> bool:
+            if not pins.is_in_root(base, root):
+                return pins.pin(base, root)
+            self.settle()  # the last save may not have needed it, and be pruning it
+            tag = tracker.tag_of(base.name)
+            may_be_replaced = isinstance(tag, int) and tag >= iteration
+            return not may_be_replaced and pins.pin(base, root)
+
+        with signals.handlers_held_back(), self._coordinator.call("The start of a save"):
+            return self._coordinator.run_on_root(pin)
+
+    def require_claim(self, iteration: int) -> None:
+        """Raise now what a first save of this iteration would raise for the saves in the root. Steps of all ranks."""
+        self._committer.probe()
+        self._committer.require_claim(iteration)
 
     def save(self, request: SaveRequest) -> str:
         """Write straight from the live tensors. Returns the checkpoint's folder once it is durable."""
         started = time.perf_counter()
         with self._turn(), self._coordinator.call(_ACTIVITY):
-            snapshot, plan = self._begin(request, watch=lambda tensors: None)
+            snapshot, plan = self._begin(request)
 
             def open_live_tensors() -> TensorBytes:
                 reader = devices.HostReader()
@@ -161,26 +204,40 @@ class Saver:
             self.wait()
             yield
 
-    def _begin(self, request: SaveRequest, watch: Watcher) -> tuple[Snapshot, SavePlan]:
+    def _begin(
+        self, request: SaveRequest, make_watcher: Callable[[], Watcher] | None = None
+    ) -> tuple[Snapshot, SavePlan]:
+        def capture() -> Snapshot:
+            watch = make_watcher() if make_watcher else lambda tensors: None
+            return request.capture(watch, self.frozen.saved)
+
         disks = self._committer.probe()
-        snapshot, plan = self._planner.begin(request.iteration, lambda: request.capture(watch), disks)
+        snapshot, plan = self._planner.begin(request.iteration, capture, disks, request.find_supplied)
+        self.lineage.inherit(request.iteration)
         if self._local:
             self._local.plan(request.iteration, snapshot)
         return snapshot, plan
 
     def _stage(self, request: SaveRequest) -> PreparedSave:
-        copy = StagingCopy(self._staging)
+        copies: list[StagingCopy] = []
+
+        def start_copy() -> Watcher:
+            """Copy by the last save's plan, while this one's is being checked. A second snapshot has other numbers."""
+            if copies:
+                copies[-1].wait()
+            copies.append(StagingCopy(self._staging))
+            return lambda tensors: copies[-1].start(self._own(tensors))
+
         try:
-            # The copy starts by the last save's plan, while this one's is still being checked.
-            snapshot, plan = self._begin(request, watch=lambda tensors: copy.start(self._own(tensors)))
-            open_staged_tensors = _finish(copy, self._own(snapshot.tensors))
+            snapshot, plan = self._begin(request, start_copy)
+            open_staged_tensors = _finish(copies[-1], self._own(snapshot.tensors))
         finally:
             with suppress(Exception):  # only after an error, which all ranks must hear in the same way
-                copy.wait()
+                copies[-1].wait()
         return self._prepared(request, snapshot, plan, open_staged_tensors)
 
     def _stage_with_overlap(self, request: SaveRequest, call: ExitStack) -> PreparedSave:
-        snapshot, plan = self._begin(request, watch=lambda tensors: None)
+        snapshot, plan = self._begin(request)
         tensors = self._own(snapshot.tensors)
         stepped = snapshot.find_stepped()
         if stepped.obstacle and not self._has_told_of_full_pause and self._coordinator.is_root:
@@ -214,12 +271,17 @@ class Saver:
     def _prepared(
         self, request: SaveRequest, snapshot: Snapshot, plan: SavePlan, open_tensors: Callable[[], TensorBytes]
     ) -> PreparedSave:
+        ancestor = self.lineage.ancestor_of(request.iteration)
+        metadata = dataclasses.replace(request.metadata, chosen_start=ancestor.chosen if ancestor else None)
+        if request.base and self.frozen.left_out:
+            in_root = request.base.name if pins.is_in_root(request.base, self._committer.root) else None
+            metadata = dataclasses.replace(metadata, base=str(request.base), base_in_root=in_root)
         return PreparedSave(
             iteration=request.iteration,
             is_release=request.is_release,
             is_local=request.is_local,
-            metadata=request.metadata,
-            caveats=Caveats(left_out=self._planner.digests.left_out, unsaved_buffers=dict(snapshot.unsaved_buffers)),
+            metadata=metadata,
+            caveats=Caveats(left_out=self.frozen.left_out),
             plan=plan,
             values=snapshot.values,
             shared_values=snapshot.shared_values,

@@ -15,7 +15,7 @@ from layerzero_ckpt.adapters.composite_state import Form
 from layerzero_ckpt.adapters.local_tensor import LocalModelState, LocalTensor
 from layerzero_ckpt.adapters.optimizers import ParamGroup, TrainedParam, groups_of, is_elementwise, share_of
 from layerzero_ckpt.errors import Unsupported, UsageError
-from layerzero_ckpt.formats.caveats import OPTIMIZER, BufferSample
+from layerzero_ckpt.formats.caveats import OPTIMIZER
 from layerzero_ckpt.formats.native.document import describe_optimizer
 from layerzero_ckpt.formats.parts import part_of
 from layerzero_ckpt.formats.training_state import StoredState
@@ -47,7 +47,6 @@ class Snapshot:
         left_out: The model's tensors that the save leaves to a base.
         digest_dtypes: For some of those, by name, the dtype to take the digest in.
         shared_values: Those of `values` that should be equal on all ranks that have their key.
-        unsaved_buffers: Samples of the non-persistent buffers.
         ema_in_optimizer: Whether the EMA weights are the optimizer's state.
         find_stepped: Tells which of `tensors` only the optimizer's step changes.
     """
@@ -58,9 +57,15 @@ class Snapshot:
     left_out: Sequence[LocalTensor]
     digest_dtypes: Mapping[str, torch.dtype]
     shared_values: Sequence[SharedValue]
-    unsaved_buffers: Mapping[str, BufferSample]
     ema_in_optimizer: bool
     find_stepped: Callable[[], SteppedTensors]
+
+
+def ignored_by_wrapper(model: LocalModelState) -> dict[str, torch.dtype]:
+    """Return the frozen tensors that LayerZero's own save leaves out, in the form of `leave_out`."""
+    if not model.is_layerzero:
+        return {}
+    return {tensor.name: tensor.data.dtype for tensor in model.tensors if tensor.ignored}
 
 
 def take_snapshot(
@@ -71,7 +76,6 @@ def take_snapshot(
     ema: LocalModelState | None = None,
     save_optimizer: bool = True,
     leave_out: Mapping[str, torch.dtype] = MappingProxyType({}),
-    unsaved_buffers: Mapping[str, BufferSample] | None = None,
     watch: Watcher = lambda tensors: None,
     other_optimizers: Sequence[torch.optim.Optimizer] = (),
 ) -> Snapshot:
@@ -84,7 +88,6 @@ def take_snapshot(
         ema: What this rank holds of a separate average of the model.
         save_optimizer: If false, only EMA weights are taken from the optimizer.
         leave_out: The names of the tensors to leave to a base, each with the dtype to take its digest in.
-        unsaved_buffers: Samples of the non-persistent buffers, to go into the manifest.
         watch: Is shown the tensors as they become known.
         other_optimizers: Those that `state` has the state of. They may train the same weights.
 
@@ -127,7 +130,6 @@ def take_snapshot(
         left_out=left_out,
         digest_dtypes=leave_out,
         shared_values=builder.shared_values,
-        unsaved_buffers=unsaved_buffers or {},
         ema_in_optimizer=builder.ema_in_optimizer,
         find_stepped=lambda: stepped_tensors(model, groups, schema.entries[:entries_before_ema], other_optimizers),
     )
@@ -157,7 +159,7 @@ class _SnapshotBuilder:
             is_left_out = tensor.name in leave_out
             if tensor.spec.unused or (is_left_out and tensor.spec.tied_to):  # its original stands for a tied copy
                 continue
-            if is_left_out or (model.is_layerzero and tensor.ignored):
+            if is_left_out:
                 _require_memory(tensor.data, tensor.name, MODEL)
                 left_out.append(tensor)
                 continue

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from tests.formats.support import convert
 from tests.rigs.llm_recipes import EP2, QWEN3, QWEN3_MOE, TP2
-from tests.rigs.program import assert_exact_resume, assert_same_tensors, assert_same_training
+from tests.rigs.program import assert_same_tensors, assert_same_training
 
 NO_STATE = "--no-load-optim --no-load-rng"  # as in the recipes, which then start at iteration 1
 
@@ -65,15 +65,6 @@ def test_our_own_export_of_that_run_is_the_same(llm, from_hugging_face, tmp_path
     convert(ours, tmp_path, f"--to hf --dtype bf16 --like {llm.hugging_face('qwen3')}")
     theirs = exported(ours / "mg2hf_iteration4")
     assert_same_tensors(exported(tmp_path), {name: value for name, value in theirs.items() if name != "lm_head.weight"})
-
-
-def test_a_restart_is_told_to_drop_hf2mg_and_then_resumes(llm, from_hugging_face, tmp_path):
-    unbroken, ours, _, _ = from_hugging_face
-    root = shutil.copytree(ours, tmp_path / "run")
-    flags = f"{QWEN3} {TP2} --save {root} --model-type-hf qwen3"
-    restart = llm.run(f"{flags} {NO_STATE} --load {copy_of_model(llm, 'qwen3')} --enable-hf2mg-convert --skip-train")
-    assert "without --enable-hf2mg-convert, --finetune, --no-load-optim and --no-load-rng" in restart.log
-    assert_exact_resume(llm.run(f"{flags} --load {root} --ckpt-step 2"), unbroken)
 
 
 def test_mg2hf_exports_experts_beside_a_background_save(llm, tmp_path):

@@ -104,9 +104,11 @@ def test_a_group_resumes_exactly_and_on_one_rank(mm, group, tmp_path):
     assert_holds_the_state_of(base.run, base.halfway)
     if group in EXPORTS:
         assert_exports(base.root, options, *EXPORTS[group], tmp_path)
-    if "LoRA" in group:  # the meta device gives the adapters other first values than peft does
-        assert "random values" in base.run.log
-        assert_same_training(base.run, mm.run(f"{flags} {start}", stock=True, **options))
+    if "LoRA" in group:  # on the meta device the stock program leaves lora_B random, and so starts unlike its base
+        stock = mm.run(f"{flags} {start} --exit-interval 1", stock=True, **options).ranks[0].first_weights
+        expected = {name: value * 0 if "lora_B" in name else value for name, value in stock.items()}
+        assert any(value.any() for name, value in stock.items() if "lora_B" in name)
+        torch.testing.assert_close(base.run.ranks[0].first_weights, expected, rtol=0, atol=0)
 
     resumed = mm.run(f"{flags} --load {base.halfway}", **options)
     assert_exact_resume(resumed, base.run)

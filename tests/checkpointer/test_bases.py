@@ -155,15 +155,6 @@ def test_a_new_module_is_not_taken_for_a_wrapper_or_an_adapter(name, tmp_path):
         saver.load(model, base=tmp_path / "base.pt", allow_missing="fc.*")
 
 
-def test_a_write_to_one_row_of_a_frozen_table_is_noticed(tmp_path, caplog):
-    model = nn.Sequential(nn.Embedding(5000, 2).requires_grad_(False), nn.Linear(2, 2))
-    with Checkpointer(tmp_path) as saver:
-        saver.save(1, model, only_trainable=True)
-        model[0].weight[-1] = 7
-        saver.save(2, model, only_trainable=True)
-    assert "have changed since the last save: 0.weight." in caplog.text
-
-
 def frozen_but_the_last(seed):
     model = network(seed)
     model[0].requires_grad_(False)
@@ -177,23 +168,11 @@ def test_another_base_is_refused_before_anything_changes_unless_it_is_allowed(ba
         with pytest.raises(CheckpointError, match=r"allow_other_base=True\):\n  0.bias\n  0.weight"):
             saver.load(model, base=base)
         assert_same(model.state_dict(), network(2).state_dict())
-        saver.load(model, allow_missing="0.*")
-        assert "not stored, and have other values than the run was trained with: 0.weight, 0.bias" in caplog.text
+        with pytest.raises(CheckpointError, match=r"Not stored, and unlike those .*\n  0.bias\n  0.weight"):
+            saver.load(model, allow_missing="0.*")
         saver.load(model, base=base, allow_other_base=True)
         assert "The base has other values than the run was trained with: 0.weight, 0.bias" in caplog.text
     assert_same((model[0].weight, model[1].weight), (network()[0].weight, network(1)[1].weight))
-
-
-def test_a_base_that_is_merged_into_in_mid_run_gets_new_digests(base, tmp_path, caplog):
-    model = frozen_but_the_last(0)
-    with Checkpointer(tmp_path / "run") as saver:
-        saver.save_async(1, model, only_trainable=True)
-        model[0].weight.data.add_(0.5)
-        saver.save_async(2, model, only_trainable=True)
-        assert "have changed since the last save: 0.weight." in caplog.text
-        saver.load(frozen_but_the_last(1), base=base, iteration=1)
-        with pytest.raises(CheckpointError, match=r"other values.*\n  0.weight$"):
-            saver.load(frozen_but_the_last(1), base=base)
 
 
 def test_a_base_in_another_dtype_is_compared_as_the_run_had_it(base, tmp_path):

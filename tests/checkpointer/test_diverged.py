@@ -20,9 +20,9 @@ def test_the_last_finite_save_stays_and_is_named(method, tmp_path, caplog):
     model = nn.Linear(4, 4, bias=False)
     optimizer = torch.optim.AdamW(model.parameters())
 
-    def train(steps, poisoned=None):
+    def train(steps, poisoned=None, start=None):
         with Checkpointer(tmp_path, keep=KeepLast(2)) as saver:
-            saver.load(model, optimizer)
+            saver.load(model, optimizer, iteration=start)
             for step in steps:
                 model(torch.full((4,), torch.nan if step == poisoned else 1.0)).sum().backward()
                 optimizer.step()
@@ -31,11 +31,13 @@ def test_the_last_finite_save_stays_and_is_named(method, tmp_path, caplog):
     train(range(1, 6), poisoned=3)
     assert iterations(tmp_path) == [2, 4, 5]
     assert "iter_0000003 has NaN or infinity in weight (model), weight (exp_avg), weight (exp_avg_sq)" in caplog.text
-    train([6])
-    assert "The last finite checkpoint is iteration 2: use it with iteration=2" in caplog.text
+    with pytest.raises(CheckpointError, match=r"finite checkpoint is iteration 2: use it with iteration=2.*=5"):
+        train([6])
+    train([6], start=5)
     assert cli("prune", tmp_path, "--keep-last", 1, "--json")[1]["kept"] == [2, 6]
     assert [bool(row["non_finite"]) for row in cli("list", tmp_path, "--json")[1]["checkpoints"]] == [False, True]
-    assert cli("list", tmp_path)[1].count("NaN or inf") == 1
+    status, table, error = cli("list", tmp_path)
+    assert (status, table.count("NaN or inf")) == (1, 1) and "a resume stops at this" in table and "finite: 2" in error
 
 
 @pytest.mark.parametrize("size", [3, 300_001], ids=["small", "large"])

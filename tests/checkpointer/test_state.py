@@ -253,9 +253,10 @@ def test_lora_is_saved_alone_and_never_resumes_on_random_base_weights(tmp_path):
         saver.save(1, model, optimizer, only_trainable=True)
         assert layerzero_ckpt.open(tmp_path / "run").names() == ["lora.bias", "lora.weight"]
         other, loaded = make()
+        moved = (tmp_path / "base.safetensors").rename(tmp_path / "moved.safetensors")
         with pytest.raises(CheckpointError, match=r"base.bias\n  base.weight"):
             saver.load(other, loaded)
-        saver.load(other, loaded, base=tmp_path / "base.safetensors")
+        saver.load(other, loaded, base=moved)
     assert_same(other["base"].state_dict(), base["base"].state_dict())
     assert_same(
         (other.state_dict(), loaded.state_dict()["state"]), (model.state_dict(), optimizer.state_dict()["state"])

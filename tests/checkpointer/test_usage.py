@@ -1,7 +1,6 @@
 """Less common uses of PyTorch, in which something could be lost without a word."""
 
 import copy
-import logging
 from pathlib import Path
 
 import pytest
@@ -117,20 +116,20 @@ def test_a_flat_parameter_is_refused_if_only_some_of_its_members_have_state(tmp_
     run_ranks(1, load, 30)
 
 
-def test_ignored_parameters_that_are_not_loaded_are_named(tmp_path):
+def test_ignored_parameters_that_are_not_loaded_must_be_the_runs(tmp_path):
     def run():
         model = two_layers()
         model[0].requires_grad_(False)
         options = {"device_id": torch.device("cpu"), "use_orig_params": True, "ignored_modules": [model[0]]}
         model = FullyShardedDataParallel(model, **options)
-        messages = []
-        logging.getLogger("layerzero_ckpt").addFilter(lambda record: messages.append(record.getMessage()))
         with Checkpointer(tmp_path) as saver:
             saver.save(1, model, only_trainable=True)
             saver.load(model)
-        return "\n".join(messages)
+            model.module[0].bias.data[0] += 1
+            with pytest.raises(CheckpointError, match=r"unlike those that the run was trained with.*\n  0.bias$"):
+                saver.load(model)
 
-    assert "stay as the script set them: 0.weight, 0.bias" in run_ranks(1, run, 30)[0]
+    run_ranks(1, run, 30)
 
 
 def test_groups_of_different_ranks_keep_their_own_options(tmp_path):
@@ -164,9 +163,10 @@ def test_a_saved_object_that_is_not_passed_is_named(tmp_path, caplog):
     with Checkpointer(tmp_path) as saver:
         saver.save(1, model, optimizer, state={"schedule": torch.optim.lr_scheduler.StepLR(optimizer, 1)})
         saver.load(model)
-        assert not caplog.text
-        saver.load(model, optimizer)
-    assert "has state for schedule, which is not restored" in caplog.text
+        with pytest.raises(CheckpointError, match="has state for schedule, which the job has not passed"):
+            saver.load(model, optimizer)
+        saver.load(model, optimizer, allow_missing="schedule")
+    assert not caplog.text
 
 
 def test_a_base_may_have_been_saved_under_a_wrapper(tmp_path):

@@ -118,8 +118,9 @@ def test_state_apart_from_any_parameter_resumes(kind, method, tmp_path):
 def test_a_wrappers_state_with_no_place_or_no_source_is_named(tmp_path, caplog):
     with Checkpointer(tmp_path) as saver:
         saver.save(1, *linear(Lookahead))
-        saver.load(*linear(torch.optim.Adam))
-        assert "left out: that of its wrapper" in caplog.text
+        with pytest.raises(CheckpointError, match=r"no place in the job.*\n  optimizer_wrapper"):
+            saver.load(*linear(torch.optim.Adam))
+        saver.load(*linear(torch.optim.Adam), allow_missing="optimizer_wrapper")
         saver.save(2, *linear(torch.optim.Adam))
         saver.load(*linear(Lookahead))
         assert "starts afresh: Lookahead" in caplog.text
@@ -239,9 +240,9 @@ def test_the_state_of_a_group_that_the_job_has_not_added_yet_is_named(tmp_path, 
         saver.save(3, model, optimizer, ema=copy.deepcopy(model))
         saver.load(model, optimizer, ema=copy.deepcopy(model))
         assert not caplog.text
-        saver.load(model, torch.optim.Adam(model[1].parameters()))
-    assert "their stored state is left out: 0.weight, 0.bias" in caplog.text
-    assert "no place in the job, and is left out: the EMA weights" in caplog.text
+        with pytest.raises(CheckpointError, match=r"no place in the job.*\n  0.bias\n  0.weight\n  ema"):
+            saver.load(model, torch.optim.Adam(model[1].parameters()))
+        saver.load(model, torch.optim.Adam(model[1].parameters()), allow_missing=["0.*", "ema"])
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -363,24 +364,6 @@ def test_the_manuals_loop_with_a_stateful_loader_and_dropout_resumes_bit_for_bit
 
     unbroken = run()
     assert run() == {step: unbroken[step] for step in range(saved_at + 1, 13)}
-
-
-def test_buffers_that_to_empty_has_left_unset_are_named(tmp_path, caplog):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=2)
-    with torch.device("meta"):
-        empty = transformers.LlamaForCausalLM(config)
-    with Checkpointer(tmp_path) as saver:
-        saver.save(1, transformers.LlamaForCausalLM(config))
-        saver.load(transformers.LlamaForCausalLM(config).bfloat16())
-        assert "inv_freq" not in caplog.text
-        with pytest.raises(CheckpointError, match=r"to_empty\(\).*non-persistent buffers"):
-            saver.load(empty)
-        for buffer in empty.to_empty(device="cpu").buffers():
-            buffer.zero_()
-        saver.load(empty)
-    assert "compute them again: model.rotary_emb.inv_freq" in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -283,9 +283,7 @@ def test_frozen_ignored_modules_come_from_the_base_at_every_start(mindspeed, tmp
     found, run = frozen_weight(f"--load {base} --ckpt-step 1 --exit-interval 2", ckpt_load_path=root)
     assert (run.steps, found.tolist()) == ([2], marked.tolist())
     found, run = frozen_weight(f"--load {root} --exit-interval 3")
-    assert torch.equal(found, fresh)
-    assert "stay as the script set them: ae.weight" in run.log
-    assert "have other values than the run was trained with: ae.weight." in run.log
+    assert torch.equal(found, marked)  # the saves tell where the first start took it from
     torch.save({**torch.load(base), "ae.weight": -marked}, base)
     with pytest.raises(RanksFailed, match=r"--layerzero-allow-other-base\):\n  ae.weight"):
         frozen_weight(f"{flags} --exit-interval 3")
@@ -294,7 +292,10 @@ def test_frozen_ignored_modules_come_from_the_base_at_every_start(mindspeed, tmp
     )
     assert torch.equal(found, -marked)
     torch.save({"ae.weight": marked}, base, _use_new_zipfile_serialization=False)
-    found, run = frozen_weight(f"--pretrained-checkpoint {base} --load {root} --exit-interval 3")
+    flags = f"--pretrained-checkpoint {base} --load {root} --exit-interval 3"
+    with pytest.raises(RanksFailed, match=r"unlike those that the run was trained with.*\n  ae.weight"):
+        frozen_weight(flags)
+    found, run = frozen_weight(f"{flags} --layerzero-allow-other-base")
     assert torch.equal(found, fresh)
     assert f"cannot be taken from {base}" in run.log and "before 1.6" in run.log
 

@@ -1,38 +1,130 @@
-"""A restart with the flags of the first start."""
+"""A restart with the flags of the first start: it resumes under --layerzero-requeue, and is otherwise stopped."""
 
 import shutil
 
 import pytest
 
 from tests.formats.support import convert
+from tests.megatron.support import TRACKER, assert_exact_resume, iterations, refusal
 from tests.rigs.job import only_setup
 
-RUN, OPTIMIZER = "THIS RUN STARTS OVER", "THE OPTIMIZER STARTS OVER"
-RESTARTS = {
-    "--load {save} --finetune": RUN,
-    "--load {base} --finetune --no-load-optim": RUN,
-    "": RUN,
-    "--load {save} --no-load-optim": OPTIMIZER,
-    "--load {save} --pretrained-checkpoint {base}": None,
-    "--load {save} --finetune --save {save}/next": None,
+REQUEUE = "--layerzero-requeue"
+RECIPE = "--finetune --no-load-optim --no-load-rng --no-save-optim --no-save-rng"
+STARTS_OVER = "holds iteration 3 of a run that this job does not continue"
+ACCIDENTS = {
+    "": STARTS_OVER,
+    "--load {save}/../rnu": "rnu holds no checkpoint",
+    "--load {empty}": STARTS_OVER,
+    "--load {save} --finetune": STARTS_OVER,
+    "--load {base} --finetune --no-load-optim": STARTS_OVER,
+    "--load {export}": STARTS_OVER,
+    "--load {empty} --pretrained-checkpoint {base}": STARTS_OVER,
+    f"--load {{base}} --finetune {REQUEUE}": "This job has --finetune",
 }
 
 
-@pytest.mark.parametrize("flags", RESTARTS)
-def test_progress_is_not_thrown_away_without_a_warning(megatron, unbroken, flags, tmp_path):
+def files_of(root):
+    return {file: file.read_bytes() for file in root.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("flags", ACCIDENTS)
+def test_a_job_that_would_start_over_stops_before_its_first_step(megatron, unbroken, flags, tmp_path):
     base = unbroken("", 1).halfway
     save = shutil.copytree(base, tmp_path / "run")
-    run = megatron.pretrain(f"--save {save} --save-interval 3 {flags.format(save=save, base=base)}", 1, hook=only_setup)
-    for warning in (RUN, OPTIMIZER):
-        assert run.log.count(warning) == (1 if warning == RESTARTS[flags] else 0)
-    assert (run.start == 0) == (RESTARTS[flags] == RUN or "/next" in flags)
+    (tmp_path / "empty").mkdir()
+    if "export" in flags:
+        convert(save, tmp_path / "export.safetensors", "--to full")
+    before = files_of(save)
+    given = flags.format(save=save, base=base, empty=tmp_path / "empty", export=tmp_path / "export.safetensors")
+    assert ACCIDENTS[flags] in refusal(megatron, f"--save {save} --save-interval 3 {given}", 1)
+    assert files_of(save) == before
 
 
-@pytest.mark.parametrize("target", ["hf", "full"])
-def test_a_restart_from_an_exported_model_starts_over_too(megatron, unbroken, target, tmp_path):
+def test_nothing_is_fine_tuned_from_random_weights(megatron, tmp_path):
+    flags = f"--save {tmp_path}/run --save-interval 3"
+    assert "holds no checkpoint" in refusal(megatron, f"{flags} --load {tmp_path}/bsae", 1)
+    assert "would train random weights" in refusal(megatron, f"{flags} --load {tmp_path}/run --finetune", 1)
+
+
+def test_a_run_is_fine_tuned_into_another_folder_or_beside_a_release(megatron, unbroken, tmp_path):
+    base = unbroken("", 1).halfway
+    convert(base, tmp_path / "run", "--to megatron --release")
+    for load, save in ((base, tmp_path / "next"), (tmp_path / "run", tmp_path / "run")):
+        run = megatron.pretrain(f"--load {load} --finetune --save {save} --save-interval 3", 1, hook=only_setup)
+        assert run.start == 0
+
+
+def test_dropping_the_optimizer_is_taken_as_meant_once_and_not_at_a_restart(megatron, unbroken, tmp_path):
     save = shutil.copytree(unbroken("", 1).halfway, tmp_path / "run")
-    exported = tmp_path / ("model.safetensors" if target == "full" else "model")
-    convert(save, exported, f"--to {target}")
-    run = megatron.pretrain(f"--save {save} --save-interval 3 --load {exported}", 1, hook=only_setup)
-    assert run.start == 0
-    assert run.log.count(RUN) == 1
+    flags = f"--load {save} --save {save} --save-interval 1 --no-load-optim"
+    assert megatron.pretrain(f"{flags} --exit-interval 4", 1).steps == [4]
+    assert f"add {REQUEUE}. To drop them once more, add --ckpt-step 4" in refusal(megatron, flags, 1)
+    dropped = megatron.pretrain(f"{flags} --ckpt-step 4", 1, hook=only_setup).state(4)
+    assert not any(moment.any() for moment in dropped.get("exp_avg", {}).values())
+    kept = megatron.pretrain(f"{flags} {REQUEUE}", 1, hook=only_setup).state(4)
+    assert all(moment.any() for moment in kept["exp_avg"].values())
+
+
+def test_a_rewind_is_taken_as_meant_once_and_not_at_a_restart(megatron, unbroken, tmp_path):
+    save = shutil.copytree(unbroken("", 1).root, tmp_path / "run")
+    flags = f"--load {save} --save {save} --save-interval 1 --ckpt-step 3"
+    assert megatron.pretrain(f"{flags} --exit-interval 4", 1).steps == [4]
+    assert "has already gone back to iteration 3" in refusal(megatron, flags, 1)
+    assert megatron.pretrain(f"{flags} {REQUEUE} --exit-interval 5", 1).steps == [5]
+    assert megatron.pretrain(f"{flags} {REQUEUE}", 1, hook=only_setup).start == 5
+    (save / TRACKER).write_text("3")
+    assert megatron.pretrain(flags, 1, hook=only_setup).start == 3
+
+
+NON_PERSISTENT = "--non-persistent-save-interval 1 --non-persistent-ckpt-type"
+
+
+@pytest.mark.parametrize(
+    "first_start",
+    [
+        f"--load {{base}} {RECIPE}",
+        "--no-save-optim --no-save-rng",
+        f"--load {{base}} {RECIPE} {NON_PERSISTENT} global",
+        f"--load {{base}} {RECIPE} {NON_PERSISTENT} local --non-persistent-local-ckpt-dir {{local}}",
+    ],
+    ids=["recipe", "no load", "non-persistent", "local tier"],
+)
+def test_a_requeued_line_resumes_bit_for_bit(megatron, unbroken, first_start, tmp_path):
+    first_start = first_start.format(base=unbroken("", 1).root, local=tmp_path / "local")
+    whole = megatron.pretrain(first_start.partition(NON_PERSISTENT)[0], 1)
+    line = f"{first_start} {REQUEUE} --save {tmp_path / 'run'} --save-interval 2 --layerzero-keep-last 1"
+    assert megatron.pretrain(f"{line} --exit-interval 3", 1).steps == [1, 2, 3]
+    assert_exact_resume(megatron.pretrain(line, 1), whole)
+    assert iterations(tmp_path / "run") == [6]
+
+
+def test_a_requeued_line_resumes_no_run_from_another_base(megatron, unbroken, tmp_path):
+    line = f"{RECIPE} {REQUEUE} --save {tmp_path / 'run'} --save-interval 2 --exit-interval 2"
+    base = shutil.copytree(unbroken("", 1).halfway, tmp_path / "base")
+    megatron.pretrain(f"{line} --load {base}", 1)
+    assert f"started from {base}" in refusal(megatron, f"{line} --load {unbroken('', 1).root}", 1)
+    moved = base.rename(tmp_path / "moved")
+    assert megatron.pretrain(f"{line} --load {moved}", 1, hook=only_setup).start == 2
+
+
+def test_a_run_that_was_begun_without_the_flag_goes_on_with_what_it_has_saved(megatron, unbroken, tmp_path):
+    line = f"--load {unbroken('', 1).root} {RECIPE} --save {tmp_path} --save-interval 2"
+    megatron.pretrain(f"{line} --exit-interval 2", 1)
+    run = megatron.pretrain(f"{line} {REQUEUE}", 1, hook=only_setup)
+    assert run.start == 2 and "starts afresh this once" in run.log
+
+
+def diverge_in_step_4(job):
+    def poison(step):
+        if step == 4:
+            next(job.model[0].parameters()).data[0] = float("nan")
+
+    job.after_step = poison
+
+
+def test_a_run_does_not_resume_from_nan_unasked(megatron, unbroken, tmp_path):
+    save = shutil.copytree(unbroken("", 1).halfway, tmp_path / "run")
+    line = f"--load {save} --save {save} --save-interval 1"
+    megatron.pretrain(f"{line} --exit-interval 4", 1, hook=diverge_in_step_4)
+    assert "iteration 3: use it with --ckpt-step 3" in refusal(megatron, f"{line} {REQUEUE}", 1)
+    assert_exact_resume(megatron.pretrain(f"{line} {REQUEUE} --ckpt-step 3", 1), unbroken("", 1).run)

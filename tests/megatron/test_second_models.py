@@ -53,13 +53,39 @@ def test_a_reference_from_the_runs_own_folder_does_not_rewind_retention(server, 
     server.pretrain(f"{flags} --exit-interval 5", 1)
     hook = functools.partial(load_a_reference, root=tmp_path / "iter_0000001")
     assert server.pretrain(f"{flags} --layerzero-keep-last 3", 1, hook=hook).steps == [6]
-    assert iterations(tmp_path) == [4, 5, 6]
+    assert iterations(tmp_path) == [1, 4, 5, 6]  # a restart needs the reference again
 
 
-def test_a_reference_that_follows_the_run_is_pointed_out(server, unbroken_on, tmp_path):
-    root = shutil.copytree(unbroken_on(server, "", 2).halfway, tmp_path / "root")
-    run = server.pretrain(f"--load {root} --exit-interval 4", hook=functools.partial(load_a_reference, root=root))
-    assert "which the run resumed from" in run.log
+def load_a_reference_from_load(job):
+    def load():
+        from megatron.training import training
+
+        model = training.get_model(job.build_model, wrap_with_ddp=False)
+        training.load_checkpoint(model, None, None)
+        job.record.notes["reference"] = {name: value.detach().clone() for name, value in model[0].named_parameters()}
+
+    job.after_setup = load
+
+
+@pytest.mark.parametrize("restart", ["--layerzero-requeue --finetune --load {base}", "--load {root}"])
+def test_a_reference_stays_what_it_was_at_the_first_start(server, unbroken_on, restart, tmp_path):
+    trained = unbroken_on(server, "", 2)
+    base, root = shutil.copytree(trained.halfway, tmp_path / "base"), tmp_path / "root"
+    flags = f"--save {root} --save-interval 2"
+    server.pretrain(f"{flags} --finetune --load {base} --exit-interval 2", 1, hook=load_a_reference_from_load)
+    shutil.copytree(trained.root, base, dirs_exist_ok=True)  # that run has gone on meanwhile
+    flags = f"{flags} {restart.format(base=base, root=root)} --exit-interval 4"
+    run = server.pretrain(flags, 1, hook=load_a_reference_from_load)
+    assert run.steps == [3, 4]
+    torch.testing.assert_close(run.ranks[0].notes["reference"], trained.run.state(3)["model"], rtol=0, atol=0)
+    shutil.rmtree(base / "iter_0000003")
+    assert "iter_0000003, which is gone" in refusal(server, flags, 1, hook=load_a_reference_from_load)
+
+
+def test_a_reference_that_would_follow_a_run_of_the_stock_program_is_refused(server, tmp_path):
+    flags = f"--ckpt-format torch --load {tmp_path} --save {tmp_path} --save-interval 2"
+    server.pretrain(f"{flags} --exit-interval 2", 1, patches=False)
+    assert "would get the trained weights" in refusal(server, flags, 1, hook=load_a_reference_from_load)
 
 
 def test_a_reference_from_an_empty_folder_is_an_error(server, tmp_path):

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from layerzero_ckpt import Checkpointer, KeepLast
-from layerzero_ckpt.errors import StorageError, Superseded, UsageError
+from layerzero_ckpt.errors import CorruptCheckpoint, StorageError, Superseded, UsageError
 from layerzero_ckpt.formats.registry import open_checkpoint
 from layerzero_ckpt.runtime import coordinator, rendezvous
 from layerzero_ckpt.save.replication import Replication, keepers_of_files
@@ -127,7 +127,8 @@ def test_another_runs_leftovers_are_never_taken(tmp_path):
     shutil.rmtree(root)
     assert load(root, local=local) is None
     save(root, tmp_path / "elsewhere", (5, "local"))
-    assert load(root, local=local) is None  # the same root and iteration, and yet another save
+    with pytest.raises(CorruptCheckpoint, match="The local save is lost"):
+        load(root, local=local)  # the same root and iteration, and yet another save
 
 
 @pytest.mark.parametrize("last", [(3, "local"), (3, "durable")], ids=["local", "durable"])
@@ -166,7 +167,7 @@ def test_a_diverged_local_save_keeps_the_last_finite_one(tmp_path, caplog):
     with Checkpointer(root, local=local) as saver:
         for iteration, value in enumerate([0, 1, torch.nan, torch.nan]):
             saver.save(iteration, stamped(value), state={"stamp": value}, tier="local")
-        assert saver.load(stamped(-1)).iteration == 3 and "is taken with iteration=1" in caplog.text
+        assert saver.load(stamped(-1)).iteration == 3 and "local tier: use it with iteration=1" in caplog.text
     assert iterations(next(local.iterdir())) == [1, 3] and load(root, local=local, iteration=1) == 1
 
 
@@ -180,6 +181,7 @@ def test_a_damaged_record_is_told_of_and_the_root_is_taken(tmp_path, caplog):
 def test_an_older_job_cannot_put_its_local_save_in_the_newer_ones_place(tmp_path):
     with Checkpointer(tmp_path / "root", local=tmp_path / "old") as older:
         older.save(1, stamped(1), state={"stamp": 1}, tier="local")
+        shutil.copytree(tmp_path / "old", tmp_path / "new")
         run_ranks(1, lambda: save(tmp_path / "root", tmp_path / "new", (2, "local")), timeout=60)
         with pytest.raises(Superseded):
             older.save(3, stamped(3), tier="local")

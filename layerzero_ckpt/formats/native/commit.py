@@ -29,6 +29,8 @@ from layerzero_ckpt.serialization import limits
 RANK_FILE = re.compile(r"model_(0|[1-9][0-9]{0,8})\.pt")
 # A folder with this mark is being filled or emptied: rank files there that no manifest lists are leftovers.
 UNFINISHED = ".unfinished"
+# The save in a folder with this mark is the base of later ones in its root.
+OWN_PIN = ".needed_by.this_root"
 # The states of a hidden folder beside an iteration's own.
 SAVING = "saving"
 REPLACED = "replaced"  # by a later save of the same iteration
@@ -229,6 +231,7 @@ def delete_checkpoint(folder: Location, identity: SaveIdentity) -> bool:
             _withdraw_manifest(pinned, identity)
             for entry in manifest.files:
                 (pinned / entry.path).remove()
+            (folder / OWN_PIN).remove()
             (pinned / UNFINISHED if folder.renames else folder / UNFINISHED).remove()
     except (CorruptCheckpoint, StorageError) as error:
         is_gone = (folder / manifests.NAME).stat() is None and (folder / UNFINISHED).stat() is None

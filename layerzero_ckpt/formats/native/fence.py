@@ -49,6 +49,10 @@ class Fence:
             return self._mark.name in self.root.names()
         return self._mark.stat() is not None
 
+    def is_taken(self) -> bool:
+        """Tell whether any job has a mark in the root. One that has crashed leaves its own there."""
+        return bool(self._marks())
+
     def require(self) -> None:
         """Raises `Superseded` unless this job still has the root."""
         if not self.is_held():

@@ -71,7 +71,12 @@ def open_native(folder: Location) -> NativeCheckpoint:
 def metadata_of(manifest: Manifest, folder: Location) -> CheckpointMetadata:
     """What the manifest in this folder says of its save."""
     with treat_as_corrupt(folder / manifests.NAME):
-        return CheckpointMetadata.from_about(manifest.about, manifest.identity)
+        metadata = CheckpointMetadata.from_about(manifest.about, manifest.identity)
+    if metadata.base_in_root:
+        beside = folder.parent.inside(metadata.base_in_root, folder / manifests.NAME)
+        if beside.stat():
+            return dataclasses.replace(metadata, base=str(beside))
+    return metadata
 
 
 class NativeFiles(RankFiles):

@@ -62,7 +62,9 @@ def export_native(checkpoint: Checkpoint, options: ExportOptions) -> Export:
     with_optimizer = takes_all and checkpoint.metadata.has_optimizer
     if takes_all and checkpoint.metadata.optimizer_unavailable_reason:
         log.warning("The output has no optimizer state. %s", checkpoint.metadata.optimizer_unavailable_reason)
-    metadata = dataclasses.replace(checkpoint.metadata, has_optimizer=with_optimizer, created=current_time())
+    metadata = dataclasses.replace(
+        checkpoint.metadata, has_optimizer=with_optimizer, created=current_time(), base_in_root=None, is_converted=True
+    )
 
     contents: list[Callable[[], _RankContent]]
     if isinstance(checkpoint, RankedCheckpoint):

@@ -13,6 +13,7 @@ import torch
 from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.dcp.file_writer import DcpWriter
+from layerzero_ckpt.formats.discovery import CONVERTED_MARK
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Writer, as_save_root, constant
 from layerzero_ckpt.formats.megatron.model import OutputLayout, prepare_model
 from layerzero_ckpt.formats.torch_dist.keys import COMMON, CONFIG, KeyScheme, object_key
@@ -72,6 +73,7 @@ def export_torch_dist(checkpoint: Checkpoint, options: ExportOptions) -> Export:
     files: dict[str, Writer] = {
         COMMON: lambda file, _: write_archive(file, common),
         CONFIG: constant(json.dumps(_BACKENDS).encode()),
+        CONVERTED_MARK: constant(b""),
     }
     return as_save_root(model.tag, files | writer.files(), len(tensors), writer.nbytes)
 

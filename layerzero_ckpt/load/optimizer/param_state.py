@@ -24,8 +24,6 @@ from optim_state import torch_private
 from optim_state.groups import SavedParam
 from optim_state.state_spec import EMA_KEY, StateSpec, in_form_of, infer_state_spec, is_portable, kind_of
 
-NOT_KEPT = "The optimizer does not keep this stored state, so it is left out"
-
 
 class _StoredState(NamedTuple):
     """What the checkpoint has for one member of a group."""
@@ -197,7 +195,7 @@ class ParamPlanner:
             return choice
         further_arrays = [key for key, value in further_values.items() if holds_arrays(value)]
         for key in (*further_elementwise, *further_arrays):
-            self._report.warning(NOT_KEPT, key)
+            self._report.leave_out(key, self._options)
         return choice
 
     def _plan_elementwise(

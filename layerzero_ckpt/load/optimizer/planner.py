@@ -10,7 +10,7 @@ from layerzero_ckpt.adapters.local_tensor import LocalModelState
 from layerzero_ckpt.adapters.optimizers import ParamGroup, groups_of
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.load.matcher import PlannedRead
-from layerzero_ckpt.load.optimizer.param_state import NOT_KEPT, ParamPlanner, step_of
+from layerzero_ckpt.load.optimizer.param_state import ParamPlanner, step_of
 from layerzero_ckpt.load.optimizer.restore import OptimizerPlan
 from layerzero_ckpt.load.options import LoadOptions
 from layerzero_ckpt.load.report import LoadReport
@@ -124,11 +124,11 @@ class OptimizerPlanner:
             heading = "The own state of this optimizer wrapper is not stored, so it starts afresh"
             self._report.warning(heading, wrapper_name)
         if saved.wrapper_state is not None and not _takes_wrapper_state(group):
-            self._report.warning(NOT_KEPT, "that of its wrapper")
+            self._report.leave_out("optimizer_wrapper", self._options)
             saved = saved._replace(wrapper_state=None)
         if saved.kind != kind_of(group.optimizer):
             for key in (*saved.attributes, *saved.shared_state):
-                self._report.warning(NOT_KEPT, str(key))
+                self._report.leave_out(str(key), self._options)
             saved = saved._replace(attributes={}, shared_state={})
         is_same_shard = all(entry.same_shard for entry in entries)
         if not is_same_shard and holds_arrays((saved.shared_state, saved.wrapper_state)):

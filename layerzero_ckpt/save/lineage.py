@@ -1,0 +1,116 @@
+"""Which save a job's next one follows: what the job has loaded from one root, and saved there."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Iterable, Set
+from typing import NamedTuple
+
+from torch import nn
+
+from layerzero_ckpt.formats.local_record import Head
+from layerzero_ckpt.formats.metadata import SaveIdentity, run_of
+from layerzero_ckpt.io.locations import Location
+
+_last_by_root: dict[str, Lineage] = {}  # so that a script may make a new Checkpointer for each save
+os.register_at_fork(after_in_child=_last_by_root.clear)
+
+
+class Ancestor(NamedTuple):
+    """A checkpoint that the job has loaded or saved.
+
+    Attributes:
+        save: None for a checkpoint of another tool.
+        durable: The last save of its line that is in the root. It differs from `save` for a local one.
+        may_replace: Whether the job has all of its state, and so may write over the later saves of the run.
+        chosen: The iteration that the user named for the job's start, if any.
+    """
+
+    iteration: int
+    save: SaveIdentity | None
+    durable: SaveIdentity | None
+    may_replace: bool = True
+    chosen: int | None = None
+
+
+class Lineage:
+    """One job's place among the saves of one root. Every rank keeps the same.
+
+    Attributes:
+        seen: The root's newest saves when the job last loaded. None if it has never looked.
+        modules: Those of the model that was last loaded or saved.
+        has_saved: Whether this process has saved into the root.
+    """
+
+    def __init__(self, root: Location) -> None:
+        self.seen: frozenset[Head] | None = None
+        self._key = root.identity()
+        self.has_saved: bool = self._key in _last_by_root and _last_by_root[self._key].has_saved
+        self._ancestors: list[Ancestor] = []
+        self.modules: Set[nn.Module] = frozenset()
+
+    def note_look(self, heads: frozenset[Head]) -> None:
+        """Remember what the root held at a load, to tell later whether another job has saved there since."""
+        self.seen = heads
+
+    def note_load(self, ancestor: Ancestor, *, is_resume: bool) -> None:
+        """Remember a load. Without `is_resume` it may have gone into another model, and the next iteration tells."""
+        if is_resume:
+            self._ancestors = []
+        self._ancestors.append(ancestor)
+        _last_by_root[self._key] = self
+
+    def note_save(self, save: SaveIdentity, *, is_durable: bool) -> None:
+        """Make this save the one that the next follows."""
+        self.has_saved = True
+        previous = self.ancestor_of(save.iteration)
+        durable = save if is_durable else previous and previous.durable
+        chosen = previous.chosen if previous else None
+        self.note_load(Ancestor(save.iteration, save, durable, chosen=chosen), is_resume=True)
+
+    def note_model(self, modules: Iterable[nn.Module]) -> None:
+        """Remember the model that is being loaded or saved."""
+        self.modules = weakref.WeakSet(modules)
+
+    def inherit(self, iteration: int) -> None:
+        """Before a save, take over from another `Lineage` of this process that has since been used on the root.
+
+        With the same model this is the same job. With another it may only go forward, as it may be starting over.
+        """
+        other = _last_by_root.get(self._key)
+        if other is None or other is self:
+            return
+        ancestor = other.ancestor_of(iteration)
+        assert ancestor is not None, "only a lineage with an ancestor is listed"
+        if self.modules.isdisjoint(other.modules):
+            if iteration <= ancestor.iteration:
+                return
+            ancestor = ancestor._replace(may_replace=False)
+        self._ancestors.append(ancestor)
+        if other.seen is not None:
+            self.seen = other.seen.union(self.seen or ())
+
+    def ancestor_of(self, iteration: int) -> Ancestor | None:
+        """Return the checkpoint that a save of this iteration follows. None for the first save of a new run."""
+        earlier = [ancestor for ancestor in self._ancestors if ancestor.iteration <= iteration]
+        if not earlier:
+            return self._ancestors[-1] if self._ancestors else None
+        return max(earlier, key=lambda ancestor: (ancestor.iteration, ancestor.may_replace))
+
+    def parent_of(self, iteration: int) -> SaveIdentity | None:
+        """Return the save in the root that one of this iteration follows."""
+        ancestor = self.ancestor_of(iteration)
+        return ancestor.durable if ancestor else None
+
+    def run_at(self, iteration: int) -> str | None:
+        """Return the id of the run that a save of this iteration belongs to. None if it follows none of ours."""
+        ancestor = self.ancestor_of(iteration)
+        return run_of(ancestor.save) if ancestor and ancestor.save else None
+
+    def known_saves(self) -> list[SaveIdentity]:
+        """List the saves that the next one may follow."""
+        saves = []
+        for ancestor in self._ancestors:
+            saves += [save for save in (ancestor.save, ancestor.durable) if save]
+        return saves

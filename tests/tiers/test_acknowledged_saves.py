@@ -1,0 +1,181 @@
+"""Ways in which a save that was acknowledged could be lost, though no node was."""
+
+import os
+import shutil
+
+import pytest
+import torch
+
+from layerzero_ckpt import Checkpointer, CheckpointError
+from layerzero_ckpt.errors import CorruptCheckpoint, RootInUse, StorageError, Superseded
+from layerzero_ckpt.recovery import sources
+from tests.rigs.plain import cli
+from tests.rigs.ranks import run_ranks
+from tests.rigs.stamped import iterations, load, rank, stamped
+
+RECORD = "latest_local_save.json"
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "mount/root"
+
+
+@pytest.fixture
+def local(tmp_path):
+    return tmp_path / "local"
+
+
+def put(saver, save, stamp=None):
+    """`save` is an iteration, or a string such as "3L" for the local tier."""
+    iteration = int(str(save).rstrip("L"))
+    stamp = iteration if stamp is None else stamp
+    saver.save(iteration, stamped(stamp), state={"stamp": stamp}, tier="local" if "L" in str(save) else "durable")
+
+
+def resume(root, local, *saves, start=None, stamp=None, **options):
+    with Checkpointer(root, local=local, **options) as saver:
+        saver.load(stamped(-1), iteration=start)
+        for save in saves:
+            put(saver, save, stamp)
+
+
+def test_two_runs_that_have_had_one_path_keep_their_own_local_saves(root, local):
+    resume(root, local, 10, "90L")
+    aside = root.rename(root.with_name("first"))
+    resume(root, local, "1L")
+    assert (load(aside, local=local), load(root, local=local)) == (90, 1)
+    resume(aside, local, "91L")
+    assert len(list(local.glob("*/iter_*"))) == 2  # the move has left nothing behind
+
+
+def test_a_copy_of_a_root_deletes_nothing_of_the_original(root, local):
+    resume(root, local, "2L")
+    copy = shutil.copytree(root, root.with_name("copy"))
+    resume(copy, local, "3L", stamp=torch.nan)
+    assert (load(root, local=local), load(copy, local=local, iteration=2)) == (2, 2)
+
+
+def test_new_credentials_leave_no_save_behind(tmp_path, local):
+    for start in range(1, 4):
+        resume(f"memory://{tmp_path.name}", local, f"{start}L", storage_options={"token": start})
+    assert [folder.name for folder in local.glob("*/iter_*")] == ["iter_0000003"]
+
+
+def test_a_root_whose_name_is_not_utf8(tmp_path, local):
+    root = tmp_path / os.fsdecode("测试".encode("gbk"))
+    resume(root, local, 1, "2L")
+    assert load(root, local=local) == 2
+
+
+@pytest.mark.parametrize("tier", ["", "L"], ids=["durable", "local"])
+@pytest.mark.parametrize("gone", ["a folder above it", "the root", "the root, renamed"])
+def test_saves_fail_while_the_root_is_away_and_go_on_once_it_is_back(gone, tier, root, local):
+    mount = root.parent if gone == "a folder above it" else root
+    with Checkpointer(root, local=local) as saver:
+        put(saver, 10)
+        put(saver, "20L")
+        saver.load(stamped(-1))  # waits for the pruning
+        away = mount.rename(mount.with_name("away"))
+        if gone != "the root, renamed":
+            mount.mkdir()  # as an unmount leaves it
+        with pytest.raises(StorageError, match="is not mounted") as caught:
+            put(saver, f"30{tier}")
+        assert not isinstance(caught.value, Superseded) and not list(mount.glob("*"))
+        away.rename(mount)
+        assert load(root, local=local) == 20
+        put(saver, f"40{tier}")
+    assert load(root, local=local) == 40
+
+
+def test_a_load_beside_a_job_that_saves_takes_the_newer_save(root, local, monkeypatch):
+    resume(root, local, "100L")
+    real = sources.RankFile
+
+    def after_one_more_save(*arguments):
+        monkeypatch.undo()
+        run_ranks(1, lambda: resume(root, local, "101L"), timeout=60)
+        return real(*arguments)
+
+    monkeypatch.setattr(sources, "RankFile", after_one_more_save)
+    assert load(root, local=local) == 101
+
+
+@pytest.mark.parametrize("cause", ["not mounted", "no tier", "a damaged record"])
+def test_a_run_whose_only_save_cannot_be_found_does_not_start_anew(cause, root, local):
+    resume(root, local, "500L")
+    if cause == "not mounted":
+        local.rename(local.with_name("away"))
+    if cause == "a damaged record":
+        (root / RECORD).write_text("{")
+    with pytest.raises(CorruptCheckpoint, match=f"no other checkpoint of that run.*delete .*{RECORD}"):
+        load(root, local=None if cause == "no tier" else local)
+    (root / RECORD).unlink()
+    assert load(root, local=local) is None
+
+
+def test_a_job_that_starts_over_spares_a_run_with_only_local_saves(root, local):
+    resume(root, local, "500L")
+    with Checkpointer(root, local=local) as saver, pytest.raises(RootInUse, match="iteration 500"):
+        put(saver, "10L")
+    assert load(root, local=local) == 500
+
+
+def test_a_durable_save_with_nan_leaves_the_finite_one_of_its_iteration(root, local):
+    with Checkpointer(root, local=local) as saver:
+        put(saver, "5L")
+        with pytest.raises(CheckpointError, match="the only finite one"):
+            put(saver, 5, stamp=torch.nan)
+    assert load(root, local=local) == 5
+
+
+def test_a_resume_and_list_name_the_last_finite_save_of_either_tier(root, local):
+    resume(root, local, 100, "190L")
+    listed = cli("list", root, "--json")[1]
+    assert listed["current"] == 190 and [row["fallback"] for row in listed["checkpoints"]] == [True, False]
+    resume(root, local, "200L", stamp=torch.nan)
+    with Checkpointer(root, local=local) as saver, pytest.raises(CheckpointError) as caught:
+        saver.load(stamped(-1), state={"stamp": None})
+    assert "iteration 190, in the local tier" in str(caught.value) and "100" not in caught.value.remedy
+    status, _, error = cli("list", root)
+    assert status == 1 and "These are finite: 190, 100" in error
+
+
+@pytest.mark.slow
+def test_the_last_finite_save_gets_back_the_copies_that_a_node_took_with_it(root, tmp_path):
+    def on_nodes(work):
+        return run_ranks(3, lambda: work(tmp_path / f"node{rank()}"), timeout=60)
+
+    def diverge(local):
+        resume(root, local, "2L")
+        resume(root, local, "3L", stamp=torch.nan)
+
+    on_nodes(diverge)
+    shutil.rmtree(tmp_path / "node0")
+    on_nodes(lambda local: resume(root, local, "4L", "5L", stamp=torch.nan))
+    shutil.rmtree(tmp_path / "node1")
+    assert on_nodes(lambda local: load(root, local=local, iteration=2)) == [2] * 3
+
+
+def test_prune_keeps_what_a_rewound_run_falls_back_to(root, local):
+    resume(root, local, 100, 200, 300)
+    resume(root, local, "110L", start=100)
+    assert cli("prune", root, "--keep-last", 1)[0] == 0
+    shutil.rmtree(local)
+    assert (iterations(root), load(root, local=local)) == ([100, 300], 100)
+
+
+def test_a_run_resumes_from_a_local_folder_that_cannot_be_written(root, local, monkeypatch, caplog):
+    resume(root, local, "7L")
+    real = os.mkdir
+
+    def mkdir(path, *rest, **named):
+        if str(path).startswith(str(local)):
+            raise OSError(30, "Read-only file system")
+        real(path, *rest, **named)
+
+    monkeypatch.setattr(os, "mkdir", mkdir)
+    with Checkpointer(root, local=local) as saver:
+        assert saver.load(stamped(-1)).iteration == 7
+        put(saver, 8)
+    assert load(root) == 8 and "gets no copy in the local tier" in caplog.text
