@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import enum
 import io
 import itertools
 import os
@@ -12,7 +13,7 @@ import time
 import torch.distributed as dist
 
 from layerzero_ckpt import Checkpointer, CheckpointError, KeepEvery, KeepLast
-from layerzero_ckpt.errors import Pruned, StorageError, Superseded, Unsupported
+from layerzero_ckpt.errors import Pruned, RootInUse, RootVanished, StorageError, Superseded, Unsupported
 from tests.rigs.plain import cli
 
 from .model import KEEP_EVERY, KEEP_LAST, RANKS, SAVES_PER_JOB, Save, content, read_whole, require_content
@@ -20,13 +21,25 @@ from .model import KEEP_EVERY, KEEP_LAST, RANKS, SAVES_PER_JOB, Save, content, r
 _NO_SPACE = ("disk is full", "File too large", "QuotaExceeded")
 # On S3, an older job's last upload can land first where the newer job is about to put its own.
 _PLACE_TAKEN = "taken its place"
+_LEAD = 1000  # iterations
+
+
+class Start(enum.Enum):
+    """How a job begins."""
+
+    RESUMES = enum.auto()
+    OVERTAKES = enum.auto()  # it resumes, and its first save is beyond all that a job which is still alive has made
+    STALLS = enum.auto()  # it resumes, and stops itself until the director wakes it
+    STARTS_OVER = enum.auto()  # it loads nothing
 
 
 class Rank:
     """One rank of a job, which resumes and then saves until something ends it."""
 
-    def __init__(self, root, job, rank, seed, report):
+    def __init__(self, root, local, job, rank, start, seed, report):
         self._root = root
+        self._local = local
+        self._start = start
         self._job = job
         self._rank = rank
         self._rng = random.Random(f"{seed} {job}")  # the same on both ranks
@@ -41,13 +54,19 @@ class Rank:
         signal.signal(signal.SIGTERM, self._save_and_exit)
         try:
             try:
-                self._saver = Checkpointer(self._root, keep=[KeepLast(KEEP_LAST), KeepEvery(KEEP_EVERY)])
-                self._resume()
+                keep = [KeepLast(KEEP_LAST), KeepEvery(KEEP_EVERY)]
+                self._saver = Checkpointer(self._root, keep=keep, local=self._local)
+                if self._start is Start.STARTS_OVER:
+                    self._report("resumed", self._job, 0)
+                else:
+                    self._resume()
                 self._train()
             except KeyboardInterrupt:
                 self._save_and_exit()
         except Superseded:
             self._exit("superseded")
+        except RootInUse:
+            self._exit("root in use")
         except CheckpointError as error:
             self._exit(f"raised: {error}")
 
@@ -63,6 +82,10 @@ class Rank:
         require_content(save, self._rank, model.state_dict().get)
         self._iteration = save.iteration // 2 * 2
         self._report("resumed", self._job, save.serial)
+        if self._start is Start.OVERTAKES:
+            self._iteration += _LEAD
+        if self._start is Start.STALLS:
+            os.kill(os.getpid(), signal.SIGSTOP)
 
     def _train(self):
         diverged_until = 0
@@ -72,11 +95,14 @@ class Rank:
             is_finite = count > diverged_until
             if self._rng.random() < 0.7 or not is_finite:  # otherwise the same iteration is saved again
                 self._iteration += 2
-            save = Save(self._job * SAVES_PER_JOB + count, self._iteration, is_finite)
+            is_local = self._rng.random() < 0.5 and self._local is not None and self._job + count > 2
+            save = Save(self._job * SAVES_PER_JOB + count, self._iteration, is_finite, is_local)
             try:
                 self._save(save, in_background=self._rng.random() < 0.5)
             except (StorageError, Unsupported) as error:
-                if not any(text in str(error) for text in (*_NO_SPACE, _PLACE_TAKEN, "the only finite one")):
+                if not isinstance(error, RootVanished) and not any(
+                    text in str(error) for text in (*_NO_SPACE, _PLACE_TAKEN, "the only finite one")
+                ):
                     raise
                 self._report("refused", self._job)
                 time.sleep(0.02)
@@ -84,10 +110,11 @@ class Rank:
     def _save(self, save, *, in_background):
         self._report("begun", *save)
         model = content(save, self._rank)
+        options = {"state": {"save": tuple(save)}, "tier": "local" if save.is_local else "durable"}
         if in_background:
-            self._saver.save_async(save.iteration, model, state={"save": tuple(save)}).result()
+            self._saver.save_async(save.iteration, model, **options).result()
         else:
-            self._saver.save(save.iteration, model, state={"save": tuple(save)})
+            self._saver.save(save.iteration, model, **options)
         self._report("acknowledged", *save)
 
     def _save_and_exit(self, *_):
@@ -102,6 +129,16 @@ class Rank:
     def _exit(self, ending):
         self._report("ended", self._job, self._rank, ending[:1000])
         os._exit(0)
+
+
+def neighbour(root, local):
+    """Another run on one of the nodes, which resumes from its own last local save and makes the next."""
+    model = content(Save(0, 0, True), 0)
+    with Checkpointer(root, local=local, replicas=0) as saver:
+        restored = saver.load(model)
+        last = restored.iteration if restored else 0
+        require_content(Save(last, last, True), 0, model.state_dict().get)
+        saver.save(last + 1, content(Save(last + 1, last + 1, True), 0), tier="local")
 
 
 def reader(root, rng, report):
@@ -128,6 +165,7 @@ def _run_command(command, report):
     status, output, errors = cli(*command)
     was_pruned = "Pruned: " in errors
     saw_two_saves = command[0] == "diff" and "tensors differ" in output
-    assert status == 0 or was_pruned or saw_two_saves, f"{command}: {output}{errors}"
+    has_diverged = command[0] == "list" and "so a job must name the one to take" in errors
+    assert status == 0 or was_pruned or saw_two_saves or has_diverged, f"{command}: {output}{errors}"
     assert "is damaged, so" not in errors, errors
     report("count", "commands told of pruning" if was_pruned else "commands finished")

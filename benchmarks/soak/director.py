@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import random
 import select
+import shutil
 import signal
 import tempfile
 import time
@@ -19,16 +20,17 @@ import torch
 from layerzero_ckpt.errors import Pruned
 
 from . import actors
+from .actors import Start
 from .model import RANKS, Model, Save
 
 _PATIENCE = 180  # seconds, for anything that must happen
 _fork = multiprocessing.get_context("fork")
 
 
-def run(store, faults, seed):
+def run(store, faults, seed, *, tier=False):
     """Bring this many faults, each kind once before any comes again. Returns the counts of what happened."""
     with tempfile.TemporaryDirectory() as scratch:
-        director = _Director(store, seed, scratch)
+        director = _Director(store, seed, scratch, tier)
         try:
             return director.run(faults)
         finally:
@@ -36,10 +38,12 @@ def run(store, faults, seed):
 
 
 class _Director:
-    def __init__(self, store, seed, scratch):
+    def __init__(self, store, seed, scratch, tier):
         self._store = store
         self._seed = seed
         self._scratch = scratch
+        self._nodes = [f"{scratch}/node{rank}" if tier else None for rank in range(RANKS)]
+        self._lost_node = None  # until the next save
         self._rng = random.Random(seed)
         self._model = Model()
         self._counts = Counter()
@@ -50,7 +54,8 @@ class _Director:
         self._endings = defaultdict(dict)  # by job, then rank
         self._acknowledgements = Counter()  # by job
         self._refusals = Counter()
-        self._job = 0  # the newest
+        self._jobs_started = 0
+        self._job = 0  # the one that must get on
         self._bystanders = {}
 
     def run(self, faults):
@@ -65,7 +70,13 @@ class _Director:
             self.fill_the_disk,
             self.freeze_a_bystander,
             self.kill_the_pruner,
+            self.wake_a_stalled_job,
+            self.start_the_run_over,
         ]
+        if hasattr(self._store, "unmount"):
+            kinds.append(self.unmount_the_root)
+        if self._nodes[0]:
+            kinds += [self.lose_a_node, self.share_a_node_with_another_run]
         brought = Counter()
         self._start_job()
         self._await_save()
@@ -81,8 +92,9 @@ class _Director:
             if not self._is_running(self._job):
                 self._start_job()
             self._await_save()
+            self._lost_node = None
         self._audit(milestones=None)
-        totals = {"jobs": self._job, "acknowledged saves": len(self._model.acknowledged), **self._counts}
+        totals = {"jobs": self._jobs_started, "acknowledged saves": len(self._model.acknowledged), **self._counts}
         return {"faults": faults, "by kind": dict(sorted(brought.items())), **totals}
 
     def kill_a_rank(self):
@@ -94,7 +106,7 @@ class _Director:
     def kill_a_starting_job(self):
         """It dies about when it takes the root, and the older one about when it finds out."""
         older = self._job
-        self._start_job()
+        self._start_job(Start.OVERTAKES)
         self._await(lambda: self._job in self._model.resumed_from, "a resume")
         self._pause(0.03)
         for job in (self._job, older):
@@ -108,14 +120,59 @@ class _Director:
     def requeue_a_frozen_job(self):
         older = self._job
         with self._frozen(self._rng.sample(self._ranks[older], self._rng.randint(1, RANKS))):
-            self._start_job()
+            self._start_job(Start.OVERTAKES)
             self._await_save()
             self._pause(0.2)
         self._await_superseded(older)
 
     def start_a_second_job(self):
-        self._start_job()
-        self._await_superseded(self._job - 1)
+        older = self._job
+        self._start_job(Start.OVERTAKES)
+        self._await_superseded(older)
+
+    def wake_a_stalled_job(self):
+        running = self._job
+        self._start_job(Start.STALLS)
+        stalled, self._job = self._job, running
+        self._await(lambda: stalled in self._model.resumed_from and _stand_still(self._ranks[stalled]), "a stall")
+        behind = next(save for save in self._model.begun if save.serial == self._model.resumed_from[stalled])
+        self._await(lambda: max(self._model.acknowledged).iteration > behind.iteration + 2, "progress")
+        self._signal(self._ranks[stalled], signal.SIGCONT)
+        self._await_superseded(stalled)
+        self._model.forget(stalled)
+
+    def start_the_run_over(self):
+        running = self._job
+        self._await(lambda: max(self._model.acknowledged).iteration >= 2, "progress")
+        self._start_job(Start.STARTS_OVER)
+        second_run, self._job = self._job, running
+        endings = self._await_end(second_run)
+        assert list(endings.values()) == ["root in use"] * RANKS, endings
+        self._model.forget(second_run)
+
+    def unmount_the_root(self):
+        ranks = self._ranks[self._job]
+        with self._frozen(list(self._bystanders.values())):
+            with self._frozen(ranks):
+                self._store.unmount()
+            before = self._refusals[self._job]
+            self._await(lambda: self._refusals[self._job] > before + RANKS or self._endings[self._job], "a refusal")
+            with self._frozen(ranks):
+                self._store.mount()
+        self._await_save()
+
+    def lose_a_node(self):
+        self._signal(self._ranks[self._job], signal.SIGKILL)
+        self._await_end(self._job)
+        self._lost_node = self._rng.choice(self._nodes)
+        shutil.rmtree(self._lost_node)
+
+    def share_a_node_with_another_run(self):
+        root = tempfile.mkdtemp(dir=self._scratch)
+        node = self._rng.choice(self._nodes)
+        for _ in range(2):
+            self._run_to_end("the other run", actors.neighbour, root, node)
+            self._await_save()
 
     def send_sigterm(self):
         self._preempt(signal.SIGTERM)
@@ -162,23 +219,30 @@ class _Director:
         assert list(endings.values()) == ["superseded"] * RANKS, endings
 
     def _audit(self, milestones):
-        """With all writers stopped, the root is as a loss of all their nodes would leave it."""
+        """With all writers stopped, the root is as a kill would leave it. One node must be enough."""
+        local = self._rng.choice([node for node in self._nodes if node != self._lost_node] or [None])
 
         def audit():
             with contextlib.suppress(Pruned):  # a request that S3 had already received may still take effect
-                return self._model.audit(self._store.root, milestones=milestones)
-            self._model.audit(self._store.root, milestones=milestones)
+                return self._model.audit(self._store.root, milestones=milestones, local=local)
+            self._model.audit(self._store.root, milestones=milestones, local=local)
 
         with self._frozen([process for process in self._processes if process.is_alive()]):
             self._listen(0)
-            auditor = self._start(audit)
-            self._await(lambda: not auditor.is_alive(), "the audit")
-            assert auditor.exitcode == 0
+            self._run_to_end("the audit", audit)
 
-    def _start_job(self):
-        self._job += 1
+    def _run_to_end(self, what, function, *arguments):
+        process = self._start(function, *arguments)
+        self._await(lambda: not process.is_alive(), what)
+        assert process.exitcode == 0
+
+    def _start_job(self, start=Start.RESUMES):
+        self._jobs_started += 1
+        self._job = self._jobs_started
         meeting_file = f"{self._scratch}/job{self._job}"
-        ranks = [actors.Rank(self._store.root, self._job, rank, self._seed, self._report) for rank in range(RANKS)]
+        ranks = []
+        for rank, local in enumerate(self._nodes):
+            ranks.append(actors.Rank(self._store.root, local, self._job, rank, start, self._seed, self._report))
         self._ranks[self._job] = [self._start(rank.run, meeting_file) for rank in ranks]
 
     def _start_bystander(self, actor):
@@ -256,15 +320,16 @@ class _Director:
 
     @contextlib.contextmanager
     def _frozen(self, processes):
-        def stand_still():
-            alive = [psutil.Process(process.pid) for process in processes if process.is_alive()]
-            return all(process.status() == psutil.STATUS_STOPPED for process in alive)
-
         self._signal(processes, signal.SIGSTOP)
-        self._await(stand_still, "a stop")
+        self._await(lambda: _stand_still(processes), "a stop")
         yield
         self._signal(processes, signal.SIGCONT)
 
     def _signal(self, processes, number):
         for pid in [process.pid for process in processes if process.is_alive()]:
             os.kill(pid, number)
+
+
+def _stand_still(processes):
+    alive = [psutil.Process(process.pid) for process in processes if process.is_alive()]
+    return all(process.status() == psutil.STATUS_STOPPED for process in alive)

@@ -19,6 +19,7 @@ class Save(NamedTuple):
     serial: int
     iteration: int
     is_finite: bool
+    is_local: bool = False
 
     @property
     def job(self):
@@ -49,17 +50,34 @@ def read_whole(root, iteration=None):
     return save
 
 
+def resume(root, local):
+    """The save that a job on this one node would resume from, once every byte has been compared."""
+    model = torch.nn.ModuleDict()
+    for rank in range(RANKS):
+        model.update(content(Save(0, 0, True), rank))
+    with layerzero_ckpt.Checkpointer(root, local=local) as saver:
+        save = Save(*saver.load(model).state["save"])
+    for rank in range(RANKS):
+        require_content(save, rank, model.state_dict().get)
+    return save
+
+
 class Model:
     def __init__(self):
         self.begun = set()
         self.acknowledged = set()
         self.resumed_from = {}  # by job: a serial number
 
-    def audit(self, root, *, milestones):
+    def forget(self, job):
+        """Take note of a job that was stopped before its first save could change anything."""
+        assert not any(save.job == job for save in self.acknowledged)
+        self.begun = {save for save in self.begun if save.job != job}
+
+    def audit(self, root, *, milestones, local=None):
         """Raise AssertionError unless the root holds all that it must. Of the milestones, it reads the last few."""
         if not self.acknowledged:
             return
-        current = read_whole(root)
+        current = resume(root, local) if local else read_whole(root)
         assert current in self.begun
         assert current >= max(self.acknowledged), f"a resume takes {current}, not {max(self.acknowledged)}"
         for save in self._must_stay(milestones):
@@ -68,12 +86,13 @@ class Model:
 
     def _must_stay(self, milestones):
         """The acknowledged saves that no policy may prune. A later save of the same iteration may replace one."""
-        newest_first = sorted(self.acknowledged, reverse=True)
+        newest_first = sorted((save for save in self.acknowledged if not save.is_local), reverse=True)
         required = [save for save in newest_first if save.iteration % KEEP_EVERY == 0][:milestones]
         for save in newest_first[:20]:
             later = [other for other in self.begun if other > save]
             # A job that resumed from before this save has left it off its own line.
             is_abandoned = any(other.job > save.job and self.resumed_from[other.job] < save.serial for other in later)
+            later = [other for other in later if not other.is_local]
             is_among_last = len({other.iteration for other in later} - {save.iteration}) < KEEP_LAST
             is_way_back = save.is_finite and not any(other.is_finite for other in later)
             if not is_abandoned and (is_among_last or is_way_back):

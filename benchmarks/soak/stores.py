@@ -12,7 +12,7 @@ _SMALL_DISK = 256 << 20
 
 class Folder:
     def __init__(self, folder):
-        self.root = str(folder / "run")
+        self.root = str(folder / "mount/run")
         self._folder = folder
 
     def enter(self):
@@ -34,6 +34,15 @@ class Folder:
         yield
         for pid in pids:
             resource.prlimit(pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+
+    def unmount(self):
+        """Leave an empty folder in place of the one above the root, as `umount` does."""
+        (self._folder / "mount").rename(self._folder / "away")
+        (self._folder / "mount").mkdir()
+
+    def mount(self):
+        (self._folder / "mount").rmdir()  # it fails if a job has written under the mount point
+        (self._folder / "away").rename(self._folder / "mount")
 
     def close(self):
         pass
