@@ -142,8 +142,16 @@ def _own_share(
 
     copies = {}
     for number, part in compared_parts.items():
-        owner = schema.entries[number].owner
-        copies[number] = WrittenCopy(ShardId(owner.name, part, owner.shard), owner.replicas, owner.replica_policy)
+        entry = schema.entries[number]
+        owner = entry.owner
+        copies[number] = WrittenCopy(
+            shard_id=ShardId(owner.name, part, owner.shard),
+            replicas=owner.replicas,
+            replica_policy=owner.replica_policy,
+            stage=owner.spec.stage,
+            itemsize=entry.dtype.itemsize,
+            is_elementwise=entry.part is not None,
+        )
     replica_groups = {}
     for group, tensors in assignment.replicas.items():
         replica_groups[group] = [number_of[tensor] for tensor in tensors]

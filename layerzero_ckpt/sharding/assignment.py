@@ -177,6 +177,7 @@ def _pattern(
     item = max(claims, key=lambda claim: claim.item.shard.numel).item
     first_stage = min(claim.item.stage for claim in claims)
     by_stage_and_shard, ranks_of_shard = _group_by_shard(claims)
+    is_in_other_stages = any(stage != first_stage for stage, _ in by_stage_and_shard)  # which may cut it otherwise
     listed: dict[Shard, list[int]] = {}  # the first stage's shards, with all their ranks
     holders = []
     sole_writers = []
@@ -188,7 +189,6 @@ def _pattern(
         sole_writers += alone
         shard_number = len(listed) if stage == first_stage else None
         replica_sets += [_ReplicaSet(group, shard_number) for group in writers if len(group) > 1]
-        is_in_other_stages = len(ranks_of_shard[shard]) > len(same_shard)
         if (len(writers) > 1 or is_in_other_stages) and item.replica_policy != ReplicaPolicy.INDEPENDENT:
             compared += same_shard
         if stage == first_stage:

@@ -1,4 +1,4 @@
-"""A trained parameter for each head, which Megatron's sharded_state_dict() calls whole though TP ranks differ in it."""
+"""Parameters that Megatron's sharded_state_dict() calls whole, though TP ranks or pipeline stages differ in them."""
 
 import functools
 
@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import layerzero_ckpt
-from tests.megatron.support import DISTOPT, NO_DROPOUT, TP2
+from tests.megatron.support import DISTOPT, NO_DROPOUT, PP2, TP2
+from tests.rigs import oracle
 from tests.rigs.plain import assert_same, cli
 from tests.rigs.ranks import RanksFailed
 
@@ -66,3 +67,27 @@ def test_without_marks_each_copy_is_kept_and_another_layout_is_refused(megatron,
     assert_same(moved.ranks[0].notes[3], sinks[0])
     status, _, error = cli("convert", tmp_path / "run", tmp_path / "model.safetensors")
     assert status and NAME in error
+
+
+def add_a_table_to_each_stage(job, differs):
+    """The distributed optimizer cuts it at another element in each stage."""
+    from megatron.core import mpu
+
+    build_model = job.build_model
+    oracle.Places, oracle.snapshot = lambda _: None, lambda *_: []  # it would refuse copies that differ
+
+    def build(*arguments, **options):
+        chunk = build_model(*arguments, **options)
+        chunk.table = torch.nn.Parameter(torch.linspace(0, 1, 200_000))
+        chunk.table.data[150_000] += differs * mpu.get_pipeline_model_parallel_rank()
+        return chunk
+
+    job.build_model = build
+
+
+@pytest.mark.parametrize("differs", [False, True])
+def test_copies_that_the_stages_cut_differently_are_compared(megatron, differs, tmp_path):
+    hook = functools.partial(add_a_table_to_each_stage, differs=differs)
+    megatron.pretrain(f"{PP2} {DISTOPT} --save {tmp_path} --save-interval 1 --exit-interval 1", 4, hook=hook)
+    diverged = layerzero_ckpt.open(tmp_path).caveats.diverged
+    assert diverged == ({"model": {"table": "differs on the stages of ranks 0, 2"}} if differs else {})
