@@ -42,6 +42,8 @@ install_other_megatron() {
 install_for_tests() {
     install_packages tests --editable ".[dev,s3,hf]" build einops pandas regex scipy six types-PyYAML
     install_other_megatron 0.18.2
+    # Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile these again.
+    python -m compileall -q layerzero_ckpt optim_state patches benchmarks examples tests/rigs
 }
 
 # Exports the four source folders of the Ascend stack, or says which are missing and fails.

@@ -3,6 +3,7 @@
 Only the device, the communication backend and NPU kernels are replaced: no model, optimizer, save or load code.
 """
 
+import collections
 import contextlib
 import functools
 import importlib
@@ -63,6 +64,7 @@ class _AbsentFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 def install():
     """Call once: before MindSpeed or Megatron is imported, and after the libraries that look for a real device."""
+    _quick_patch_search()
     sys.meta_path.insert(0, _AbsentFinder())
     torch_npu = importlib.import_module("torch_npu")
     for name in ("contrib", "npu", "profiler", "utils.collect_env"):
@@ -83,6 +85,31 @@ def install():
 def skip_compiling():
     """Call after MindSpeed is imported. Megatron's fused kernels are not needed."""
     importlib.import_module("megatron.training.initialize")._compile_dependencies = cpu_stand_in.nothing
+
+
+class _SearchedModules(collections.UserDict):
+    """`sys.modules` for MindSpeed's patcher, which asks every module in a `copy()` for the name of each patch.
+
+    The libraries' refusals would take half of a job's time, so the copy has only those of them that have the name.
+    """
+
+    def __init__(self):
+        self.data = sys.modules
+        self._libraries = {key: vars(each) for key, each in sys.modules.items() if isinstance(each, types.ModuleType)}
+
+    def copy(self):
+        name = sys._getframe(1).f_locals["self"].orig_func_name
+        keys = [key for key, namespace in self._libraries.items() if name in namespace]
+        keys += sorted(sys.modules.keys() - self._libraries.keys())
+        return {key: sys.modules[key] for key in keys if key in sys.modules}
+
+
+def _quick_patch_search():
+    modules = _SearchedModules()
+
+    @wrapt.when_imported("mindspeed.patch_utils")
+    def with_quick_search(module):
+        module.sys = types.SimpleNamespace(modules=modules)
 
 
 def _device(torch_npu):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -100,6 +101,7 @@ def _be_rank(rank: int, world: int, function: Callable[[], Any], folder: Path, t
     status = 1
     try:
         faulthandler.register(signal.SIGUSR2, os.open(folder / f"stack{rank}", os.O_WRONLY | os.O_CREAT))
+        gc.freeze()  # or the first collection copies the parent's whole heap
         torch.set_num_threads(1)  # the parent's OpenMP threads do not survive the fork
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), GLOO_SOCKET_IFNAME="lo")
         store = dist.FileStore(str(folder / "store"), world)

@@ -1,5 +1,6 @@
 """A process that imports Megatron once and forks ranks for each launch: the other end of `megatron.Server`."""
 
+import argparse
 import contextlib
 import faulthandler
 import gc
@@ -24,6 +25,26 @@ def boot_wheel():
 
     cpu_stand_in.install()
     importlib.import_module("fsdp_wrapping")
+    _remember_help_texts()
+
+
+def _remember_help_texts():
+    """Megatron parses its own source for the help of its flags. That is done here once, and not in each rank."""
+    from megatron.training import arguments
+
+    factory = getattr(arguments, "ArgumentGroupFactory", None)
+    if factory is None:
+        return
+    read = factory._get_field_docstrings
+    texts = {}
+
+    def remembered(self, config_class):
+        if config_class not in texts:
+            texts[config_class] = read(self, config_class)
+        return dict(texts[config_class])
+
+    factory._get_field_docstrings = remembered
+    arguments.add_megatron_arguments(argparse.ArgumentParser())
 
 
 def launch(world, call, timeout, device, *, learn_imports=True):
