@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("tests.rigs.program")
+pytest.register_assert_rewrite("tests.rigs.program", "tests.rigs.program_state")
 
 from tests.rigs.mindspeed_llm import MindSpeedLLM  # noqa: E402
 from tests.rigs.mindspeed_mm import MindSpeedMM  # noqa: E402

@@ -9,10 +9,11 @@ import safetensors.torch
 import torch
 
 import layerzero_ckpt
-from tests.formats.support import assert_same, convert, full
+from tests.formats.support import convert
 from tests.formats.test_packed_experts import OLD
 from tests.rigs.llm_recipes import DEEPSEEK, EP2, GROUPED_GEMM, QWEN3_MOE, TP2
 from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors, assert_same_training
+from tests.rigs.program_state import assert_same_logits, assert_same_state
 
 _TARGET_TP2 = "--target-tensor-parallel-size 2"
 _TARGET_EP2 = "--target-expert-parallel-size 2"
@@ -117,27 +118,15 @@ def test_files_with_the_same_shapes_but_other_slices_are_not_taken_for_the_jobs_
     assert_same_training(first_step(llm, "tp-extends-ep", sliced), stock_step(llm, "tp-extends-ep"))
 
 
-def save_before_training(record):
-    from mindspeed_llm.training import training
-
-    def save_and_stop(forward, model, optimizer, scheduler, *arguments):
-        training.save_checkpoint(training.get_args().iteration, model, optimizer, scheduler, 0)
-        raise SystemExit
-
-    training.train = save_and_stop
-
-
 @pytest.mark.parametrize(
     ("saved", "loaded"), [("tp-extends-ep", "separate"), ("separate", "tp2"), ("tp2", "whole-experts")]
 )
-def test_the_optimizer_moves_with_the_experts(llm, saved, loaded, tmp_path):
+def test_the_optimizer_moves_with_the_experts(llm, saved, loaded):
     base = llm.trained(f"{QWEN3_MOE} {LAYOUTS[saved][1]}", LAYOUTS[saved][0])
     ranks, flags, _, _ = LAYOUTS[loaded]
-    again = tmp_path / "again"
-    llm.run(f"{QWEN3_MOE} {flags} --load {base.halfway} --save {again}", ranks, hook=save_before_training)
-    for part in ("model", "exp_avg", "exp_avg_sq"):
-        options = f"--part {part} --experts separate"
-        assert_same(full(again, tmp_path, options), full(base.halfway, tmp_path, options))
+    moved = llm.run(f"{QWEN3_MOE} {flags} --load {base.halfway}", ranks)
+    assert_same_state(moved, base.run)
+    assert_same_logits(moved, base.run)
 
 
 def with_large_router_biases(record):
@@ -170,10 +159,14 @@ def test_sliced_experts_resume_bit_for_bit(llm):
     assert_exact_resume(llm.run(f"{flags} --load {base.halfway}"), base.run)
 
 
-@pytest.mark.parametrize(("layout", "tolerance"), [("ep2", 1e-6), ("separate", 1e-2)])
-def test_version_1_resumes(llm, layout, tolerance, tmp_path):
+def test_version_1_resumes_on_its_layout_and_on_another(llm, tmp_path):
     case = json.loads((OLD / "case.json").read_text())
     shutil.copytree(OLD / "iter_0000002", tmp_path / "iter_0000002")
-    ranks, flags, _, _ = LAYOUTS[layout]
-    run = llm.run(f"{case['model']} {flags} --load {tmp_path / 'iter_0000002'}", ranks)
-    assert run.losses == pytest.approx({step: case["losses"][str(step)] for step in (3, 4)}, abs=tolerance)
+    flags = f"{case['model']} --load {tmp_path / 'iter_0000002'}"
+    losses = {step: case["losses"][str(step)] for step in (3, 4)}
+    same = llm.run(f"{flags} {LAYOUTS['ep2'][1]}")
+    assert same.losses == pytest.approx(losses, abs=1e-6)
+    moved = llm.run(flags, 1)
+    assert_same_state(moved, same)
+    assert_same_logits(moved, same)
+    assert moved.losses == pytest.approx(losses, abs=1e-2)

@@ -7,10 +7,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import layerzero_ckpt
-from tests.ascend.test_llm_optimizer_modes import DETERMINISTIC, PARTS, REUSE, assert_holds_the_state_of
+from tests.ascend.test_llm_optimizer_modes import DETERMINISTIC, REUSE
 from tests.rigs.llm_recipes import QWEN3, TP2
 from tests.rigs.offloading import pretend_to_have_a_device
 from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_training
+from tests.rigs.program_state import MOMENTS, assert_same_logits, assert_same_state, assert_stores_the_state_of
 
 VIRTUAL = f"{QWEN3} --virtual-optimizer 0.00005"  # GiB, and enough for only some of the moments
 OFFLOAD = f"{QWEN3} --optimizer-cpu-offload --use-precision-aware-optimizer --optimizer-offload-fraction 0.5"
@@ -24,10 +25,10 @@ MODES = {
 
 
 def watch(record):
-    """Notes the state with which step 3 begins, which is that of iteration 2, and where that state is."""
+    """Notes where the state is with which step 3 begins."""
     pretend_to_have_a_device()
     forbid_copies_of_mapped_memory()
-    record.notes.update({part: torch.empty(0) for part in PARTS}, mapped=[], kinds=set())
+    record.notes.update(mapped=[], kinds=set())
 
     def note(optimizer, *_):
         is_step_3 = max(record.progress, default=0) == 3
@@ -37,9 +38,7 @@ def watch(record):
         for group in optimizer.param_groups:
             for master in group["params"]:
                 state = optimizer.state[master]
-                record.notes["mapped"] += [is_mapped(state[key]) for key in PARTS[1:]]
-                for part, values in zip(PARTS, (master, state["exp_avg"], state["exp_avg_sq"])):
-                    record.notes[part] = torch.cat([record.notes[part], values.detach().flatten().float()])
+                record.notes["mapped"] += [is_mapped(state[key]) for key in MOMENTS]
 
     register_optimizer_step_pre_hook(note)
 
@@ -82,7 +81,7 @@ def test_saves_hold_the_true_state_change_nothing_and_resume_exactly(llm, traine
     base = trained(flags)
     oracle = llm.run(flags.replace("--async-save", ""), stock=True, hook=watch)
     assert_same_training(base.run, oracle)
-    assert_holds_the_state_of(oracle, base.halfway)
+    assert_stores_the_state_of(oracle, layerzero_ckpt.open(base.halfway))
     resumed = llm.run(f"{flags} --load {base.halfway}", hook=watch)
     assert_exact_resume(resumed, base.run)
     for ours, theirs in zip(resumed.ranks, oracle.ranks, strict=True):
@@ -99,7 +98,8 @@ def test_saves_hold_the_true_state_change_nothing_and_resume_exactly(llm, traine
 def test_a_resume_may_change_the_mode_and_the_layout(llm, trained, before, after):
     base = trained(before)
     resumed = llm.run(f"{after} --load {base.halfway}", hook=watch)
-    assert_holds_the_state_of(resumed, base.halfway)
+    assert_same_state(resumed, base.run)
+    assert_same_logits(resumed, base.run)
     assert resumed.losses == pytest.approx({step: base.run.losses[step] for step in (3, 4)}, abs=0.01)
     assert "Optimizer state is rounded" not in resumed.log
     assert "does not keep" not in resumed.log

@@ -7,8 +7,10 @@ import torch
 
 import layerzero_ckpt
 from tests.formats.support import convert
+from tests.rigs.exhaustive import cases
 from tests.rigs.llm_recipes import QWEN3, QWEN3_LORA, TP2
-from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors, assert_same_training
+from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_training
+from tests.rigs.program_state import assert_same_logits, assert_same_state, assert_stores_the_state_of
 
 REUSE, SWAP, DETERMINISTIC = "--reuse-fp32-param", "--swap-optimizer", "--npu-deterministic"
 PLAIN = QWEN3.replace("--use-distributed-optimizer", "")
@@ -23,50 +25,16 @@ MODES = {  # flags and ranks
     "reuse-plain-deterministic": (f"{PLAIN} {REUSE} {DETERMINISTIC}", 1),
     "swap-dp2-background": (f"{QWEN3} {SWAP} --swap-optimizer-times 4 --async-save {OVERLAP}", 2),
 }
-PARTS = ("model", "exp_avg", "exp_avg_sq")
 
 
-def note_state_within_steps(record):
-    """Only while it steps does each mode hold ordinary masters and moments: as step 3 begins, those of iteration 2."""
-    from mindspeed.core.optimizer import adamw
-
-    step, twins = adamw.AdamW.step, {}
-
-    def noting(self, *arguments):
-        if getattr(self, "is_swap_optimizer", False):
-            from mindspeed.core.optimizer.swap_optimizer.swap_optimizer import SwapDistributedOptimizer
-
-            twins.update(SwapDistributedOptimizer.param_to_cpu_states_map)
-        if 3 in record.progress and not record.notes:
-            params = [param for group in self.param_groups for param in group["params"]]
-            states = [twins.get(param) or {"param": param, **self.state[param]} for param in params]
-            for part, key in zip(PARTS, ("param", *PARTS[1:])):
-                record.notes[part] = torch.cat([state[key].detach().flatten() for state in states])
-        return step(self, *arguments)
-
-    adamw.AdamW.step = noting
-
-
-def assert_holds_the_state_of(run, folder):
-    checkpoint = layerzero_ckpt.open(folder)
-    for part in PARTS:
-        stored = [checkpoint.read(name, part) for name in checkpoint.names("exp_avg")]
-        assert_same_tensors([bit_patterns(stored)], [bit_patterns(rank.notes[part] for rank in run.ranks)])
-
-
-def bit_patterns(tensors):
-    """The values that occur, whatever their places and however many ranks hold them."""
-    return torch.cat([tensor.flatten().float() for tensor in tensors]).view(torch.int32).unique()
-
-
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", cases(MODES, exhaustive=["reuse-dp1-deterministic", "reuse-plain-deterministic"]))
 def test_saves_hold_the_true_state_change_nothing_and_resume_exactly(llm, mode):
     flags, ranks = MODES[mode]
     base = llm.trained(flags, ranks)
     assert ("takes the full pause" in base.run.log) == (OVERLAP in flags)
-    oracle = llm.run(flags.replace(f"--async-save {OVERLAP}", ""), ranks, stock=True, hook=note_state_within_steps)
+    oracle = llm.run(flags.replace(f"--async-save {OVERLAP}", ""), ranks, stock=True)
     assert_same_training(base.run, oracle)
-    assert_holds_the_state_of(oracle, base.halfway)
+    assert_stores_the_state_of(oracle, layerzero_ckpt.open(base.halfway))
     resumed = llm.run(f"{flags} --load {base.halfway}", ranks)
     if BUCKETS in flags:  # until the next gather, a neighbour's share holds scratch bits, and NaN among them
         for rank in (*resumed.ranks, *base.run.ranks):
@@ -85,8 +53,9 @@ def test_saves_hold_the_true_state_change_nothing_and_resume_exactly(llm, mode):
 )
 def test_a_resume_may_change_the_mode_and_the_layout(llm, before, after):
     base, (flags, ranks) = llm.trained(*before), after
-    resumed = llm.run(f"{flags} --load {base.halfway}", ranks, hook=note_state_within_steps)
-    assert_holds_the_state_of(resumed, base.halfway)
+    resumed = llm.run(f"{flags} --load {base.halfway}", ranks)
+    assert_same_state(resumed, base.run)
+    assert_same_logits(resumed, base.run)
     assert resumed.losses == pytest.approx({step: base.run.losses[step] for step in (3, 4)}, abs=0.01)
 
 

@@ -9,6 +9,7 @@ from tests.formats.support import assert_same, convert, full
 from tests.rigs.llm_groups import GROUPS
 from tests.rigs.llm_recipes import DEEPSEEK, EP2, GROUPED_GEMM, MTP, QWEN3, TP2
 from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors
+from tests.rigs.program_state import assert_same_logits
 
 
 def trained_group(llm, name, **options):
@@ -67,6 +68,7 @@ def test_packed_adapters_that_expert_ranks_share_resume_on_any_layout_but_are_ne
     resumed = llm.run(f"{model} {EP2} --load {tmp_path} --ckpt-step 2", **hook)
     assert_exact_resume(resumed, shared)
     apart = llm.run(f"{model} --load {tmp_path} --ckpt-step 2", 1, **hook)
+    assert_same_logits(apart, shared)
     assert apart.losses[3] == pytest.approx(shared.losses[3], abs=1e-3)
     name = "0:base_model.model.decoder.layers.1.mlp.experts.weight2_lora_b"
     assert apart.ranks[0].first_weights[name].any()
@@ -78,7 +80,9 @@ def test_packed_adapters_that_expert_ranks_share_resume_on_any_layout_but_are_ne
     assert "leave out --use-distributed-optimizer" in message
 
 
-@pytest.mark.parametrize("flags", ["", "--mla-mm-split"], ids=["plain", "mm-split"])
+@pytest.mark.parametrize(
+    "flags", [pytest.param("", marks=pytest.mark.exhaustive), "--mla-mm-split"], ids=["plain", "mm-split"]
+)
 def test_latent_attention_and_mtp_move_between_the_stock_programs_files_and_ours(llm, flags, tmp_path):
     model = f"{DEEPSEEK} {GROUPED_GEMM} {MTP} {flags} {TP2} {EP2}"
     stock = llm.trained(model, stock=True)

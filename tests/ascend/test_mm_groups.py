@@ -3,16 +3,16 @@
 import functools
 import json
 import math
-import os
 
 import pytest
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tests.ascend.test_llm_optimizer_modes import PARTS, assert_holds_the_state_of
+import layerzero_ckpt
 from tests.formats.support import assert_same, convert, full
 from tests.rigs import mm_groups, tiny_multimodal, tiny_wan
+from tests.rigs.exhaustive import cases
 from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors, assert_same_training
+from tests.rigs.program_state import assert_same_logits, assert_same_state, assert_stores_the_state_of
 
 GROUPS = {
     "wandit + DPO": mm_groups.video_dpo,
@@ -65,27 +65,6 @@ def assert_exports(root, options, name, module, folder):
     assert_same(exported, trained)
 
 
-def note_state(record, also=None):
-    """Notes the masters and moments with which step 3 begins."""
-    if also:
-        also(record)
-    record.notes.update({part: torch.empty(0) for part in PARTS})
-
-    def note(optimizer, *_):
-        if max(record.progress, default=0) != 3:
-            return
-        for master, state in optimizer.state.items():
-            for part, values in zip(PARTS, (master, state["exp_avg"], state["exp_avg_sq"])):
-                local = getattr(values, "_local_tensor", values)
-                record.notes[part] = torch.cat([record.notes[part], local.detach().flatten().float()])
-
-    register_optimizer_step_pre_hook(note)
-
-
-def noting(options):
-    return {**options, "hook": functools.partial(note_state, also=options.get("hook"))}
-
-
 def whole_weights(run, like):
     """Two data-parallel ranks each have all of a weight, or under FSDP2 half of its rows."""
     first, second = (rank.first_weights for rank in run.ranks)
@@ -93,15 +72,12 @@ def whole_weights(run, like):
     return {name: torch.cat([first[name], second[name]]) if is_cut[name] else first[name] for name in first}
 
 
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("group", cases(GROUPS, exhaustive=GROUPS.keys() - ALWAYS))
 def test_a_group_resumes_exactly_and_on_one_rank(mm, group, tmp_path):
-    if group not in ALWAYS and not os.environ.get("ALL_GROUPS"):
-        pytest.skip("runs with ALL_GROUPS=1")
     flags, options, start = GROUPS[group](mm)
-    options = noting(options)
     base = mm.trained(f"{flags} {start}", **options)
     assert all(map(math.isfinite, base.run.losses.values()))
-    assert_holds_the_state_of(base.run, base.halfway)
+    assert_stores_the_state_of(base.run, layerzero_ckpt.open(base.halfway))
     if group in EXPORTS:
         assert_exports(base.root, options, *EXPORTS[group], tmp_path)
     if "LoRA" in group:  # on the meta device the stock program leaves lora_B random, and so starts unlike its base
@@ -117,7 +93,7 @@ def test_a_group_resumes_exactly_and_on_one_rank(mm, group, tmp_path):
     assert moved.steps == [3, 4]
     weights = moved.ranks[0].first_weights
     assert_same_tensors(weights, whole_weights(resumed, weights))
-    assert_holds_the_state_of(moved, base.halfway)
+    assert_same_state(moved, base.run)
 
 
 def test_qwen2_5vl_resumes_exactly_on_two_stages_and_moves_to_two_tp_ranks(mm, tmp_path):
@@ -127,12 +103,13 @@ def test_qwen2_5vl_resumes_exactly_on_two_stages_and_moves_to_two_tp_ranks(mm, t
     assert_exports(base.root, options, "qwen2.5-vl", "", tmp_path)
 
     flags, options, _ = mm_groups.qwen2_5vl(mm, layout="--tensor-model-parallel-size 2")
-    moved = mm.run(f"{flags} --load {base.halfway}", **noting(options))
-    assert_holds_the_state_of(moved, base.halfway)
+    moved = mm.run(f"{flags} --load {base.halfway}", **options)
+    assert_same_state(moved, base.run)
+    assert_same_logits(moved, base.run)
     assert moved.losses == pytest.approx({step: base.run.losses[step] for step in (3, 4)}, abs=0.002)
 
 
-@pytest.mark.skipif(not os.environ.get("ALL_GROUPS"), reason="runs with ALL_GROUPS=1")
+@pytest.mark.exhaustive
 def test_qwen2_5vl_starts_from_its_folder_as_the_stock_program_does_from_our_import(mm, tmp_path):
     flags, options, _ = mm_groups.qwen2_5vl(mm, stages=2)
     convert(mm.trained(flags, **options).root, tmp_path / "hf", f"--to hf {like_flag(options['model'], tmp_path)}")
@@ -142,7 +119,7 @@ def test_qwen2_5vl_starts_from_its_folder_as_the_stock_program_does_from_our_imp
     assert_same_training(mm.run(f"{flags} --load {tmp_path / 'hf'}", ranks=4, **options), stock)
 
 
-@pytest.mark.skipif(not os.environ.get("ALL_GROUPS"), reason="runs with ALL_GROUPS=1")
+@pytest.mark.exhaustive
 def test_qwen3_vl_with_lora_exports_with_the_adapters_merged(mm, tmp_path):
     flags, options, start = mm_groups.from_transformers(mm, "qwen3_vl_moe", lora=True)
     flags += " --log-interval 100"  # on a CPU, the program cannot print this job's gradient norm
@@ -169,8 +146,8 @@ def test_qwen3_5_resumes_exactly_under_tp_and_ep_and_moves_to_neither(mm):
 
     flags, options, _ = mm_groups.qwen3_5(mm)
     flags += " --layerzero-take-first-copy *.out_norm.weight"  # the program does not sum its gradient over TP ranks
-    moved = mm.run(f"{flags} --load {base.halfway}", **noting(options))
-    assert_holds_the_state_of(moved, base.halfway)
+    moved = mm.run(f"{flags} --load {base.halfway}", **options)
+    assert_same_state(moved, base.run)
     # Linear attention blows up the rounding at a few tokens, and so in the loss.
     expected = torch.cat([rank.logits[3] for rank in base.run.ranks[:2]], dim=-1).float()
     errors = (moved.ranks[0].logits[3] - expected).norm(dim=-1) / expected.norm(dim=-1)
@@ -184,8 +161,8 @@ def test_qwen3_5_resumes_exactly_under_tp_and_ep_and_moves_to_neither(mm):
 )
 def test_wan_moves_to_one_rank_and_another_wrapper(mm, before, after):
     base = mm.trained(before)
-    moved = mm.run(f"{after} --load {base.halfway}", ranks=1, hook=note_state)
-    assert_holds_the_state_of(moved, base.halfway)
+    moved = mm.run(f"{after} --load {base.halfway}", ranks=1)
+    assert_same_state(moved, base.run)
 
 
 def test_a_resume_at_the_end_of_an_epoch_is_exact_too(mm):

@@ -29,7 +29,7 @@ class Group(NamedTuple):
     layout: str
     other_ranks: int = 1
     other_layout: str = ""
-    loss_tolerance: float = 0.01  # bf16 sums in another order
+    repeats_every_token: bool = True  # on another layout, as far as bf16 sums in another order do
 
 
 def _spec(name):
@@ -71,7 +71,8 @@ GROUPS = {
         4,
         f"{TP2} {PP2} --num-layer-list 1,3",
     ),
-    "plm": Group(f"{_WITHOUT_SWIGLU} {_spec('plm')} {_LATENT} --rope-scaling-type plm --squared-relu", 2, TP2),
+    # Without --q-lora-rank, the program's latent attention computes another function at TP 2. Its recipes have TP 1.
+    "plm": Group(f"{_WITHOUT_SWIGLU} {_spec('plm')} {_LATENT} --rope-scaling-type plm --squared-relu", 2, PP2),
     "qwen3-moe": Group(
         f"{QWEN3_MOE} {GROUPED_GEMM} --micro-batch-size 1", 4, f"{EP2} {VPP} {_OVERLAP_EXPERTS} {_REUSE} {_OVERLAP}"
     ),
@@ -103,7 +104,7 @@ GROUPS = {
         """,
         2,
         VPP,
-        loss_tolerance=0.1,  # its router draws random numbers, and another layout has other streams
+        repeats_every_token=False,  # its router draws random numbers, and another layout has other streams
     ),
     "deepseek3": Group(
         f"{DEEPSEEK} {GROUPED_GEMM} {MTP} --mla-mm-split --micro-batch-size 1 --num-layers 7",
@@ -120,7 +121,7 @@ GROUPS = {
         """,
         2,
         f"{TP2} {EP2} {_SWAP}",
-        loss_tolerance=0.1,  # each token attends to one other, and bf16 sums in another order can change which
+        repeats_every_token=False,  # each attends to one other, and the order of a sum can change which
     ),
     "longcat": Group(
         f"""

@@ -1,6 +1,7 @@
 """The server's side of `program.Program`: one job, and the record of what each of its ranks trained with."""
 
 import atexit
+import contextlib
 import functools
 import gc
 import importlib
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from tests.rigs import server
+from tests.rigs import program_state, server
 from tests.rigs.ranks import RanksFailed
 
 _TRAINING_LOOPS = ("mindspeed_llm.training.training", "mindspeed_mm.training")
@@ -45,6 +46,8 @@ class Record:
     progress: dict = field(default_factory=dict)  # before the step: consumed samples, learning rates, RNG states
     tokens: dict = field(default_factory=dict)  # of the last micro-batch, on the first stage
     logits: dict = field(default_factory=dict)  # of the same, on the last stage; whole only at TP 1
+    state: list = field(default_factory=list)  # weights and moments at step 3: see program_state.py
+    dp_rank: int = 0
     notes: dict = field(default_factory=dict)  # for a test's hook
 
 
@@ -67,6 +70,7 @@ def run(job, timeout):
 def _import_and_launch(job, folder, timeout):
     from tests.rigs import npu_stand_in
 
+    gc.disable()  # the imports leave no garbage worth the search
     atexit._clear()  # or the first rank to end would delete the server's temporary folders
     os.chdir(folder)
     Path("mindspeed_mm").symlink_to(Path(os.environ["MINDSPEED_MM"], "mindspeed_mm"))  # some scripts read from there
@@ -80,6 +84,7 @@ def _import_and_launch(job, folder, timeout):
     except BaseException:
         return RanksFailed({0: traceback.format_exc()})
     gc.freeze()  # or each rank's first collection copies the whole heap
+    gc.enable()
     return server.launch(
         job.ranks, pickle.dumps(functools.partial(_be_rank, job, folder)), timeout, "cpu", learn_imports=False
     )
@@ -109,6 +114,8 @@ def _be_rank(job, folder):
 
 
 def _record_steps(training, record):
+    from megatron.core import mpu
+
     real_step = training.train_step
 
     @functools.wraps(real_step)
@@ -124,7 +131,11 @@ def _record_steps(training, record):
             "device RNG": zlib.crc32(torch.cuda.get_rng_state().numpy()),
         }
         handles = _watch_tokens_and_logits(chunks, record, step)
-        result = real_step(forward, data, chunks, optimizer, *args, **kwargs)
+        record.dp_rank = mpu.get_data_parallel_rank()
+        with contextlib.ExitStack() as stack:
+            if step == program_state.STEP:
+                stack.enter_context(program_state.noting(chunks, optimizer, record.state))
+            result = real_step(forward, data, chunks, optimizer, *args, **kwargs)
         for handle in handles:
             handle.remove()
         record.last_weights = weights_of(chunks)
