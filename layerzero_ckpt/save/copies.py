@@ -113,7 +113,7 @@ def _find_differently_cut(copies_by_rank: Sequence[Sequence[WrittenCopy]]) -> di
             if copy.is_elementwise:
                 by_start = ranges[_Region(name, part, shard.boxes)][copy.stage]
                 by_start.setdefault(shard.start, _Range(shard.numel * copy.itemsize, rank, position))
-    differently_cut = {}
+    differently_cut: dict[_Region, list[list[_Range]]] = {}
     for region, by_stage in ranges.items():
         if len({frozenset(by_start) for by_start in by_stage.values()}) == 1:
             continue
