@@ -51,7 +51,7 @@ def test_the_manual_has_each_group_with_its_counts(findings):
 def test_the_flags_are_those_that_bash_passes(program, findings, tmp_path):
     (checkout,) = sources.folders(program)
     compared = 0
-    findings = [finding for finding in findings if finding.accepted.answer]
+    findings = [finding for finding in findings if finding.accepted.answer or finding.group == "MindSpore"]
     for number, finding in enumerate(findings):
         script = checkout / finding.script
         (launch,) = launches_in(script, {})
