@@ -313,7 +313,11 @@ def test_diffusers_loads_the_wan_export_strictly(image, tmp_path, monkeypatch):
     assert torch.equal(last["model"]["head.modulation"], model.scale_shift_table)
 
     torch.save({f"predictor.{n}": t for n, t in full(tmp_path / "mm", tmp_path).items()}, tmp_path / "trained.pt")
-    convert(tmp_path / "trained.pt", tmp_path / "out", "--to hf --prefix predictor --max-shard-size 2MB")
+    (tmp_path / "like").mkdir()
+    heads = {"_class_name": wan.__name__, "num_attention_heads": 2, "num_layers": 2}  # the tensors tell the rest
+    (tmp_path / "like/config.json").write_text(json.dumps(heads))
+    flags = f"--to hf --prefix predictor --max-shard-size 2MB --like {tmp_path / 'like'}"
+    convert(tmp_path / "trained.pt", tmp_path / "out", flags)
     back = strictly(wan, tmp_path / "out")
     assert_same(back.state_dict(), model.state_dict())
     assert all(back.config[key] == value for key, value in {**sizes, **image}.items())

@@ -1,5 +1,6 @@
 """The video and vision-language families, against what MindSpeed-MM's own models computed: see mm_records.py."""
 
+import argparse
 import json
 
 import pytest
@@ -8,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests.formats.multimodal_checks import assert_computes, assert_imports_as, weights_by_rank
 from tests.formats.support import assert_same, convert, full, load, refused
-from tests.rigs import mm_records, tiny_multimodal
+from tests.rigs import mm_records, mm_settings, tiny_multimodal
 from tests.rigs.mm_settings import CASES
 from tests.rigs.tiny_multimodal import strictly_loaded, video_model, vision_language_model
 
@@ -97,6 +98,18 @@ def test_the_folder_of_another_model_is_refused(label, changes, message, tmp_pat
     flags = trained(label, tmp_path)
     (tmp_path / "like/config.json").write_text(json.dumps(config_of(tmp_path / "like") | changes))
     assert message in refused(tmp_path / "stock", tmp_path / "hf", flags)
+
+
+def test_the_settings_that_a_run_recorded_win_over_the_folder(tmp_path):
+    label = "qwen2.5-vl-tied"
+    flags = trained(label, tmp_path)
+    sections = mm_settings.vision_language(CASES[label], None)
+    (file,) = tmp_path.glob("stock/release/*/*.pt")
+    torch.save({**load(file), "args": argparse.Namespace(mm_model="model.json", layerzero_mm_model=sections)}, file)
+    other = {"rope_theta": 5.0, "rms_norm_eps": 0.1, "rope_scaling": {"type": "mrope", "mrope_section": [1, 1, 2]}}
+    (tmp_path / "like/config.json").write_text(json.dumps(config_of(tmp_path / "like") | other))
+    assert "rope_theta is 100.0, as in the checkpoint" in convert(tmp_path / "stock", tmp_path / "hf", flags).stderr
+    assert_computes(label, tmp_path / "hf", RECORDS[label]["output"])
 
 
 def test_a_head_with_values_of_its_own_is_kept(tmp_path):

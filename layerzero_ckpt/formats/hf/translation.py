@@ -33,6 +33,7 @@ from layerzero_ckpt.models.megatron.arguments import (
 from layerzero_ckpt.models.megatron.names import EMBEDDING, OUTPUT, plain_name
 from layerzero_ckpt.models.megatron.vocabulary import tokenizer_size
 from layerzero_ckpt.models.settings import multimodal
+from layerzero_ckpt.models.settings.changes import is_same_value
 from layerzero_ckpt.models.wrapper_names import is_adapter
 
 _STALE_SETTINGS = ("_name_or_path", "transformers_version", "quantization_config")
@@ -158,7 +159,10 @@ def _describe_diffusion_model(family: DiffusionFamily, source: _Source) -> Model
 def _describe_vision_language_model(family: VisionLanguageFamily, source: _Source, options: ExportOptions) -> Model:
     if not source.base:
         raise _without_settings(source)
-    config, tensors = family.with_settled_tie(source.base, source.tensors)
+    base = source.base
+    if family.count_heads:  # on Megatron's layers; transformers' own modules do not read model.json
+        base = _with_recorded(base, multimodal.config_from(family, multimodal.recorded_sections(source.args)))
+    config, tensors = family.with_settled_tie(base, source.tensors)
     rows = tensors[family.embedding].shape[0]
     vocab_size = _vocab_size(source.args, options, rows, vision.text_of(config)["vocab_size"])
     for name in (family.embedding, family.head):
@@ -166,6 +170,17 @@ def _describe_vision_language_model(family: VisionLanguageFamily, source: _Sourc
             tensors[name] = tensors[name].with_rows(vocab_size)
     config = vision.with_text(config, {"vocab_size": vocab_size})
     return Model({**config, "architectures": [family.architecture]}, tensors)
+
+
+def _with_recorded(config: Config, recorded: Config) -> Config:
+    """Return a vision-language model's config with the settings of the run, which win over those of --like."""
+    for key, value in recorded.items():
+        given = multimodal.setting_in(config, key)
+        if not is_same_value(given, value):
+            config = vision.with_setting(config, key, value)
+            if given is not ...:
+                log.warning("%s is %s, as in the checkpoint, and not %s.", key, value, given)
+    return config
 
 
 def _describe_language_model(family: LanguageFamily, source: _Source, options: ExportOptions) -> Model:

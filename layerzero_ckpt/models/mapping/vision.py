@@ -140,6 +140,18 @@ def with_text(config: Config, changes: Config) -> dict[str, Any]:
     return {**config, **repeated, TEXT: {**config[TEXT], **changes}}
 
 
+def with_setting(config: Config, key: str, value: object) -> dict[str, Any]:
+    """Return a complete config with one setting changed, such as `text_config.rope_scaling.mrope_section`."""
+    section, name, *inner = key.split(".")
+    if section != TEXT:
+        return {**config, section: {**config[section], name: value}}
+    text = text_of(config)
+    changes = {name: {**(text.get(name) or {}), inner[0]: value} if inner else value}
+    if name.startswith("rope_") and text.get("rope_parameters"):  # transformers 5 has all of them there again
+        changes["rope_parameters"] = {**text["rope_parameters"], inner[0] if inner else name: value}
+    return with_text(config, changes)
+
+
 def with_tie(config: Config, *, is_tied: bool) -> dict[str, Any]:
     """A config that says in both places whether the head is tied, since versions of the library differ in that."""
     return {**with_text(config, {TIED: is_tied}), TIED: is_tied}

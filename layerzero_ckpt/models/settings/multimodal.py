@@ -79,13 +79,18 @@ def changes_from_config(family: Family, config: Config, current: Config) -> list
     """List the settings of a job's model.json that differ from a base's complete config.json."""
     changes = []
     for key, now in config_from(family, current).items():
-        then = _look_up(config, key if "text_config" in config else key.removeprefix("text_config."))
+        then = setting_in(config, key)
         if then is not ... and not is_same_value(then, now):
             changes.append(Change(family.mm_settings[key][0], then, now))
     if isinstance(family, DiffusionFamily):
         for key in family.to_arguments(config).inexpressible:
             changes.append(Change(key, config.get(key), family.built_in[key]))
     return changes
+
+
+def setting_in(config: Config, key: str) -> object:
+    """Return a config's value for a key of `mm_settings`, or `...`. Older configs have the text's at the top."""
+    return _look_up(config, key if config.get("text_config") else key.removeprefix("text_config."))
 
 
 def _look_up(config: object, path: str) -> object:
