@@ -36,7 +36,7 @@ def sources(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("kind", ["wheel", pytest.param("sdist", marks=pytest.mark.exhaustive), "git"])
 def test_the_patches_and_the_conversion_work(kind, sources, tmp_path):
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", sources[kind])
     away = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(tmp_path / "site")}}

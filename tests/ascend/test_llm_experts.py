@@ -119,7 +119,12 @@ def test_files_with_the_same_shapes_but_other_slices_are_not_taken_for_the_jobs_
 
 
 @pytest.mark.parametrize(
-    ("saved", "loaded"), [("tp-extends-ep", "separate"), ("separate", "tp2"), ("tp2", "whole-experts")]
+    ("saved", "loaded"),
+    [
+        pytest.param("tp-extends-ep", "separate", marks=pytest.mark.exhaustive),
+        ("separate", "tp2"),
+        ("tp2", "whole-experts"),
+    ],
 )
 def test_the_optimizer_moves_with_the_experts(llm, saved, loaded):
     base = llm.trained(f"{QWEN3_MOE} {LAYOUTS[saved][1]}", LAYOUTS[saved][0])

@@ -3,7 +3,6 @@
 PROPERTY_SEEDS=200 draws more.
 """
 
-import os
 import random
 from dataclasses import dataclass
 
@@ -20,6 +19,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 from layerzero_ckpt import Checkpointer
 from optim_state.names import clean
+from tests.rigs.exhaustive import seeds
 from tests.rigs.plain import MOMENTS, assert_same, cli, whole
 from tests.rigs.ranks import run_ranks
 from tests.rigs.stamped import encoded
@@ -131,7 +131,7 @@ def load(root, shapes, layout):
     }
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PROPERTY_SEEDS", 16))))
+@pytest.mark.parametrize("seed", seeds(in_ci=6, exhaustive=16))
 def test_every_value_reaches_its_place_on_another_layout_and_in_an_export(seed, tmp_path):
     rng = random.Random(seed)
     shapes, before, after = draw_shapes(rng), Layout.draw(rng), Layout.draw(rng)

@@ -45,10 +45,10 @@ def killed_save(root, iteration, method, victim, at, acknowledged):
         (1, 0, False, (), 1, "save"),
         (1, 0, False, (1, 2), 3, "save"),
         (1, 0, False, (1, 2), 2, "save_async"),
-        (2, 0, False, (2,), 2, "save"),
+        pytest.param(2, 0, False, (2,), 2, "save", marks=pytest.mark.exhaustive),
         (2, 1, False, (2,), 3, "save_async"),
         (2, 0, True, (2,), 2, "save"),
-        (2, 1, True, (2,), 2, "save"),
+        pytest.param(2, 1, True, (2,), 2, "save", marks=pytest.mark.exhaustive),
     ],
     ids=["first", "pruning", "again-background", "rank0", "rank1-background", "own-disks-rank0", "own-disks-rank1"],
 )

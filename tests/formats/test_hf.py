@@ -142,7 +142,9 @@ def download(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", pytest.param("distilbert/distilgpt2", marks=pytest.mark.exhaustive)]
+)
 def test_a_real_model_goes_to_tp3_pp2_and_back(transformers, name, tmp_path):
     folder = download(name)
     convert(folder, tmp_path / "megatron", "--to megatron --tp 3 --pp 2")

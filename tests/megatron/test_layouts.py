@@ -17,6 +17,7 @@ from tests.megatron.support import (
     assert_same_state,
     loss_gap,
 )
+from tests.rigs.exhaustive import cases
 from tests.rigs.job import only_setup
 
 GQA = f"{NO_DROPOUT} --swiglu --num-attention-heads 8 --group-query-attention --num-query-groups 4"
@@ -39,7 +40,7 @@ MORE_MOVES = {
 }
 
 
-@pytest.mark.parametrize("move", MOVES | MORE_MOVES)
+@pytest.mark.parametrize("move", cases(MOVES | MORE_MOVES, exhaustive=["tp2-to-tp4", "ep2-to-ep4"]))
 def test_training_goes_on_as_in_the_unbroken_run(megatron, unbroken, move):
     model, (before, saved_world), (after, world) = (MOVES | MORE_MOVES)[move]
     base = unbroken(f"{model} {before}", saved_world)
@@ -50,7 +51,7 @@ def test_training_goes_on_as_in_the_unbroken_run(megatron, unbroken, move):
         assert resumed.ranks[-1].facts[4][fact] == base.run.ranks[-1].facts[4][fact]
 
 
-@pytest.mark.parametrize("move", MOVES)
+@pytest.mark.parametrize("move", cases(MOVES, exhaustive=MOVES.keys() - {"tp2-to-pp2"}))
 def test_without_the_optimizer_it_does_not(megatron, unbroken, move):
     model, (before, saved_world), (after, world) = MOVES[move]
     base = unbroken(f"{model} {before}", saved_world)

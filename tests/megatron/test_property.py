@@ -3,7 +3,6 @@
 PROPERTY_SEEDS=50 draws more.
 """
 
-import os
 import random
 
 import pytest
@@ -12,6 +11,7 @@ from safetensors.torch import load_file
 
 from tests.megatron.support import DISTOPT, EP2, MOE, PP2, TP2, UNTIED, assert_same_state
 from tests.rigs import oracle
+from tests.rigs.exhaustive import seeds
 from tests.rigs.job import only_setup
 from tests.rigs.plain import assert_same, cli
 from tests.rigs.stamped import encoded
@@ -56,7 +56,7 @@ def encode_weights(job):
     job.build_model = build
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PROPERTY_SEEDS", 6))))
+@pytest.mark.parametrize("seed", seeds(in_ci=3, exhaustive=6))
 def test_every_value_reaches_its_place_on_another_layout_and_in_an_export(megatron, seed, tmp_path):
     rng = random.Random(seed)
     model, layers = draw_model(rng)

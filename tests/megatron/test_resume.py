@@ -24,6 +24,7 @@ from tests.megatron.support import (
     loss_gap,
 )
 from tests.rigs import job
+from tests.rigs.exhaustive import cases
 
 CASES = {
     "dp2": ("", 2),
@@ -51,7 +52,7 @@ def test_resume_is_bit_exact(megatron, unbroken, case):
     assert_exact_resume(megatron.pretrain(f"{flags} --load {base.halfway}", world), base.run)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", cases(CASES, exhaustive=["tp2-pp2", "fsdp1", "ema"]))
 def test_resume_is_bit_exact_on_megatron_0_18(older_megatron, unbroken_on, case):
     flags, world = CASES[case]
     base = unbroken_on(older_megatron, flags, world)
