@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from tests.megatron.support import DISTOPT, PARTS, TP2, assert_exact_resume, assert_same_state, iterations
+from tests.megatron.support import DISTOPT, PARTS, TP2, assert_exact_resume, assert_same_state, iterations, refusal
 from tests.rigs.job import only_setup
 
 LOCAL = "--non-persistent-ckpt-type local --non-persistent-local-ckpt-dir local --non-persistent-save-interval 1"
@@ -77,7 +77,7 @@ def test_local_saves_are_not_dropped_silently_end_in_the_root_and_are_no_base(me
     flags = f"--load {tmp_path}/root --save {tmp_path}/root --save-interval 100 {LOCAL}"
     flags += f" --non-persistent-local-ckpt-dir {tmp_path}/local"
     megatron.pretrain(flags, 1, hook=die_before_the_last_durable_save)
-    assert "THIS RUN STARTS OVER" in megatron.pretrain(f"{flags} --finetune", 1, hook=only_setup).log
+    assert "a run that this job does not continue" in refusal(megatron, f"{flags} --finetune", 1)
     assert megatron.pretrain(flags, 1).steps == [6] and iterations(tmp_path / "root") == [6]
     tuned = megatron.pretrain(f"{flags} --finetune --save {tmp_path}/next", 1, hook=only_setup)
     assert f"{tmp_path}/root/iter_0000006" in tuned.log and "from the local tier" not in tuned.log
