@@ -40,8 +40,12 @@ def empty(folder):
     """Empty a folder. Freeing blocks is slow, so it is finished before the clock starts."""
     dist.barrier()
     if dist.get_rank() == 0:
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)  # it stays: a job stops if its root is replaced
+        for entry in list(folder.iterdir()):
+            if entry.is_dir():
+                shutil.rmtree(entry, ignore_errors=True)
+            else:
+                entry.unlink(missing_ok=True)
         os.sync()
     dist.barrier()
 
