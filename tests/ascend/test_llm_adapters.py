@@ -51,7 +51,7 @@ def test_lora_load_resumes_on_another_layout_with_the_base_in_another_format(llm
 
 def test_another_base_is_refused(llm, adapters, base):
     message = llm.refusal(f"{FILTERED} --load {llm.trained(QWEN3).root} --lora-load {adapters.halfway}", ranks=1)
-    assert f"trained on another base, which was in {base}" in message
+    assert f"needs the base that was in {base}" in message
     assert "--layerzero-allow-other-base" in message
 
 

@@ -207,7 +207,7 @@ def test_paths_as_people_type_and_copy_them(tmp_path, monkeypatch):
     (root / "iter_0000100").rename(root / "release")
     (root / TRACKER).write_text("release\n")
     assert load(root) == 100
-    save(root, 200)
+    save(root, 200, resume=True)
     assert (root / "iter_0000200/.DS_Store").exists() and (tmp_path / "blob").exists()
 
 

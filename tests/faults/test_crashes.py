@@ -29,6 +29,7 @@ def before_each_call(hook, patch=setattr):
 
 def killed_save(root, iteration, method, victim, at, acknowledged):
     with Checkpointer(root, keep=[KeepLast(1)]) as saver:
+        saver.load(stamped(-1))
         if rank() == victim:
             count = itertools.count()
             before_each_call(lambda *_: next(count) == at and os.kill(os.getpid(), signal.SIGKILL))
@@ -58,7 +59,7 @@ def test_a_kill_at_any_boundary_leaves_a_whole_checkpoint(world, victim, separat
 
     def recover():
         stamp = load(root())
-        save(root(), 9, keep=[KeepLast(1)])
+        save(root(), 9, keep=[KeepLast(1)], resume=True)
         return stamp
 
     run_ranks(world, lambda: save(root(), *before))
@@ -96,6 +97,7 @@ def test_everything_is_synced_before_what_points_to_it(tmp_path, monkeypatch):
             events.append(" ".join([name, *paths]))
 
     with Checkpointer(tmp_path, keep=[KeepLast(1)]) as saver:
+        saver.load(stamped(-1))
         before_each_call(record, monkeypatch.setattr)
         saver.save(2, stamped(3))
     work, tracker = ".iter_0000002.ID.saving", "latest_checkpointed_iteration.txt"
@@ -113,6 +115,7 @@ def test_everything_is_synced_before_what_points_to_it(tmp_path, monkeypatch):
         "unlink iter_0000001/manifest.json",
         "fsync iter_0000001",
         "unlink iter_0000001/model_0.pt",
+        "unlink iter_0000001/.needed_by.this_root",
         "unlink iter_0000001/.unfinished",
         "rmdir iter_0000001",
     ]

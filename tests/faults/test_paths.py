@@ -66,7 +66,7 @@ def test_stray_entries_that_cannot_be_read_harm_nothing(tmp_path):
         (tmp_path / name).symlink_to(name)
     (tmp_path / "iter_0000098").symlink_to("gone")
     assert load(tmp_path) == 1
-    save(tmp_path, 2, 3, keep=KeepLast(1))
+    save(tmp_path, 2, 3, keep=KeepLast(1), resume=True)
     assert load(tmp_path) == 3 and iterations(tmp_path) == [0, 3, 98, 99]
     assert [cli(*command, tmp_path)[0] for command in (["list"], ["verify"], ["prune", "--keep-last", 1])] == [0] * 3
     (tmp_path / TRACKER).unlink()  # now one of them may be the newest checkpoint

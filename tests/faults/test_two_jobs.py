@@ -39,6 +39,7 @@ def save_stamp(saver, iteration, stamp):
 def test_a_job_that_stalls_before_any_call_changes_nothing_of_a_newer_one(iteration, tmp_path, monkeypatch):
     def newer_job():
         with Checkpointer(root) as saver:
+            saver.load(stamped(0))
             for each in (2, 3, 1):
                 save_stamp(saver, each, 70 + each)
 

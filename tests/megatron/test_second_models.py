@@ -91,3 +91,8 @@ def test_a_reference_that_would_follow_a_run_of_the_stock_program_is_refused(ser
 def test_a_reference_from_an_empty_folder_is_an_error(server, tmp_path):
     message = refusal(server, "", 1, hook=functools.partial(load_a_reference, root=tmp_path))
     assert f"{tmp_path} holds no checkpoint" in message
+
+
+def test_a_reference_with_other_settings_is_refused(megatron, unbroken):
+    hook = functools.partial(load_a_reference, root=unbroken("", 2).root)
+    assert "--norm-epsilon" in refusal(megatron, "--norm-epsilon 1e-2", 1, hook=hook)

@@ -19,8 +19,10 @@ def stamped(stamp, size=1000):
     return nn.ModuleDict({f"rank{rank()}": nn.ParameterList(tensors)})
 
 
-def save(root, *iterations, size=1000, **options):
+def save(root, *iterations, size=1000, resume=False, **options):
     with Checkpointer(root, **options) as saver:
+        if resume:
+            saver.load(stamped(-1, size))
         for iteration in iterations:
             saver.save(iteration, stamped(iteration, size), state={"stamp": iteration})
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import layerzero_ckpt
-from layerzero_ckpt import Checkpointer, PerRank
+from layerzero_ckpt import Checkpointer, CheckpointError, KeepLast, PerRank
 from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.io.locations import locate
 from layerzero_ckpt.models.wrapper_names import bare_name
@@ -62,21 +62,22 @@ def version_2_job(seed):
     return nn.parallel.DistributedDataParallel(model), Lookahead(model[1].parameters())
 
 
-def test_version_2_resumes_each_ranks_own_state_on_its_base(caplog):
+def test_version_2_resumes_each_ranks_own_state_on_its_base():
     folder = DATA / "format_2"
 
     def run():
         (model, wrapper), truth = version_2_job(1), torch.load(folder / f"rank{dist.get_rank()}.pt")
         with Checkpointer(folder / "pytorch") as saver:
-            state = saver.load(model, wrapper, base=folder / "base.safetensors").state
+            with pytest.raises(CheckpointError, match=r"Non-persistent buffers .*\n  table"):
+                saver.load(model, wrapper, base=folder / "base.safetensors")
+            state = saver.load(model, wrapper, base=folder / "base.safetensors", allow_change="table").state
         assert_same(model.module.state_dict(), truth["model"])
         torch.testing.assert_close(
             wrapper.optimizer.state_dict()["state"], truth["state"], rtol=0, atol=0, check_stride=True
         )
         assert_same((wrapper.count, wrapper.slow, state["sparse"].to_dense()), (3, truth["slow"], torch.eye(2)))
-        return caplog.text
 
-    assert "compute them again: table" in run_ranks(2, run)[0]
+    run_ranks(2, run)
     checkpoint = layerzero_ckpt.open(folder / "pytorch")
     assert checkpoint.caveats.diverged == {"exp_avg": {"1.bias": "differs on ranks 0, 1"}}
     assert list(checkpoint.caveats.left_out) == ["0.weight", "0.bias"]
@@ -105,3 +106,14 @@ def test_copies_that_differ_are_found_in_a_manifest_of_version_1(tmp_path):
     (folder / "manifest.json").write_bytes(manifest.dumps())
     status, _, error = cli("convert", folder, tmp_path / "out.pt", "--part", "exp_avg")
     assert status and "1.bias (exp_avg) differs on ranks 0, 1" in error
+
+
+def test_a_local_save_of_version_2_resumes_and_its_run_goes_on(tmp_path):
+    folder = shutil.copytree(DATA / "format_2/local_tier", tmp_path / "copy")
+    for iteration in (2, 3):
+        model = torch.nn.Linear(2, 2, bias=False)
+        with Checkpointer(folder / "root", keep=KeepLast(1), local=folder / "node", replicas=0) as saver:
+            assert saver.load(model).iteration == iteration and (model.weight == iteration).all()
+            model.weight.data += 1
+            saver.save(iteration + 1, model, tier="local" if iteration == 2 else "durable")
+    assert [path.name for path in folder.glob("root/iter_*")] == ["iter_0000004"]

@@ -96,6 +96,7 @@ def test_ranks_save_again_prune_and_resume(bucket):
     def run():
         save(bucket.url, 1, 2, 3, keep=[KeepLast(2)])
         with Checkpointer(bucket.url) as saver:
+            saver.load(stamped(-1))
             saver.save_async(3, stamped(33), state={"stamp": 33})
         return load(bucket.url), load(bucket.url, iteration=2)
 
@@ -171,13 +172,14 @@ def test_a_kill_leaves_the_last_commit_and_the_next_save_clears_the_rest(step, i
             lambda called, key: called == method and key.endswith(ending) and os.kill(os.getpid(), signal.SIGKILL)
         )
         with Checkpointer(bucket.url) as saver:
+            saver.load(stamped(-1))
             saver.save(iteration, stamped(50), state={"stamp": 50})
 
     run_ranks(1, lambda: save(bucket.url, 1))  # a fork that dropped a client of ours would break its open connections
     with pytest.raises(RanksFailed, match="SIGKILL"):
         run_ranks(1, killed)
     assert load(bucket.url) == (50 if iteration == 1 and "iteration" in step else 1)
-    save(bucket.url, 3, keep=[KeepLast(1)])
+    save(bucket.url, 3, keep=[KeepLast(1)], resume=True)
     assert bucket.objects() == [
         "iter_0000003/manifest.json",
         "iter_0000003/model_0.pt",

@@ -70,6 +70,7 @@ def test_a_job_that_stalls_after_its_check_undoes_nothing(
         if method == stalled_method and path.path.endswith(ending):
             monkeypatch.setattr(s3, "request", real)
             with Checkpointer(bucket, **ANOTHER_JOB) as newer:
+                newer.load(stamped(-1))
                 for each in newer_saves:
                     save_stamp(newer, each, 70 + each)
         return real(path, method, **arguments)
