@@ -76,18 +76,16 @@ def _is_kept_out_of_checkpoints(tensor: WatchedTensor) -> bool:
 
 
 def _report_unplaced(request: LoadRequest, outcome: Outcome, report: LoadReport, *, is_lenient: bool) -> None:
-    for name in sorted(outcome.unplaced, key=natural_sort_key):
+    unplaced = list(outcome.unplaced)
+    if request.ref.format == discovery.TORCH_DIST:
+        unplaced += _never_asked_for(request.ref, [tensor.name for tensor in (*outcome.filled, *outcome.unfilled)])
+    for name in sorted(unplaced, key=natural_sort_key):
         if request.excuses(name):
             continue
         if is_lenient and not is_adapter(name):
             report.warning(_LEFT_OUT, name)
         else:
             report.problem(_UNEXPECTED, name)
-    if request.ref.format == discovery.TORCH_DIST:
-        live_names = [tensor.name for tensor in (*outcome.filled, *outcome.unfilled)]
-        for name in sorted(_never_asked_for(request.ref, live_names), key=natural_sort_key):
-            if not request.excuses(name):
-                report.warning(_LEFT_OUT, name)
 
 
 def _never_asked_for(ref: CheckpointRef, live_names: Sequence[str]) -> list[str]:

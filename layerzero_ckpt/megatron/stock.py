@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from torch import nn
@@ -29,9 +29,8 @@ from layerzero_ckpt.megatron.job import Job
 from layerzero_ckpt.megatron.model_settings import SavedModel, require_same_settings
 from layerzero_ckpt.megatron.objects import Progress, TrainingObjects
 from layerzero_ckpt.megatron.request import LoadRequest
-from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.megatron import experts
-from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS, Arguments, is_from_training
+from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS, Arguments, has_trained, is_from_training
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.serialization.archives import Archive
 from layerzero_ckpt.sharding.index import MODEL
@@ -120,11 +119,23 @@ def megatron_should_load(
             suits = True
         else:
             suits = coordinator.all_reduce(suits_megatron, all)
-    if suits and would_lose_optimizer and coordinator.is_root:
-        log.warning(
-            "LayerZero cannot use the optimizer state of %s, so the optimizer and scheduler start afresh.", ref.location
-        )
+    if suits and would_lose_optimizer:
+        coordinator.run_on_root(lambda: _refuse_to_lose_optimizer(ref))
     return suits
+
+
+def _refuse_to_lose_optimizer(ref: CheckpointRef) -> None:
+    args = _arguments_in_first_file(ref)
+    if ref.format == discovery.TORCH_DIST:
+        with suppress(Unsupported, Mismatch):
+            args = registry.open_ref(ref).stored_state(0).arguments()
+    if not has_trained(args) or args.get("no_save_optim"):  # it has none
+        return
+    raise Mismatch(
+        f"LayerZero cannot use the optimizer state of {ref.location}. Nothing was changed.",
+        remedy="Resume once without --layerzero: what the patches then save loads under any wrapper. "
+        "Or pass --no-load-optim.",
+    )
 
 
 def _has_tidy_tracker(root: Location) -> bool:

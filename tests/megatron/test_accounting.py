@@ -170,18 +170,16 @@ def test_a_stored_weight_that_equals_the_initial_one_counts_as_loaded(megatron, 
     assert_same_state(megatron.pretrain(flags, 1, hook=hook).state(0), {"model": initial}, ["model"])
 
 
-def test_what_a_torch_dist_checkpoint_holds_beyond_the_model_is_named(megatron, tmp_path):
+def test_what_a_torch_dist_checkpoint_holds_beyond_the_model_is_refused(megatron, tmp_path):
     # Layers of one kind would be stacked into one tensor, whose shape Megatron checks itself.
     flags = f"{MOE} --num-layers 4 --moe-layer-freq 2 --ckpt-format torch_dist --load {tmp_path}"
     megatron.pretrain(f"{flags} --add-qkv-bias --save {tmp_path} --save-interval 1 --exit-interval 1", 1, patches=False)
 
-    def left_out(change, world=1):
-        log = megatron.pretrain(f"{flags} --finetune {change}", world, hook=only_setup).log
-        return log.partition("are left out: ")[2].partition("\n")[0]
-
-    assert left_out(f"--add-qkv-bias {PP2}", 2) == ""
-    assert left_out("--add-qkv-bias --num-layers 2").startswith("decoder.layers.2.")
-    assert "decoder.layers.0.self_attention.linear_qkv.bias" in left_out("")
+    megatron.pretrain(f"{flags} --finetune --add-qkv-bias {PP2}", 2, hook=only_setup)
+    shallower = f"{flags} --finetune --add-qkv-bias --num-layers 2"
+    assert "decoder.layers.2." in refusal(megatron, shallower, 1)
+    megatron.pretrain(f"{shallower} --layerzero-allow-missing decoder.layers.[23].*", 1, hook=only_setup)
+    assert "decoder.layers.0.self_attention.linear_qkv.bias" in refusal(megatron, f"{flags} --finetune", 1)
 
 
 def look_around_during_the_load(job):
