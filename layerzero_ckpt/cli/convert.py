@@ -12,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from layerzero_ckpt.cli.averaging import AverageLast, AverageWith, Weights, choose_sources
 from layerzero_ckpt.cli.output import ITERATION_FLAG, Iteration, Json, Source, progress, say, say_json
 from layerzero_ckpt.errors import UsageError
 from layerzero_ckpt.messages import human_size
@@ -113,6 +114,9 @@ def run(
         typer.Option(metavar="GLOB", help="Where ranks saved different copies of these tensors, take the first."),
     ] = None,
     allow_nan: Annotated[bool, typer.Option("--allow-nan", help="Write tensors that hold NaN as they are.")] = False,
+    average_last: AverageLast = None,
+    average_with: AverageWith = None,
+    weights: Weights = None,
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint in another format or layout. It takes one process and bounded memory."""
@@ -150,6 +154,7 @@ def run(
     )
     output = locate(destination)
     base_location = None if base is None else locate(base)
+    iteration, averaging = choose_sources(locate(source), iteration, average_last, average_with, weights)
     with unwinding_on_sigterm():
         checkpoint, export = convert(
             locate(source),
@@ -159,6 +164,7 @@ def run(
             iteration=iteration,
             flag=ITERATION_FLAG,
             force=force,
+            averaging=averaging,
             progress=functools.partial(progress, "Converting"),
             remedies=Remedies(base_location, allow_partial, take_first_copy or (), allow_nan),
         )

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from layerzero_ckpt.convert import adapters, lora_names
+from layerzero_ckpt.convert.average import Averaging, averaged
 from layerzero_ckpt.convert.completeness import Remedies, require_complete
 from layerzero_ckpt.convert.destination import check_destination, publish
 from layerzero_ckpt.convert.prefix import with_plain_prefix
@@ -14,6 +15,7 @@ from layerzero_ckpt.convert.targets import TARGETS, Target
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import OURS, folders, format_of
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Progress
+from layerzero_ckpt.formats.native.ranked import RankedCheckpoint
 from layerzero_ckpt.formats.registry import open_offline, with_recovery_hint
 from layerzero_ckpt.formats.sections import with_sections_for
 from layerzero_ckpt.io.locations import Location
@@ -32,6 +34,7 @@ def convert(
     progress: Callable[[int], AbstractContextManager[Callable[[int], None]]],
     adjust: Callable[[Checkpoint, ExportOptions], ExportOptions] | None = None,
     remedies: Remedies | None = None,
+    averaging: Averaging | None = None,
 ) -> tuple[Checkpoint, Export]:
     """Write a checkpoint in another format or layout, in one process and with bounded memory.
 
@@ -46,6 +49,7 @@ def convert(
         progress: Given the number of bytes to write, opens the display of progress.
         adjust: Settles the options that depend on the source, once that is open.
         remedies: What to do if the source is partial, or its ranks disagreed.
+        averaging: Further checkpoints, if the mean of all is to be written.
 
     Returns:
         The checkpoint that was converted, and the plan that was written.
@@ -65,8 +69,12 @@ def convert(
         if adjust:
             options = adjust(checkpoint, options)
         remedies = remedies or Remedies()
+        if averaging:
+            checkpoint = averaged(checkpoint, averaging, destination, options, remedies)
+            remedies = dataclasses.replace(remedies, base=None)
         checkpoint = _whole(checkpoint, target, options, remedies)
-        checkpoint = checkpoint if target.name == OURS else with_sections_for(checkpoint)
+        if target.name != OURS or not isinstance(checkpoint, RankedCheckpoint):  # rank files keep their layout
+            checkpoint = with_sections_for(checkpoint)
         options = with_plain_prefix(checkpoint, target, options)
         if target.name != OURS and lora_names.has_two_paths(checkpoint):
             checkpoint = lora_names.with_one_path(checkpoint)

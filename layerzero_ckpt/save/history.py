@@ -59,12 +59,12 @@ class History:
             return {}
         return dict(list(self._summaries.items())[:_MOST_RECORDED])
 
-    def lineage(self, saves: list[Save] | None = None) -> list[Save]:
-        """The saves that led to the current one, which comes last."""
+    def lineage(self, saves: list[Save] | None = None, iteration: int | None = None) -> list[Save]:
+        """List the saves that led to the current one, or to that of this iteration, which comes last."""
         saves = saves or self.saves()
         if not saves:
             return []
-        tracked = tracker.read_tracker(self.root)
+        tracked = tracker.read_tracker(self.root) if iteration is None else iteration
         current = next((save for save in saves if save.identity.iteration == tracked), saves[-1])
         newest_first = [current]
         for save in reversed(saves_of_run(saves, run_of(current.identity))):
