@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import os
 
+import torch
+
 from layerzero_ckpt.convert.completeness import differs_in_base
 from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.formats.checkpoint import Checkpoint
@@ -90,6 +92,7 @@ def holds_only_adapters(checkpoint: Checkpoint) -> bool:
 def on_unproved_base(checkpoint: Checkpoint, location: Location) -> Checkpoint:
     """Such a save with the weights of this base, under the names without wrappers."""
     base, _ = open_offline(location, None, "--base <the folder of iteration {}>")
+    base.require_plain_weights()
     if base.has_adapters or base.find_diverged().get(MODEL):
         raise Mismatch(f"{base.location} is no base: it has adapters, or different copies of some weights.")
     log.warning("%s records no digests of its base, so %s cannot be proved to be it.", checkpoint.location, location)
@@ -104,6 +107,8 @@ def merged(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
     part = options.part or MODEL
     strength = strength_of(checkpoint)
     assert strength
-    weights = lora.merge(checkpoint.state_dict(part), strength, options.dtype)
+    # The target rounds each sum, once, unless the model keeps that weight in fp32.
+    dtype = options.dtype and torch.promote_types(options.dtype, torch.float32)
+    weights = lora.merge(checkpoint.state_dict(part), strength, dtype)
     log.info("The LoRA adapters are merged into their base. For Megatron's formats, --keep-adapters keeps them apart.")
     return dataclasses.replace(checkpoint, tensors={MODEL: weights, part: weights})

@@ -142,6 +142,7 @@ def _completed_from(checkpoint: Checkpoint, base_location: Location) -> Checkpoi
     if not checkpoint.caveats.left_out:
         raise UsageError(f"{checkpoint.location} records no tensors that it left to a base: leave out --base.")
     base, _ = open_offline(base_location, None, "--base <the folder of iteration {}>")
+    base.require_plain_weights()
     base = in_forms(base, ExpertForms.of({name: record.shape for name, record in checkpoint.caveats.left_out.items()}))
     base = _as_in_memory(base, checkpoint)
     weights = dict(checkpoint.tensors[MODEL])

@@ -13,7 +13,7 @@ from layerzero_ckpt.convert.destination import check_destination, publish
 from layerzero_ckpt.convert.prefix import with_plain_prefix
 from layerzero_ckpt.convert.targets import TARGETS, Target
 from layerzero_ckpt.formats.checkpoint import Checkpoint
-from layerzero_ckpt.formats.discovery import OURS, folders, format_of
+from layerzero_ckpt.formats.discovery import FULL, HF, OURS, folders, format_of
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Progress
 from layerzero_ckpt.formats.native.ranked import RankedCheckpoint
 from layerzero_ckpt.formats.registry import open_offline, with_recovery_hint
@@ -65,6 +65,9 @@ def convert(
     target.check_request(destination, options)
     check_destination(destination, is_file=target.is_file, force=force)
     checkpoint, ref = open_offline(source, iteration, flag)
+    # One file has no description that a copy could lose, and that of --like may tell the size of its blocks.
+    if checkpoint.format != FULL or not (target.is_tensor_set or target.name == HF):
+        checkpoint.require_plain_weights()
     with with_recovery_hint(ref, flag):
         if adjust:
             options = adjust(checkpoint, options)

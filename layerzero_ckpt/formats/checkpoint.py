@@ -18,6 +18,7 @@ from layerzero_ckpt.formats.training_state import StoredState, TrainingState
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log, natural_sort_key
 from layerzero_ckpt.models.megatron import packed_experts
+from layerzero_ckpt.models.quantisation import Quantisation
 from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.sharding.shards import NOTHING, Shard
@@ -54,6 +55,7 @@ class Checkpoint:
         views: For each tensor that `expert_forms` has made, the stored ones that it shows.
         as_stored: The checkpoint without those views.
         was_packed: Whether its separate experts are packed in the files.
+        quantisation: How another tool's files are quantised. `tensors` has the plain weights, if they follow from it.
     """
 
     location: Location
@@ -67,6 +69,7 @@ class Checkpoint:
     views: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     as_stored: Checkpoint | None = None
     was_packed: bool = False
+    quantisation: Quantisation | None = None
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -221,6 +224,18 @@ class Checkpoint:
     def with_weights(self: _Self, weights: Mapping[str, LazyTensor]) -> _Self:
         """The same checkpoint with these tensors as its part `model`."""
         return dataclasses.replace(self, tensors={**self.tensors, MODEL: weights})
+
+    def with_quantisation(self: _Self, quantisation: Quantisation | None) -> _Self:
+        """Return the checkpoint with this record, and with the plain weights if the record has them."""
+        if quantisation is None:
+            return self
+        checkpoint = dataclasses.replace(self, quantisation=quantisation)
+        return checkpoint.with_weights(quantisation.plain or quantisation.stored)
+
+    def require_plain_weights(self) -> None:
+        """Raise `Unsupported` if the weights are quantised in a way that is not undone."""
+        if self.quantisation:
+            self.quantisation.require_plain(self.location)
 
     def with_diverged(self: _Self, diverged: Diverged) -> _Self:
         """The same checkpoint, with what `find_diverged` has found in its caveats."""

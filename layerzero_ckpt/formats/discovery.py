@@ -16,7 +16,7 @@ from layerzero_ckpt.errors import (
     Unsupported,
     UsageError,
 )
-from layerzero_ckpt.formats import tracker
+from layerzero_ckpt.formats import pieces, tracker
 from layerzero_ckpt.formats.native import FORMAT_NAME, commit, manifest
 from layerzero_ckpt.formats.native.rank_file import file_name, has_our_mark
 from layerzero_ckpt.formats.tracker import RELEASE, Tag
@@ -39,7 +39,9 @@ CONVERTED_MARK = ".converted"  # in an output of ours that could pass for the sa
 _DCP_METADATA = ".metadata"
 _HF_CONFIG = "config.json"
 _HF_WEIGHTS = re.compile(r"\.safetensors|pytorch_model.*\.bin")
-_OTHER_TOOLS = re.compile(r"(global_step|checkpoint-|step[-_])[0-9]+|pytorch_model.*\.bin|.*\.(ckpt|distcp)")
+_OTHER_TOOLS = re.compile(
+    r"(global_step|checkpoint-|step[-_])[0-9]+|pytorch_model.*\.bin|.*\.(ckpt|distcp|gguf)|mp_rank_.*\.pt"
+)
 _MAX_SUBFOLDERS_SEARCHED = 20
 _LOOKS_AT_LIVE_ROOT = 5
 
@@ -74,11 +76,13 @@ def format_of(folder: Location, entries: Collection[str] | None = None) -> str:
         return UNFINISHED
     if rank_files:
         return UNFINISHED if _are_our_rank_files(folder, rank_files) else MINDSPEED
-    if any(name.startswith(MEGATRON_FOLDER_PREFIX) for name in entries):
+    if any(name.startswith(MEGATRON_FOLDER_PREFIX) and not name.endswith(".pt") for name in entries):
         return MEGATRON
     if _DCP_METADATA in entries:
         return TORCH_DIST if "metadata.json" in entries else DCP
     if _HF_CONFIG in entries and any(map(_HF_WEIGHTS.search, entries)):
+        return HF
+    if any(map(pieces.DCP_SHARD.fullmatch, entries)):
         return HF
     return UNKNOWN
 
@@ -191,6 +195,7 @@ def require_readable(ref: CheckpointRef) -> None:
             f"{ref.location / manifest.NAME} is missing: the save or the copy did not finish, or it is being pruned."
         )
     if ref.format == UNKNOWN:
+        pieces.refuse_foreign_folder(ref.location, ref.location.names())
         raise CorruptCheckpoint(f"{ref.location} holds no checkpoint in a format that can be read.")
 
 
@@ -199,7 +204,7 @@ def _refuse_file_of_folder(file: Location) -> None:
     if file.name in (manifest.NAME, tracker.NAME, _HF_CONFIG, _DCP_METADATA):
         raise UsageError(f"{file} only describes a checkpoint.", remedy=remedy)
     if commit.RANK_FILE.fullmatch(file.name) and format_of(file.parent) == OURS:
-        raise UsageError(f"{file} is one rank's share of a checkpoint.", remedy=remedy)
+        raise pieces.one_ranks_file(file, file.parent)
 
 
 def _refuse_as_new_root(folder: Location, names: Collection[str]) -> None:
@@ -209,6 +214,7 @@ def _refuse_as_new_root(folder: Location, names: Collection[str]) -> None:
             f"{folder} is an adapter that peft saved, and that format is not read.",
             remedy="Load it with peft, or name the checkpoint of the run that trained it.",
         )
+    pieces.refuse_foreign_folder(folder, names)
     foreign = sorted(filter(_OTHER_TOOLS.fullmatch, names))
     if foreign:
         raise Unsupported(

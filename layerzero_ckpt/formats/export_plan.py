@@ -20,6 +20,7 @@ from layerzero_ckpt.models.megatron.arguments import PARALLEL_SIZES
 from layerzero_ckpt.models.megatron.expert_layout import TP_EXTENDS_EP
 from layerzero_ckpt.models.megatron.experts import count_experts
 from layerzero_ckpt.models.megatron.pipeline import missing_layers
+from layerzero_ckpt.models.quantisation import parameters_among
 from layerzero_ckpt.serialization.pickler import TensorStream
 from layerzero_ckpt.serialization.values import encode
 from layerzero_ckpt.sharding.index import EMA, MODEL
@@ -212,10 +213,12 @@ def with_chosen_experts(checkpoint: Checkpoint, options: ExportOptions) -> Check
 
 
 def cast(tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None) -> dict[str, LazyTensor]:
-    """The tensors in this dtype, but for integers, booleans and 8-bit floats. Raises `Mismatch` on an overflow."""
+    """Cast the weights, but for integers, 8-bit floats and their scales. Raises `Mismatch` on an overflow."""
+    scales = parameters_among(tensors)
     by_identity: dict[int, LazyTensor] = {}
     for name, tensor in tensors.items():
-        if dtype and tensor.dtype in _CASTABLE and not name.endswith(_ROUTER_BIASES) and id(tensor) not in by_identity:
+        is_spared = name in scales or name.endswith(_ROUTER_BIASES)
+        if dtype and tensor.dtype in _CASTABLE and not is_spared and id(tensor) not in by_identity:
             _check_range(name, tensor, dtype)
             by_identity[id(tensor)] = tensor.cast(dtype)
     return {name: by_identity.get(id(tensor), tensor) for name, tensor in tensors.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from layerzero_ckpt.errors import CheckpointError
+from layerzero_ckpt.errors import CheckpointError, Unsupported, UsageError
 from layerzero_ckpt.formats import discovery
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import CheckpointRef
@@ -21,6 +21,8 @@ def all_problems(ref: CheckpointRef) -> list[str]:
     try:
         checkpoint = open_ref(ref)
     except CheckpointError as error:
+        if isinstance(error, Unsupported | UsageError) and ref.format != discovery.MINDSPEED:  # that is no damage
+            raise
         problems = list(error.lines)
         if ref.format == discovery.MINDSPEED:
             problems += _problems_of_each_file(ref.location)

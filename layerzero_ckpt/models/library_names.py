@@ -6,15 +6,25 @@ Its own conversions run here, on tensors that are not read. Only these functions
 from __future__ import annotations
 
 import copy
-import types
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
+
+import torch
 
 from layerzero_ckpt.errors import Unsupported
 from layerzero_ckpt.tensors.lazy import LazyTensor
 from layerzero_ckpt.tensors.traced import TracedTensor
 
 LibraryModel = Any  # a PreTrainedModel; transformers is optional
+
+# transformers 4 renames these as it loads.
+_OLD_ENDINGS = {
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+    "weight_g": "parametrizations.weight.original0",
+    "weight_v": "parametrizations.weight.original1",
+}
 
 
 class Loaded(NamedTuple):
@@ -56,6 +66,15 @@ def as_saved(model: LibraryModel, tensors: Mapping[str, LazyTensor]) -> dict[str
     except Unsupported as error:
         raise _beyond_us(model, error) from None
     return {name: traced.lazy for name, traced in reverted.items()}
+
+
+def modules_kept_in_fp32(model: LibraryModel, dtype: torch.dtype) -> list[str]:
+    """List the patterns for the modules that `from_pretrained` does not cast to this 16-bit dtype."""
+    modules = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    is_of_diffusers = not hasattr(model, "base_model_prefix")
+    if dtype == torch.float16 or is_of_diffusers:
+        modules += model._keep_in_fp32_modules or ()
+    return modules
 
 
 def _has_conversions() -> bool:
@@ -101,20 +120,32 @@ def _renamed(model: LibraryModel, names: Collection[str], stored: Mapping[str, L
     """transformers 4 only renames."""
     prefix = f"{model.base_model_prefix}."
     loaded = {}
-    for key, name in model._get_key_renaming_mapping(list(stored), model._checkpoint_conversion_mapping).items():
+    renamings = getattr(model, "_checkpoint_conversion_mapping", None) or {}  # from 4.52
+    for key in stored:
+        name = _renamed_key(key, renamings, names)
         spellings = (name, prefix + name, name.removeprefix(prefix))
         loaded[next((spelling for spelling in spellings if spelling in names), name)] = stored[key]
     return loaded
 
 
+def _renamed_key(key: str, renamings: Mapping[str, str], names: Collection[str]) -> str:
+    for pattern, replacement in renamings.items():
+        key, count = re.subn(pattern, replacement, key)
+        if count:
+            break
+    for old, new in _OLD_ENDINGS.items():
+        if key.endswith(old) and not any(name.endswith(old) for name in names):
+            return key.removesuffix(old) + new
+    return key
+
+
 def _not_ignored(model: LibraryModel, surplus: list[str]) -> set[str]:
     """Old files have constants and unused weights, which each class lists."""
-    if not _has_conversions():
-        _, wanted = model._adjust_missing_and_unexpected_keys([], surplus, False)
-        return set(wanted)
-    report = types.SimpleNamespace(missing_keys=set(), unexpected_keys=set(surplus))
-    model._adjust_missing_and_unexpected_keys(report)
-    return set(report.unexpected_keys)
+    patterns = list(model._keys_to_ignore_on_load_unexpected or ())
+    for constant in ("rotary_emb.inv_freq", "position_ids"):
+        if any(name.endswith(constant) for name, _ in model.named_buffers()):
+            patterns.append(rf"(^|\.){re.escape(constant)}$")
+    return {name for name in surplus if not any(re.search(pattern, name) for pattern in patterns)}
 
 
 def _of_another_head(

@@ -15,6 +15,7 @@ from layerzero_ckpt.serialization.builders import DTYPES, checked_shape
 from layerzero_ckpt.serialization.json_files import parse_json, to_json
 from layerzero_ckpt.serialization.pickler import TensorStream
 from layerzero_ckpt.serialization.stubs import HEAD_BYTES, refuse_stub
+from layerzero_ckpt.sharding.boxes import Shape
 from layerzero_ckpt.tensors.lazy import Extent, LazyTensor, StridedLazyTensor
 from layerzero_ckpt.tensors.records import Record
 
@@ -38,6 +39,7 @@ _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _ALIGNMENT = 8
 _METADATA = "__metadata__"
+_SHARDING = "DCP_SHARDING_INFO"  # in the metadata of a file that torch.distributed.checkpoint wrote
 
 
 def read_safetensors(file: Location) -> dict[str, LazyTensor]:
@@ -47,6 +49,11 @@ def read_safetensors(file: Location) -> dict[str, LazyTensor]:
         CorruptCheckpoint: The file is missing or of another kind, or its header does not describe its bytes.
         Unsupported: A tensor has a dtype that this torch lacks.
     """
+    return read_placed_safetensors(file)[0]
+
+
+def read_placed_safetensors(file: Location) -> tuple[dict[str, LazyTensor], dict[str, Shape]]:
+    """Read as `read_safetensors` does, and add where each tensor starts in a larger one, if the file tells."""
     size = file.size()
     head = bytes(file.read(0, min(size, HEAD_BYTES)))
     refuse_stub(file, head)
@@ -56,15 +63,18 @@ def read_safetensors(file: Location) -> dict[str, LazyTensor]:
         raise CorruptCheckpoint(f"{file}: not a safetensors file: it is another kind of file, or its start is damaged.")
     with treat_as_corrupt(file):
         header = parse_json(bytes(file.read(_LENGTH_BYTES, header_size)))
-        header.pop(_METADATA, None)
+        metadata = header.pop(_METADATA, None) or {}
         tensors = _locate_tensors(file, header, data_start)
+        offsets = {}
+        for name, place in parse_json(metadata.get(_SHARDING, "{}").encode()).items():
+            offsets[name] = checked_shape(place["saved_offsets"])
     expected_size = data_start + sum(tensor.nbytes for tensor in tensors.values())
     if size != expected_size:
         state = "cut short" if size < expected_size else "too long"
         raise CorruptCheckpoint(
             f"{file}: the file is {state}: {size} bytes, not {expected_size}.", remedy="Copy it again."
         )
-    return tensors
+    return tensors, offsets
 
 
 def _locate_tensors(file: Location, header: Mapping[str, Any], data_start: int) -> dict[str, LazyTensor]:

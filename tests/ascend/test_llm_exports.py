@@ -1,6 +1,7 @@
 """An export of a MindSpeed-LLM run gives that run's logits in transformers, or is refused."""
 
 import json
+import math
 
 import pytest
 from safetensors.torch import load_file
@@ -31,6 +32,10 @@ def test_flags_that_transformers_can_express_are_mapped(llm, family, tmp_path):
     assert json.loads((tmp_path / "config.json").read_text())["model_type"] == family
     assert llm.logit_error(tmp_path, base.run, step=3) < 1e-5
     assert "--to hf" not in base.run.log
+    if YARN in EXPRESSIBLE[family]:  # vllm-ascend multiplies the usual gain by attn_factor
+        yarn = json.loads((tmp_path / "config.json").read_text())["rope_scaling"]
+        assert yarn["truncate"] is True
+        assert (1 + 0.1 * math.log(yarn["factor"])) * yarn["attn_factor"] == pytest.approx(yarn["attention_factor"])
 
 
 UNFUSED_ROPE = QWEN3_FP32.replace("--use-fused-rotary-pos-emb", "")

@@ -250,8 +250,10 @@ def test_the_arguments_alone_carry_a_model_there_and_back(transformers, kind, tm
 
     convert(tmp_path / "megatron", tmp_path / "like", f"--to hf --like {tmp_path / 'hf'} --dtype bf16")
     assert type(strictly(transformers.AutoModelForCausalLM, tmp_path / "like")) is type(model)
-    dtypes = {name: tensor.dtype for name, tensor in load_file(tmp_path / "like/model.safetensors").items()}
-    assert all((dtype == torch.float32) == name.endswith("correction_bias") for name, dtype in dtypes.items())
+    in_bf16 = type(model).from_pretrained(tmp_path / "hf", dtype=torch.bfloat16).state_dict()
+    for name, tensor in load_file(tmp_path / "like/model.safetensors").items():
+        is_kept = name.endswith("correction_bias") or (name in in_bf16 and in_bf16[name].dtype == torch.float32)
+        assert (tensor.dtype == torch.float32) == is_kept
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
+import dataclasses
 import re
 from typing import NamedTuple
 
@@ -10,15 +12,20 @@ from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import HF, OURS
 from layerzero_ckpt.formats.export_plan import ExportOptions, require_megatron_names, select, warn_of_extra_state
 from layerzero_ckpt.formats.hf.companions import has_model_code
-from layerzero_ckpt.formats.hf.library import as_the_library_saves, empty_model, has_come_untied
+from layerzero_ckpt.formats.hf.library import as_the_library_saves, empty_model, has_come_untied, untie_head
+from layerzero_ckpt.formats.hf.precision import kept_in_fp32
 from layerzero_ckpt.formats.hf.reader import open_hf, open_under_own_names
 from layerzero_ckpt.formats.hf.translation import carried_config, translate
+from layerzero_ckpt.formats.hf.unloaded import mtp_tensors, with_mtp_settled
 from layerzero_ckpt.formats.model_config import CONFIG, read_config
 from layerzero_ckpt.io.locations import Location
-from layerzero_ckpt.messages import format_list, log
+from layerzero_ckpt.messages import format_list, log, without_log
 from layerzero_ckpt.models.families.registry import detect_family, family_names, family_of
+from layerzero_ckpt.models.mapping import mtp
 from layerzero_ckpt.models.mapping.family import Model, Tensors
 from layerzero_ckpt.models.mapping.operations import Config
+from layerzero_ckpt.models.megatron.arguments import is_from_training
+from layerzero_ckpt.models.quantisation import quantisation_of, without_quantisation
 from layerzero_ckpt.models.wrapper_names import is_adapter
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.tensors import reader
@@ -45,30 +52,45 @@ def exported_model(checkpoint: Checkpoint, options: ExportOptions) -> ExportedMo
         Mismatch: It fits no family, no class of the library, and not the folder of --like.
     """
     like: Location | None = None
-    if options.like or checkpoint.format == HF:
+    if options.like or (checkpoint.format == HF and (checkpoint.location / CONFIG).stat()):
         like, base = read_config(options.like or checkpoint.location)
     else:
         base = carried_config(checkpoint)
+    with treat_as_corrupt(like / CONFIG if like else checkpoint.location):
+        checkpoint = checkpoint.with_quantisation(quantisation_of(base, checkpoint.tensors[MODEL]))
+        checkpoint.require_plain_weights()
+        base = without_quantisation(base)
+        config, tensors = _in_librarys_form(checkpoint, options, like, base)
+        model = Model(without_quantisation(config), tensors)
+
+        has_left_mtp_out = mtp.SETTING in config and is_from_training(vars(checkpoint.args or argparse.Namespace()))
+        model = with_mtp_settled(model, None if has_left_mtp_out else like, options.dtype)
+        spared = kept_in_fp32(model, options.dtype)
+        if spared:
+            with without_log():
+                uncast = _in_librarys_form(checkpoint, dataclasses.replace(options, dtype=None), like, base).tensors
+            model.tensors.update({name: uncast[name] for name in spared if name in uncast})
+    return ExportedModel(like, model)
+
+
+def _in_librarys_form(checkpoint: Checkpoint, options: ExportOptions, like: Location | None, base: Config) -> Model:
     if checkpoint.under_own_names and not options.like and not _has_rules(base):
         checkpoint = checkpoint.under_own_names  # a model without a head keeps its class
     tensors = select(checkpoint, options, inside_only=True)
     warn_of_extra_state(checkpoint, options)
 
-    with treat_as_corrupt(like / CONFIG if like else checkpoint.location):
-        if detect_family(tensors, {}) is None:
-            model = _under_librarys_names(checkpoint, options, tensors, like, base)
-        elif like and not _has_rules(_without_class(base) if _lacks_head(base) else base):
-            model = Model(base, _as_in_folder(tensors, like))
-        else:
-            model = _by_rules(checkpoint, options, tensors, like, base)
-    return ExportedModel(like, model)
+    if detect_family(tensors, {}) is None:
+        return _under_librarys_names(checkpoint, options, tensors, like, base)
+    if like and not _has_rules(_without_class(base) if _lacks_head(base) else base):
+        return Model(base, _as_in_folder(tensors, like))
+    return _by_rules(checkpoint, options, tensors, like, base)
 
 
 def _under_librarys_names(
     checkpoint: Checkpoint, options: ExportOptions, tensors: Tensors, like: Location | None, base: Config
 ) -> Model:
     """A model that was trained as the library has it. The config that its save recorded wins over that of --like."""
-    recorded = carried_config(checkpoint) if checkpoint.format == OURS else {}
+    recorded = without_quantisation(carried_config(checkpoint)) if checkpoint.format == OURS else {}
     if like and has_model_code(base):
         return Model(base, _as_in_folder(tensors, like))
     errors = []
@@ -87,7 +109,7 @@ def _under_librarys_names(
         return _by_rules(checkpoint, options, tensors, like, base)
     except Mismatch as error:  # the names in memory may differ from those in the files
         errors.append(error)
-    if checkpoint.format != HF:
+    if checkpoint.format != HF or options.like:
         for config in (recorded if is_by_rules else {}, base if like else {}):
             try:
                 model = _by_class(config, options, tensors)
@@ -109,6 +131,7 @@ def _by_class(config: Config, options: ExportOptions, tensors: Tensors) -> Model
         log.warning("The head differs from the embedding, so tie_word_embeddings is set to false.")
         config = _untied(config)
         model = empty_model(config)
+        untie_head(model)
     return Model(config, as_the_library_saves(model, tensors))
 
 
@@ -171,7 +194,8 @@ def _as_in_folder(tensors: Tensors, like: Location) -> dict[str, LazyTensor]:
     for name, tensor in tensors.items():
         if name in expected and expected[name].shape == tensor.shape:
             kept[name] = tensor
-    differing = [name for name in expected if name not in kept]
+    unloaded = mtp_tensors(read_config(like).config, expected)
+    differing = [name for name in expected if name not in kept and name not in unloaded]
     differing += [name for name in tensors if name not in expected and not _is_tied(name, tensors[name], kept)]
     if differing:
         raise Mismatch(

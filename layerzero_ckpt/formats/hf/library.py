@@ -70,11 +70,19 @@ def vocabulary_of(config: Config) -> int | None:
 
 def has_come_untied(model: LibraryModel, tensors: Tensors) -> bool:
     """Whether the model ties its head to its embedding, and the tensors differ, as after peft's `modules_to_save`."""
-    if not hasattr(model, "base_model_prefix") or model.config.is_encoder_decoder:  # T5's tie also scales its output
+    if not hasattr(model, "base_model_prefix"):
         return False
+    if model.config.is_encoder_decoder and getattr(model.config, "scale_decoder_outputs", True):
+        return False  # T5's tie also scales its output
     head = getattr(model.get_output_embeddings(), "weight", None)
     tied = [name for name, weight in model.state_dict(keep_vars=True).items() if weight is head and name in tensors]
     return not all(reader.equal(name, tensors[name], tensors[tied[0]]) for name in tied)
+
+
+def untie_head(model: LibraryModel) -> None:
+    """Give an empty model a head of its own. Some classes tie it whatever their config says, until they load one."""
+    head = model.get_output_embeddings()
+    head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
 
 
 def as_the_library_saves(model: LibraryModel, tensors: Tensors) -> dict[str, LazyTensor]:

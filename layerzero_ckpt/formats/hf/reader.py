@@ -10,13 +10,16 @@ from collections.abc import Collection, Mapping
 from layerzero_ckpt.errors import CorruptCheckpoint, Mismatch, treat_as_corrupt
 from layerzero_ckpt.formats.discovery import HF
 from layerzero_ckpt.formats.foreign import ForeignCheckpoint, label_records
-from layerzero_ckpt.formats.hf.block_scales import dequantised
+from layerzero_ckpt.formats.hf.rank_shards import join_rank_shards
 from layerzero_ckpt.formats.metadata import CheckpointMetadata
 from layerzero_ckpt.formats.model_config import CONFIG, MOST_JSON_BYTES, read_config, why_no_family
+from layerzero_ckpt.formats.pieces import DCP_SHARD, refuse_placeholders
 from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.families.registry import family_of
+from layerzero_ckpt.models.mapping.operations import Config
+from layerzero_ckpt.models.quantisation import quantisation_of, without_quantisation
 from layerzero_ckpt.serialization.archives import Archive
 from layerzero_ckpt.serialization.json_files import read_json
 from layerzero_ckpt.serialization.safetensors_file import read_safetensors
@@ -40,10 +43,13 @@ def open_hf(folder: Location) -> ForeignCheckpoint:
         CorruptCheckpoint: Files are missing or damaged.
     """
     as_stored = open_under_own_names(folder)
-    stored_config = read_config(folder).config
+    stored_config = without_quantisation(_config_in(folder))
     state = StoredState({"hf_config": json.dumps(stored_config)})
     as_stored = dataclasses.replace(as_stored, common_state=state)
     checkpoint = dataclasses.replace(as_stored, under_own_names=as_stored)
+    if as_stored.quantisation and as_stored.quantisation.plain is None:
+        reason = f"it is quantised, and {as_stored.quantisation.obstacle}."
+        return dataclasses.replace(checkpoint, metadata=CheckpointMetadata(unmapped_reason=reason))
     family = family_of(stored_config)
     if family is None:
         metadata = CheckpointMetadata(unmapped_reason=why_no_family(stored_config))
@@ -51,9 +57,7 @@ def open_hf(folder: Location) -> ForeignCheckpoint:
 
     with treat_as_corrupt(folder / CONFIG):
         try:
-            model = family.to_megatron(
-                family.complete(stored_config), dequantised(stored_config, as_stored.tensors[MODEL])
-            )
+            model = family.to_megatron(family.complete(stored_config), as_stored.tensors[MODEL])
         except Mismatch as error:  # such as a classifier's head: still good for a plain PyTorch job
             warning = f"it is read under its own names, since {error}"
             metadata = CheckpointMetadata(unmapped_reason=str(error), warnings=(warning,))
@@ -74,12 +78,27 @@ def open_hf(folder: Location) -> ForeignCheckpoint:
 
 
 def open_under_own_names(folder: Location) -> ForeignCheckpoint:
-    """Open the weights of a Hugging Face model as its files have them.
+    """Open the weights of a Hugging Face model under the names in its files. FP8 and MXFP4 are multiplied out.
 
     Raises:
         CorruptCheckpoint: Files are missing or damaged.
+        Unsupported: The files hold placeholders for weights.
     """
-    entry_file = folder / _entry_name(folder, folder.entries())
+    names = folder.entries()
+    if any(map(DCP_SHARD.fullmatch, names)) and not any(name in names for name in _ENTRY_FILES):
+        checkpoint = ForeignCheckpoint(location=folder, format=HF, tensors={MODEL: join_rank_shards(folder, names)})
+    else:
+        checkpoint = _open_files(folder, folder / _entry_name(folder, names))
+    with treat_as_corrupt(folder / CONFIG):
+        return checkpoint.with_quantisation(quantisation_of(_config_in(folder), checkpoint.tensors[MODEL], names))
+
+
+def _config_in(folder: Location) -> Config:
+    """Read a folder's config. torch's writer of safetensors leaves none."""
+    return read_config(folder).config if (folder / CONFIG).stat() else {}
+
+
+def _open_files(folder: Location, entry_file: Location) -> ForeignCheckpoint:
     weight_map: dict[str, str] = {}
     with treat_as_corrupt(entry_file):
         if entry_file.name.endswith(".json"):
@@ -108,6 +127,7 @@ def open_under_own_names(folder: Location) -> ForeignCheckpoint:
         problems.append(f"{entry_file} lists {format_list(missing)}, which its files lack.")
     if problems:
         raise CorruptCheckpoint(problems=problems)
+    refuse_placeholders(folder, tensors)
     return ForeignCheckpoint(location=folder, format=HF, tensors={MODEL: tensors}, archives=archives)
 
 
@@ -118,8 +138,10 @@ def _entry_name(folder: Location, names: Collection[str]) -> str:
             return name
     visible = [name for name in names if not name.startswith(".")]  # macOS keeps a file's attributes in ._NAME
     unsharded = [name for name in visible if name.endswith(".safetensors") and "-of-" not in name]
-    if len(unsharded) == 1:
-        return unsharded[0]
+    indexes = [name for name in visible if name.endswith(".safetensors.index.json")]
+    for candidates in (indexes, unsharded):
+        if len(candidates) == 1:
+            return candidates[0]
     raise CorruptCheckpoint(
         f"{folder} has none of {format_list(_SAFETENSORS_ENTRIES)}.", remedy="Copy or download it again."
     )

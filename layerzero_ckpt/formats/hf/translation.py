@@ -21,7 +21,7 @@ from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily
 from layerzero_ckpt.models.mapping.family import Family, Model, Tensors
 from layerzero_ckpt.models.mapping.language import LanguageFamily
 from layerzero_ckpt.models.mapping.operations import Config
-from layerzero_ckpt.models.mapping.rope import SCALED_BY_LENGTH
+from layerzero_ckpt.models.mapping.rope import SCALED_BY_LENGTH, with_yarn_for_servers
 from layerzero_ckpt.models.mapping.vision import VisionLanguageFamily
 from layerzero_ckpt.models.megatron import known_arguments, pipeline, ties
 from layerzero_ckpt.models.megatron.arguments import (
@@ -36,7 +36,7 @@ from layerzero_ckpt.models.settings import multimodal
 from layerzero_ckpt.models.settings.changes import is_same_value
 from layerzero_ckpt.models.wrapper_names import is_adapter
 
-_STALE_SETTINGS = ("_name_or_path", "transformers_version", "quantization_config")
+_STALE_SETTINGS = ("_name_or_path", "transformers_version")
 # By a part of its tensors' names, a feature that is refused in plain words if the family has no rule for it.
 _FEATURES = {
     ".mlp.experts.": "a mixture of experts",
@@ -204,6 +204,7 @@ def _describe_language_model(family: LanguageFamily, source: _Source, options: E
     else:
         base = _without(base, "partial_rotary_factor")
     config = _merge(family, base, shape, _without_idle_changes(family, behaviour, base))
+    config = with_yarn_for_servers(config)
 
     vocab_size = _vocab_size(source.args, options, tensors[EMBEDDING].shape[0], base.get("vocab_size"))
     for name in (EMBEDDING, OUTPUT):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-from collections import Counter
 
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.export_plan import (
@@ -18,11 +17,11 @@ from layerzero_ckpt.formats.export_plan import (
 )
 from layerzero_ckpt.formats.hf.choice import exported_model
 from layerzero_ckpt.formats.hf.companions import companion_files
+from layerzero_ckpt.formats.hf.precision import with_stated_dtype
 from layerzero_ckpt.formats.model_config import CONFIG
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.models.mapping.family import Tensors
 from layerzero_ckpt.serialization.safetensors_file import check_storable, write_safetensors
-from layerzero_ckpt.tensors.dtypes import dtype_name
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
 _SHARD_BYTES = 5 * 10**9
@@ -43,20 +42,11 @@ def export_hf(checkpoint: Checkpoint, options: ExportOptions) -> Export:
         stem = "diffusion_pytorch_model"
     else:
         stem = "model"
-        dtype = _main_dtype(tensors)
-        config = {**config, "torch_dtype": dtype, "dtype": dtype}
+        config = with_stated_dtype(config, tensors)
     files = companion_files(like) if like else {}
     files |= _weight_files(stem, tensors, options.max_shard_size or _SHARD_BYTES)
     files[CONFIG] = json_file(config)
     return Export(files, len(tensors), size_of(tensors), supersedes=_WEIGHT_FILES)
-
-
-def _main_dtype(tensors: Tensors) -> str:
-    """The name of the floating-point dtype that most elements have."""
-    elements: Counter[str] = Counter()
-    for tensor in tensors.values():
-        elements[dtype_name(tensor.dtype)] += tensor.numel if tensor.dtype.is_floating_point else 0
-    return max(elements, key=elements.__getitem__)
 
 
 def json_file(value: object) -> Writer:

@@ -13,11 +13,15 @@ from layerzero_ckpt.formats.discovery import MEGATRON_FOLDER_PREFIX
 from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list
+from layerzero_ckpt.models.megatron import experts
 from layerzero_ckpt.models.megatron.arguments import PARALLEL_SIZES, Arguments, parallel_sizes
 from layerzero_ckpt.models.megatron.expert_layout import ExpertLayout, ExpertShare
 from layerzero_ckpt.serialization.archives import Archive
+from layerzero_ckpt.tensors import reader
 
 Document = Mapping[str, Any]  # the dict in one file
+
+LAYOUT_KEY = "layerzero_layout"  # in an output of ours without arguments: those that say how its experts are divided
 
 _FILE = "model_optim_rng.pt"
 _FOLDER = re.compile(MEGATRON_FOLDER_PREFIX + r"([0-9]{2,4})(?:_([0-9]{3,4}))?(?:_([0-9]{3,4}))?")
@@ -106,10 +110,12 @@ def open_files(folder: Location) -> MegatronFiles:
         raise CorruptCheckpoint(f"{folder}: its mp_rank folders are not of one layout.")
     _require_one_save(archives)
 
-    args = _arguments_in(archives[0])
+    args = _arguments_in(archives[0]) or dict(archives[0].document.get(LAYOUT_KEY, {}))
     sizes = parallel_sizes(args)
     if PARALLEL_SIZES["tp"] not in args:
-        for kind, ranks in zip(FileRank._fields, zip(*numbers_by_name.values())):
+        has_no_stages = len(next(iter(numbers_by_name.values()))) == 2 and _are_expert_ranks(archives[:2])
+        kinds = ("tp", "ep") if has_no_stages else FileRank._fields
+        for kind, ranks in zip(kinds, zip(*numbers_by_name.values())):
             sizes[kind] = max(ranks) + 1
     documents = {}
     for (name, numbers), archive in zip(numbers_by_name.items(), archives):
@@ -123,6 +129,15 @@ def open_files(folder: Location) -> MegatronFiles:
             remedy="Save with --ckpt-format torch_dist.",
         )
     return files
+
+
+def _are_expert_ranks(archives: Sequence[Archive]) -> bool:
+    """Tell expert ranks from pipeline stages, whose folders are named alike: they have the same routers."""
+    first, *others = (_unnested(archive.document).get("model", {}) for archive in archives)
+    if not others or first.keys() != others[0].keys() or not experts.count_experts(first):
+        return False
+    routers = [name for name in first if name.endswith(".router.weight")]
+    return bool(routers) and all(reader.equal(name, first[name], others[0][name]) for name in routers)
 
 
 def _rank_folders(folder: Location) -> dict[str, list[int]]:

@@ -23,7 +23,7 @@ from layerzero_ckpt.formats.export_plan import (
     unprefixed,
 )
 from layerzero_ckpt.formats.megatron import partition
-from layerzero_ckpt.formats.megatron.files import Document, FileRank, file_path
+from layerzero_ckpt.formats.megatron.files import LAYOUT_KEY, Document, FileRank, file_path
 from layerzero_ckpt.formats.megatron.model import MegatronModel, OutputLayout, prepare_model
 from layerzero_ckpt.formats.metadata import ParallelLayout
 from layerzero_ckpt.io.locations import Location
@@ -113,6 +113,10 @@ def _divide(checkpoint: Checkpoint, options: ExportOptions) -> _DividedModel:
     stages = partition.pipeline_stages(model, layout.pp, layout.vp, buffers)
     if layout.pp > 1 and model.may_be_tied and UNTIE in model.args:
         model = model.with_arguments({UNTIE: False})  # each stage has its copy, even if they drifted
+    common_state = model.common_state("torch", layout)
+    if not model.args and experts_per_group:
+        sizes = {PARALLEL_SIZES[kind]: getattr(layout, kind) for kind in FileRank._fields}
+        common_state[LAYOUT_KEY] = {**sizes, EXPERT_TP: layout.expert_tp}
     return _DividedModel(
         model=model,
         layout=layout,
@@ -121,7 +125,7 @@ def _divide(checkpoint: Checkpoint, options: ExportOptions) -> _DividedModel:
         experts_per_group=experts_per_group,
         packs_experts=form != SEPARATE,
         stages=stages,
-        common_state=model.common_state("torch", layout),
+        common_state=common_state,
     )
 
 

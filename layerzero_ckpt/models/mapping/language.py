@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from layerzero_ckpt.errors import Mismatch
-from layerzero_ckpt.models.mapping import attention, mtp
+from layerzero_ckpt.models.mapping import attention, fused_experts, mtp
 from layerzero_ckpt.models.mapping.family import Family, MegatronArguments, Model, Tensors
 from layerzero_ckpt.models.mapping.operations import AttentionHeads, Config
 from layerzero_ckpt.models.mapping.rules import MTP, Rule, unless_set
@@ -212,6 +212,8 @@ class LanguageFamily(Family):
         prefix = self.base_model_prefix
         if not any(name.startswith(prefix) for name in loaded):
             loaded = {name if name == _HEAD else prefix + name: tensor for name, tensor in loaded.items()}
+        if any(name.endswith(fused_experts.FUSED_INPUT) for name in loaded):
+            loaded = fused_experts.unfused(loaded, self.mappings(config))
         if not config.get(TIED) or _HEAD not in loaded:
             return Model(config, loaded)
         # A file may hold tied weights under either name, or under both.

@@ -65,5 +65,17 @@ def with_copies(config: Config, tensors: Tensors) -> dict[str, LazyTensor]:
     return repeated
 
 
+def current_copies(layers: Tensors, tensors: Tensors) -> dict[str, LazyTensor]:
+    """Return the copies that a base's layers hold of the embedding and the head, with a trained model's values."""
+    embedding = tensors.get(_COPIES["embed_tokens.weight"])
+    copies = {}
+    for name in layers:
+        for ending, original in _COPIES.items():
+            tensor = tensors.get(original, embedding)
+            if tensor is not None and name.endswith(f".{ending}"):
+                copies[name] = tensor.narrow(0, 0, tensor.shape[0])
+    return copies
+
+
 def _prefixes(config: Config) -> list[str]:
     return [_HF_LAYER.format(layer=config["num_hidden_layers"] + number) for number in range(config[SETTING])]

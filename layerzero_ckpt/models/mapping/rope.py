@@ -36,6 +36,7 @@ _MEGATRON_SCALING = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+_SERVERS_GAIN = "attn_factor"
 _DEFAULT_BASE = 10000
 _DEFAULT_FACTOR = 8.0
 # Megatron's own script passes these flags on to the model only from some release. An argument that came with that
@@ -112,6 +113,9 @@ def complete_scaling(config: Config) -> Config:
     scaling = dict(config["rope_scaling"])
     if scaling.get("rope_type") != "yarn":
         return scaling
+    scaling.pop(_SERVERS_GAIN, None)  # transformers does not read it
+    if scaling.get("truncate"):
+        del scaling["truncate"]
     factor = scaling["factor"]
     weight = scaling.pop("mscale", None)
     weight_of_all = scaling.pop("mscale_all_dim", None)
@@ -121,6 +125,22 @@ def complete_scaling(config: Config) -> Config:
     defaults = {"beta_fast": 32.0, "beta_slow": 1.0, "attention_factor": gain}
     defaults["original_max_position_embeddings"] = config["max_position_embeddings"]
     return {**defaults, **{key: value for key, value in scaling.items() if value is not None}}
+
+
+def with_yarn_for_servers(config: Config) -> dict[str, Any]:
+    """Return a config whose YaRN vllm-ascend computes as transformers does.
+
+    It does not read `attention_factor`, but multiplies YaRN's usual gain by a key of its own. And it does not round
+    the ends of the ramp unless it is told to. Its latent attention follows DeepSeek's keys.
+    """
+    scaling = config.get("rope_scaling") or {}
+    if scaling.get("rope_type") != "yarn" or "attention_factor" not in scaling:
+        return dict(config)
+    added: dict[str, object] = {"truncate": True}
+    share = scaling["attention_factor"] / _yarn_gain(scaling["factor"], 1)
+    if share != 1:
+        added[_SERVERS_GAIN] = share
+    return {**config, "rope_scaling": {**added, **scaling}}
 
 
 def _base_and_scaling(run: Run) -> _Rope:

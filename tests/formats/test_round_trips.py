@@ -1,0 +1,80 @@
+"""Whatever layout we write a family's model in, we read it back as the same model."""
+
+import pytest
+import torch
+
+from layerzero_ckpt.models.families.registry import FAMILIES, family_of
+from tests.formats import test_hf
+from tests.formats.folders import EXPERTS, config_in, loaded, logits, small, tensors_in, transformers
+from tests.formats.support import assert_same, convert, full, load
+from tests.formats.test_multimodal import trained
+from tests.rigs.mm_settings import CASES
+
+pytestmark = pytest.mark.slow
+
+LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+INDEXER = {"index_n_heads": 2, "index_head_dim": 16, "index_topk": 4}
+LANGUAGE_MODELS = {
+    **dict(test_hf.FAMILIES.values()),
+    **test_hf.OF_MINDSPEED_LLM,
+    "deepseek_v32": {**test_hf.OF_MINDSPEED_LLM["deepseek_v3"], **INDEXER},
+    "qwen3_next": {**test_hf.TINY, **EXPERTS, **LINEAR, "head_dim": 16, "shared_expert_intermediate_size": 16},
+}
+LAYOUTS = ("--tp 2", "--pp 2", "--ep 2", "--pp 3", "", "--tp 2 --pp 2 --ep 2", "--tp 2 --ep 2 --expert-tp 1")
+
+
+def assert_round_trips(folder, tmp_path):
+    """Gives the layouts that the model can be cut for. The others must be refused."""
+    expected = tensors_in(folder)
+    written = []
+    for number, layout in enumerate(LAYOUTS):
+        try:
+            convert(folder, tmp_path / f"cut{number}", f"--to megatron {layout}")
+        except AssertionError as refusal:
+            assert "Mismatch" in str(refusal) or "Unsupported" in str(refusal)
+            continue
+        convert(tmp_path / f"cut{number}", tmp_path / f"back{number}", "--to hf")
+        assert_same(tensors_in(tmp_path / f"back{number}"), expected)
+        written.append(layout)
+    return written
+
+
+@pytest.mark.parametrize("kind", LANGUAGE_MODELS)
+def test_a_language_model(kind, tmp_path):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks the class")
+    config = transformers.AutoConfig.for_model(kind, **LANGUAGE_MODELS[kind])
+    test_hf.randomised(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path / "hf")
+    written = assert_round_trips(tmp_path / "hf", tmp_path)
+    assert "--pp 2" in written
+    assert "--tp 2" in written or kind in ("qwen3_next", "deepseek_v32")
+    assert ("--ep 2" in written) == any("experts" in name for name in tensors_in(tmp_path / "hf"))
+
+
+@pytest.mark.parametrize("label", {case.model: label for label, case in CASES.items()}.values())
+def test_a_multimodal_model(label, tmp_path):
+    convert(tmp_path / "stock", tmp_path / "hf", trained(label, tmp_path))
+    written = assert_round_trips(tmp_path / "hf", tmp_path)
+    family = family_of(config_in(tmp_path / "hf")).name
+    assert len(written) > 1 or family in ("vace", "hunyuan_video15")
+    if family == "qwen3_vl_moe":
+        assert {*written} >= {*LAYOUTS} - {"--pp 3"}
+        for file in (tmp_path / "cut2").glob("release/*/*.pt"):  # as MindSpeed-MM's converter leaves them
+            torch.save({key: value for key, value in load(file).items() if key != "layerzero_layout"}, file)
+        assert_same(full(tmp_path / "cut2", tmp_path), full(tmp_path / "cut0", tmp_path))
+
+
+def test_each_language_family_of_transformers_is_among_them():
+    names = {family.name for family in FAMILIES if family.is_in_library and not family.mm_model_id}
+    assert names == LANGUAGE_MODELS.keys()
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [("qwen3_moe", EXPERTS), ("mixtral", {"num_local_experts": 4})])
+def test_a_folder_with_fused_experts(kind, sizes, tmp_path):
+    model = small(kind, **sizes)
+    model.save_pretrained(tmp_path / "fused", save_original_format=False)
+    if "model.layers.0.mlp.experts.gate_up_proj" not in tensors_in(tmp_path / "fused"):
+        pytest.skip("this transformers does not fuse experts")
+    convert(tmp_path / "fused", tmp_path / "megatron", "--to megatron --ep 2")
+    convert(tmp_path / "megatron", tmp_path / "out", "--to hf")
+    assert torch.equal(logits(loaded(tmp_path / "out")), logits(model))
