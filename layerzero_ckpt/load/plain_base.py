@@ -19,6 +19,7 @@ from layerzero_ckpt.load.experts import with_experts_of_job
 from layerzero_ckpt.load.library_base import as_the_library_loads
 from layerzero_ckpt.load.matcher import Matcher
 from layerzero_ckpt.load.options import FlagNames, LoadOptions
+from layerzero_ckpt.load.quantised_base import with_weights_for_job
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.sharding.index import MODEL
 
@@ -47,6 +48,7 @@ def open_base(
         will_train: As for `open_together`.
     """
     checkpoint = open_together(coordinator, ref, None, BASE_ITERATION, will_train=will_train).checkpoint
+    checkpoint = with_weights_for_job(coordinator, checkpoint, matcher.model)
     # A Hugging Face folder has two sets of names: Megatron's, and its own.
     as_stored = checkpoint.under_own_names
     library_model = None if model is None else transformers_model(model)

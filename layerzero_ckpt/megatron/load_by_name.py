@@ -61,6 +61,7 @@ def _load(job: Job, request: LoadRequest, objects: TrainingObjects) -> Progress:
     coordinator = job.coordinator
     will_train = request.is_resume and not getattr(versions.get_args(), "skip_train", False)
     checkpoint, ref = open_together(coordinator, request.ref, request.flags.ckpt_step, STEP_FLAG, will_train=will_train)
+    checkpoint.require_plain_weights()  # all ranks have opened the same
     checkpoint = mindspeed_mm.with_sections_of_job(checkpoint)
     if checkpoint.iteration is None:  # an exported model has no run to resume
         request = request.as_finetune()
