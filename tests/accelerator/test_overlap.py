@@ -11,6 +11,7 @@ from torch import nn
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, PerRank
 from layerzero_ckpt.errors import UsageError
+from layerzero_ckpt.save.background import BackgroundThread
 from tests.rigs.npu import on_npu
 from tests.rigs.plain import Net, assert_same, train, whole, wrap
 from tests.rigs.slow_copy import hold_back
@@ -127,6 +128,14 @@ def test_a_compiled_step_waits_for_the_copy(compiles_first, tmp_path):
     if compiles_first:
         step()
     ended = hold_back()
+    wait = BackgroundThread.wait
+    is_traced = []
+
+    def noting(*arguments):
+        is_traced.append(torch.compiler.is_dynamo_compiling())
+        return wait(*arguments)
+
+    BackgroundThread.wait = noting
     with Checkpointer(tmp_path) as saver:
         for iteration in range(1, 4):
             expected = model.weight.detach().cpu()
@@ -136,6 +145,7 @@ def test_a_compiled_step_waits_for_the_copy(compiles_first, tmp_path):
             assert len(ended) == iteration
             assert not torch.equal(model.weight.detach().cpu(), expected)
             assert_same(layerzero_ckpt.open(pending.result()).read("weight"), expected)
+    assert set(is_traced) == {False}  # the compiler crashes if a thread ends while it traces the wait
 
 
 @pytest.mark.parametrize(

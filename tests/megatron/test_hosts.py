@@ -1,6 +1,7 @@
 """The real pretrain() on separate hosts under torchrun, while hosts die with their disks at random moments.
 
-HOSTS=3 HOST_KILLS=10 HOST_SEED=1 make a longer test of it. HOST_FOLDERS=1 does without namespaces.
+It runs with ALL_GROUPS=1. HOSTS=3 HOST_KILLS=10 HOST_SEED=1 make a longer test of it.
+HOST_FOLDERS=1 does without namespaces.
 """
 
 import ast
@@ -44,6 +45,7 @@ def wait_until(condition, hosts):
         time.sleep(0.01)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif("MEGATRON_VERSION" in os.environ, reason="the hosts run the installed Megatron")
 def test_losses_are_bit_equal_though_hosts_die_and_come_back_empty(megatron, tmp_path):
     unbroken = megatron.pretrain(MODEL, NODES)
