@@ -88,7 +88,7 @@ def run(
         typer.Option("--megatron-core", help="For torch-dist: latent attention and MTP as Megatron Core names them."),
     ] = False,
     like: Annotated[
-        str | None, typer.Option(metavar="DIR", help="A Hugging Face folder to take settings and tokenizer files from.")
+        str | None, typer.Option(metavar="DIR", help="A Hugging Face folder or hub name, for settings and a tokenizer.")
     ] = None,
     max_shard_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="For hf: the most in one file; by default 5GB.")
@@ -129,6 +129,7 @@ def run(
     from layerzero_ckpt.convert.completeness import Remedies
     from layerzero_ckpt.convert.conversion import convert
     from layerzero_ckpt.formats.export_plan import ExportOptions
+    from layerzero_ckpt.formats.hf.hub import locate_model
     from layerzero_ckpt.io.locations import locate
 
     torch_dtype = None
@@ -147,7 +148,7 @@ def run(
         release=release,
         megatron_core=megatron_core,
         transformer_impl=transformer_impl.value if transformer_impl else None,
-        like=None if like is None else locate(like),
+        like=None if like is None else locate_model(like),
         max_shard_size=shard_size,
         vocab_size=vocab_size,
         ignore_argument=_argument_names(ignore_argument or []),

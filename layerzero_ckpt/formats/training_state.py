@@ -58,6 +58,7 @@ class TrainingState:
         rerun_state: Of Megatron's rerun state machine.
         hf_config: The config.json of the Hugging Face folder that the weights came from, or of a plain job's model.
         adapter_configs: The adapter_config.json of each of peft's adapters in a plain job's model, as one JSON object.
+        model_files: The tokenizer and the model's other small files, as `ModelFiles.pack` gives them.
         user_values: The entries of `state=`. An object is stored as its state dict.
         user_objects: The keys of those entries that a load changes in place.
         per_rank_keys: The keys of those entries that are marked `PerRank`.
@@ -80,6 +81,7 @@ class TrainingState:
     rerun_state: StateDict | None = None
     hf_config: str | None = None
     adapter_configs: str | None = None
+    model_files: dict[str, torch.Tensor] | None = None
     user_values: dict[str, Any] | None = None
     user_objects: list[str] | None = None
     per_rank_keys: list[str] | None = None
@@ -111,6 +113,7 @@ _KEYS = {
     "rerun_state": _Key("rerun_state", SECTION, "the rerun state"),
     "hf_config": _Key("hf_config"),
     "adapter_configs": _Key("adapter_configs", SECTION),
+    "model_files": _Key("layerzero_model_files"),
     "user_values": _Key("state", SECTION, "state"),
     "user_objects": _Key("objects", SECTION),
     "per_rank_keys": _Key("per_rank", SECTION),

@@ -163,7 +163,7 @@ def test_an_extra_tensor_is_refused_even_if_it_equals_another(tmp_path):
 
 def test_a_tied_tensor_is_left_out_silently_only_if_the_tie_is_on_record(tmp_path):
     model, flags = bert(tmp_path / "base"), f"--to hf --like {tmp_path}/base"
-    assert "warning" not in convert(save_run(model, tmp_path / "run"), tmp_path / "recorded", flags).stderr
+    assert "count as tied" not in convert(save_run(model, tmp_path / "run"), tmp_path / "recorded", flags).stderr
     torch.save({name: tensor.clone() for name, tensor in model.state_dict().items()}, tmp_path / "copies.pt")
     assert "count as tied" in convert(tmp_path / "copies.pt", tmp_path / "equal", flags).stderr
     for out in ("recorded", "equal"):

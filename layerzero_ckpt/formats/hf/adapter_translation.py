@@ -10,6 +10,7 @@ from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.expert_forms import with_separate_experts
 from layerzero_ckpt.formats.export_plan import ExportOptions, select
+from layerzero_ckpt.formats.hf.hub import portable_name
 from layerzero_ckpt.formats.hf.translation import carried_config, translate
 from layerzero_ckpt.formats.model_config import read_config
 from layerzero_ckpt.messages import format_list
@@ -83,7 +84,7 @@ def translate_adapter(checkpoint: Checkpoint, options: ExportOptions, tensors: T
         "bias": "none",
         "target_modules": _shortest_names(modules, model.tensors),
         "modules_to_save": _shortest_names([name.rpartition(".")[0] for name in whole], model.tensors) or None,
-        lora.BASE: str(options.like) if options.like else None,
+        lora.BASE: portable_name(options.like) if options.like else None,
     }
     return LibraryAdapter(model.config, config, converted | whole)
 

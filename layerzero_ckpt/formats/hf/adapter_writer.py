@@ -13,6 +13,7 @@ from layerzero_ckpt.errors import Mismatch, Unsupported, treat_as_corrupt
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Writer, select, size_of, unprefixed
 from layerzero_ckpt.formats.hf.adapter_translation import LibraryAdapter, translate_adapter
+from layerzero_ckpt.formats.hf.hub import portable_name
 from layerzero_ckpt.formats.hf.library import installed_config, vocabulary_of
 from layerzero_ckpt.formats.hf.translation import carried_config
 from layerzero_ckpt.formats.hf.writer import json_file, write_weights
@@ -117,7 +118,7 @@ def _as_peft_saves(config: Config, model_config: Config, like: Location | None) 
     """With what `AutoPeftModel` needs to find the base and its class."""
     settings = {key: value for key, value in config.items() if key != lora.ALSO_TRAINED}
     if like:
-        settings[lora.BASE] = str(like)
+        settings[lora.BASE] = portable_name(like)
     classes = model_config.get("architectures")
     if classes and not config.get("task_type"):
         settings["auto_mapping"] = {"base_model_class": classes[0], "parent_library": "transformers"}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
+import json
 import re
 from typing import NamedTuple
 
@@ -11,38 +11,46 @@ from layerzero_ckpt.errors import Mismatch, treat_as_corrupt
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import HF, OURS
 from layerzero_ckpt.formats.export_plan import ExportOptions, require_megatron_names, select, warn_of_extra_state
-from layerzero_ckpt.formats.hf.companions import has_model_code
-from layerzero_ckpt.formats.hf.library import as_the_library_saves, empty_model, has_come_untied, untie_head
+from layerzero_ckpt.formats.hf.companions import TOKENS, companions
+from layerzero_ckpt.formats.hf.library import (
+    as_the_library_saves,
+    empty_model,
+    has_come_untied,
+    has_model_code,
+    untie_head,
+)
 from layerzero_ckpt.formats.hf.precision import kept_in_fp32
 from layerzero_ckpt.formats.hf.reader import open_hf, open_under_own_names
 from layerzero_ckpt.formats.hf.translation import carried_config, translate
 from layerzero_ckpt.formats.hf.unloaded import mtp_tensors, with_mtp_settled
 from layerzero_ckpt.formats.model_config import CONFIG, read_config
+from layerzero_ckpt.formats.model_files import SOURCE_CONFIG, ModelFiles, files_of, local_folder
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log, without_log
 from layerzero_ckpt.models.families.registry import detect_family, family_names, family_of
 from layerzero_ckpt.models.mapping import mtp
 from layerzero_ckpt.models.mapping.family import Model, Tensors
 from layerzero_ckpt.models.mapping.operations import Config
-from layerzero_ckpt.models.megatron.arguments import is_from_training
+from layerzero_ckpt.models.mapping.vision import VisionLanguageFamily
+from layerzero_ckpt.models.megatron.arguments import is_from_training, is_multimodal
 from layerzero_ckpt.models.quantisation import quantisation_of, without_quantisation
+from layerzero_ckpt.models.settings.multimodal import LIBRARY_RECORD
 from layerzero_ckpt.models.wrapper_names import is_adapter
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
 _FUSED_EXPERTS = "experts.gate_up_proj"
-_TOKENS = ("bos_token_id", "eos_token_id")
-_BOOKKEEPING = {"architectures", "dtype", "torch_dtype", "transformers_version", "_name_or_path"}
+_BOOKKEEPING = {"architectures", "dtype", "torch_dtype", "transformers_version", "_name_or_path", *TOKENS}
 # The modules that the library's models tie to one another.
 _TIEABLE = re.compile(r"embed|head|decoder|shared|wte|output|proj_out|pred")
 
 
 class ExportedModel(NamedTuple):
-    """A model in the library's form, and the folder that has its companions, if there is one."""
+    """A model in the library's form, and the contents of the small files that go beside it."""
 
-    like: Location | None
     model: Model
+    files: dict[str, bytes]
 
 
 def exported_model(checkpoint: Checkpoint, options: ExportOptions) -> ExportedModel:
@@ -51,11 +59,13 @@ def exported_model(checkpoint: Checkpoint, options: ExportOptions) -> ExportedMo
     Raises:
         Mismatch: It fits no family, no class of the library, and not the folder of --like.
     """
+    kept = files_of(checkpoint)
+    args = vars(checkpoint.args) if checkpoint.args else {}
     like: Location | None = None
     if options.like or (checkpoint.format == HF and (checkpoint.location / CONFIG).stat()):
         like, base = read_config(options.like or checkpoint.location)
     else:
-        base = carried_config(checkpoint)
+        base = carried_config(checkpoint) or _config_of_multimodal_run(checkpoint, kept)
     with treat_as_corrupt(like / CONFIG if like else checkpoint.location):
         checkpoint = checkpoint.with_quantisation(quantisation_of(base, checkpoint.tensors[MODEL]))
         checkpoint.require_plain_weights()
@@ -63,14 +73,26 @@ def exported_model(checkpoint: Checkpoint, options: ExportOptions) -> ExportedMo
         config, tensors = _in_librarys_form(checkpoint, options, like, base)
         model = Model(without_quantisation(config), tensors)
 
-        has_left_mtp_out = mtp.SETTING in config and is_from_training(vars(checkpoint.args or argparse.Namespace()))
-        model = with_mtp_settled(model, None if has_left_mtp_out else like, options.dtype)
+        has_left_mtp_out = mtp.SETTING in config and is_from_training(args)
+        model = with_mtp_settled(model, None if has_left_mtp_out else like or local_folder(kept.base), options.dtype)
         spared = kept_in_fp32(model, options.dtype)
         if spared:
             with without_log():
                 uncast = _in_librarys_form(checkpoint, dataclasses.replace(options, dtype=None), like, base).tensors
             model.tensors.update({name: uncast[name] for name in spared if name in uncast})
-    return ExportedModel(like, model)
+        recorded = carried_config(checkpoint) if checkpoint.format == OURS and not args else {}
+        config, files = companions(model.config, kept, like, recorded)
+    return ExportedModel(Model(config, model.tensors), files)
+
+
+def _config_of_multimodal_run(checkpoint: Checkpoint, kept: ModelFiles) -> Config:
+    """Return the config of a vision-language run of MindSpeed-MM: its model's, or that beside its processor."""
+    args = vars(checkpoint.args) if checkpoint.args else {}
+    if not is_multimodal(args):
+        return {}
+    with treat_as_corrupt(checkpoint.location):
+        config = dict(json.loads(args.get(LIBRARY_RECORD) or "{}")) or kept.settings_in(SOURCE_CONFIG)
+    return config if isinstance(family_of(config), VisionLanguageFamily) else {}
 
 
 def _in_librarys_form(checkpoint: Checkpoint, options: ExportOptions, like: Location | None, base: Config) -> Model:
@@ -97,7 +119,7 @@ def _under_librarys_names(
     model = None
     is_by_rules = _has_rules(recorded) or ("_class_name" in recorded and like is not None)
     try:
-        model = None if is_by_rules else _by_class(_beside_like(recorded, base), options, tensors)
+        model = None if is_by_rules else _by_class(recorded, options, tensors)
         if model:
             _warn_of_differences(model.config, base if like else {})
             return model
@@ -138,11 +160,6 @@ def _by_class(config: Config, options: ExportOptions, tensors: Tensors) -> Model
 def _untied(config: Config) -> Config:
     inner = {"text_config": _untied(config["text_config"])} if config.get("text_config") else {}
     return {**config, **inner, "tie_word_embeddings": False}
-
-
-def _beside_like(recorded: Config, like: Config) -> Config:
-    """The tokens that begin and end a text belong to the tokenizer, which comes from --like."""
-    return recorded and {**recorded, **{key: like[key] for key in _TOKENS if like.get(key) is not None}}
 
 
 def _warn_of_differences(config: Config, like: Config) -> None:

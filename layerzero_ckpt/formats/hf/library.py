@@ -8,7 +8,6 @@ from collections import defaultdict
 import torch
 
 from layerzero_ckpt.errors import Mismatch
-from layerzero_ckpt.formats.hf.companions import has_model_code
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.library_names import LibraryModel, as_saved
 from layerzero_ckpt.models.mapping.family import Tensors
@@ -17,6 +16,24 @@ from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
 _DIFFUSERS_CLASS = "_class_name"
+
+
+def has_model_code(config: Config) -> bool:
+    """Whether a config's folder brings its own classes for the model, which may compute anything."""
+    auto_classes = config.get("auto_map") or ()
+    return any(name.startswith("AutoModel") or name == "AutoConfig" for name in auto_classes)
+
+
+def default_config(config: Config) -> Config:
+    """Return the defaults of a config's class. They are empty unless transformers is installed, and has it."""
+    if importlib.util.find_spec("transformers") is None:
+        return {}
+    from transformers import AutoConfig
+
+    try:
+        return dict(AutoConfig.for_model(str(config.get("model_type"))).to_dict())
+    except (ValueError, TypeError):
+        return {}
 
 
 def empty_model(config: Config) -> LibraryModel | None:

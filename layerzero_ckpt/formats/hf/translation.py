@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from layerzero_ckpt.errors import Mismatch, treat_as_corrupt
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.export_plan import ExportOptions, top_modules
-from layerzero_ckpt.formats.hf.companions import has_model_code
+from layerzero_ckpt.formats.hf.library import has_model_code
 from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models.families.registry import describe_nearest, detect_family, family_names, family_of
 from layerzero_ckpt.models.mapping import latent, vision

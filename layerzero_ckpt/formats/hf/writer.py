@@ -16,7 +16,6 @@ from layerzero_ckpt.formats.export_plan import (
     streams,
 )
 from layerzero_ckpt.formats.hf.choice import exported_model
-from layerzero_ckpt.formats.hf.companions import companion_files
 from layerzero_ckpt.formats.hf.precision import with_stated_dtype
 from layerzero_ckpt.formats.model_config import CONFIG
 from layerzero_ckpt.io.locations import Location
@@ -29,13 +28,13 @@ _WEIGHT_FILES = r"(model|diffusion_pytorch_model|pytorch_model)(-[0-9]+-of-[0-9]
 
 
 def export_hf(checkpoint: Checkpoint, options: ExportOptions) -> Export:
-    """Plan a Hugging Face folder: the weights, config.json, and the companions in the folder of --like.
+    """Plan a Hugging Face folder: the weights, config.json, the tokenizer and the other small files.
 
     Raises:
         Mismatch: The model fits neither a family nor the folder of --like.
         Unsupported: safetensors cannot hold some tensor.
     """
-    like, (config, tensors) = exported_model(checkpoint, options)
+    (config, tensors), small_files = exported_model(checkpoint, options)
     check_storable(tensors)
 
     if "_class_name" in config:  # Diffusers' mark
@@ -43,7 +42,7 @@ def export_hf(checkpoint: Checkpoint, options: ExportOptions) -> Export:
     else:
         stem = "model"
         config = with_stated_dtype(config, tensors)
-    files = companion_files(like) if like else {}
+    files = {name: constant(content) for name, content in small_files.items()}
     files |= _weight_files(stem, tensors, options.max_shard_size or _SHARD_BYTES)
     files[CONFIG] = json_file(config)
     return Export(files, len(tensors), size_of(tensors), supersedes=_WEIGHT_FILES)

@@ -13,6 +13,7 @@ from layerzero_ckpt.errors import Mismatch, Unsupported, treat_as_corrupt
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.export_plan import ExportOptions, require_megatron_names, select, warn_of_extra_state
 from layerzero_ckpt.formats.model_config import CONFIG, read_config, why_no_family
+from layerzero_ckpt.formats.model_files import ModelFiles, files_of, read_files
 from layerzero_ckpt.formats.tracker import RELEASE, Tag
 from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, StoredState, TrainingState
 from layerzero_ckpt.io.locations import Location
@@ -65,6 +66,7 @@ class MegatronModel:
         tag: The iteration to store it as.
         flops: The floating-point operations of its training so far.
         hf_config: The text of the config.json that it came from, if any.
+        files: Its tokenizer and its other small files.
         source_args: The source's own arguments. They may tell the tokenizer's size.
         like_vocab_size: The size of the vocabulary in the folder of --like.
         head_counts: The heads that tensor parallelism must divide, by what they count, if the family tells them.
@@ -77,6 +79,7 @@ class MegatronModel:
     tag: Tag
     flops: float
     hf_config: str | None
+    files: ModelFiles
     source_args: Arguments
     like_vocab_size: int | None
     head_counts: Mapping[str, int]
@@ -134,6 +137,7 @@ class MegatronModel:
             iteration=self.tag if isinstance(self.tag, int) else 0,
             flops=0 if self.tag == RELEASE else self.flops,
             hf_config=self.hf_config,
+            model_files=self.files.pack() if self.files.files else None,
         )
         document: dict[str, Any] = {}
         StoredState.of(state).put_into(document)
@@ -229,6 +233,7 @@ def prepare_model(checkpoint: Checkpoint, options: ExportOptions) -> MegatronMod
         tag=RELEASE if options.release or not checkpoint.iteration else checkpoint.iteration,
         flops=carried.flops or 0,
         hf_config=hf_config,
+        files=files_of(checkpoint).overlaid(read_files(options.like) if options.like else {}),
         source_args=source_args,
         like_vocab_size=like_vocab_size,
         head_counts=_head_counts(tensors, config),

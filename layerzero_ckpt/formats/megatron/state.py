@@ -48,7 +48,7 @@ def read_common(
         The metadata, and the training state, still unread.
     """
     stored = StoredState.from_document(document)
-    state = stored.only("args", "scheduler", "flops", "checkpoint_version", "hf_config")
+    state = stored.only("args", "scheduler", "flops", "checkpoint_version", "hf_config", "model_files")
     args = stored.arguments()
     if (folder / _TRAIN_STATE).stat():
         args.update(_latest_counters(folder / _TRAIN_STATE, args))

@@ -26,6 +26,7 @@ from layerzero_ckpt.formats.megatron import partition
 from layerzero_ckpt.formats.megatron.files import LAYOUT_KEY, Document, FileRank, file_path
 from layerzero_ckpt.formats.megatron.model import MegatronModel, OutputLayout, prepare_model
 from layerzero_ckpt.formats.metadata import ParallelLayout
+from layerzero_ckpt.formats.training_state import keys_of
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.megatron import experts, packed_experts, pipeline
@@ -69,6 +70,8 @@ class _DividedModel:
     def write(self, rank: FileRank, file: Location, progress: Progress) -> None:
         """Write one rank's file."""
         document = dict(self.common_state)
+        if rank != FileRank():
+            document.pop(keys_of("model_files")[0], None)
         own_stages = self.stages[rank.pp :: self.layout.pp]
         for chunk, stage in enumerate(own_stages):
             state_dict = self.state_dict(stage, rank)

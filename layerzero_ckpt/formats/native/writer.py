@@ -16,6 +16,7 @@ from layerzero_ckpt.errors import Unsupported, treat_as_corrupt
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Progress, Writer, as_save_root, constant, size_of
 from layerzero_ckpt.formats.metadata import ParallelLayout, SaveIdentity, current_time
+from layerzero_ckpt.formats.model_files import files_of
 from layerzero_ckpt.formats.native import document as documents
 from layerzero_ckpt.formats.native import manifest as manifests
 from layerzero_ckpt.formats.native.document import Document, OptimizerContent
@@ -241,6 +242,7 @@ def _as_single_rank(checkpoint: Checkpoint, parts: list[str], with_optimizer: bo
     state = dataclasses.replace(
         checkpoint.training_state("scheduler", "grad_scaler", "flops", "hf_config", "adapter_configs", "user_values"),
         args=_plain_arguments(checkpoint),
+        model_files=files_of(checkpoint).pack(),
         iteration=checkpoint.iteration or 0,
         checkpoint_version=CHECKPOINT_VERSION,
     )
