@@ -28,7 +28,7 @@ from layerzero_ckpt.load.plain_base import BASE_ITERATION, FLAGS, WeightsOrigin,
 from layerzero_ckpt.load.run_state import RunStateLoad
 from layerzero_ckpt.load.unsaved_buffers import recorded_buffers
 from layerzero_ckpt.models.wrapper_names import is_adapter
-from layerzero_ckpt.runtime import devices, user_state
+from layerzero_ckpt.runtime import devices, job_files, user_state
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.runtime.unsaved_buffers import BufferRecord
 from layerzero_ckpt.sharding.index import EMA
@@ -139,6 +139,8 @@ def load_plain_job(coordinator: Coordinator, request: PlainLoadRequest) -> Plain
             saved_counts = coordinator.run_on_root(lambda: main.training_state("ema_counts").ema_counts or [])
 
     load.run()
+    if coordinator.is_root:
+        job_files.note_plain_load(request.model, main)
     for counter, count in zip(ema_counters, saved_counts):
         counter.fill_(count)
     origin = _origin(coordinator, request, OpenedCheckpoint(main, ref), bases)

@@ -8,6 +8,7 @@ from layerzero_ckpt.formats.registry import OpenedCheckpoint
 from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, TrainingState
 from layerzero_ckpt.megatron import loop_state, mindspeed_mm, versions
 from layerzero_ckpt.megatron.job import Job
+from layerzero_ckpt.megatron.model_files import note_loaded
 from layerzero_ckpt.megatron.model_settings import SavedModel, require_same_settings
 from layerzero_ckpt.megatron.objects import Progress, TrainingObjects
 from layerzero_ckpt.megatron.request import LoadRequest
@@ -62,6 +63,7 @@ class MegatronStateLoad:
             loop_state.check_scheduler(self._objects.scheduler, saved.scheduler or {})
         if self._is_root:
             require_same_settings(SavedModel.of(self._checkpoint), self._request, self._objects.chunks)
+            note_loaded(self._objects.chunks, self._checkpoint)
         return saved
 
     def _check_nothing_is_absent(self, saved: TrainingState) -> None:

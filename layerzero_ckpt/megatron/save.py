@@ -30,6 +30,7 @@ from layerzero_ckpt.megatron import (
     versions,
 )
 from layerzero_ckpt.megatron.job import Job, LocalOnlySave, SaveInFlight, current_job, existing_job
+from layerzero_ckpt.megatron.model_files import files_to_save
 from layerzero_ckpt.megatron.model_settings import recorded_settings
 from layerzero_ckpt.megatron.objects import Scheduler, TrainingObjects
 from layerzero_ckpt.megatron.versions import Call, CheckpointFlags
@@ -210,6 +211,7 @@ def _training_state(
         device_type=devices.in_use(),
         parallel_state=parallelism.parallel_state(),
         dropped_args=dropped_args,
+        model_files=files_to_save(objects.chunks),
         unsaved_buffers=unsaved_buffers.stored_form(objects.chunks, local_model),
     )
 

@@ -15,7 +15,7 @@ from layerzero_ckpt.formats.caveats import LeftOut
 from layerzero_ckpt.formats.metadata import CheckpointMetadata, ParallelLayout
 from layerzero_ckpt.formats.training_state import RngState, StoredState, TrainingState
 from layerzero_ckpt.models import lora
-from layerzero_ckpt.runtime import devices, rng, unsaved_buffers, user_state
+from layerzero_ckpt.runtime import devices, job_files, rng, unsaved_buffers, user_state
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.save.saver import SaveRequest
 from layerzero_ckpt.save.snapshot import Snapshot, Watcher, ignored_by_wrapper, take_snapshot
@@ -63,6 +63,7 @@ def plain_save_request(
             training_state = dataclasses.replace(
                 training_state,
                 hf_config=library_model.config_text(model),
+                model_files=job_files.of_plain_job(model),
                 adapter_configs=library_model.adapter_config_text(model, local_model, pretrained),
             )
         entries = user_state.unwrapped(state).values()
