@@ -9,6 +9,7 @@ import json
 import tempfile
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,11 +39,13 @@ class _Kept:
         loaded: The files of the checkpoint that it was loaded from.
         found: Those, with the files of the folders that the job names.
         packed: The stored form of the files of `found`.
+        unset_generation: The generation settings that it had at that load, if they only followed from its config.
     """
 
     loaded: ModelFiles = field(default_factory=ModelFiles)
     found: ModelFiles | None = None
     packed: Packed = field(default_factory=dict)
+    unset_generation: dict[str, Any] | None = None
 
 
 _KEPT: weakref.WeakKeyDictionary[nn.Module, _Kept] = weakref.WeakKeyDictionary()
@@ -50,9 +53,14 @@ _KEPT: weakref.WeakKeyDictionary[nn.Module, _Kept] = weakref.WeakKeyDictionary()
 
 def note_plain_load(model: Models, checkpoint: Checkpoint) -> None:
     """Call `note_loaded` if a plain job's model is one of transformers'."""
-    module = transformers_model(model)
-    if module is not None:
-        note_loaded(module, checkpoint)
+    module: Any = transformers_model(model)
+    if module is None:
+        return
+    note_loaded(module, checkpoint)
+    with suppress(Exception):  # the save will tell of settings that cannot be recorded
+        live = _settings_of(module.generation_config)
+        if module in _KEPT and live == _settings_of(type(module.generation_config).from_model_config(module.config)):
+            _KEPT[module].unset_generation = live
 
 
 def note_loaded(module: nn.Module, checkpoint: Checkpoint) -> None:
@@ -131,6 +139,14 @@ def _generation_settings(module: Any) -> dict[str, Any] | None:
     config = getattr(module, "generation_config", None)
     if config is None:
         return None
+    live = _settings_of(config)
+    kept = _KEPT[module]
+    if live != kept.unset_generation:
+        return live
+    return None if kept.loaded.generation is None else dict(kept.loaded.generation)  # a load does not set them
+
+
+def _settings_of(config: Any) -> dict[str, Any]:
     settings = json.loads(config.to_json_string())
     return {key: value for key, value in settings.items() if key not in _NO_GENERATION_SETTINGS}
 
