@@ -117,8 +117,9 @@ def _settings(config: Config) -> Config:
 def _method(config: Config, file_names: Collection[str]) -> str | None:
     for name in filter(_ASCEND_DESCRIPTION.fullmatch, file_names):
         return f"that of {name}"
-    if _settings(config):
-        return str(_settings(config).get("quant_method") or "not named")
+    settings = _settings(config)
+    if settings:
+        return str(settings.get("quant_method") or ("fp8" if "weight_block_size" in settings else "not named"))
     for name in filter(_OTHER_DESCRIPTION.fullmatch, file_names):
         return "modelopt" if name.startswith("hf_") else f"that of {name}"
     return None
