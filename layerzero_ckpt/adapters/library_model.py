@@ -121,9 +121,12 @@ def _adapter_configs(model: Models, local_model: LocalModelState, pretrained: st
     if any(layer.merged_adapters or layer.disable_adapters for layer in layers):
         return None
     # peft's own entry tells only of the last layer that it met.
-    layouts = {bool(vars(layer).get(lora.TRANSPOSED)) for layer in layers}
+    linear = [layer for layer in layers if not getattr(layer, "lora_embedding_A", None)]
+    layouts = {bool(vars(layer).get(lora.TRANSPOSED)) for layer in linear} or {False}
+    is_mixed = len(layouts) > 1
     of_layers = {
-        lora.TRANSPOSED: layouts.pop() if len(layouts) == 1 else None,
+        lora.TRANSPOSED: None if is_mixed else layouts.pop(),
+        lora.LAYERS: _layer_records(holder, is_mixed=is_mixed),
         lora.ALSO_TRAINED: [each.name for each in local_model.tensors if each.trainable and not is_adapter(each.name)],
     }
     configs: dict[str, object] = {}
@@ -133,6 +136,22 @@ def _adapter_configs(model: Models, local_model: LocalModelState, pretrained: st
             return None
         configs[name] = {**settings, lora.BASE: pretrained} if pretrained else settings
     return configs
+
+
+def _layer_records(holder: nn.Module, *, is_mixed: bool) -> dict[str, dict[str, object]]:
+    """Record which parameter a layer adapts, and which way round its matrices are, where the config does not tell."""
+    records: dict[str, dict[str, object]] = {}
+    for path, layer in holder.named_modules():
+        settings = vars(layer)
+        if "merged_adapters" not in settings:
+            continue
+        if "parameter_name" in settings:
+            is_stack = settings.get("num_experts", 1) > 1
+            is_transposed = is_stack and not settings.get("_did_swap_in_out_features")
+            records[lora.layer_key(path)] = {"parameter": settings["parameter_name"], "transposed": is_transposed}
+        elif is_mixed:
+            records[lora.layer_key(path)] = {"transposed": bool(settings.get(lora.TRANSPOSED))}
+    return records
 
 
 def _as_scaled(config: dict[str, Any], name: str, layers: list[Any]) -> dict[str, Any] | None:

@@ -18,7 +18,7 @@ def run(source: Source, iteration: Iteration = None, as_json: Json = False) -> N
         say_json({"path": path, "format": ref.format, "ok": not problems, "problems": problems, "advice": advice})
     elif problems:
         say("\n".join([*problems, str(advice)]))
-    elif ref.format == discovery.HF or ref.location.name.endswith(".safetensors"):
+    elif ref.format in (discovery.HF, discovery.PEFT) or ref.location.name.endswith(".safetensors"):
         say(f"{ref.location}: complete and well-formed. Safetensors files have no checksums to verify.")
     else:
         say(f"{ref.location}: OK, every checksum holds.")

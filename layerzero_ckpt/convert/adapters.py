@@ -15,7 +15,7 @@ from layerzero_ckpt.formats.hf.adapter_writer import recorded_adapters
 from layerzero_ckpt.formats.registry import open_offline
 from layerzero_ckpt.io.locations import Location, is_in_another_store, locate
 from layerzero_ckpt.messages import log
-from layerzero_ckpt.models import lora
+from layerzero_ckpt.models import lora, lora_merge
 from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
 from layerzero_ckpt.sharding.index import MODEL
 
@@ -40,8 +40,8 @@ def refuse_unmergeable(checkpoint: Checkpoint, prefix: str | None) -> None:
     chosen = [name for name in checkpoint.tensors[MODEL] if not prefix or name.startswith(f"{prefix}.")]
     if any(map(is_adapter, chosen)) and recorded_adapters(checkpoint) and strength_of(checkpoint) is None:
         raise Mismatch(
-            f"{checkpoint.location} has adapters that cannot be merged: only one plain LoRA with one alpha can, "
-            "on layers other than fused experts.",
+            f"{checkpoint.location} has adapters that cannot be merged: only a single LoRA can, in a form that adds "
+            "a product to each weight.",
             remedy="Write them with --to peft, or merge them with peft's merge_and_unload.",
         )
 
@@ -64,7 +64,7 @@ def refuse_another_base(checkpoint: Checkpoint, like: Location | None) -> None:
     adapted = next((name for name in names if name.endswith(".base_layer.weight")), None)
     for config in recorded_adapters(checkpoint).values():
         place = str(like or config.get(lora.BASE) or "")
-        keeps_base = config.get("init_lora_weights") in (True, False, "gaussian")  # PiSSA and others change it
+        keeps_base = lora.keeps_base(config)
         if adapted and keeps_base and os.path.isdir(place) and differs_in_base(checkpoint, adapted, locate(place)):
             raise Mismatch(
                 f"The adapter names {place} as its base, but the run had other values in {bare_name(adapted)}, so it "
@@ -109,6 +109,6 @@ def merged(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
     assert strength
     # The target rounds each sum, once, unless the model keeps that weight in fp32.
     dtype = options.dtype and torch.promote_types(options.dtype, torch.float32)
-    weights = lora.merge(checkpoint.state_dict(part), strength, dtype)
+    weights = lora_merge.merge(checkpoint.state_dict(part), strength, dtype)
     log.info("The LoRA adapters are merged into their base. For Megatron's formats, --keep-adapters keeps them apart.")
     return dataclasses.replace(checkpoint, tensors={MODEL: weights, part: weights})

@@ -6,15 +6,17 @@ import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from layerzero_ckpt.convert import adapters, lora_names
+from layerzero_ckpt.convert import adapter_folder, adapters, lora_names
 from layerzero_ckpt.convert.average import Averaging, averaged
 from layerzero_ckpt.convert.completeness import Remedies, require_complete
 from layerzero_ckpt.convert.destination import check_destination, publish
 from layerzero_ckpt.convert.prefix import with_plain_prefix
 from layerzero_ckpt.convert.targets import TARGETS, Target
 from layerzero_ckpt.formats.checkpoint import Checkpoint
-from layerzero_ckpt.formats.discovery import FULL, HF, OURS, folders, format_of
+from layerzero_ckpt.formats.discovery import FULL, HF, OURS, PEFT, folders, format_of
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Progress
+from layerzero_ckpt.formats.hf.library import has_model_code
+from layerzero_ckpt.formats.hf.translation import carried_config
 from layerzero_ckpt.formats.native.ranked import RankedCheckpoint
 from layerzero_ckpt.formats.registry import open_offline, with_recovery_hint
 from layerzero_ckpt.formats.sections import with_sections_for
@@ -75,7 +77,10 @@ def convert(
         if averaging:
             checkpoint = averaged(checkpoint, averaging, destination, options, remedies)
             remedies = dataclasses.replace(remedies, base=None)
-        checkpoint = _whole(checkpoint, target, options, remedies)
+        if checkpoint.format == PEFT and (remedies.base or _is_one_model(target, remedies)) and not target.is_adapter:
+            checkpoint, options = _adapter_on_base(checkpoint, target, options, remedies.base)
+        else:
+            checkpoint = _whole(checkpoint, target, options, remedies)
         if target.name != OURS or not isinstance(checkpoint, RankedCheckpoint):  # rank files keep their layout
             checkpoint = with_sections_for(checkpoint)
         options = with_plain_prefix(checkpoint, target, options)
@@ -109,6 +114,17 @@ def _is_one_model(target: Target, remedies: Remedies) -> bool:
 def _must_merge(target: Target, options: ExportOptions, remedies: Remedies) -> bool:
     """Whether any adapters are to be added to their weights."""
     return _is_one_model(target, remedies) and not options.keep_adapters
+
+
+def _adapter_on_base(
+    checkpoint: Checkpoint, target: Target, options: ExportOptions, given: Location | None
+) -> tuple[Checkpoint, ExportOptions]:
+    """Complete peft's folder. Its base stands in for --like where only a folder gives Megatron's names, or code."""
+    base = adapter_folder.base_of(checkpoint, given)
+    checkpoint = adapter_folder.on_base(checkpoint, base, options.like)
+    if "like" in target.options and (target.name != HF or has_model_code(carried_config(checkpoint))):
+        options = dataclasses.replace(options, like=options.like or base)
+    return checkpoint, options
 
 
 def _whole(checkpoint: Checkpoint, target: Target, options: ExportOptions, remedies: Remedies) -> Checkpoint:

@@ -12,7 +12,7 @@ from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.dcp.writer import export_dcp
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions
 from layerzero_ckpt.formats.full.writer import ENDINGS, export_full
-from layerzero_ckpt.formats.hf.adapter_writer import PEFT, export_adapter
+from layerzero_ckpt.formats.hf.adapter_writer import export_adapter
 from layerzero_ckpt.formats.hf.writer import export_hf
 from layerzero_ckpt.formats.megatron.writer import export_megatron
 from layerzero_ckpt.formats.native.writer import export_native
@@ -91,7 +91,12 @@ _ALL = (
     ),
     Target(name=discovery.DCP, export=export_dcp, options=_SET_OPTIONS, is_tensor_set=True, has_all_parts=True),
     Target(name=discovery.HF, export=export_hf, options=_HF_OPTIONS),
-    Target(name=PEFT, export=export_adapter, options=(*_TENSOR_OPTIONS, "like", "ignore_argument"), is_adapter=True),
+    Target(
+        name=discovery.PEFT,
+        export=export_adapter,
+        options=(*_TENSOR_OPTIONS, "like", "ignore_argument"),
+        is_adapter=True,
+    ),
     Target(name=discovery.OURS, export=export_native, is_save_root=True, has_all_parts=True),
 )
 TARGETS = {target.name: target for target in _ALL}

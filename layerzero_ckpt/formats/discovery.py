@@ -30,12 +30,14 @@ MEGATRON = "megatron"
 TORCH_DIST = "torch-dist"
 DCP = "dcp"
 HF = "hf"
+PEFT = "peft"  # an adapter without its base
 FULL = "full"  # a single file
 UNFINISHED = "unfinished"  # a save of ours that has no manifest
 UNKNOWN = "unknown"
 
 MEGATRON_FOLDER_PREFIX = "mp_rank_"
 CONVERTED_MARK = ".converted"  # in an output of ours that could pass for the save of one of Megatron's jobs
+ADAPTER_CONFIG = "adapter_config.json"
 _DCP_METADATA = ".metadata"
 _HF_CONFIG = "config.json"
 _HF_WEIGHTS = re.compile(r"\.safetensors|pytorch_model.*\.bin")
@@ -80,8 +82,11 @@ def format_of(folder: Location, entries: Collection[str] | None = None) -> str:
         return MEGATRON
     if _DCP_METADATA in entries:
         return TORCH_DIST if "metadata.json" in entries else DCP
-    if _HF_CONFIG in entries and any(map(_HF_WEIGHTS.search, entries)):
+    adapters = [name for name in entries if name.startswith("adapter_model.")]
+    if _HF_CONFIG in entries and any(_HF_WEIGHTS.search(name) for name in entries if name not in adapters):
         return HF
+    if ADAPTER_CONFIG in entries and adapters:
+        return PEFT
     if any(map(pieces.DCP_SHARD.fullmatch, entries)):
         return HF
     return UNKNOWN
@@ -209,11 +214,6 @@ def _refuse_file_of_folder(file: Location) -> None:
 
 def _refuse_as_new_root(folder: Location, names: Collection[str]) -> None:
     """Raises if the user plainly expects a checkpoint in a folder that has none, rather than start from scratch."""
-    if "adapter_config.json" in names and any(name.startswith("adapter_model.") for name in names):
-        raise Unsupported(
-            f"{folder} is an adapter that peft saved, and that format is not read.",
-            remedy="Load it with peft, or name the checkpoint of the run that trained it.",
-        )
     pieces.refuse_foreign_folder(folder, names)
     foreign = sorted(filter(_OTHER_TOOLS.fullmatch, names))
     if foreign:

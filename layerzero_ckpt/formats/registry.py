@@ -15,6 +15,7 @@ from layerzero_ckpt.formats.dcp.reader import open_dcp
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.expert_forms import with_separate_experts
 from layerzero_ckpt.formats.full.reader import open_full
+from layerzero_ckpt.formats.hf.adapter_reader import open_adapter
 from layerzero_ckpt.formats.hf.reader import open_hf
 from layerzero_ckpt.formats.local_record import Sighting
 from layerzero_ckpt.formats.megatron.reader import open_megatron
@@ -34,6 +35,7 @@ _READERS: dict[str, Callable[[Location], Checkpoint]] = {
     discovery.TORCH_DIST: open_torch_dist,
     discovery.DCP: open_dcp,
     discovery.HF: open_hf,
+    discovery.PEFT: open_adapter,
     discovery.FULL: open_full,
 }
 _SEARCH_SECONDS = 10  # an error should come soon, even if the earlier checkpoints are terabytes

@@ -1,30 +1,37 @@
-"""LoRA's adapters: which tensors they are, and how they are merged into the weights that they adapt."""
+"""LoRA's adapters: which tensors they are, and how strongly they act. `lora_merge` adds them to their weights."""
 
 from __future__ import annotations
 
-import functools
 import math
 import re
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
-
-import torch
 
 from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.messages import format_list
-from layerzero_ckpt.models.wrapper_names import is_adapter
-from layerzero_ckpt.tensors import reader
-from layerzero_ckpt.tensors.computed import computed
+from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
 ALPHA = "lora_alpha"  # both programs' argument, and peft's setting
 BASE = "base_model_name_or_path"  # peft's note of where from_pretrained found the model
 TRANSPOSED = "fan_in_fan_out"  # peft's setting for weights that are stored as [inputs, outputs]
 ALSO_TRAINED = "layerzero_also_trained"  # what our saves add to peft's config: the other trainable weights
+LAYERS = "layerzero_layers"  # and, by `layer_key`, what neither that config nor a shape tells of a layer
 FROZEN_COPY = ".original_module."  # of a module that is trained whole
 TRAINED_COPY = ".modules_to_save."
 
-_A = re.compile(r"(?P<layer>.*)\.lora_A(?P<tail>(?:\.[^.]+)?\.weight)")
+_A = re.compile(r"(?P<layer>.*)\.lora_(?:A(?P<name>\.[^.]+)?\.weight|(?P<embedding>embedding_)A(?P<of>\.[^.]+)?)")
+_INNER_LAYERS = re.compile(r"(?:\.base_layer)*$")
+# With these, an adapter does more than add a product to its weight.
+_UNMERGEABLE = (
+    "alora_invocation_tokens",
+    "layer_replication",
+    "use_qalora",
+    "use_bdlora",
+    "arrow_config",
+    "kasa_config",
+)
 _PEFT_PIECES = re.compile(r"(?<![^.])(?:base_layer|modules_to_save\.[^.]+)\.")
 
 
@@ -34,21 +41,39 @@ class Strength(NamedTuple):
     Attributes:
         alpha: The run's --lora-alpha.
         is_rank_stabilised: Whether that is divided by the root of the rank, and not by the rank.
-        is_transposed: Whether the weights are stored as [inputs, outputs].
+        is_transposed: Whether the weights are stored as [inputs, outputs]. None if only some are.
+        alpha_pattern: Other alphas, by patterns for the ends of the layers' names.
+        parameters: The last names of the parameters that have an adapter and are no layer's `weight`.
+        layers: What a save has recorded under `LAYERS`.
     """
 
     alpha: float
     is_rank_stabilised: bool = False
-    is_transposed: bool = False
+    is_transposed: bool | None = False
+    alpha_pattern: Mapping[str, float] = MappingProxyType({})
+    parameters: tuple[str, ...] = ()
+    layers: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Strength | None:
-        """From an adapter_config.json. None unless it is of LoRA, and all layers are alike."""
-        if config["peft_type"] != "LORA" or config[TRANSPOSED] is None:
+        """Read an adapter_config.json. The result is None unless it is of a LoRA that can be merged."""
+        if config["peft_type"] != "LORA" or any(map(config.get, _UNMERGEABLE)):
             return None
-        if config.get("alpha_pattern") or config.get("alora_invocation_tokens") or config.get("layer_replication"):
-            return None
-        return cls(config[ALPHA], bool(config.get("use_rslora")), config[TRANSPOSED])
+        return cls(
+            config[ALPHA],
+            bool(config.get("use_rslora")),
+            config[TRANSPOSED],
+            config.get("alpha_pattern") or {},
+            tuple(name.rpartition(".")[2] for name in config.get("target_parameters") or ()),
+            config.get(LAYERS) or {},
+        )
+
+    def scale_of(self, layer: str, rank: int) -> float:
+        """Return the factor on the product in this layer, or in this parameter."""
+        for pattern, alpha in self.alpha_pattern.items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", bare_name(layer)):
+                return self._replace(alpha=alpha).scale(rank)
+        return self.scale(rank)
 
     def scale(self, rank: int) -> float:
         """The factor on the product of two adapters of this rank."""
@@ -56,10 +81,30 @@ class Strength(NamedTuple):
 
 
 class Adapter(NamedTuple):
-    """The two matrices whose product `b @ a` is added to a weight."""
+    """The two matrices whose product `b @ a` is added to a weight.
 
+    Attributes:
+        layer: The name of peft's layer. One that adapts a parameter may be the `base_layer` of another.
+        magnitudes: DoRA's length of each output's weights.
+        bias: What is added to the layer's bias.
+    """
+
+    layer: str
     a: LazyTensor
     b: LazyTensor
+    is_of_embedding: bool = False
+    magnitudes: LazyTensor | None = None
+    bias: LazyTensor | None = None
+
+    @property
+    def module(self) -> str:
+        """Return the name of the module in the plain model."""
+        return without_peft(f"{self.layer}.").removesuffix(".")
+
+    @property
+    def key(self) -> str:
+        """Return the layer's key under `LAYERS`."""
+        return layer_key(self.layer)
 
 
 class AdaptedModel(NamedTuple):
@@ -69,21 +114,55 @@ class AdaptedModel(NamedTuple):
     adapters: dict[str, Adapter]
 
 
-def separate(tensors: Mapping[str, LazyTensor]) -> AdaptedModel:
+def layer_key(layer: str) -> str:
+    """Name one of peft's layers without the job's wrappers, but apart from the layers that it is nested in."""
+    nesting = _INNER_LAYERS.search(layer)
+    assert nesting
+    return bare_name(f"{layer}.").removesuffix(".") + nesting[0]
+
+
+def split(tensors: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], list[Adapter]]:
     """Tell a model's adapters from its other tensors. Of a module that is trained whole, the trained copy is kept.
 
     Raises:
-        Mismatch: An adapter is of another kind than plain LoRA on a matrix.
+        Mismatch: An adapter is no LoRA, or a layer has several.
     """
-    weights = {without_peft(name): tensor for name, tensor in tensors.items() if FROZEN_COPY not in name}
-    adapters = {}
-    for match in filter(None, map(_A.fullmatch, list(weights))):
-        weight_name = f"{match['layer']}.weight"
-        b_name = f"{match['layer']}.lora_B{match['tail']}"
-        if b_name in weights and len(weights[b_name].shape) == 2 and weight_name not in adapters:
-            adapters[weight_name] = Adapter(weights.pop(match[0]), weights.pop(b_name))
-    _refuse([name for name in weights if is_adapter(name)])
-    return AdaptedModel(weights, adapters)
+    rest = {name: tensor for name, tensor in tensors.items() if FROZEN_COPY not in name}
+    adapters: dict[str, Adapter] = {}
+    for match in filter(None, map(_A.fullmatch, list(rest))):
+        layer = match["layer"]
+        name = match["name"] or match["of"] or ""
+        b_name = f"{layer}.lora_embedding_B{name}" if match["embedding"] else f"{layer}.lora_B{name}.weight"
+        if b_name not in rest or layer in adapters:
+            continue
+        magnitudes = f"{layer}.lora_magnitude_vector{name}"
+        adapters[layer] = Adapter(
+            layer,
+            rest.pop(match[0]),
+            rest.pop(b_name),
+            is_of_embedding=bool(match["embedding"]),
+            magnitudes=rest.pop(f"{magnitudes}.weight", rest.pop(magnitudes, None)),
+            bias=rest.pop(f"{layer}.lora_B{name}.bias", None),
+        )
+    refuse([name for name in rest if is_adapter(name)])
+    return {without_peft(name): tensor for name, tensor in rest.items()}, list(adapters.values())
+
+
+def separate(tensors: Mapping[str, LazyTensor]) -> AdaptedModel:
+    """Do as `split` for a Megatron run, whose adapters are two matrices on a layer's `weight`, and no more."""
+    weights, adapters = split(tensors)
+    by_weight = {}
+    for adapter in adapters:
+        has_more = adapter.magnitudes is not None or adapter.bias is not None or adapter.layer.endswith(".base_layer")
+        if has_more or adapter.is_of_embedding or len(adapter.b.shape) != 2:
+            refuse([f"{adapter.module}.lora_A"])
+        by_weight[f"{adapter.module}.weight"] = adapter
+    return AdaptedModel(weights, by_weight)
+
+
+def keeps_base(config: Mapping[str, Any]) -> bool:
+    """Tell whether an adapter's first values left its base as it was. PiSSA and others take them out of it."""
+    return config.get("init_lora_weights", True) in (True, False, "gaussian", "eva", "orthogonal")
 
 
 def is_of_peft(name: str) -> bool:
@@ -96,55 +175,11 @@ def without_peft(name: str) -> str:
     return _PEFT_PIECES.sub("", name)
 
 
-def merge(
-    tensors: Mapping[str, LazyTensor], alpha: float | Strength, dtype: torch.dtype | None
-) -> dict[str, LazyTensor]:
-    """Add each pair of adapters to its layer's weight, in fp32. Nothing is read yet.
-
-    Args:
-        tensors: The adapters, and the base's weights under the same wrappers.
-        alpha: The run's --lora-alpha, or all that says how the adapters act.
-        dtype: What to round a sum to. By default its weight's dtype.
-
-    Returns:
-        The tensors of the plain model.
-
-    Raises:
-        Mismatch: An adapter is of another kind, or has no weight that it fits.
-    """
-    strength = alpha if isinstance(alpha, Strength) else Strength(alpha)
-    weights, adapters = separate(tensors)
-    unmerged = []
-    for name, (a, b) in adapters.items():
-        scale = strength.scale(rank=a.shape[0])
-        left, right = (a.transposed(), b.transposed()) if strength.is_transposed else (b, a)
-        weight = weights.get(name)
-        if weight is None or weight.shape != (left.shape[0], right.shape[1]) or left.shape[1] != right.shape[0]:
-            unmerged.append(name.removesuffix("weight") + "lora_A")
-            continue
-        rows = functools.partial(_merged_rows, name, weight, left, right, scale)
-        weights[name] = computed(name, dtype or weight.dtype, weight.shape, rows)
-    _refuse(unmerged)
-    return weights
-
-
-def _refuse(adapters: list[str]) -> None:
+def refuse(adapters: list[str]) -> None:
+    """Raise `Mismatch` if there are any adapters that cannot be merged."""
     if adapters:
         raise Mismatch(
-            f"These adapters are not plain LoRA on a matrix that the source has: {format_list(adapters)}.",
-            remedy="If the source lacks that matrix, name the base model with --base. Otherwise write the adapters as "
+            f"These adapters are no LoRA on a weight that the source has: {format_list(adapters)}.",
+            remedy="If the source lacks that weight, name the base model with --base. Otherwise write the adapters as "
             "they are: with --to peft, or with --to megatron --keep-adapters.",
         )
-
-
-def _merged_rows(
-    name: str, weight: LazyTensor, left: LazyTensor, right: LazyTensor, scale: float, first: int, count: int
-) -> torch.Tensor:
-    rows, left_rows = (reader.read(name, each.narrow(0, first, count)).float() for each in (weight, left))
-    return rows.addmm_(left_rows, _whole(name, right), alpha=scale)
-
-
-@functools.lru_cache(maxsize=1)
-def _whole(name: str, matrix: LazyTensor) -> torch.Tensor:
-    """Each few rows of a weight need all of this one."""
-    return reader.read(name, matrix).float()

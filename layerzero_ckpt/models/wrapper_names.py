@@ -14,7 +14,9 @@ _INNER = re.compile(rf"(?<![^.])(?:{_TORCH}|base_model\.model|base_layer|{_PEFT_
 _LEADING = re.compile(r"^(?:module\.)*(?:predictor\.)?")
 # A live adapter has its name, mostly `default`, in those of its tensors. An adapter file does not.
 _ADAPTER_NAME = re.compile(r"(?<![^.])(lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector)\.default(?![^.])")
-_ADAPTER = re.compile(r"(?<![^.])(?:lora_|weight[12]_lora_|ia3_l|hada_|lokr_|oft_|boft_|vera_)")
+# A model's own modules may begin with `lora_` too, so only the pieces that LoRA's libraries add count.
+_LORA = r"[ABEab]|embedding_[AB]|magnitude_vector|down|up|linear_layer|diag|arrow|velora\w*|monteclora\w*"
+_ADAPTER = re.compile(rf"(?<![^.])(?:lora_(?:{_LORA})(?![^.])|weight[12]_lora_|ia3_l|hada_|lokr_|oft_|boft_|vera_)")
 # Prompt tuning. Segment Anything has a `prompt_encoder` of its own.
 _PROMPT = re.compile(r"(?<![^.])prompt_encoder\.[^.]+\.(?:embedding|mlp_head|lstm_head|transform)\.")
 _COPY = re.compile(rf"(?<![^.])(?:{_PEFT_COPY})\.")

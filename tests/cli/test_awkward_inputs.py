@@ -58,11 +58,11 @@ def test_a_size_that_is_null_is_named(key, tmp_path):
     assert key in message and "is null, not a number" in message
 
 
-def test_a_peft_folder_is_named_as_such(tmp_path):
+def test_a_peft_folder_without_a_base_asks_for_one(tmp_path):
     (tmp_path / "adapter").mkdir()
-    (tmp_path / "adapter/adapter_config.json").write_text("{}")
+    (tmp_path / "adapter/adapter_config.json").write_text('{"peft_type": "LORA"}')
     save_file({"lora_A.weight": torch.ones(2)}, tmp_path / "adapter/adapter_model.safetensors")
-    assert "an adapter that peft saved" in refused(tmp_path / "adapter", tmp_path / "out.pt")
+    assert "--base" in refused(tmp_path / "adapter", tmp_path / "out", "--to hf")
 
 
 @pytest.mark.parametrize("target", ["full", "hf", "megatron", "torch-dist", "dcp"])

@@ -59,9 +59,9 @@ def test_a_plain_job_leaves_as_an_adapter_or_merged(kind, only_trainable, tmp_pa
     torch.testing.assert_close(logits(class_name, tmp_path / "merged"), expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("lora", [{"use_dora": True}, {"alpha_pattern": {"q_proj": 1}}], ids=str)
-def test_what_cannot_be_merged_is_refused_and_leaves_as_an_adapter(lora, tmp_path):
-    expected = trained(tmp_path, "LlamaForCausalLM", {}, {"target_modules": ["q_proj", "v_proj"], **lora})
+def test_what_cannot_be_merged_is_refused_and_leaves_as_an_adapter(tmp_path):
+    lora = {"target_modules": ["q_proj", "v_proj"], "layer_replication": [[0, 1]]}
+    expected = trained(tmp_path, "LlamaForCausalLM", {}, lora)
     for target in ("hf", "megatron", "torch-dist"):
         assert "--to peft" in refused(tmp_path / "run", tmp_path / "merged", f"--to {target}")
     convert(tmp_path / "run", tmp_path / "adapter", "--to peft")

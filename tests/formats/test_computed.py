@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import layerzero_ckpt
 from layerzero_ckpt.errors import Mismatch
-from layerzero_ckpt.models import lora
+from layerzero_ckpt.models import lora_merge
 from layerzero_ckpt.tensors import reader
 from tests.formats.support import assert_same, convert, flip, refused
 from tests.formats.test_hf import tiny_model
@@ -68,7 +68,7 @@ def lora_checkpoint(folder, **settings):
 
 def test_adapters_merge_as_in_peft(tmp_path):
     checkpoint, expected = lora_checkpoint(tmp_path)
-    merged = lora.merge(checkpoint.state_dict(), alpha=6, dtype=None)
+    merged = lora_merge.merge(checkpoint.state_dict(), alpha=6, dtype=None)
     torch.testing.assert_close({name: reader.read(name, tensor) for name, tensor in merged.items()}, dict(expected))
     columns = reader.read("columns", merged["wide.weight"].narrow(1, 515, 515))
     torch.testing.assert_close(columns, expected["wide.weight"][:, 515:])
@@ -77,12 +77,19 @@ def test_adapters_merge_as_in_peft(tmp_path):
 def test_damage_under_a_merged_weight_is_found(tmp_path):
     checkpoint, _ = lora_checkpoint(tmp_path)
     flip(tmp_path / "lora.pt", checkpoint.read("wide.lora_B.default.weight")[7].numpy().tobytes())
-    merged = lora.merge(layerzero_ckpt.open(tmp_path / "lora.pt").state_dict(), alpha=6, dtype=None)
+    merged = lora_merge.merge(layerzero_ckpt.open(tmp_path / "lora.pt").state_dict(), alpha=6, dtype=None)
     with pytest.raises(layerzero_ckpt.CorruptCheckpoint):
         reader.read("wide", merged["wide.weight"])
 
 
+def test_dora_merges_as_in_peft(tmp_path):
+    checkpoint, expected = lora_checkpoint(tmp_path, use_dora=True)
+    merged = lora_merge.merge(checkpoint.state_dict(), alpha=6, dtype=None)
+    torch.testing.assert_close(reader.read("wide", merged["wide.weight"]), expected["wide.weight"])
+
+
 def test_another_kind_of_adapter_is_refused(tmp_path):
-    checkpoint, _ = lora_checkpoint(tmp_path, use_dora=True)
-    with pytest.raises(Mismatch, match="lora_magnitude_vector"):
-        lora.merge(checkpoint.state_dict(), alpha=6, dtype=None)
+    model = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(4, 4)), peft.LoHaConfig(target_modules=["0"]))
+    torch.save(model.state_dict(), tmp_path / "loha.pt")
+    with pytest.raises(Mismatch, match="hada_"):
+        lora_merge.merge(layerzero_ckpt.open(tmp_path / "loha.pt").state_dict(), alpha=6, dtype=None)

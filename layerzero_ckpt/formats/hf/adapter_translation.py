@@ -61,7 +61,7 @@ def translate_adapter(checkpoint: Checkpoint, options: ExportOptions, tensors: T
     converted = {}
     modules = []
     is_transposed = False
-    for name, (a, b) in adapters.items():
+    for name, (_, a, b, *_) in adapters.items():
         mapping = mappings[plain_name(name)]
         row_operations = tuple(step for step in mapping.operations if not isinstance(step, Transpose))
         is_transposed |= len(row_operations) < len(mapping.operations)

@@ -11,6 +11,7 @@ import torch
 
 from layerzero_ckpt.errors import Mismatch, Unsupported, treat_as_corrupt
 from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.discovery import PEFT
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Writer, select, size_of, unprefixed
 from layerzero_ckpt.formats.hf.adapter_translation import LibraryAdapter, translate_adapter
 from layerzero_ckpt.formats.hf.hub import portable_name
@@ -28,8 +29,6 @@ from layerzero_ckpt.serialization.safetensors_file import check_storable
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.computed import computed
 from layerzero_ckpt.tensors.lazy import LazyTensor
-
-PEFT = "peft"
 
 # In a file, peft leaves out the adapter's name, and the `weight` of DoRA's magnitudes.
 _ADAPTER_NAME = re.compile(r"(\.lora_(?:embedding_)?[AB])\.[^.]+|(\.lora_magnitude_vector)\.[^.]+\.weight")
@@ -49,6 +48,8 @@ def export_adapter(checkpoint: Checkpoint, options: ExportOptions) -> Export:
         Mismatch: The source has no adapters, does not say how they act, or has trained more than they hold.
         Unsupported: They are of a kind that the library's loader does not take.
     """
+    if checkpoint.format == PEFT:
+        raise Mismatch(f"{checkpoint.location} is in peft's format already.", remedy="--to hf merges it into its base.")
     if not checkpoint.has_adapters:
         raise Mismatch(f"{checkpoint.location} has no LoRA adapters.", remedy="--to hf writes the whole model.")
     tensors = select(checkpoint, options, inside_only=True)
@@ -66,7 +67,7 @@ def export_adapter(checkpoint: Checkpoint, options: ExportOptions) -> Export:
         tensors = {f"base_model.model.{name}": tensor for name, tensor in adapter.tensors.items()}
         files["adapter_model.safetensors"] = functools.partial(write_weights, tensors)
         config = {**adapter.config, lora.TRANSPOSED: bool(adapter.config[lora.TRANSPOSED]), "inference_mode": True}
-        files["adapter_config.json"] = json_file(config)
+        files["adapter_config.json"] = json_file(config, sort_keys=False)  # of two patterns, the first counts
     check_storable(tensors)
     return Export(files, len(tensors), size_of(tensors), supersedes=r"adapter_model\.bin")
 
@@ -116,7 +117,7 @@ def _require_whole_adapter(checkpoint: Checkpoint) -> None:
 
 def _as_peft_saves(config: Config, model_config: Config, like: Location | None) -> Config:
     """With what `AutoPeftModel` needs to find the base and its class."""
-    settings = {key: value for key, value in config.items() if key != lora.ALSO_TRAINED}
+    settings = {key: value for key, value in config.items() if key not in (lora.ALSO_TRAINED, lora.LAYERS)}
     if like:
         settings[lora.BASE] = portable_name(like)
     classes = model_config.get("architectures")
@@ -165,20 +166,30 @@ def _require_frozen_base(
 def _for_diffusers(adapter: LibraryAdapter) -> dict[str, LazyTensor]:
     """Its loaders take alpha to equal the rank, so the run's scale goes into the matrices."""
     strength = lora.Strength.of(adapter.config)
-    whole, adapters = lora.separate(adapter.tensors)
-    if strength is None or whole:
+    whole, layers = lora.split(adapter.tensors)
+    if strength is None or whole or strength.parameters or any(layer.is_of_embedding for layer in layers):
         raise Unsupported(
-            "Diffusers loads only plain LoRA, with one alpha and without modules that are trained whole.",
+            "Diffusers loads adapters only of linear layers and convolutions, without modules that are trained whole.",
             remedy="--to hf writes the whole model, with the adapters merged.",
         )
     component = "unet" if adapter.model_config["_class_name"].startswith("UNet") else "transformer"
     tensors = {}
-    for weight_name, (a, b) in adapters.items():
-        module = f"{component}.{weight_name.removesuffix('.weight')}"
-        rows = functools.partial(_scaled_rows, module, b, strength.scale(rank=a.shape[0]))
-        tensors[f"{module}.lora_A.weight"] = a
-        tensors[f"{module}.lora_B.weight"] = computed(module, b.dtype, b.shape, rows)
+    for layer in layers:
+        module = f"{component}.{layer.module}"
+        scale = strength.scale_of(layer.module, rank=layer.a.shape[0])
+        tensors[f"{module}.lora_A.weight"] = layer.a
+        tensors[f"{module}.lora_B.weight"] = _scaled(module, layer.b, scale)
+        if layer.bias is not None:
+            tensors[f"{module}.lora_B.bias"] = _scaled(module, layer.bias, scale)
+        if layer.magnitudes is not None:
+            tensors[f"{module}.lora_magnitude_vector"] = layer.magnitudes
     return tensors
+
+
+def _scaled(name: str, tensor: LazyTensor, scale: float) -> LazyTensor:
+    matrix = tensor.reshaped((tensor.shape[0], tensor.numel // tensor.shape[0]))
+    rows = functools.partial(_scaled_rows, name, matrix, scale)
+    return computed(name, tensor.dtype, matrix.shape, rows).reshaped(tensor.shape)
 
 
 def _scaled_rows(name: str, matrix: LazyTensor, scale: float, first: int, count: int) -> torch.Tensor:

@@ -15,7 +15,7 @@ from layerzero_ckpt.formats.hf.writer import export_hf
 from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.io.local import LocalPath
 from layerzero_ckpt.messages import without_log
-from layerzero_ckpt.models import lora
+from layerzero_ckpt.models import lora, lora_merge
 from layerzero_ckpt.models.families.registry import trained_module
 from layerzero_ckpt.sharding.boxes import Shape
 from layerzero_ckpt.sharding.index import MODEL
@@ -45,7 +45,7 @@ def export_obstacle(
     try:
         with without_log():  # its warnings speak of an export that is being written
             if checkpoint.has_adapters and getattr(args, lora.ALPHA, None):
-                checkpoint = checkpoint.with_weights(lora.merge(checkpoint.tensors[MODEL], alpha=1, dtype=None))
+                checkpoint = checkpoint.with_weights(lora_merge.merge(checkpoint.tensors[MODEL], alpha=1, dtype=None))
             export_hf(checkpoint, ExportOptions(prefix=_prefix_of(shapes, args)))
     except CheckpointError as error:
         return error

@@ -88,7 +88,7 @@ def open_under_own_names(folder: Location) -> ForeignCheckpoint:
     if any(map(DCP_SHARD.fullmatch, names)) and not any(name in names for name in _ENTRY_FILES):
         checkpoint = ForeignCheckpoint(location=folder, format=HF, tensors={MODEL: join_rank_shards(folder, names)})
     else:
-        checkpoint = _open_files(folder, folder / _entry_name(folder, names))
+        checkpoint = open_files(folder, folder / _entry_name(folder, names))
     with treat_as_corrupt(folder / CONFIG):
         return checkpoint.with_quantisation(quantisation_of(_config_in(folder), checkpoint.tensors[MODEL], names))
 
@@ -98,7 +98,8 @@ def _config_in(folder: Location) -> Config:
     return read_config(folder).config if (folder / CONFIG).stat() else {}
 
 
-def _open_files(folder: Location, entry_file: Location) -> ForeignCheckpoint:
+def open_files(folder: Location, entry_file: Location) -> ForeignCheckpoint:
+    """Open one file of weights, or the files that an index lists. The errors are `open_under_own_names`'s."""
     weight_map: dict[str, str] = {}
     with treat_as_corrupt(entry_file):
         if entry_file.name.endswith(".json"):

@@ -48,9 +48,9 @@ def export_hf(checkpoint: Checkpoint, options: ExportOptions) -> Export:
     return Export(files, len(tensors), size_of(tensors), supersedes=_WEIGHT_FILES)
 
 
-def json_file(value: object) -> Writer:
+def json_file(value: object, *, sort_keys: bool = True) -> Writer:
     """The writer of a JSON file, laid out as the library does."""
-    return constant(json.dumps(value, indent=2, sort_keys=True).encode() + b"\n")
+    return constant(json.dumps(value, indent=2, sort_keys=sort_keys).encode() + b"\n")
 
 
 def _weight_files(stem: str, tensors: Tensors, shard_bytes: int) -> dict[str, Writer]:

@@ -1,0 +1,116 @@
+"""An adapter that peft saved, put on its base: the model as a plain job's save of it would have it."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections import defaultdict
+
+from layerzero_ckpt.errors import Mismatch, Unsupported, treat_as_corrupt
+from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.discovery import HF, format_of
+from layerzero_ckpt.formats.foreign import ForeignCheckpoint
+from layerzero_ckpt.formats.hf.adapter_writer import recorded_adapters
+from layerzero_ckpt.formats.hf.library import empty_model, vocabulary_of
+from layerzero_ckpt.formats.hf.reader import open_under_own_names
+from layerzero_ckpt.formats.model_config import read_config
+from layerzero_ckpt.formats.model_files import ModelFiles, local_folder, read_files
+from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.messages import log
+from layerzero_ckpt.models import lora
+from layerzero_ckpt.models.library_names import as_loaded
+from layerzero_ckpt.models.mapping.family import Tensors
+from layerzero_ckpt.models.mapping.operations import Config
+from layerzero_ckpt.models.quantisation import without_quantisation
+from layerzero_ckpt.models.wrapper_names import is_adapter
+from layerzero_ckpt.sharding.index import MODEL
+from layerzero_ckpt.tensors.lazy import LazyTensor
+
+_PEFT = "base_model.model."
+_HEAD = "lm_head.weight"
+_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
+
+
+def base_of(checkpoint: Checkpoint, given: Location | None) -> Location:
+    """Find the folder of an adapter's base. Raises `Mismatch` if it is not at hand."""
+    (config,) = recorded_adapters(checkpoint).values()
+    base = given or local_folder(config.get(lora.BASE), config.get("revision"))
+    if base is None or not base.stat() or format_of(base) != HF:
+        raise Mismatch(
+            f"{checkpoint.location} is an adapter, and {given or config.get(lora.BASE) or 'its base'} is no Hugging "
+            "Face folder with weights on this machine.",
+            remedy="Name the folder of the model that it was trained on with --base.",
+        )
+    return base
+
+
+def on_base(checkpoint: Checkpoint, base: Location, like: Location | None) -> Checkpoint:
+    """Return the adapter's tensors with those of its base, the model's config, and the tokenizer.
+
+    Args:
+        checkpoint: The adapter's folder.
+        base: The folder of its base.
+        like: A folder with the config of the adapted model, if that has another head than the base.
+
+    Raises:
+        Unsupported: The adapter belongs on other weights than the base has.
+    """
+    assert isinstance(checkpoint, ForeignCheckpoint)
+    (settings,) = recorded_adapters(checkpoint).values()
+    if not lora.keeps_base(settings):
+        raise Unsupported(
+            f"{checkpoint.location} began with {settings['init_lora_weights']}, which changes the base's weights.",
+            remedy="Merge it with peft's merge_and_unload, or save it with path_initial_model_for_weight_conversion.",
+        )
+    folder = open_under_own_names(base)
+    folder.require_plain_weights()
+    log.info("The base is %s. An adapter's folder has no digests that could prove it to be the right one.", base)
+    own = {}
+    for name, tensor in checkpoint.tensors[MODEL].items():
+        if lora.FROZEN_COPY not in name:
+            own[name.removeprefix(_PEFT).replace(lora.TRAINED_COPY, ".")] = tensor
+    with treat_as_corrupt(checkpoint.location):
+        config: Config = without_quantisation(read_config(like or base).config)
+        weights = _as_adapted(config, folder.tensors[MODEL], own)
+        for name, tensor in own.items():
+            plain = lora.without_peft(name)
+            config = _with_vocabulary(config, weights.get(plain), tensor)
+            weights[name if is_adapter(name) else plain] = tensor
+
+    beside = read_files(checkpoint.location)
+    files = ModelFiles(read_files(base), str(base)).overlaid(beside)
+    files = dataclasses.replace(files, has_own_tokenizer=ModelFiles(beside).has_tokenizer)
+    state = checkpoint.common_state.with_fields(hf_config=json.dumps(config), model_files=files.pack())
+    return dataclasses.replace(checkpoint.with_weights(weights), common_state=state)
+
+
+def _as_adapted(config: Config, stored: Tensors, own: Tensors) -> dict[str, LazyTensor]:
+    """Name the base's tensors as the adapter does, and give a tied weight each of its names."""
+    model = empty_model(config)
+    weights = dict(stored)
+    if model is None or not hasattr(model, "base_model_prefix"):
+        embedding = next((name for name in stored if name.endswith(_EMBEDDINGS)), None)
+        if embedding and config.get("tie_word_embeddings"):
+            weights.setdefault(_HEAD, stored[embedding])
+        return weights
+    expected = model.state_dict(keep_vars=True)
+    modules = {name.rpartition(".")[0] for name in expected}
+    if all(adapter.module in modules for adapter in lora.split(own)[1]):  # else it is from an older transformers
+        weights = {name: each for name, each in as_loaded(model, expected, stored).tensors.items() if name in expected}
+    names_by_weight = defaultdict(list)
+    for name, weight in expected.items():
+        names_by_weight[id(weight)].append(name)
+    for names in names_by_weight.values():
+        present = next((name for name in names if name in weights), None)
+        for name in names if present else ():
+            weights.setdefault(name, weights[str(present)])
+    return weights
+
+
+def _with_vocabulary(config: Config, replaced: LazyTensor | None, tensor: LazyTensor) -> Config:
+    """Follow an embedding that peft has saved because the run added tokens."""
+    if replaced is None or replaced.shape == tensor.shape or replaced.shape[:1] != (vocabulary_of(config),):
+        return config
+    if config.get("text_config"):
+        return {**config, "text_config": {**config["text_config"], "vocab_size": tensor.shape[0]}}
+    return {**config, "vocab_size": tensor.shape[0]}

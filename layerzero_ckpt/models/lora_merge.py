@@ -1,0 +1,205 @@
+"""Adding LoRA's adapters to the weights that they adapt, in fp32 and a few rows at a time."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+
+from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.models import lora
+from layerzero_ckpt.models.lora import Adapter, Strength
+from layerzero_ckpt.tensors import reader
+from layerzero_ckpt.tensors.computed import Rows, computed
+from layerzero_ckpt.tensors.lazy import LazyTensor, stack
+
+_NORM_ELEMENTS = 1 << 20  # summed at once for the lengths of DoRA's columns
+
+
+def merge(
+    tensors: Mapping[str, LazyTensor], alpha: float | Strength, dtype: torch.dtype | None
+) -> dict[str, LazyTensor]:
+    """Add each adapter to its layer's weight. Nothing is read yet.
+
+    Args:
+        tensors: The adapters, and the base's weights under the same wrappers.
+        alpha: The run's --lora-alpha, or all that says how the adapters act.
+        dtype: What to round a sum to. By default its weight's dtype.
+
+    Returns:
+        The tensors of the plain model.
+
+    Raises:
+        Mismatch: An adapter is of another kind, or has no weight that it fits.
+    """
+    strength = alpha if isinstance(alpha, Strength) else Strength(alpha)
+    weights, adapters = lora.split(tensors)
+    unmerged = []
+    for adapter in adapters:
+        name = _target(adapter, weights, strength)
+        if name is None:
+            unmerged.append(f"{adapter.module}.lora_A")
+            continue
+        weight = weights[name]
+        scale = strength.scale_of(name.removesuffix(".weight"), _rank(adapter, weight))
+        if _is_stack(adapter, weight):
+            is_transposed = _is_transposed_stack(adapter, adapters, weights, strength)
+            weights[name] = _merged_stack(name, weight, adapter, scale, dtype, is_transposed=is_transposed)
+        else:
+            is_transposed = _is_transposed(adapter, weight, strength)
+            weights[name] = _merged(name, weight, adapter, scale, dtype, is_transposed=is_transposed)
+        if adapter.bias is not None and f"{adapter.module}.bias" not in weights:
+            unmerged.append(f"{adapter.module}.lora_B.bias")
+        elif adapter.bias is not None:
+            name = f"{adapter.module}.bias"
+            weights[name] = _merged_bias(name, weights[name], adapter.bias, scale, dtype)
+    lora.refuse(unmerged)
+    return weights
+
+
+def _target(adapter: Adapter, weights: Mapping[str, LazyTensor], strength: Strength) -> str | None:
+    """Find the weight that an adapter acts on. peft's names do not tell which of a module's parameters that is."""
+    recorded = strength.layers.get(adapter.key, {}).get("parameter")
+    names = [f"{adapter.module}.{parameter}" for parameter in ([recorded] if recorded else strength.parameters)]
+    if not recorded:
+        names.append(f"{adapter.module}.weight")
+    fitting = [name for name in dict.fromkeys(names) if name in weights and _fits(adapter, weights[name])]
+    if len(fitting) > 1:
+        raise _undecided(adapter, f"it fits both {fitting[0]} and {fitting[1]}")
+    return fitting[0] if fitting else None
+
+
+def _sizes(adapter: Adapter) -> tuple[int, int]:
+    """Return the numbers of an adapter's outputs and inputs. A convolution's inputs include its kernel."""
+    return adapter.b.shape[0], math.prod(adapter.a.shape[1:])
+
+
+def _is_stack(adapter: Adapter, weight: LazyTensor) -> bool:
+    return len(weight.shape) == 3 and len(adapter.a.shape) == 2
+
+
+def _rank(adapter: Adapter, weight: LazyTensor) -> int:
+    return adapter.a.shape[0] // (weight.shape[0] if _is_stack(adapter, weight) else 1)
+
+
+def _fits(adapter: Adapter, weight: LazyTensor) -> bool:
+    a, b = adapter.a.shape, adapter.b.shape
+    if len(a) < 2 or len(a) != len(b) or math.prod(b[1:]) != a[0]:
+        return False
+    if len(a) > 2:
+        return weight.shape == (b[0], *a[1:])
+    if _is_stack(adapter, weight):
+        return a[0] % weight.shape[0] == 0 and sorted(weight.shape[1:]) == sorted(_sizes(adapter))
+    return sorted(weight.shape) == sorted(_sizes(adapter))
+
+
+def _is_transposed(adapter: Adapter, weight: LazyTensor, strength: Strength) -> bool:
+    """Tell whether a weight is stored as [inputs, outputs]."""
+    outputs, inputs = _sizes(adapter)
+    if adapter.is_of_embedding or len(weight.shape) > 2:
+        return adapter.is_of_embedding
+    if outputs != inputs:
+        return weight.shape == (inputs, outputs)
+    stated = strength.layers.get(adapter.key, {}).get("transposed", strength.is_transposed)
+    if stated is None:
+        raise _undecided(adapter, "its weight is square, and the model stores matrices both ways round")
+    return bool(stated)
+
+
+def _is_transposed_stack(
+    adapter: Adapter, adapters: list[Adapter], weights: Mapping[str, LazyTensor], strength: Strength
+) -> bool:
+    """Tell the same of each expert's matrix. All stacks of one module are stored the same way round."""
+    if adapter.key in strength.layers:
+        return bool(strength.layers[adapter.key]["transposed"])
+    for other in (adapter, *adapters):
+        outputs, inputs = _sizes(other)
+        name = _target(other, weights, strength) if other.module == adapter.module and outputs != inputs else None
+        if name and _is_stack(other, weights[name]):
+            return weights[name].shape[1:] == (inputs, outputs)
+    raise _undecided(adapter, "its experts' matrices are square, and may be stored either way round")
+
+
+def _undecided(adapter: Adapter, reason: str) -> Mismatch:
+    return Mismatch(
+        f"The source does not tell how the adapter of {adapter.module} acts: {reason}.",
+        remedy="Load it with peft and save it with a Checkpointer, which records that; or use merge_and_unload.",
+    )
+
+
+def _merged_stack(
+    name: str, weight: LazyTensor, adapter: Adapter, scale: float, dtype: torch.dtype | None, *, is_transposed: bool
+) -> LazyTensor:
+    """The rows of `a` are grouped by expert. The columns of `b` go round the experts."""
+    experts = weight.shape[0]
+    rank = _rank(adapter, weight)
+    merged = []
+    for number in range(experts):
+        b = adapter.b.reshaped((adapter.b.shape[0], rank, experts)).select(number, dim=2)
+        own = adapter._replace(a=adapter.a.narrow(0, number * rank, rank), b=b)
+        merged.append(
+            _merged(f"{name}[{number}]", weight.select(number), own, scale, dtype, is_transposed=is_transposed)
+        )
+    return stack(merged)
+
+
+def _merged(
+    name: str, weight: LazyTensor, adapter: Adapter, scale: float, dtype: torch.dtype | None, *, is_transposed: bool
+) -> LazyTensor:
+    outputs, inputs = _sizes(adapter)
+    rank = adapter.a.shape[0]
+    a = adapter.a.reshaped((rank, inputs)) if len(adapter.a.shape) > 2 else adapter.a
+    b = adapter.b.reshaped((outputs, rank)) if len(adapter.b.shape) > 2 else adapter.b
+    matrix = weight.reshaped((outputs, inputs)) if len(weight.shape) > 2 else weight
+    left, right = (a.transposed(), b.transposed()) if is_transposed else (b, a)
+    rows: Rows = functools.partial(_summed_rows, name, matrix, left, right, scale)
+    if adapter.magnitudes is not None:
+        magnitudes = adapter.magnitudes.reshaped((outputs,))
+        if is_transposed:
+            factors = functools.cache(functools.partial(_column_factors, name, rows, matrix.shape[0], magnitudes))
+            rows = functools.partial(_rescaled_columns, rows, factors)
+        else:
+            rows = functools.partial(_rescaled_rows, name, rows, magnitudes)
+    return computed(name, dtype or weight.dtype, matrix.shape, rows).reshaped(weight.shape)
+
+
+def _merged_bias(name: str, bias: LazyTensor, added: LazyTensor, scale: float, dtype: torch.dtype | None) -> LazyTensor:
+    def rows(first: int, count: int) -> torch.Tensor:
+        return (reader.read(name, bias).float() + scale * reader.read(name, added).float())[None]
+
+    return computed(name, dtype or bias.dtype, (1, bias.numel), rows).reshaped(bias.shape)
+
+
+def _summed_rows(
+    name: str, weight: LazyTensor, left: LazyTensor, right: LazyTensor, scale: float, first: int, count: int
+) -> torch.Tensor:
+    rows, left_rows = (reader.read(name, each.narrow(0, first, count)).float() for each in (weight, left))
+    return rows.addmm_(left_rows, _whole(name, right), alpha=scale)
+
+
+def _rescaled_rows(name: str, summed: Rows, magnitudes: LazyTensor, first: int, count: int) -> torch.Tensor:
+    """DoRA gives the weights of each output a length that it has learnt."""
+    rows = summed(first, count)
+    lengths = reader.read(name, magnitudes.narrow(0, first, count)).float()
+    return rows.mul_((lengths / rows.norm(dim=1))[:, None])
+
+
+def _rescaled_columns(summed: Rows, factors: Callable[[], torch.Tensor], first: int, count: int) -> torch.Tensor:
+    return summed(first, count).mul_(factors())
+
+
+def _column_factors(name: str, summed: Rows, row_count: int, magnitudes: LazyTensor) -> torch.Tensor:
+    lengths = reader.read(name, magnitudes).double()
+    squares = torch.zeros_like(lengths)
+    step = max(1, _NORM_ELEMENTS // len(lengths))
+    for first in range(0, row_count, step):
+        squares += summed(first, min(step, row_count - first)).square_().sum(dim=0)
+    return (lengths / squares.sqrt()).float()
+
+
+@functools.lru_cache(maxsize=1)
+def _whole(name: str, matrix: LazyTensor) -> torch.Tensor:
+    """Each few rows of a weight need all of this one."""
+    return reader.read(name, matrix).float()

@@ -1,0 +1,132 @@
+"""The kinds of LoRA merge as peft merges them: from a run's save, from peft's folder, and from our own."""
+
+import copy
+
+import pytest
+import torch
+
+from tests.formats.folders import EXPERTS, loaded, logits, moved, saved, small, tensors_in
+from tests.formats.support import assert_same, convert, full, refused
+
+peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.slow
+
+PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+STACKS = {"target_modules": [], "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
+KINDS = {
+    "patterns": ("llama", {}, {"rank_pattern": {"v_proj": 8}, "alpha_pattern": {"^model.layers.1.*": 3, "v_proj": 40}}),
+    "dora": ("qwen2", {}, {"use_dora": True, "use_rslora": True}),
+    "dora, stored both ways round": ("gpt2", {}, {"use_dora": True, "target_modules": ["c_attn", "c_proj", "wpe"]}),
+    "bias": ("qwen2", {}, {"lora_bias": True, "target_modules": ["q_proj", "v_proj"]}),
+    "embedding and head": ("granite", {}, {"target_modules": ["embed_tokens", "lm_head"]}),
+    "fused experts": ("qwen3_moe", EXPERTS, {"target_modules": PROJECTIONS}),
+    "square experts": ("qwen3_moe", {**EXPERTS, "moe_intermediate_size": 16}, STACKS),
+    "transposed experts": ("gpt_oss", {"num_local_experts": 4, "intermediate_size": 32}, STACKS),
+}
+
+
+def adapted(tmp_path, kind, sizes, lora):
+    small(kind, **sizes).save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear", **lora})
+    return moved(peft.get_peft_model(loaded(tmp_path / "base"), config)).eval()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_merged_weights_are_pefts(kind, tmp_path):
+    model = adapted(tmp_path, *KINDS[kind])
+    expected = copy.deepcopy(model).merge_and_unload().state_dict()
+    model.save_pretrained(tmp_path / "pefts")
+    convert(saved(model, tmp_path / "run", only_trainable=True), tmp_path / "ours", "--to peft")
+    assert torch.equal(
+        logits(peft.PeftModel.from_pretrained(loaded(tmp_path / "base"), tmp_path / "ours")), logits(model)
+    )
+    for source in ("run", "pefts", "ours"):
+        convert(tmp_path / source, tmp_path / f"{source}.merged", "--to hf")
+        torch.testing.assert_close(loaded(tmp_path / f"{source}.merged").state_dict(), expected)
+
+
+def test_the_order_of_overlapping_patterns_is_kept(tmp_path):
+    model = adapted(tmp_path, "llama", {}, {"alpha_pattern": {"v_proj": 40, "^model.layers.1.*": 3}})
+    convert(saved(model, tmp_path / "run"), tmp_path / "ours", "--to peft")
+    served = peft.PeftModel.from_pretrained(loaded(tmp_path / "base"), tmp_path / "ours")
+    assert torch.equal(logits(served), logits(model))
+
+
+def test_an_adapter_on_half_of_a_tie_leaves_the_other_half(tmp_path):
+    """peft's own merge changes both, and so the logits."""
+    model = adapted(tmp_path, "llama", {"tie_word_embeddings": True}, {"target_modules": ["embed_tokens"]})
+    model.save_pretrained(tmp_path / "pefts")
+    for source in (saved(model, tmp_path / "run", only_trainable=True), tmp_path / "pefts"):
+        convert(source, tmp_path / "merged", "--to hf --force")
+        torch.testing.assert_close(logits(loaded(tmp_path / "merged")), logits(model))
+
+
+def test_pefts_folder_takes_added_tokens_and_a_base_that_has_moved(tmp_path):
+    small("qwen2").save_pretrained(tmp_path / "base")
+    base = loaded(tmp_path / "base")
+    base.resize_token_embeddings(100, mean_resizing=False)
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"])
+    model = moved(peft.get_peft_model(base, config))
+    model.save_pretrained(tmp_path / "pefts")
+    (tmp_path / "base").rename(tmp_path / "moved")
+    assert "--base" in refused(tmp_path / "pefts", tmp_path / "out", "--to hf")
+    convert(tmp_path / "pefts", tmp_path / "out", f"--to hf --base {tmp_path / 'moved'}")
+    torch.testing.assert_close(logits(loaded(tmp_path / "out")), logits(model))
+    convert(tmp_path / "pefts", tmp_path / "megatron", f"--to megatron --tp 2 --base {tmp_path / 'moved'}")
+    convert(tmp_path / "megatron", tmp_path / "back", "--to hf")
+    torch.testing.assert_close(logits(loaded(tmp_path / "back")), logits(model))
+    assert_same(full(tmp_path / "pefts", tmp_path), tensors_in(tmp_path / "pefts"))
+
+
+def test_pefts_folder_is_not_added_to_a_base_that_its_start_changed(tmp_path):
+    adapted(tmp_path, "llama", {}, {"init_lora_weights": "pissa"}).save_pretrained(tmp_path / "pefts")
+    assert "pissa" in refused(tmp_path / "pefts", tmp_path / "out", "--to hf")
+
+
+class Tagger(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(1)
+        self.trunk = torch.nn.Linear(8, 8)
+        self.lora_classifier = torch.nn.Linear(8, 3)
+
+    def forward(self, features):
+        return self.lora_classifier(self.trunk(features).tanh())
+
+
+def test_a_module_is_no_adapter_for_the_start_of_its_name(tmp_path):
+    config = peft.LoraConfig(r=2, target_modules=["trunk"], modules_to_save=["lora_classifier"])
+    model = moved(peft.get_peft_model(Tagger(), config))
+    convert(saved(model, tmp_path / "run"), tmp_path / "adapter", "--to peft")
+    features = torch.randn(5, 8)
+    assert torch.equal(peft.PeftModel.from_pretrained(Tagger(), tmp_path / "adapter")(features), model(features))
+
+
+UNET_KINDS = {
+    "dora": {"use_dora": True, "target_modules": ["to_q", "to_v", "conv1"]},
+    "patterns": {
+        "target_modules": ["to_q", "to_k", "conv1"],
+        "rank_pattern": {"to_q": 3},
+        "alpha_pattern": {"to_k": 9},
+    },
+    "one other rank": {"target_modules": ["conv_in", "to_q"], "rank_pattern": {"conv_in": 3}},
+    "bias": {"target_modules": ["conv1", "to_out.0"], "lora_bias": True},
+}
+
+
+@pytest.mark.parametrize("kind", UNET_KINDS)
+def test_diffusers_loads_the_adapter_and_the_merged_model(kind, tmp_path):
+    unet = pytest.importorskip("diffusers").UNet2DConditionModel
+    blocks = {"down_block_types": ("CrossAttnDownBlock2D",), "up_block_types": ("CrossAttnUpBlock2D",)}
+    model = unet(block_out_channels=(8,), layers_per_block=1, norm_num_groups=4, cross_attention_dim=8, **blocks)
+    served = copy.deepcopy(model)
+    model.add_adapter(peft.LoraConfig(r=2, lora_alpha=5, **UNET_KINDS[kind]))
+    inputs = torch.randn(1, 4, 8, 8), 5, torch.randn(1, 3, 8)
+    expected = moved(model)(*inputs).sample
+    convert(saved(model, tmp_path / "run"), tmp_path / "adapter", "--to peft")
+    served.load_lora_adapter(tmp_path / "adapter", prefix="unet", weight_name="pytorch_lora_weights.safetensors")
+    torch.testing.assert_close(served(*inputs).sample, expected)
+    convert(tmp_path / "run", tmp_path / "merged", "--to hf")
+    model.fuse_lora()
+    model.unload_lora()
+    torch.testing.assert_close(unet.from_pretrained(tmp_path / "merged").state_dict(), model.state_dict())
