@@ -111,6 +111,8 @@ def _converted(model: LibraryModel, names: Collection[str], stored: Mapping[str,
             results = collector.convert(first_name, model=model, config=model.config)
         except Unsupported as error:
             raise _beyond_us(model, error) from None
+        if isinstance(results, tuple):  # 5.0 gives its errors beside them
+            results = results[0]
         for name, result in results.items():
             loaded[name] = (result[0] if isinstance(result, list) else result).lazy
     return loaded
