@@ -95,7 +95,8 @@ def _as_adapted(config: Config, stored: Tensors, own: Tensors) -> dict[str, Lazy
         return weights
     expected = model.state_dict(keep_vars=True)
     modules = {name.rpartition(".")[0] for name in expected}
-    if all(adapter.module in modules for adapter in lora.split(own)[1]):  # else it is from an older transformers
+    adapted = {lora.without_peft(name).partition(".lora_")[0] for name in own if ".lora_A" in name}
+    if adapted <= modules:  # else it is from an older transformers
         weights = {name: each for name, each in as_loaded(model, expected, stored).tensors.items() if name in expected}
     names_by_weight = defaultdict(list)
     for name, weight in expected.items():

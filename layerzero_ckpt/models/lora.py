@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ _UNMERGEABLE = (
     "arrow_config",
     "kasa_config",
 )
-_PEFT_PIECES = re.compile(r"(?<![^.])(?:base_layer|modules_to_save\.[^.]+)\.")
+_PEFT_PIECES = re.compile(r"(?<![^.])(?:base_layer|token_adapter|modules_to_save\.[^.]+)\.")
 
 
 class Strength(NamedTuple):
@@ -44,6 +44,7 @@ class Strength(NamedTuple):
         is_transposed: Whether the weights are stored as [inputs, outputs]. None if only some are.
         alpha_pattern: Other alphas, by patterns for the ends of the layers' names.
         parameters: The last names of the parameters that have an adapter and are no layer's `weight`.
+        tokens: The rows of the embedding that are trained whole, or those of each embedding by the end of its name.
         layers: What a save has recorded under `LAYERS`.
     """
 
@@ -52,6 +53,7 @@ class Strength(NamedTuple):
     is_transposed: bool | None = False
     alpha_pattern: Mapping[str, float] = MappingProxyType({})
     parameters: tuple[str, ...] = ()
+    tokens: Sequence[int] | Mapping[str, Sequence[int]] = ()
     layers: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
 
     @classmethod
@@ -65,6 +67,7 @@ class Strength(NamedTuple):
             config[TRANSPOSED],
             config.get("alpha_pattern") or {},
             tuple(name.rpartition(".")[2] for name in config.get("target_parameters") or ()),
+            config.get("trainable_token_indices") or (),
             config.get(LAYERS) or {},
         )
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -15,6 +16,7 @@ from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.computed import Rows, computed
 from layerzero_ckpt.tensors.lazy import LazyTensor, stack
 
+_TOKEN_ROWS = re.compile(r"(?P<module>.*)\.token_adapter\.trainable_tokens_delta(\.[^.]+)?")
 _NORM_ELEMENTS = 1 << 20  # summed at once for the lengths of DoRA's columns
 
 
@@ -35,7 +37,8 @@ def merge(
         Mismatch: An adapter is of another kind, or has no weight that it fits.
     """
     strength = alpha if isinstance(alpha, Strength) else Strength(alpha)
-    weights, adapters = lora.split(tensors)
+    weights, adapters = lora.split({name: each for name, each in tensors.items() if not _TOKEN_ROWS.fullmatch(name)})
+    _replace_token_rows(weights, tensors, strength, dtype)
     unmerged = []
     for adapter in adapters:
         name = _target(adapter, weights, strength)
@@ -57,6 +60,46 @@ def merge(
             weights[name] = _merged_bias(name, weights[name], adapter.bias, scale, dtype)
     lora.refuse(unmerged)
     return weights
+
+
+def _replace_token_rows(
+    weights: dict[str, LazyTensor], tensors: Mapping[str, LazyTensor], strength: Strength, dtype: torch.dtype | None
+) -> None:
+    """Put the rows that were trained whole into their embedding, and into a head that is tied to it."""
+    replaced: dict[LazyTensor, LazyTensor] = {}
+    unplaced = {}
+    for match in filter(None, map(_TOKEN_ROWS.fullmatch, tensors)):
+        name = f"{match['module']}.weight"
+        weight = weights.get(name)
+        trained = tensors[match[0]]
+        tokens = _tokens_of(match["module"], strength)
+        if (
+            weight is None
+            or trained.shape != (len(tokens), *weight.shape[1:])
+            or max(tokens, default=0) >= weight.shape[0]
+        ):
+            unplaced[match[0]] = weight
+        elif weight not in replaced:
+            rows = functools.partial(_rows_with_tokens, name, weight, trained, tokens)
+            replaced[weight] = computed(name, dtype or weight.dtype, weight.shape, rows)
+    lora.refuse([name for name, weight in unplaced.items() if weight not in replaced])
+    weights.update({name: replaced[weight] for name, weight in weights.items() if weight in replaced})
+
+
+def _tokens_of(module: str, strength: Strength) -> Sequence[int]:
+    if not isinstance(strength.tokens, Mapping):
+        return strength.tokens
+    return next((tokens for ending, tokens in strength.tokens.items() if module.endswith(ending)), ())
+
+
+def _rows_with_tokens(
+    name: str, weight: LazyTensor, trained: LazyTensor, tokens: Sequence[int], first: int, count: int
+) -> torch.Tensor:
+    rows = reader.read(name, weight.narrow(0, first, count)).float()
+    for number, token in enumerate(tokens):
+        if first <= token < first + count:
+            rows[token - first] = reader.read(name, trained.select(number))
+    return rows
 
 
 def _target(adapter: Adapter, weights: Mapping[str, LazyTensor], strength: Strength) -> str | None:

@@ -9,14 +9,17 @@ from optim_state.names import WRAPPER_PIECES
 _TORCH = "|".join(sorted(WRAPPER_PIECES))
 # peft keeps a module that is trained whole twice: frozen, and as a copy for each adapter.
 _PEFT_COPY = r"original_module|modules_to_save(?:\.[^.]+(?=\.))?"
-_INNER = re.compile(rf"(?<![^.])(?:{_TORCH}|base_model\.model|base_layer|{_PEFT_COPY})\.")
+_INNER = re.compile(rf"(?<![^.])(?:{_TORCH}|base_model\.model|base_layer|token_adapter|{_PEFT_COPY})\.")
 # DDP's prefix, and that of MindSpeed-MM's video models, which save and load their `predictor` alone.
 _LEADING = re.compile(r"^(?:module\.)*(?:predictor\.)?")
 # A live adapter has its name, mostly `default`, in those of its tensors. An adapter file does not.
-_ADAPTER_NAME = re.compile(r"(?<![^.])(lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector)\.default(?![^.])")
+_ADAPTER_NAME = re.compile(
+    r"(?<![^.])(lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|trainable_tokens_delta)\.default(?![^.])"
+)
 # A model's own modules may begin with `lora_` too, so only the pieces that LoRA's libraries add count.
 _LORA = r"[ABEab]|embedding_[AB]|magnitude_vector|down|up|linear_layer|diag|arrow|velora\w*|monteclora\w*"
-_ADAPTER = re.compile(rf"(?<![^.])(?:lora_(?:{_LORA})(?![^.])|weight[12]_lora_|ia3_l|hada_|lokr_|oft_|boft_|vera_)")
+_OTHERS = r"weight[12]_lora_|trainable_tokens_delta|ia3_l|hada_|lokr_|oft_|boft_|vera_"
+_ADAPTER = re.compile(rf"(?<![^.])(?:lora_(?:{_LORA})(?![^.])|{_OTHERS})")
 # Prompt tuning. Segment Anything has a `prompt_encoder` of its own.
 _PROMPT = re.compile(r"(?<![^.])prompt_encoder\.[^.]+\.(?:embedding|mlp_head|lstm_head|transform)\.")
 _COPY = re.compile(rf"(?<![^.])(?:{_PEFT_COPY})\.")

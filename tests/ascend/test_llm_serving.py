@@ -4,8 +4,10 @@ import json
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
-from tests.formats.support import convert
+from tests.formats.support import assert_same, convert
 from tests.formats.test_hf import download
 from tests.rigs.llm_recipes import COMMON, QWEN3, SFT
 
@@ -46,6 +48,25 @@ def test_smollm2_chats_after_a_step(llm, tmp_path):
     assert "Paris" in reply
     assert reply.endswith("<|im_end|>")
     assert reply.count("<|im_end|>") == 1
+
+
+def test_a_job_starts_from_fp8_and_refuses_int8(llm, tmp_path):
+    folder = shutil.copytree(llm.hugging_face("qwen3"), tmp_path / "quantised")
+    plain = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    names = [name for name in plain if name.endswith("_proj.weight")]
+    scales = {f"{name}_scale": torch.tensor(2.0**-8) for name in names}
+    flags = f"{QWEN3} --train-iters 1 --lr 0 --min-lr 0 --pretrained-checkpoint {folder} --save {tmp_path / 'run'}"
+    save_file(
+        plain | scales | {name: (plain[name] * 256).to(torch.int8) for name in names}, folder / "model.safetensors"
+    )
+    assert "is quantised" in llm.refusal(flags, ranks=1)
+
+    narrow = {name: (plain[name] * 256).to(torch.float8_e4m3fn) for name in names}
+    save_file(plain | scales | narrow, folder / "model.safetensors")
+    llm.run(flags, ranks=1)
+    convert(tmp_path / "run", tmp_path / "out", "--to hf")
+    found = load_file(tmp_path / "out/model.safetensors")
+    assert_same({name: found[name] for name in names}, {name: narrow[name].float() / 256 for name in names})
 
 
 def test_the_end_token_of_a_prompt_type_wins_over_the_folders(llm, tmp_path):

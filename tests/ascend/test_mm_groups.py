@@ -42,7 +42,7 @@ EXPORTS = {
 def like_flag(settings, folder):
     """For what the tensors of a model with this model.json do not tell."""
     if "init_from_hf_path" in settings:
-        return f"--like {settings['init_from_hf_path']}"
+        return ""  # the save has that folder's files
     if settings.get("model_id") == "qwen2_5vl":
         config = tiny_multimodal.VISION_LANGUAGE["qwen2.5-vl"] | {"num_attention_heads": 2}
         config["vision_config"] = config["vision_config"] | {"hidden_size": 32, "intermediate_size": 48}

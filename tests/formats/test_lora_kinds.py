@@ -45,6 +45,18 @@ def test_the_merged_weights_are_pefts(kind, tmp_path):
         torch.testing.assert_close(loaded(tmp_path / f"{source}.merged").state_dict(), expected)
 
 
+@pytest.mark.parametrize(("is_tied", "tokens"), [(False, [3, 90]), (True, [3, 90]), (True, {"embed_tokens": [5]})])
+def test_trainable_tokens_replace_their_rows(is_tied, tokens, tmp_path):
+    lora = {"target_modules": ["q_proj"], "trainable_token_indices": tokens}
+    model = adapted(tmp_path, "llama", {"tie_word_embeddings": is_tied}, lora)
+    model.save_pretrained(tmp_path / "pefts")
+    sources = saved(model, tmp_path / "whole"), saved(model, tmp_path / "run", only_trainable=True), tmp_path / "pefts"
+    expected = model.merge_and_unload().state_dict()
+    for source in sources:
+        convert(source, tmp_path / "merged", "--to hf --force")
+        torch.testing.assert_close(loaded(tmp_path / "merged").state_dict(), expected)
+
+
 def test_the_order_of_overlapping_patterns_is_kept(tmp_path):
     model = adapted(tmp_path, "llama", {}, {"alpha_pattern": {"v_proj": 40, "^model.layers.1.*": 3}})
     convert(saved(model, tmp_path / "run"), tmp_path / "ours", "--to peft")

@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import os
 import shutil
 import zlib
 
+import fsspec
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ from layerzero_ckpt.formats.model_files import ModelFiles
 from tests.formats.folders import config_in, loaded, saved, small, transformers
 from tests.formats.support import convert, flip, load, refused
 from tests.formats.test_hf import download
+from tests.rigs.ranks import run_ranks
 
 tokenizers = pytest.importorskip("tokenizers")
 pytestmark = pytest.mark.slow
@@ -69,6 +72,29 @@ def test_the_bases_tokenizer_is_not_given_to_a_run_that_added_tokens(tmp_path):
     model.resize_token_embeddings(100, mean_resizing=False)
     assert "changed the size" in convert(saved(model, tmp_path / "run"), tmp_path / "out", "--to hf").stderr
     assert not list((tmp_path / "out").glob("tokenizer*"))
+
+
+def test_the_files_are_kept_on_s3(tmp_path, monkeypatch):
+    settings = {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "EC2_METADATA_DISABLED": "true"}
+    for name, value in {**settings, "DEFAULT_REGION": "us-east-1"}.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    pytest.importorskip("s3fs")
+    moto = pytest.importorskip("moto.server")
+    model = loaded(write_base(tmp_path / "base"))
+
+    def run():  # in a fork, so that no client or thread outlives the test
+        server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+        server.start()
+        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        os.environ["AWS_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL_S3"] = endpoint
+        fsspec.config.conf["s3"] = {"endpoint_url": endpoint}
+        fsspec.filesystem("s3").mkdir("bucket")
+        saved(model, "s3://bucket/run")
+        shutil.rmtree(tmp_path / "base")
+        convert("s3://bucket/run", tmp_path / "out", "--to hf")
+
+    run_ranks(1, run, timeout=60)
+    assert_served(tmp_path / "out")
 
 
 def test_damage_to_the_files_is_found(tmp_path):

@@ -144,9 +144,11 @@ def _under_librarys_names(
 
 def _by_class(config: Config, options: ExportOptions, tensors: Tensors) -> Model | None:
     """None unless the library has the config's class."""
-    model = None if any(map(is_adapter, tensors)) else empty_model(config)  # the rules say why adapters are refused
+    model = empty_model(config)
     if model is None:
         return None
+    if set(filter(is_adapter, tensors)) - model.state_dict().keys():  # some classes have such layers of their own
+        return None  # the rules say why adapters are refused
     if options.vocab_size:
         raise Mismatch(f"--vocab-size cannot change a {type(model).__name__}.", remedy="Leave it out.")
     if has_come_untied(model, tensors):
