@@ -10,6 +10,8 @@ from layerzero_ckpt import Checkpointer
 
 transformers = pytest.importorskip("transformers")
 
+needs_transformers_5 = pytest.mark.skipif(transformers.__version__.startswith("4."), reason="needs transformers 5")
+
 SMALL = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 8}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
 SMALL |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}

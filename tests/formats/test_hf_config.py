@@ -70,7 +70,7 @@ def test_what_a_class_keeps_in_fp32_is_not_rounded(tmp_path):
     expected = loaded(tmp_path / "fp32", dtype=torch.bfloat16).state_dict()
     for source in (saved(model, tmp_path / "run"), tmp_path / "fp32"):
         convert(source, tmp_path / "out", "--to hf --dtype bf16 --force")
-        assert_same(loaded(tmp_path / "out").state_dict(), expected)
+        assert_same(loaded(tmp_path / "out", dtype="auto").state_dict(), expected)
 
 
 def test_what_diffusers_keeps_in_fp32_is_not_rounded(tmp_path):

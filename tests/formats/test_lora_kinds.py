@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from tests.formats.folders import EXPERTS, loaded, logits, moved, saved, small, tensors_in
+from tests.formats.folders import EXPERTS, loaded, logits, moved, needs_transformers_5, saved, small, tensors_in
 from tests.formats.support import assert_same, convert, full, refused
 
 peft = pytest.importorskip("peft")
@@ -31,6 +31,7 @@ def adapted(tmp_path, kind, sizes, lora):
     return moved(peft.get_peft_model(loaded(tmp_path / "base"), config)).eval()
 
 
+@needs_transformers_5
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_merged_weights_are_pefts(kind, tmp_path):
     model = adapted(tmp_path, *KINDS[kind])

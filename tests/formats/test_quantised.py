@@ -10,7 +10,18 @@ from safetensors.torch import load_file, save_file
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer
 from layerzero_ckpt.errors import Unsupported
-from tests.formats.folders import config_in, loaded, logits, moved, rewrite, saved, small, tensors_in, transformers
+from tests.formats.folders import (
+    config_in,
+    loaded,
+    logits,
+    moved,
+    needs_transformers_5,
+    rewrite,
+    saved,
+    small,
+    tensors_in,
+    transformers,
+)
 from tests.formats.support import assert_same, convert, full, refused
 
 pytestmark = pytest.mark.slow
@@ -49,6 +60,7 @@ FORMS = {
 }
 
 
+@needs_transformers_5
 @pytest.mark.parametrize("form", FORMS)
 def test_fp8_is_multiplied_out_on_every_way_in(form, tmp_path):
     expected = in_fp8(tmp_path / "fp8", **FORMS[form])
@@ -97,7 +109,7 @@ def test_mxfp4_has_the_values_that_transformers_gives_it(tmp_path):
     expected = loaded(folder, quantization_config=transformers.Mxfp4Config(dequantize=True)).state_dict()
     assert_same(as_base(model, folder).state_dict(), expected)
     convert(folder, tmp_path / "out", "--to hf")
-    assert_same(loaded(tmp_path / "out").state_dict(), expected)
+    assert_same(loaded(tmp_path / "out", dtype="auto").state_dict(), expected)
 
 
 @pytest.mark.parametrize("method", ["w8a8", "gptq", "unnamed"])
@@ -121,6 +133,7 @@ def test_other_methods_are_refused_as_quantised(method, tmp_path):
     assert set(layerzero_ckpt.open(folder).names()) == stored.keys()
 
 
+@needs_transformers_5
 def test_plain_weights_do_not_inherit_a_quantization_config(tmp_path):
     in_fp8(tmp_path / "release", "granite")
     model = moved(loaded(tmp_path / "release", dtype=torch.float32))

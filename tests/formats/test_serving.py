@@ -13,8 +13,11 @@ import torch
 from layerzero_ckpt import Checkpointer
 from layerzero_ckpt.formats.model_files import ModelFiles
 from tests.formats.folders import config_in, loaded, saved, small, transformers
+from tests.formats.multimodal_checks import assert_computes
 from tests.formats.support import convert, flip, load, refused
 from tests.formats.test_hf import download
+from tests.formats.test_multimodal import RECORDS, trained
+from tests.rigs.mm_settings import CASES
 from tests.rigs.ranks import run_ranks
 
 tokenizers = pytest.importorskip("tokenizers")
@@ -143,6 +146,18 @@ def test_an_older_save_is_followed_to_its_tokenizer_or_says_what_it_lacks(tmp_pa
     assert loaded(tmp_path / "bare").generation_config.eos_token_id == 2
     shutil.rmtree(base)
     assert "no tokenizer and no end token" in convert(tmp_path / "old", tmp_path / "alone", "--to hf").stderr
+
+
+def test_a_vision_language_run_takes_its_config_from_beside_its_processor(tmp_path):
+    label = next(label for label, case in CASES.items() if case.model == "qwen2.5-vl" and case.tp == 1)
+    trained(label, tmp_path)
+    files = {"config.json": (tmp_path / "like/config.json").read_bytes(), "preprocessor_config.json": b"{}"}
+    for file in (tmp_path / "stock").glob("*/*/*.pt"):
+        kept = {"args": argparse.Namespace(mm_model="model.json"), "layerzero_model_files": ModelFiles(files).pack()}
+        torch.save({**load(file), **kept}, file)
+    convert(tmp_path / "stock", tmp_path / "out", "--to hf")
+    assert_computes(label, tmp_path / "out", RECORDS[label]["output"])
+    assert (tmp_path / "out/preprocessor_config.json").exists()
 
 
 def test_like_takes_a_hub_name(tmp_path):

@@ -28,7 +28,7 @@ from layerzero_ckpt.models.wrapper_names import is_adapter
 from layerzero_ckpt.serialization.safetensors_file import check_storable
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.computed import computed
-from layerzero_ckpt.tensors.lazy import LazyTensor
+from layerzero_ckpt.tensors.lazy import LazyTensor, concatenate, zeros
 
 # In a file, peft leaves out the adapter's name, and the `weight` of DoRA's magnitudes.
 _ADAPTER_NAME = re.compile(r"(\.lora_(?:embedding_)?[AB])\.[^.]+|(\.lora_magnitude_vector)\.[^.]+\.weight")
@@ -164,26 +164,37 @@ def _require_frozen_base(
 
 
 def _for_diffusers(adapter: LibraryAdapter) -> dict[str, LazyTensor]:
-    """Its loaders take alpha to equal the rank, so the run's scale goes into the matrices."""
+    """Its loaders take alpha to equal the rank, so the run's scale goes into the matrices.
+
+    Older ones give all layers one alpha whatever their ranks, so each is padded with zeros to the highest.
+    """
     strength = lora.Strength.of(adapter.config)
     whole, layers = lora.split(adapter.tensors)
-    if strength is None or whole or strength.parameters or any(layer.is_of_embedding for layer in layers):
+    if strength is None or whole or not layers or strength.parameters or any(layer.is_of_embedding for layer in layers):
         raise Unsupported(
             "Diffusers loads adapters only of linear layers and convolutions, without modules that are trained whole.",
             remedy="--to hf writes the whole model, with the adapters merged.",
         )
     component = "unet" if adapter.model_config["_class_name"].startswith("UNet") else "transformer"
+    rank = max(layer.a.shape[0] for layer in layers)
     tensors = {}
     for layer in layers:
         module = f"{component}.{layer.module}"
         scale = strength.scale_of(layer.module, rank=layer.a.shape[0])
-        tensors[f"{module}.lora_A.weight"] = layer.a
-        tensors[f"{module}.lora_B.weight"] = _scaled(module, layer.b, scale)
+        tensors[f"{module}.lora_A.weight"] = layer.a.with_rows(rank)
+        tensors[f"{module}.lora_B.weight"] = _with_columns(_scaled(module, layer.b, scale), rank)
         if layer.bias is not None:
             tensors[f"{module}.lora_B.bias"] = _scaled(module, layer.bias, scale)
         if layer.magnitudes is not None:
             tensors[f"{module}.lora_magnitude_vector"] = layer.magnitudes
     return tensors
+
+
+def _with_columns(tensor: LazyTensor, columns: int) -> LazyTensor:
+    rows, present, *kernel = tensor.shape
+    if present == columns:
+        return tensor
+    return concatenate([tensor, zeros(tensor.dtype, (rows, columns - present, *kernel))], dim=1)
 
 
 def _scaled(name: str, tensor: LazyTensor, scale: float) -> LazyTensor:
