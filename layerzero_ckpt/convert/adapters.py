@@ -20,28 +20,41 @@ from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
 from layerzero_ckpt.sharding.index import MODEL
 
 
-def strength_of(checkpoint: Checkpoint) -> lora.Strength | None:
-    """How the adapters act, by the program's arguments or by what a plain job's save recorded. None if unknown."""
+def strengths_of(checkpoint: Checkpoint) -> dict[str | None, lora.Strength]:
+    """Find how the active adapters act, by the program's arguments or by what a plain job's save recorded.
+
+    The keys are the adapters' names, or None if the model has only one. The result is empty if they cannot be merged.
+    """
     alpha = getattr(checkpoint.args, lora.ALPHA, None)
     if alpha:
-        return lora.Strength(alpha)
-    configs = list(recorded_adapters(checkpoint).values())
-    return lora.Strength.of(configs[0]) if len(configs) == 1 else None
+        return {None: lora.Strength(alpha)}
+    configs = recorded_adapters(checkpoint)
+    strengths: dict[str | None, lora.Strength] = {}
+    for name, config in configs.items():
+        strength = lora.Strength.of(config)
+        if strength is None:
+            return {}
+        if len(configs) == 1:
+            return {None: strength}
+        if strength.alpha or any(strength.alpha_pattern.values()):  # a save records zeros for an inactive one
+            strengths[name] = strength
+    has_dora = any(configs[str(name)].get("use_dora") for name in strengths)
+    return {} if has_dora and len(strengths) > 1 else strengths  # each DoRA rescales the base by itself
 
 
 def can_merge(checkpoint: Checkpoint) -> bool:
     """Whether it has adapters and other weights, and says how strongly the adapters act."""
     has_both = checkpoint.has_adapters and not all(map(is_adapter, checkpoint.tensors[MODEL]))
-    return has_both and strength_of(checkpoint) is not None
+    return has_both and bool(strengths_of(checkpoint))
 
 
 def refuse_unmergeable(checkpoint: Checkpoint, prefix: str | None) -> None:
     """Raise `Mismatch` for a plain job's adapters that do more than add one product to each weight."""
     chosen = [name for name in checkpoint.tensors[MODEL] if not prefix or name.startswith(f"{prefix}.")]
-    if any(map(is_adapter, chosen)) and recorded_adapters(checkpoint) and strength_of(checkpoint) is None:
+    if any(map(is_adapter, chosen)) and recorded_adapters(checkpoint) and not strengths_of(checkpoint):
         raise Mismatch(
-            f"{checkpoint.location} has adapters that cannot be merged: only a single LoRA can, in a form that adds "
-            "a product to each weight.",
+            f"{checkpoint.location} has adapters that cannot be merged: only active LoRAs can, in a form that adds "
+            "a product to each weight, and DoRA only alone.",
             remedy="Write them with --to peft, or merge them with peft's merge_and_unload.",
         )
 
@@ -105,10 +118,13 @@ def on_unproved_base(checkpoint: Checkpoint, location: Location) -> Checkpoint:
 def merged(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
     """The plain model that computes what the chosen part of the checkpoint does."""
     part = options.part or MODEL
-    strength = strength_of(checkpoint)
-    assert strength
+    strengths = strengths_of(checkpoint)
     # The target rounds each sum, once, unless the model keeps that weight in fp32.
     dtype = options.dtype and torch.promote_types(options.dtype, torch.float32)
-    weights = lora_merge.merge(checkpoint.state_dict(part), strength, dtype)
+    if None in strengths:
+        weights = lora_merge.merge(checkpoint.state_dict(part), strengths[None], dtype)
+    else:
+        active = {str(name): strength for name, strength in strengths.items()}
+        weights = lora_merge.merge_several(checkpoint.state_dict(part), active, dtype)
     log.info("The LoRA adapters are merged into their base. For Megatron's formats, --keep-adapters keeps them apart.")
     return dataclasses.replace(checkpoint, tensors={MODEL: weights, part: weights})

@@ -132,7 +132,7 @@ def _whole(checkpoint: Checkpoint, target: Target, options: ExportOptions, remed
     if target.name != OURS and remedies.base and adapters.holds_only_adapters(checkpoint):
         checkpoint = require_complete(checkpoint, target, options, dataclasses.replace(remedies, base=None))
         return adapters.on_unproved_base(checkpoint, remedies.base)
-    if _must_merge(target, options, remedies) and adapters.strength_of(checkpoint):
+    if _must_merge(target, options, remedies) and adapters.strengths_of(checkpoint):
         checkpoint = adapters.without_frozen_copies(checkpoint)
     if _is_one_model(target, remedies) and not remedies.base:
         remedies = dataclasses.replace(remedies, base=adapters.recorded_base(checkpoint))

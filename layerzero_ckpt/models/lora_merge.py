@@ -17,6 +17,9 @@ from layerzero_ckpt.tensors.computed import Rows, computed
 from layerzero_ckpt.tensors.lazy import LazyTensor, stack
 
 _TOKEN_ROWS = re.compile(r"(?P<module>.*)\.token_adapter\.trainable_tokens_delta(\.[^.]+)?")
+_OWNER = re.compile(
+    r"\.(?:lora_(?:embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_delta|modules_to_save)\.([^.]+)"
+)
 _NORM_ELEMENTS = 1 << 20  # summed at once for the lengths of DoRA's columns
 
 
@@ -60,6 +63,33 @@ def merge(
             weights[name] = _merged_bias(name, weights[name], adapter.bias, scale, dtype)
     lora.refuse(unmerged)
     return weights
+
+
+def merge_several(
+    tensors: Mapping[str, LazyTensor], active: Mapping[str, Strength], dtype: torch.dtype | None
+) -> dict[str, LazyTensor]:
+    """Do as `merge` for a model with several adapters. Those that are not in `active`, by name, are dropped."""
+    weights = {}
+    copies = {}
+    by_adapter: dict[str, dict[str, LazyTensor]] = {name: {} for name in active}
+    for name, tensor in tensors.items():
+        owner = _OWNER.search(name)
+        if owner is None:
+            weights[lora.without_peft(name).replace(lora.FROZEN_COPY, ".")] = tensor
+        elif owner[1] in active and lora.TRAINED_COPY in name:
+            if lora.without_peft(name) in copies:
+                raise Mismatch(f"Two active adapters have each trained {lora.without_peft(name)} whole.")
+            copies[lora.without_peft(name)] = tensor
+        elif owner[1] in active:
+            by_adapter[owner[1]][name] = tensor
+    weights |= copies
+    merged = weights
+    for name, strength in active.items():
+        merged = merge(merged | by_adapter[name], strength, torch.float32)
+    return {
+        name: each if each is weights[name] else each.cast(dtype or weights[name].dtype)
+        for name, each in merged.items()
+    }
 
 
 def _replace_token_rows(

@@ -58,6 +58,16 @@ def test_trainable_tokens_replace_their_rows(is_tied, tokens, tmp_path):
         torch.testing.assert_close(loaded(tmp_path / "merged").state_dict(), expected)
 
 
+@pytest.mark.parametrize("active", [["default"], ["other"], ["default", "other"]], ids=str)
+def test_of_several_adapters_the_active_ones_are_merged(active, tmp_path):
+    model = adapted(tmp_path, "llama", {}, {"target_modules": ["q_proj", "v_proj"], "modules_to_save": ["lm_head"]})
+    model.add_adapter("other", peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False))
+    model.base_model.set_adapter(active)
+    convert(saved(model, tmp_path / "run"), tmp_path / "merged", "--to hf")
+    torch.testing.assert_close(logits(loaded(tmp_path / "merged")), logits(model))
+    torch.testing.assert_close(loaded(tmp_path / "merged").state_dict(), model.merge_and_unload().state_dict())
+
+
 def test_the_order_of_overlapping_patterns_is_kept(tmp_path):
     model = adapted(tmp_path, "llama", {}, {"alpha_pattern": {"v_proj": 40, "^model.layers.1.*": 3}})
     convert(saved(model, tmp_path / "run"), tmp_path / "ours", "--to peft")
