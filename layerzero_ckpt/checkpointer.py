@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import weakref
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsIndex
 
@@ -90,7 +90,6 @@ class Checkpointer:
         self._is_closed = False
         self._pretrained: str | None = None  # the Hugging Face folder that a load had for its base
         self._origin: WeightsOrigin | None = None  # of the model in the last save that left frozen weights out
-        self._given_trained_weights: Set[nn.Module] = frozenset()  # by a load that named a base
         self._coordinator = Coordinator(group, timeout)
         self._root = self._coordinator.run_on_all(lambda: locate(root, storage_options))
         self._local = None if local is None else self._coordinator.run_on_all(lambda: locate_local(local))
@@ -252,12 +251,15 @@ class Checkpointer:
             raise UsageError("base_only=True needs a base, and takes no iteration.")
         with self._coordinator.call("A load"), self._finder.reading():
             is_second_model = self._coordinator.all_reduce(lambda: _look_at(model), all)
+            is_beside_run = is_second_model and self._coordinator.all_true(
+                plain_models.is_second_model(model, self._root)
+            )
             own = None if base_only else self._finder.find(self._root, iteration, FLAGS.iteration, self._local)
             if not base_only and not (is_second_model and optimizer is None):
                 self._saver.lineage.note_look(self._finder.seen_in(self._root))
             if optimizer is not None:
-                self._coordinator.run_on_all(lambda: self._require_no_moved_reference(model))
-                plain_models.note_trained(self, model)
+                self._coordinator.run_on_all(lambda: plain_models.require_no_moved_reference(self._root, model))
+                plain_models.note_trained(self, self._root, model)
             if own is None and base is None:
                 if self._coordinator.is_root:
                     log.info("%s holds no checkpoint: this is a new run.", self._root)
@@ -278,6 +280,7 @@ class Checkpointer:
                 allow_other_base=allow_other_base,
                 allow_change=_globs(allow_change),
                 is_second_model=is_second_model,
+                is_beside_run=is_beside_run,
             )
             result = load_plain_job(self._coordinator, request)
         self._note_load(request, result)
@@ -290,24 +293,19 @@ class Checkpointer:
             self._pretrained = str(base.location)
         if result.is_from_base:
             return
-        has_whole_state = not request.takes_only_weights
         chosen = request.iteration if isinstance(request.iteration, int) else None
+        is_resume = request.optimizer is not None and not request.takes_only_weights
+        modules = weakref.WeakSet(plain_models.modules_of(request.model))
         ancestor = self._finder.ancestor(result.iteration, result.checkpoint.metadata.identity, chosen=chosen)
-        is_resume = has_whole_state and request.optimizer is not None
-        self._saver.lineage.note_load(ancestor._replace(may_replace=has_whole_state), is_resume=is_resume)
-        self._saver.lineage.note_model(plain_models.modules_of(request.model))
-        if request.locate_base and not (request.has_run_state or request.is_second_model or chosen is not None):
-            self._given_trained_weights = weakref.WeakSet(plain_models.modules_of(request.model))
-
-    def _require_no_moved_reference(self, model: Models) -> None:
-        """A load that came before that of the run's own model could not know that it was for a reference model."""
-        earlier = self._given_trained_weights
-        if earlier and earlier.isdisjoint(plain_models.modules_of(model)):
-            self._given_trained_weights = frozenset()
-            raise UsageError(
-                f"An earlier load named a base for another model, and gave it the trained weights in {self._root}.",
-                remedy="If that is a reference model, load it with base_only=True. Otherwise load it after this one.",
-            )
+        ancestor = ancestor._replace(
+            may_replace=result.has_all and not request.takes_only_weights,
+            is_same_run=result.has_all,
+            modules=None if is_resume else modules,
+        )
+        self._saver.lineage.note_load(ancestor, is_resume=is_resume)
+        self._saver.lineage.note_model(modules)
+        if request.locate_base and not (request.has_run_state or request.is_beside_run or chosen is not None):
+            plain_models.note_given_trained_weights(self._root, request.model)
 
     def _save_request(
         self,
@@ -342,8 +340,9 @@ class Checkpointer:
             only_trainable=only_trainable,
             pretrained=self._pretrained,
             find_supplied=find_supplied,
+            once_trainable=() if origin else plain_models.once_trainable(self._root),
         )
-        plain_models.note_trained(self, model)
+        plain_models.note_trained(self, self._root, model)
         self._saver.lineage.note_model(plain_models.modules_of(model))
         return request._replace(is_local=tier == "local", base=origin.base.location if origin and origin.base else None)
 

@@ -31,7 +31,7 @@ from layerzero_ckpt.models.wrapper_names import is_adapter
 from layerzero_ckpt.runtime import devices, job_files, user_state
 from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.runtime.unsaved_buffers import BufferRecord
-from layerzero_ckpt.sharding.index import EMA
+from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.tensors.garbage import without_garbage_collection
 from optim_state.protocols import OptimizerLike
 
@@ -48,6 +48,7 @@ class PlainLoadRequest:
         own: The run's own checkpoint, if it has one. If it has none, there is a base.
         locate_base: Gives the location of `base`, if there is one.
         is_second_model: Whether a run is under way that trains another model.
+        is_beside_run: Whether that run is this root's.
     """
 
     model: Models
@@ -64,6 +65,7 @@ class PlainLoadRequest:
     allow_other_base: bool
     allow_change: Sequence[str]
     is_second_model: bool
+    is_beside_run: bool
 
     @property
     def has_run_state(self) -> bool:
@@ -94,6 +96,7 @@ class PlainLoadResult(NamedTuple):
     values: dict[str, object]  # the plain ones of `state=`
     origin: WeightsOrigin
     is_from_base: bool
+    has_all: bool  # whether the job has taken all that the checkpoint holds
 
 
 def load_plain_job(coordinator: Coordinator, request: PlainLoadRequest) -> PlainLoadResult:
@@ -144,13 +147,34 @@ def load_plain_job(coordinator: Coordinator, request: PlainLoadRequest) -> Plain
     for counter, count in zip(ema_counters, saved_counts):
         counter.fill_(count)
     origin = _origin(coordinator, request, OpenedCheckpoint(main, ref), bases)
+    has_all = not request.starts_from_base and _takes_all(coordinator, request, main)
     if run_state is None:
         iteration = 0 if request.starts_from_base else main.iteration
-        return PlainLoadResult(main, iteration or 0, {}, origin, request.starts_from_base)
+        return PlainLoadResult(main, iteration or 0, {}, origin, request.starts_from_base, has_all)
     if request.has_run_state or not request.is_second_model:
         model_devices = devices.working_on(tensor.data for tensor in model.tensors)
         coordinator.run_on_all(functools.partial(run_state.restore, model_devices))
-    return PlainLoadResult(main, main.iteration or 0, run_state.plain_values(), origin, request.starts_from_base)
+    return PlainLoadResult(
+        main, main.iteration or 0, run_state.plain_values(), origin, request.starts_from_base, has_all
+    )
+
+
+def _takes_all(coordinator: Coordinator, request: PlainLoadRequest, own: Checkpoint) -> bool:
+    """Tell whether the call has a place for everything in the checkpoint. Steps of all ranks."""
+    if request.optimizer is not None and not request.takes_only_weights:
+        return True  # or the load has failed, unless the user has excused what is missing
+    parts = {MODEL} if request.ema is None else {MODEL, EMA}
+
+    def has_all() -> bool:
+        if not parts.issuperset(own.parts) or not isinstance(own, NativeCheckpoint):
+            return False
+        passed = set() if request.takes_only_weights else set(request.state or ())
+        try:
+            return passed.issuperset(own.training_state("user_objects").user_objects or ())
+        except CheckpointError:  # a load of the weights needs none of this
+            return False
+
+    return coordinator.run_on_root(has_all)
 
 
 def _wants_base_alone(
@@ -164,14 +188,15 @@ def _wants_base_alone(
     if request.locate_base is None or request.has_run_state or request.iteration is not None:
         return False
     has_adapters = not coordinator.all_true(not any(is_adapter(tensor.name) for tensor in model.tensors))
-    if own.has_adapters:
-        return not has_adapters
-    if request.is_second_model:
-        return request.weights_only or not own.caveats.left_out
-    if request.weights_only:
+    if own.has_adapters and has_adapters:
+        return False
+    if request.is_beside_run:
+        return own.has_adapters or request.weights_only or not own.caveats.left_out
+    if request.weights_only or own.has_adapters:
+        remedy = "add the adapters to the model first" if own.has_adapters else "leave out weights_only=True"
         raise UsageError(
             f"This call could mean the base's weights, or the trained ones in {own.location}. Nothing was changed.",
-            remedy="For a reference model pass base_only=True. For the trained weights leave out weights_only=True.",
+            remedy=f"For a reference model pass base_only=True. For the trained weights, {remedy}.",
         )
     return False
 

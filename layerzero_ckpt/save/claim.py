@@ -45,7 +45,7 @@ def check_claim(history: History, lineage: Lineage, iteration: int, remedy: str)
     ancestor = lineage.ancestor_of(iteration)
     saves = history.saves()
     run = lineage.run_at(iteration)
-    continues = ancestor is not None and (ancestor.may_replace or _is_rewind(ancestor, iteration))
+    continues = ancestor is not None and (ancestor.may_replace or ancestor.is_rewound_to(iteration))
     if continues and run is None:
         run = sighting.run() or (run_of(saves[-1].identity) if saves else None)
     own = set(saves_of_run(saves, run))
@@ -53,7 +53,8 @@ def check_claim(history: History, lineage: Lineage, iteration: int, remedy: str)
     if continues:
         if not lineage.has_saved:  # a script may well go back to one iteration several times
             _require_no_repeated_rewind(history, ancestor)
-        in_the_way = set(others)
+        # Earlier releases let a job start over below another run. The run that the tracker names may go on there.
+        in_the_way = set() if run == sighting.run() else set(others)
     else:
         known = {save.identity.iteration for save in saves}
         unknown = _other_checkpoints(root, known)
@@ -80,11 +81,6 @@ def repeats_rewind(history: History, chosen: int) -> bool:
         return False
     folder = finite[-1].folder
     return metadata_of(Manifest.read(folder), folder).chosen_start == chosen
-
-
-def _is_rewind(ancestor: Ancestor, iteration: int) -> bool:
-    """Tell whether the user has named the checkpoint, and counts on from it."""
-    return ancestor.chosen is not None and iteration > ancestor.iteration
 
 
 def require_not_overtaken(root: Location, lineage: Lineage, iteration: int) -> None:

@@ -27,7 +27,7 @@ from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.runtime.coordinator import Coordinator
-from layerzero_ckpt.save import finiteness
+from layerzero_ckpt.save import finiteness, pins
 from layerzero_ckpt.save.background import BackgroundThread
 from layerzero_ckpt.save.claim import check_claim, require_not_overtaken
 from layerzero_ckpt.save.contents import PreparedSave, WrittenFile, find_diverged, full_metadata, write_file
@@ -118,12 +118,19 @@ class Committer:
         self._fence = self.ownership.fence_for(self, lambda: self._check_first_save(iteration))
         other = self._others.get(iteration)
         if other and other.stat():
-            raise RootInUse(f"{other} is another run's, and this save would replace it.", remedy=self._remedy or "")
+            raise RootInUse(
+                f"{other} is another run's, and this save would replace it.", remedy="Move that folder out of the root."
+            )
         if is_first and self._others and self._coordinator.is_root and not self.lineage.run_at(iteration):
             log.warning(
                 "This is a new run. The one before it stays in %s, up to %s, and is never pruned.",
                 self.root,
                 self._others[max(self._others)],
+            )
+        ahead = [each for each in self._others if each > iteration]
+        if is_first and ahead and self._coordinator.is_root:
+            log.warning(
+                "Move %s away: it is another run's, and a save of its iteration will fail.", self._others[min(ahead)]
             )
         return self._fence
 
@@ -197,6 +204,7 @@ class Committer:
         def highest_sequence() -> int:
             if self.take_fence(save.iteration) is None:
                 return 0
+            self._spare_base_of_others(save, parent)
             return max([self.ownership.highest_sequence, parent.sequence if parent else 0])
 
         def next_identity(highest: list[int]) -> SaveIdentity:
@@ -207,6 +215,11 @@ class Committer:
         if self._fence:
             self.ownership.note_save(identity.save_id, identity.sequence)
         return identity
+
+    def _spare_base_of_others(self, save: PreparedSave, parent: SaveIdentity | None) -> None:
+        is_repeated = parent is not None and parent.iteration == save.iteration  # it has the same weights
+        if self._remedy is not None and not save.is_release and not is_repeated:
+            pins.require_not_needed(self.root / tracker.folder_name(save.iteration))
 
     def _publish(
         self, transaction: Commit | None, save: PreparedSave, identity: SaveIdentity, folder: Location

@@ -14,7 +14,9 @@ from layerzero_ckpt.formats.metadata import SaveIdentity, run_of
 from layerzero_ckpt.io.locations import Location
 
 _last_by_root: dict[str, Lineage] = {}  # so that a script may make a new Checkpointer for each save
+_last_trainer_by_root: dict[str, Lineage] = {}  # of those, the last that saved or resumed, and not just evaluated
 os.register_at_fork(after_in_child=_last_by_root.clear)
+os.register_at_fork(after_in_child=_last_trainer_by_root.clear)
 
 
 class Ancestor(NamedTuple):
@@ -25,6 +27,8 @@ class Ancestor(NamedTuple):
         durable: The last save of its line that is in the root. It differs from `save` for a local one.
         may_replace: Whether the job has all of its state, and so may write over the later saves of the run.
         chosen: The iteration that the user named for the job's start, if any.
+        is_same_run: Whether the job has all that it holds, so that the job's saves can take its place in retention.
+        modules: Of the model that it was loaded into, unless an optimizer has shown that to be the job's own.
     """
 
     iteration: int
@@ -32,6 +36,18 @@ class Ancestor(NamedTuple):
     durable: SaveIdentity | None
     may_replace: bool = True
     chosen: int | None = None
+    is_same_run: bool = True
+    modules: Set[nn.Module] | None = None
+
+    def is_rewound_to(self, iteration: int) -> bool:
+        """Tell whether the user has named this checkpoint, and a save of this iteration counts on from it."""
+        return self.chosen is not None and iteration > self.iteration
+
+    def for_model(self, modules: Set[nn.Module]) -> Ancestor:
+        """Return what it is to a save of this model. A student does not continue the run of its teacher."""
+        if self.modules is None or not modules.isdisjoint(self.modules):
+            return self
+        return self._replace(may_replace=False, chosen=None, is_same_run=False)
 
 
 class Lineage:
@@ -58,13 +74,14 @@ class Lineage:
         """Remember a load. Without `is_resume` it may have gone into another model, and the next iteration tells."""
         if is_resume:
             self._ancestors = []
+            _last_trainer_by_root[self._key] = self
         self._ancestors.append(ancestor)
         _last_by_root[self._key] = self
 
     def note_save(self, save: SaveIdentity, *, is_durable: bool) -> None:
         """Make this save the one that the next follows."""
         self.has_saved = True
-        previous = self.ancestor_of(save.iteration)
+        previous = self._followed_by(save.iteration)
         durable = save if is_durable else previous and previous.durable
         chosen = previous.chosen if previous else None
         self.note_load(Ancestor(save.iteration, save, durable, chosen=chosen), is_resume=True)
@@ -78,11 +95,18 @@ class Lineage:
 
         With the same model this is the same job. With another it may only go forward, as it may be starting over.
         """
-        other = _last_by_root.get(self._key)
-        if other is None or other is self:
-            return
+        self._ancestors = [ancestor.for_model(self.modules) for ancestor in self._ancestors]
+        last = _last_by_root.get(self._key)
+        trainer = _last_trainer_by_root.get(self._key)
+        if trainer is not None and trainer not in (self, last):
+            self._take_over(trainer, iteration)
+        if last is not None and last is not self:
+            self._take_over(last, iteration)
+
+    def _take_over(self, other: Lineage, iteration: int) -> None:
         ancestor = other.ancestor_of(iteration)
         assert ancestor is not None, "only a lineage with an ancestor is listed"
+        ancestor = ancestor.for_model(self.modules)
         if self.modules.isdisjoint(other.modules):
             if iteration <= ancestor.iteration:
                 return
@@ -96,16 +120,16 @@ class Lineage:
         earlier = [ancestor for ancestor in self._ancestors if ancestor.iteration <= iteration]
         if not earlier:
             return self._ancestors[-1] if self._ancestors else None
-        return max(earlier, key=lambda ancestor: (ancestor.iteration, ancestor.may_replace))
+        return max(earlier, key=lambda ancestor: (ancestor.iteration, ancestor.may_replace, ancestor.is_same_run))
 
     def parent_of(self, iteration: int) -> SaveIdentity | None:
         """Return the save in the root that one of this iteration follows."""
-        ancestor = self.ancestor_of(iteration)
+        ancestor = self._followed_by(iteration)
         return ancestor.durable if ancestor else None
 
     def run_at(self, iteration: int) -> str | None:
         """Return the id of the run that a save of this iteration belongs to. None if it follows none of ours."""
-        ancestor = self.ancestor_of(iteration)
+        ancestor = self._followed_by(iteration)
         return run_of(ancestor.save) if ancestor and ancestor.save else None
 
     def known_saves(self) -> list[SaveIdentity]:
@@ -114,3 +138,10 @@ class Lineage:
         for ancestor in self._ancestors:
             saves += [save for save in (ancestor.save, ancestor.durable) if save]
         return saves
+
+    def _followed_by(self, iteration: int) -> Ancestor | None:
+        """Return the ancestor of a save of this iteration, unless that save begins a new run."""
+        ancestor = self.ancestor_of(iteration)
+        if ancestor and (ancestor.is_same_run or ancestor.is_rewound_to(iteration)):
+            return ancestor
+        return None

@@ -6,7 +6,7 @@ import hashlib
 import os
 from collections.abc import Iterable
 
-from layerzero_ckpt.errors import CheckpointError, StorageError
+from layerzero_ckpt.errors import CheckpointError, RootInUse, StorageError
 from layerzero_ckpt.formats import local_record
 from layerzero_ckpt.formats.native import manifest
 from layerzero_ckpt.formats.native.commit import OWN_PIN
@@ -44,6 +44,17 @@ def pin(base: Location, root: Location, *, for_good: bool = False) -> bool:
     except StorageError:
         return not Fence(base.parent).is_taken()
     return manifest.save_id_in(base) is not None
+
+
+def require_not_needed(folder: Location) -> None:
+    """Raise `RootInUse` if replacing this save would take the base, or the reference model, from other saves."""
+    marks = sorted(name for name in folder.names() if name.startswith(_PREFIX) and name != OWN_PIN)
+    if marks:
+        raise RootInUse(
+            f"{folder} has weights that other saves depend on, and this save would replace it.",
+            remedy=f"Save into another root. Or, if the saves in the root that {folder / marks[0]} names are "
+            "no longer needed, delete that file.",
+        )
 
 
 def is_needed(folder: Location, staying: Iterable[Location]) -> bool:

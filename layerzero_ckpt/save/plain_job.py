@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Container, Mapping, Set
 
 import torch
 
@@ -34,11 +34,12 @@ def plain_save_request(
     only_trainable: bool,
     pretrained: str | None,
     find_supplied: Callable[[LocalModelState, Mapping[str, LeftOut]], Set[str]] | None,
+    once_trainable: Container[object],
 ) -> SaveRequest:
     """Make the request for the arguments of `Checkpointer.save`.
 
     `pretrained` is the model's folder that was its base. `find_supplied` is a `FindSupplied` that also takes what
-    this rank holds of the model.
+    this rank holds of the model. The parameters in `once_trainable` are saved though they are frozen by now.
     """
     captured: list[LocalModelState] = []
 
@@ -50,7 +51,7 @@ def plain_save_request(
             local_model = with_stepped_as_trainable(local_model, optimizer)
             for tensor in local_model.tensors:
                 is_of_base = tensor.param is not None and not lora.is_of_peft(tensor.name)  # LoRA-FA freezes some
-                if is_of_base and not tensor.trainable:
+                if is_of_base and not tensor.trainable and tensor.param not in once_trainable:
                     frozen[tensor.name] = tensor.data.dtype
         captured[:] = [local_model]
         model_devices = devices.working_on(tensor.data for tensor in local_model.tensors)

@@ -205,3 +205,142 @@ def test_a_reference_model_that_is_loaded_first_must_be_named_as_one(dpo, tmp_pa
         assert saver.load(reference, **dpo, base_only=True).iteration == 0
         assert saver.load(model, optimizer, **dpo).iteration == 1
     assert_same(reference.weight, job(7)[0].weight)
+
+
+def trained_run(root, *saves, start=None):
+    """Run, in a process of its own, a job whose optimizer has state."""
+
+    def work():
+        model, _ = job()
+        optimizer = torch.optim.Adam(model.parameters())
+        with Checkpointer(root) as saver:
+            saver.load(model, optimizer, iteration=start)
+            for iteration in saves:
+                model(torch.ones(8)).sum().backward()
+                optimizer.step()
+                saver.save(iteration, model, optimizer)
+
+    run_ranks(1, work, timeout=60)
+
+
+@pytest.mark.parametrize("iteration", [10, 20])
+def test_a_job_that_left_the_optimizer_behind_replaces_nothing(iteration, tmp_path):
+    trained_run(tmp_path, 10, 20)
+    before = files_of(tmp_path)
+    model, _ = job(1)
+    with Checkpointer(tmp_path) as saver:
+        saver.load(model)
+        with pytest.raises(RootInUse):
+            saver.save(iteration, model, state={"accuracy": 0.5})
+    assert files_of(tmp_path) == before
+
+
+@pytest.mark.parametrize("named", [None, 10])
+@pytest.mark.parametrize("same_checkpointer", [True, False])
+def test_a_student_does_not_continue_the_run_of_its_teacher(named, same_checkpointer, tmp_path):
+    another_job(tmp_path, 10, 20)
+    teacher, student = job(1)[0], job(2)
+    with Checkpointer(tmp_path, keep=KeepLast(1)) as first, Checkpointer(tmp_path, keep=KeepLast(1)) as second:
+        first.load(teacher, iteration=named)
+        saver = first if same_checkpointer else second
+        with pytest.raises(RootInUse):
+            saver.save(20, *student)
+        saver.save(30, *student)
+        saver.save(40, *student)
+    assert iterations(tmp_path) == [10, 20, 40]
+
+
+@pytest.mark.parametrize("weights_only", [True, False])
+@pytest.mark.parametrize(("first_job", "left"), [(trained_run, [10, 20, 22]), (another_job, [22])])
+def test_a_job_prunes_only_saves_of_which_it_has_taken_everything(first_job, left, weights_only, tmp_path):
+    first_job(tmp_path, 10, 20)
+    model, _ = job(1)
+    with Checkpointer(tmp_path, keep=KeepLast(1)) as saver:
+        saver.load(model, weights_only=weights_only)
+        saver.save(21, model)
+        saver.save(22, model)
+    assert iterations(tmp_path) == left
+
+
+def test_the_tracked_run_goes_on_below_the_remains_of_another(tmp_path, caplog):
+    root = tmp_path / "run"
+    another_job(root, 10)
+    another_job(tmp_path / "earlier", 30)
+    (tmp_path / "earlier/iter_0000030").rename(root / "iter_0000030")
+    model, optimizer = job()
+    with Checkpointer(root, keep=KeepLast(1)) as saver:
+        assert saver.load(model, optimizer).iteration == 10
+        saver.save(20, model, optimizer)
+        assert "iter_0000030 away" in caplog.text
+        with pytest.raises(RootInUse, match="iter_0000030 is another run's"):
+            saver.save(30, model, optimizer)
+    assert iterations(root) == [20, 30]
+
+
+def test_a_rewind_does_not_replace_the_base_of_another_root(tmp_path):
+    trained_run(tmp_path / "run", 10, 20)
+    model, optimizer = job(1)
+    model.weight.requires_grad_(False)
+    optimizer = torch.optim.SGD([model.bias], lr=0.1)
+    with Checkpointer(tmp_path / "tuned") as saver:
+        saver.load(model, optimizer, base=tmp_path / "run", weights_only=True)
+        saver.save(1, model, optimizer, only_trainable=True)
+    before = files_of(tmp_path / "run/iter_0000020")
+    other, _ = job()
+    adam = torch.optim.Adam(other.parameters())
+    with Checkpointer(tmp_path / "run") as saver:
+        saver.load(other, adam, iteration=10)
+        with pytest.raises(RootInUse, match="weights that other saves depend on"):
+            saver.save(20, other, adam)
+        assert files_of(tmp_path / "run/iter_0000020") == before
+        (mark,) = (tmp_path / "run/iter_0000020").glob(".needed_by.*")
+        mark.unlink()
+        saver.save(20, other, adam)
+
+
+def test_a_layer_that_was_trained_and_then_frozen_is_saved(tmp_path):
+    model, optimizer = job()
+    with Checkpointer(tmp_path, keep=KeepLast(1)) as saver:
+        saver.save(1, model, optimizer, only_trainable=True)
+        model(torch.ones(8)).sum().backward()
+        optimizer.step()
+        model.weight.requires_grad_(False)
+        saver.save(2, model, torch.optim.SGD([model.bias], lr=0.1), only_trainable=True)
+    assert_same(layerzero_ckpt.open(tmp_path).read("weight"), model.weight.detach())
+
+
+def test_a_teacher_from_another_root_gets_its_trained_weights(dpo, tmp_path):
+    teacher, _ = job(2)
+    with Checkpointer(tmp_path / "student") as student, Checkpointer(tmp_path / "run") as saver:
+        student.load(*(running := job(1)))
+        assert saver.load(teacher, **dpo).iteration == 1
+    assert_same((teacher.weight, running[0].weight), (job(0)[0].weight, job(1)[0].weight))
+
+
+def test_a_reference_model_is_noticed_across_checkpointers(dpo, tmp_path):
+    reference, _ = job(2)
+    with Checkpointer(tmp_path / "run") as saver:
+        saver.load(reference, **dpo)
+    with Checkpointer(tmp_path / "run") as saver, pytest.raises(UsageError, match="gave it the trained weights"):
+        saver.load(*job(1), **dpo)
+
+
+def test_a_model_that_lacks_the_adapters_is_not_given_the_base_unasked(tmp_path):
+    model, _ = job()
+    save_file(model.state_dict(), tmp_path / "base.safetensors")
+    model.requires_grad_(False)
+    model.lora_A, model.lora_B = nn.Linear(8, 2, bias=False), nn.Linear(2, 8, bias=False)
+    with Checkpointer(tmp_path / "run") as saver:
+        saver.save(5, model, only_trainable=True)
+    with Checkpointer(tmp_path / "run") as saver, pytest.raises(UsageError, match="add the adapters"):
+        saver.load(job(1)[0], base=tmp_path / "base.safetensors")
+
+
+def test_evaluations_between_saves_do_not_split_the_run(tmp_path):
+    model, optimizer = job()
+    for iteration in (1, 2, 3):
+        with Checkpointer(tmp_path, keep=KeepLast(1)) as saver:
+            saver.save(iteration, model, optimizer)
+        with Checkpointer(tmp_path) as reader:
+            reader.load(job(1)[0])
+    assert iterations(tmp_path) == [3]
