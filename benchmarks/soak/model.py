@@ -11,6 +11,7 @@ KEEP_LAST = 2
 KEEP_EVERY = 100
 SAVES_PER_JOB = 1_000_000  # a save's serial number is its job's number times this, plus a count
 _SIZES = (100_000, 3)
+_SAME_MODEL = torch.nn.Module()  # a shared module makes a job's contents count as one model, as it is trained
 
 
 class Save(NamedTuple):
@@ -32,7 +33,7 @@ def content(save, rank):
     tensors = [torch.rand(size, generator=generator) for size in _SIZES]
     if not save.is_finite:
         tensors[0][save.serial % _SIZES[0]] = torch.nan
-    return torch.nn.ModuleDict({f"rank{rank}": torch.nn.ParameterList(tensors)})
+    return torch.nn.ModuleDict({f"rank{rank}": torch.nn.ParameterList(tensors), "same": _SAME_MODEL})
 
 
 def require_content(save, rank, read):

@@ -52,7 +52,7 @@ def swap_blocks(run):
 
 
 def freeze(run):
-    run["model"].gain.requires_grad_(False)
+    run["model"].gain = nn.Parameter(run["model"].gain.detach(), requires_grad=False)  # one that was never trained
     run.update(optimizer=None, only_trainable=True)
 
 

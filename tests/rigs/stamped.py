@@ -9,6 +9,8 @@ from torch import nn
 
 from layerzero_ckpt import Checkpointer
 
+_SAME_MODEL = nn.Module()  # a shared module makes all stamps count as one model, as it is trained
+
 
 def rank():
     return dist.get_rank() if dist.is_initialized() else 0
@@ -16,7 +18,7 @@ def rank():
 
 def stamped(stamp, size=1000):
     tensors = (torch.arange(size + i, dtype=torch.float32) + 1000 * rank() + stamp / 8 for i in range(2))
-    return nn.ModuleDict({f"rank{rank()}": nn.ParameterList(tensors)})
+    return nn.ModuleDict({f"rank{rank()}": nn.ParameterList(tensors), "same": _SAME_MODEL})
 
 
 def save(root, *iterations, size=1000, resume=False, **options):
