@@ -255,6 +255,8 @@ class Checkpointer:
                 plain_models.is_second_model(model, self._root)
             )
             own = None if base_only else self._finder.find(self._root, iteration, FLAGS.iteration, self._local)
+            if (optimizer is not None or state) and (base is not None or not weights_only):
+                self._finder.require_no_lost_local_save(own, FLAGS.iteration, "local=FOLDER")
             if not base_only and not (is_second_model and optimizer is None):
                 self._saver.lineage.note_look(self._finder.seen_in(self._root))
             if optimizer is not None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
-from layerzero_ckpt.errors import RootVanished
+from layerzero_ckpt.errors import RootVanished, StorageError
 from layerzero_ckpt.io.locations import Location
 
 
@@ -15,20 +16,34 @@ class _FolderId(NamedTuple):
 
 
 class MountPoint:
-    """The folder that is at a path now. For an object store, or a path with nothing at it, no check ever fails."""
+    """The folder that is at a path now. For an object store, or a path with nothing at it, no check ever fails.
 
-    def __init__(self, folder: Location) -> None:
+    Args:
+        folder: The path.
+        is_in_use: Tells whether a folder has contents such as this one's. An inode alone does not show a rename,
+            since a deleted folder's goes to the next one that is made.
+    """
+
+    def __init__(self, folder: Location, is_in_use: Callable[[Location], bool]) -> None:
         self._folder = folder
+        self._is_in_use = is_in_use
         self._own = _id_of(folder) if folder.renames else None
         self._parent = _id_of(folder.parent) if folder.renames else None
 
-    def require_present(self) -> None:
-        """Raise `RootVanished` unless the same folder is still there, or has plainly been deleted."""
+    def has_vanished(self) -> bool:
+        """Tell whether the folder is neither still there, nor has plainly been deleted and perhaps made anew."""
         if self._own is None:
-            return
+            return False
         found = _id_of(self._folder)
-        is_same = found is not None and found.inode == self._own.inode and not self._is_uncovered(found)
-        if is_same or (found is None and self._was_deleted()):
+        if found is None:
+            return not self._was_deleted()
+        if found.inode == self._own.inode:
+            return self._is_uncovered(found)
+        return found.device != self._own.device or not self._was_deleted()
+
+    def require_present(self) -> None:
+        """Raise `RootVanished` if the folder has vanished."""
+        if not self.has_vanished():
             return
         raise RootVanished(
             f"{self._folder} is no longer the folder that this job has used: it was moved or replaced, or its file "
@@ -47,8 +62,11 @@ class MountPoint:
         parent = self._folder.parent
         if self._own is None or _id_of(parent) != self._parent or self._folder.is_link():
             return False
-        was_renamed = any(_id_of(parent / name) == self._own for name in parent.names())
-        return not was_renamed
+        try:
+            heirs = [parent / name for name in parent.names() if _id_of(parent / name) == self._own]
+            return not any(os.path.isdir(heir.path) and self._is_in_use(heir) for heir in heirs)
+        except StorageError:  # a rename cannot be ruled out
+            return False
 
 
 def inode_of(folder: Location) -> int | None:

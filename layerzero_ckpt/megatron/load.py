@@ -238,3 +238,6 @@ def _load_with_megatron(job: Job, original: Loader, request: LoadRequest, object
 def _check_resume(job: Job, requests: Sequence[LoadRequest]) -> None:
     if requests and requests[-1].is_resume and job.in_setup:
         restarts.require_no_lost_optimizer(job, requests[-1])
+        if not requests[-1].is_fresh and not getattr(versions.get_args(), "skip_train", False):
+            tier_flags = "--non-persistent-ckpt-type local --non-persistent-local-ckpt-dir FOLDER"
+            job.finder.require_no_lost_local_save(requests[-1].ref, STEP_FLAG, tier_flags)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from layerzero_ckpt.errors import CorruptCheckpoint, Pruned
+from layerzero_ckpt.errors import CorruptCheckpoint, Pruned, RootInUse
 from layerzero_ckpt.formats import discovery, local_record
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.local_record import Head, LocalRecord, Sighting, judge
@@ -41,6 +41,7 @@ class Finder:
         self._depth = 0
         self._seen: dict[str, frozenset[Head]] = {}  # by root
         self._durable_parents: dict[str, SaveIdentity | None] = {}  # of the local saves that were found, by id
+        self._passed_over: dict[str, SaveIdentity | None] = {}  # for want of a tier, by the folder that stood in
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -82,6 +83,26 @@ class Finder:
             return ref or self._find_durable(nodes, root, iteration, flag, look, lost=None, has_tier=True)
         raise Pruned(f"Each local save of {root} was replaced before it could be read.", remedy="Try again.")
 
+    def require_no_lost_local_save(self, ref: CheckpointRef | None, flag: str, tier_flag: str) -> None:
+        """Stop a job that would train on from what `find` gave in place of a local save, only for want of the tier.
+
+        Its next save would overtake the local one, which no job could then resume from.
+
+        Args:
+            ref: What `find` has given.
+            flag: As for `find`.
+            tier_flag: How the user gives a job its local tier.
+        """
+        save = self._passed_over.get(str(ref.location)) if ref else None
+        if ref is None or save is None or save.iteration == ref.tag:
+            return
+        raise RootInUse(
+            f"The run in {ref.root} has saved iteration {save.iteration} into its local tier, and this job has none. "
+            f"Training on from {ref.location.name} would give that save up, so nothing was changed.",
+            remedy=f"Give the job the run's local folder with {tier_flag}. "
+            f"To go back on purpose, name the iteration with {flag.format(ref.tag)}.",
+        )
+
     def seen_in(self, root: Location) -> frozenset[Head]:
         """Return the root's newest saves as the last `find` saw them. Without one, this is a step of all ranks."""
         if str(root) not in self._seen:
@@ -110,6 +131,7 @@ class Finder:
         has_tier: bool,
     ) -> CheckpointRef | None:
         record = look.record
+        lacks_tier = not has_tier and iteration is None
         # After a rewind that only local saves have followed, the tracker still names the abandoned line.
         if iteration is None and record and record.parent and record.parent.save_id != record.root.save_id:
             iteration = record.parent.iteration
@@ -119,11 +141,16 @@ class Finder:
         else:
             ref = self._find_spread(nodes, root, spread, flag)
 
+        is_in_root = record is None or (ref is not None and ref.save_id == record.save.save_id)
+        passed_over = record.save if record and lacks_tier and not is_in_root else None
+        if ref:
+            self._passed_over[str(ref.location)] = passed_over
+
         why = look.objection
         if lost:
             why = f"The local save is lost. {' '.join(lost.lines)}"
-        elif record and not has_tier and iteration is None and record.save.save_id != record.root.save_id:
-            why = f"This job has no local tier, so the local save of iteration {record.save.iteration} is passed over."
+        elif passed_over:
+            why = f"This job has no local tier, so the local save of iteration {passed_over.iteration} is passed over."
         if why and not _stands_in(ref, record):
             raise CorruptCheckpoint(
                 f"{why} {root} has no other checkpoint of that run.",

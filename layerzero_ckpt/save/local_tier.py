@@ -208,6 +208,7 @@ class LocalTier:
             self._committer = Committer(
                 folder, self._coordinator, (), self._replication, remedy=None, disks=self._disks
             )
+            self._committer.ownership.is_scratch = True  # /dev/shm and /tmp have cleaners
         return self._committer
 
     def _write(self, record: LocalRecord, iteration: int) -> None:

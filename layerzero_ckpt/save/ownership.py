@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, RootVanished, Superseded
+from layerzero_ckpt.formats import local_record, tracker
 from layerzero_ckpt.formats.local_record import LocalRecord
 from layerzero_ckpt.formats.native.fence import Fence
 from layerzero_ckpt.io.locations import Location
@@ -29,6 +30,7 @@ class Ownership:
         pending: The last background save.
         cleanup: The pruning after the last save.
         may_have_leftovers: Whether a save may have been killed, or has failed, since the last pruning.
+        is_scratch: Whether the root is in a local tier, where it is made anew however it has gone.
     """
 
     def __init__(self, root: Location) -> None:
@@ -37,12 +39,13 @@ class Ownership:
         self.pending: weakref.ref[PendingSave] | None = None
         self.cleanup: BackgroundThread | None = None
         self.may_have_leftovers = True
+        self.is_scratch = False
         self._root = root
         self._fence: Fence | None = None
         self._writers: weakref.WeakKeyDictionary[object, Fence] = weakref.WeakKeyDictionary()
         self._known_saves: set[str] = set()  # by id: those that were there when the fence was taken, and our own
         self._highest_sequence = 0
-        self._mount = MountPoint(root)
+        self._mount = MountPoint(root, _is_in_use)
 
     def __reduce__(self) -> tuple[object, ...]:
         """An object that holds a Checkpointer may be sent to a spawned process, which has its own part."""
@@ -50,19 +53,31 @@ class Ownership:
 
     @classmethod
     def of(cls, root: Location) -> Ownership:
-        """The one for this root, under whichever name."""
-        return _by_root.setdefault(root.identity(), cls(root))
+        """The one for this root, under whichever name. A folder that was moved away keeps its own."""
+        key = root.identity()
+        known = _by_root.setdefault(key, cls(root))
+        if not known.has_lost_root():
+            return known
+        successor = cls(root)
+        _by_root[key] = successor
+        return successor
+
+    def has_lost_root(self) -> bool:
+        """Tell whether saves must fail, since the root is no longer the folder that this process has used."""
+        return not self.is_scratch and self._mount.has_vanished()
 
     def note_root(self) -> None:
         """Remember which folder is at the root's path, now that it is known to be the right one."""
         if not self._writers:
-            self._mount = MountPoint(self._root)
+            self._mount = MountPoint(self._root, _is_in_use)
 
     def explain(self, error: CheckpointError, fence: Fence) -> None:
         """Raise the cause of a failed write, if that is a root which has vanished or a job which has taken it."""
-        self._mount.require_present()
+        self._require_root()
         if not fence.is_held():
-            self._mount.require_present()
+            self._require_root()
+            if self.is_scratch and not fence.is_taken():
+                raise RootVanished(f"{self._root} was deleted during the save.", remedy="Save again.")
             raise fence.superseded()
         if isinstance(error, Superseded):
             raise RootVanished(f"{self._root} was away during the save.", remedy="Save again.")
@@ -80,7 +95,7 @@ class Ownership:
         """
         self.wait_for_cleanup()
         if writer not in self._writers:
-            self._mount.require_present()
+            self._require_root()
             check_claim()  # first, so that a job which is refused shuts no other out
             if self._writers and self._fence and not self._fence.is_held():
                 with suppress(Superseded):  # else the root was only emptied, and the other writers may go on too
@@ -123,6 +138,10 @@ class Ownership:
         if fence is not None and fence not in self._writers.values():
             _release(fence, os.getpid())
 
+    def _require_root(self) -> None:
+        if not self.is_scratch:
+            self._mount.require_present()
+
     def _take(self, check_claim: Callable[[], object]) -> Fence:
         fence = Fence(self._root)
         fence.take()
@@ -131,7 +150,7 @@ class Ownership:
         except CheckpointError:
             _release(fence, os.getpid())
             raise
-        self._mount = MountPoint(self._root)
+        self._mount = MountPoint(self._root, _is_in_use)
         if self._root.renames:  # an object store's client cannot be used from a finalizer, or at exit
             weakref.finalize(self, _release, fence, os.getpid())
         saves = self.history.saves()
@@ -144,11 +163,11 @@ class Ownership:
         """The mark also goes when somebody empties the root. Only another's mark or save shows a newer job."""
         if fence is not self._fence:
             raise fence.superseded()
-        self._mount.require_present()
+        self._require_root()
         if fence.is_held():  # it was away only for a moment
             return
         fence.take_if_free()
-        self._mount = MountPoint(self._root)
+        self._mount = MountPoint(self._root, _is_in_use)
         present = {save.identity.save_id for save in self.history.saves()} | self._local_saves()
         if not present <= self._known_saves:
             fence.release()
@@ -160,6 +179,11 @@ class Ownership:
             record = LocalRecord.read(self._root)
             return {record.save.save_id} if record else set()
         return set()
+
+
+def _is_in_use(folder: Location) -> bool:
+    """Tell whether a job has saved into a folder, or has begun to."""
+    return Fence(folder).is_taken() or not {tracker.NAME, local_record.NAME}.isdisjoint(folder.names())
 
 
 def _release(fence: Fence, pid: int) -> None:

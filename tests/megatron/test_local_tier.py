@@ -83,6 +83,13 @@ def test_local_saves_are_not_dropped_silently_end_in_the_root_and_are_no_base(me
     assert f"{tmp_path}/root/iter_0000006" in tuned.log and "from the local tier" not in tuned.log
 
 
+def test_a_job_without_the_tier_stops_before_it_overtakes_a_local_save(megatron, tmp_path):
+    flags = f"--save {tmp_path}/root --load {tmp_path}/root --save-interval 2"
+    train(megatron, f"{flags} {LOCAL}", tmp_path, "a", last_step=3)
+    assert "iteration 3 into its local tier" in refusal(megatron, flags, 1)
+    assert megatron.pretrain(f"{flags} --ckpt-step 2", 1, hook=only_setup).start == 2
+
+
 def hold_up_the_root(folder, job):
     """The durable save of step 2 is written only in step 4, and is given no time to end before that."""
     from layerzero_ckpt.megatron import job as our_job

@@ -2,13 +2,15 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 import torch
 
 from layerzero_ckpt import Checkpointer, CheckpointError
-from layerzero_ckpt.errors import CorruptCheckpoint, RootInUse, StorageError, Superseded
+from layerzero_ckpt.errors import CorruptCheckpoint, RootInUse, RootVanished, StorageError, Superseded
 from layerzero_ckpt.recovery import sources
+from layerzero_ckpt.save import committer
 from tests.rigs.plain import cli
 from tests.rigs.ranks import run_ranks
 from tests.rigs.stamped import iterations, load, rank, stamped
@@ -86,6 +88,85 @@ def test_saves_fail_while_the_root_is_away_and_go_on_once_it_is_back(gone, tier,
         assert load(root, local=local) == 20
         put(saver, f"40{tier}")
     assert load(root, local=local) == 40
+
+
+def test_a_local_folder_that_is_deleted_in_mid_run_is_made_anew(root, local):
+    with Checkpointer(root, local=local) as saver:
+        for iteration in range(1, 4):
+            put(saver, f"{iteration}L")
+            assert saver.load(stamped(-1)).iteration == iteration
+            shutil.rmtree(local)
+        put(saver, "4L")
+    assert load(root, local=local) == 4
+
+
+def test_a_local_folder_that_is_deleted_during_a_save_costs_only_its_local_copy(root, local, monkeypatch, caplog):
+    real = committer.write_file
+
+    def after_a_cleaner(*arguments):
+        monkeypatch.undo()
+        shutil.rmtree(local)
+        return real(*arguments)
+
+    with Checkpointer(root, local=local) as saver:
+        put(saver, "1L")
+        monkeypatch.setattr(committer, "write_file", after_a_cleaner)
+        put(saver, 2)
+        assert "was deleted during the save" in caplog.text
+        put(saver, "3L")
+    assert (load(root), load(root, local=local)) == (2, 3)
+
+
+@pytest.mark.parametrize("has_saved", [False, True])
+def test_a_root_that_is_deleted_and_made_again_takes_saves(has_saved, root):
+    with Checkpointer(root) as saver:
+        if has_saved:
+            put(saver, 1)
+            saver.load(stamped(-1))  # waits for the pruning
+        # As if it had been deleted, and its inode had gone to the next new folder.
+        logs = root.rename(root.with_name("logs"))
+        subprocess.run(["find", logs, "-mindepth", "1", "-delete"], check=True)
+        (logs / "train.log").touch()
+        root.mkdir()
+        put(saver, 2)
+    assert load(root) == 2
+
+
+def test_a_new_checkpointer_works_where_the_root_of_a_live_one_was_moved_away(root):
+    with Checkpointer(root) as old:
+        put(old, 5)
+        old.load(stamped(-1))  # waits for the pruning
+        aside = root.rename(root.with_name("root.old"))
+        with Checkpointer(root) as new:
+            put(new, 1)
+            with pytest.raises(RootVanished):
+                put(old, 6)
+            put(new, 2)
+    assert (iterations(aside), iterations(root)) == ([5], [1, 2])
+
+
+def train_on(root, **options):
+    with Checkpointer(root, local=options.pop("local", None)) as saver:
+        return saver.load(stamped(-1), state={"stamp": None}, **options).iteration
+
+
+@pytest.mark.parametrize("is_rewound", [False, True])
+def test_a_job_without_the_tier_does_not_train_on_past_a_local_save(is_rewound, root, local):
+    resume(root, local, 10)
+    if is_rewound:
+        resume(root, local, 200)
+    resume(root, local, "90L", start=10 if is_rewound else None)
+    with pytest.raises(RootInUse, match=r"iteration 90 into its local tier.*local=FOLDER.*iteration=10"):
+        train_on(root)
+    assert (load(root), train_on(root, weights_only=True), train_on(root, iteration=10)) == (10, 10, 10)
+    assert train_on(root, local=local) == 90
+    shutil.rmtree(local)
+    assert train_on(root, local=local) == 10
+
+
+def test_a_job_without_the_tier_trains_on_from_a_save_that_both_tiers_have(root, local):
+    resume(root, local, "5L", 10)
+    assert train_on(root) == 10
 
 
 def test_a_load_beside_a_job_that_saves_takes_the_newer_save(root, local, monkeypatch):
