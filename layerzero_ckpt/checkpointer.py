@@ -299,8 +299,9 @@ class Checkpointer:
         is_resume = request.optimizer is not None and not request.takes_only_weights
         modules = weakref.WeakSet(plain_models.modules_of(request.model))
         ancestor = self._finder.ancestor(result.iteration, result.checkpoint.metadata.identity, chosen=chosen)
+        is_behind = self._finder.passed_over_for(request.own) is not None
         ancestor = ancestor._replace(
-            may_replace=result.has_all and not request.takes_only_weights,
+            may_replace=result.has_all and not request.takes_only_weights and not is_behind,
             is_same_run=result.has_all,
             modules=None if is_resume else modules,
         )

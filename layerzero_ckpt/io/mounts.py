@@ -29,6 +29,7 @@ class MountPoint:
         self._is_in_use = is_in_use
         self._own = _id_of(folder) if folder.renames else None
         self._parent = _id_of(folder.parent) if folder.renames else None
+        self._changed = _change_time(folder) if folder.renames else 0
 
     def has_vanished(self) -> bool:
         """Tell whether the folder is neither still there, nor has plainly been deleted and perhaps made anew."""
@@ -39,7 +40,8 @@ class MountPoint:
             return not self._was_deleted()
         if found.inode == self._own.inode:
             return self._is_uncovered(found)
-        return found.device != self._own.device or not self._was_deleted()
+        is_older = _change_time(self._folder) < self._changed  # such as the folder beneath a bind mount
+        return found.device != self._own.device or is_older or not self._was_deleted()
 
     def require_present(self) -> None:
         """Raise `RootVanished` if the folder has vanished."""
@@ -73,6 +75,13 @@ def inode_of(folder: Location) -> int | None:
     """Return the number that a folder keeps when it is renamed or mounted elsewhere. None if it is absent."""
     found = _id_of(folder)
     return found.inode if found else None
+
+
+def _change_time(folder: Location) -> int:
+    try:
+        return os.stat(folder.path).st_ctime_ns
+    except OSError:
+        return 0
 
 
 def _id_of(folder: Location) -> _FolderId | None:

@@ -83,6 +83,11 @@ class Finder:
             return ref or self._find_durable(nodes, root, iteration, flag, look, lost=None, has_tier=True)
         raise Pruned(f"Each local save of {root} was replaced before it could be read.", remedy="Try again.")
 
+    def passed_over_for(self, ref: CheckpointRef | None) -> SaveIdentity | None:
+        """Return the local save of another iteration that `find` would have given, had the job had its tier."""
+        save = self._passed_over.get(str(ref.location)) if ref else None
+        return save if ref and save and save.iteration != ref.tag else None
+
     def require_no_lost_local_save(self, ref: CheckpointRef | None, flag: str, tier_flag: str) -> None:
         """Stop a job that would train on from what `find` gave in place of a local save, only for want of the tier.
 
@@ -93,8 +98,8 @@ class Finder:
             flag: As for `find`.
             tier_flag: How the user gives a job its local tier.
         """
-        save = self._passed_over.get(str(ref.location)) if ref else None
-        if ref is None or save is None or save.iteration == ref.tag:
+        save = self.passed_over_for(ref)
+        if ref is None or save is None:
             return
         raise RootInUse(
             f"The run in {ref.root} has saved iteration {save.iteration} into its local tier, and this job has none. "

@@ -1,8 +1,10 @@
 """Ways in which a save that was acknowledged could be lost, though no node was."""
 
+import ctypes
 import os
 import shutil
 import subprocess
+import time
 
 import pytest
 import torch
@@ -90,6 +92,30 @@ def test_saves_fail_while_the_root_is_away_and_go_on_once_it_is_back(gone, tier,
     assert load(root, local=local) == 40
 
 
+def test_saves_fail_once_a_bind_mount_of_the_same_disk_is_gone(tmp_path):
+    root, volume = tmp_path / "root", tmp_path / "disk/volume"
+    root.mkdir()
+    volume.mkdir(parents=True)
+    time.sleep(0.05)  # the clock of a file system is coarse
+
+    def run():
+        own_mounts = 0x20000  # CLONE_NEWNS
+        if ctypes.CDLL(None).unshare(own_mounts) or subprocess.run(["mount", "--make-rprivate", "/"]).returncode:
+            return False
+        subprocess.run(["mount", "--bind", volume, root], check=True)
+        with Checkpointer(root) as saver:
+            put(saver, 1)
+            saver.load(stamped(-1))  # waits for the pruning
+            subprocess.run(["umount", "--lazy", root], check=True)
+            with pytest.raises(RootVanished):
+                put(saver, 2)
+        return True
+
+    if not run_ranks(1, run, timeout=60)[0]:
+        pytest.skip("this user may not mount")
+    assert (iterations(volume), iterations(root)) == ([1], [])
+
+
 def test_a_local_folder_that_is_deleted_in_mid_run_is_made_anew(root, local):
     with Checkpointer(root, local=local) as saver:
         for iteration in range(1, 4):
@@ -164,6 +190,13 @@ def test_a_job_without_the_tier_does_not_train_on_past_a_local_save(is_rewound, 
     assert train_on(root, local=local) == 10
 
 
+def test_a_job_without_the_tier_or_an_optimizer_does_not_overtake_a_local_save(root, local):
+    run_ranks(1, lambda: resume(root, local, 10, "90L"), timeout=60)
+    with pytest.raises(RootInUse, match="iteration 90"):
+        resume(root, None, 20)
+    assert load(root, local=local) == 90
+
+
 def test_a_job_without_the_tier_trains_on_from_a_save_that_both_tiers_have(root, local):
     resume(root, local, "5L", 10)
     assert train_on(root) == 10
@@ -196,7 +229,7 @@ def test_a_run_whose_only_save_cannot_be_found_does_not_start_anew(cause, root, 
 
 
 def test_a_job_that_starts_over_spares_a_run_with_only_local_saves(root, local):
-    resume(root, local, "500L")
+    run_ranks(1, lambda: resume(root, local, "500L"), timeout=60)
     with Checkpointer(root, local=local) as saver, pytest.raises(RootInUse, match="iteration 500"):
         put(saver, "10L")
     assert load(root, local=local) == 500
