@@ -122,8 +122,9 @@ def test_qwen2_5vl_starts_from_its_folder_as_the_stock_program_does_from_our_imp
 @pytest.mark.exhaustive
 def test_qwen3_vl_with_lora_exports_with_the_adapters_merged(mm, tmp_path):
     flags, options, start = mm_groups.from_transformers(mm, "qwen3_vl_moe", lora=True)
-    flags += " --log-interval 100"  # on a CPU, the program cannot print this job's gradient norm
-    root = mm.trained(f"{flags} {start} --lr 0.1 --min-lr 0.1", **options).root
+    trained = mm.trained(f"{flags} {start} --lr 0.1 --min-lr 0.1", **options)
+    assert_stores_the_state_of(trained.run, layerzero_ckpt.open(trained.halfway))
+    root = trained.root
     like = options["model"]["init_from_hf_path"]
     convert(root, tmp_path / "hf", f"--to hf --like {like} --dtype fp32")
     base, merged = (

@@ -122,6 +122,9 @@ def from_transformers(mm, model_id, *, lora=False):
     model = tiny_vlms.from_transformers(model_id, folder / "hf")
     if lora:  # that patch builds the model without its adapters
         model["patch"]["bridge_patch"] = False
+    if lora and model_id.startswith("qwen3_vl"):
+        # As in the recipe. The layers are always recomputed, and only with this does a gradient reach their adapters.
+        model["text_decoder"]["recompute_granularity"] = "full"
     job = _vlm(flags, "pretrain_transformers.py", model, config)
     return job._replace(start=_from(folder / "dcp"))
 
