@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.formats import discovery, registry
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.mindspeed.files import MindSpeedFile
@@ -175,7 +176,7 @@ def around_load_args(
         return original(args, load_arg, *rest, **named)
     if load_arg == "load":
         flags = versions.checkpoint_flags(args=args)
-        ref = or_non_persistent(_find_alone(path, flags.ckpt_step), flags, _find_alone)
+        ref = or_non_persistent(_find_step_alone(path, flags), flags, _find_alone)
     else:
         ref = _find_alone(path)
     document = _document_of_arguments(ref) if ref else None
@@ -185,6 +186,15 @@ def around_load_args(
 
     with hooks.overriding(versions.checkpointing(), _load_base_checkpoint=load_base_checkpoint):
         return original(args, load_arg, *rest, **named)
+
+
+def _find_step_alone(root: str, flags: CheckpointFlags) -> CheckpointRef | None:
+    try:
+        return _find_alone(root, flags.ckpt_step)
+    except Mismatch:
+        if not flags.requeue:
+            raise
+    return _find_alone(root)  # the step may be one of --save; if it is not, the load says so
 
 
 def _find_alone(root: str, step: int | None = None) -> CheckpointRef | None:

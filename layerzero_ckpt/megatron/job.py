@@ -168,7 +168,7 @@ class Job:
         metadata = self.coordinator.run_on_root(lambda: metadata_in(ref))
         flags = versions.checkpoint_flags()
         is_own = any(is_in(ref, root) for root in own_roots(flags))
-        origin = metadata.origin or (None if is_own else str(ref.location))
+        origin = metadata.origin if is_own else metadata.origin or str(ref.location)
         may_have_reference = is_own or (metadata.identity is not None and not metadata.is_converted)
         self.start = Start(ref, iteration, is_own, origin, metadata.reference if may_have_reference else "")
         if not is_own:

@@ -197,7 +197,8 @@ def _find_load(job: Job, flags: CheckpointFlags) -> tuple[CheckpointRef | None, 
     coordinator = job.coordinator
     find_own = functools.partial(_find_own, job, flags)
     ref = None
-    step_may_be_pretrained = flags.pretrained_checkpoint and flags.ckpt_step is not None
+    is_restart = job.is_requeued and job.in_setup  # it has found the run, whose newest save may be unreadable
+    step_may_be_pretrained = flags.pretrained_checkpoint and flags.ckpt_step is not None and not is_restart
     if not step_may_be_pretrained or find_own(flags.load):
         ref = find_own(flags.load, flags.ckpt_step)
     ref = or_non_persistent(ref, flags, find_own)

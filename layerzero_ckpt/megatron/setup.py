@@ -116,6 +116,7 @@ def _set_up(job: Job, original: Callable[[], Any]) -> Any:
         timers("load-checkpoint").stop()
         timers.log(["load-checkpoint"])
     if flags.save:
+        restarts.note_start_without_checkpoint(job, flags)
         restarts.require_no_lost_progress(job, flags)
         _note_first_values(job, objects, flags)
     return result

@@ -23,7 +23,8 @@ class Start(NamedTuple):
         ref: None for a job that has loaded nothing.
         iteration: The one that the job goes on from.
         is_own: Whether the job resumes from a root that it saves into.
-        origin: The place of the checkpoint that the run's first start loaded.
+        origin: The place of the checkpoint that the run's first start loaded. Empty if it began from scratch, and
+            None if an older save does not tell.
         reference: As in `CheckpointMetadata`. Empty if the run has none, and None if an older save does not tell.
     """
 

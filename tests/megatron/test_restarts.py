@@ -1,12 +1,17 @@
 """A restart with the flags of the first start: it resumes under --layerzero-requeue, and is otherwise stopped."""
 
+import functools
+import os
 import shutil
 
 import pytest
 
+import layerzero_ckpt
 from tests.formats.support import convert
 from tests.megatron.support import TRACKER, assert_exact_resume, iterations, refusal
+from tests.megatron.test_s3 import use_settings
 from tests.rigs.job import only_setup
+from tests.storage.test_s3 import bucket, endpoint  # noqa: F401
 
 REQUEUE = "--layerzero-requeue"
 RECIPE = "--finetune --no-load-optim --no-load-rng --no-save-optim --no-save-rng"
@@ -103,8 +108,62 @@ def test_a_requeued_line_resumes_no_run_from_another_base(megatron, unbroken, tm
     base = shutil.copytree(unbroken("", 1).halfway, tmp_path / "base")
     megatron.pretrain(f"{line} --load {base}", 1)
     assert f"started from {base}" in refusal(megatron, f"{line} --load {unbroken('', 1).root}", 1)
+    other = f"--pretrained-checkpoint {unbroken('', 1).root}"
+    assert f"started from {base}" in refusal(megatron, f"{line} {other}", 1)
+    shutil.rmtree(base / "iter_0000003")  # as the base's own run prunes it
+    assert f"started from {base}" in refusal(megatron, f"{line} --load {unbroken('', 1).root}", 1)
     moved = base.rename(tmp_path / "moved")
     assert megatron.pretrain(f"{line} --load {moved}", 1, hook=only_setup).start == 2
+
+
+def test_a_line_with_a_base_resumes_no_run_from_scratch(megatron, unbroken, tmp_path):
+    line = f"{REQUEUE} --save {tmp_path} --save-interval 1"
+    for end in (1, 2):  # a resumed job hands the record on
+        megatron.pretrain(f"{line} --exit-interval {end}", 1)
+        assert "started from scratch" in refusal(megatron, f"{line} --load {unbroken('', 1).root}", 1)
+    assert megatron.pretrain(f"{line} --load {tmp_path}", 1, hook=only_setup).start == 2
+
+
+def test_a_line_that_loads_an_empty_folder_resumes(megatron, tmp_path):
+    (tmp_path / "empty").mkdir()
+    line = f"{REQUEUE} --load {tmp_path / 'empty'} --save {tmp_path / 'run'} --save-interval 2"
+    megatron.pretrain(f"{line} --exit-interval 2", 1)
+    assert megatron.pretrain(line, 1, hook=only_setup).start == 2
+
+
+def record_no_origin(job):
+    from layerzero_ckpt.megatron.job import current_job
+
+    def forget():
+        current_job().start = current_job().start._replace(origin=None)
+
+    job.after_setup = forget
+
+
+def test_a_run_whose_saves_record_no_origin_resumes(megatron, unbroken, tmp_path):
+    line = f"{REQUEUE} --load {unbroken('', 1).root} --ckpt-step 3 {RECIPE} --save {tmp_path} --save-interval 1"
+    megatron.pretrain(f"{line} --exit-interval 4", 1, hook=record_no_origin)
+    assert megatron.pretrain(f"{line} --exit-interval 5", 1).steps == [5]
+    assert layerzero_ckpt.open(tmp_path).metadata.origin is None
+
+
+def test_a_base_at_a_url_is_told_from_another(megatron, unbroken, bucket, tmp_path):  # noqa: F811
+    settings = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "NO_PROXY"))}
+    hook = functools.partial(use_settings, settings=settings)
+    megatron.pretrain(f"--save '{bucket.url}' --save-interval 1 --exit-interval 1", 1, hook=hook)
+    line = f"{RECIPE} {REQUEUE} --save {tmp_path} --save-interval 1"
+    megatron.pretrain(f"{line} --load '{bucket.url}' --exit-interval 2", 1, hook=hook)
+    for other in (f"{bucket.url}2", unbroken("", 1).root):
+        assert f"started from {bucket.url}" in refusal(megatron, f"{line} --load '{other}'", 1, hook=hook)
+    assert megatron.pretrain(f"{line} --load '{bucket.url}/' --exit-interval 3", 1, hook=hook).steps == [3]
+
+
+def test_a_run_that_goes_on_in_a_new_folder_is_requeued_there(megatron, unbroken, tmp_path):
+    first = f"--load {unbroken('', 1).root} --finetune --save {tmp_path / 'first'} --save-interval 1"
+    megatron.pretrain(f"{first} --exit-interval 2", 1)
+    line = f"{REQUEUE} --load {tmp_path / 'first'} --ckpt-step 1 --save {tmp_path / 'next'} --save-interval 1"
+    for end in (2, 3, 4):
+        assert megatron.pretrain(f"{line} --exit-interval {end}", 1).steps == [end]
 
 
 def test_a_run_that_was_begun_without_the_flag_goes_on_with_what_it_has_saved(megatron, unbroken, tmp_path):
@@ -128,3 +187,55 @@ def test_a_run_does_not_resume_from_nan_unasked(megatron, unbroken, tmp_path):
     megatron.pretrain(f"{line} --exit-interval 4", 1, hook=diverge_in_step_4)
     assert "iteration 3: use it with --ckpt-step 3" in refusal(megatron, f"{line} {REQUEUE}", 1)
     assert_exact_resume(megatron.pretrain(f"{line} {REQUEUE} --ckpt-step 3", 1), unbroken("", 1).run)
+
+
+@pytest.mark.parametrize(
+    "first_start",
+    [
+        "",
+        f"--load {{base}} {RECIPE}",
+        "--load {base} --finetune --use-checkpoint-args",
+        "--pretrained-checkpoint {base}",
+    ],
+    ids=["no load", "recipe", "the base's arguments", "pretrained"],
+)
+def test_a_requeued_line_goes_back_from_nan_once(megatron, unbroken, first_start, tmp_path):
+    first_start = first_start.format(base=unbroken("", 1).root)
+    whole = megatron.pretrain(first_start, 1)
+    line = f"{first_start} {REQUEUE} --save {tmp_path} --save-interval 2"
+    megatron.pretrain(f"{line} --exit-interval 4", 1, hook=diverge_in_step_4)
+    assert "iteration 2: use it with --ckpt-step 2" in refusal(megatron, line, 1)
+    line += " --ckpt-step 2"
+    assert megatron.pretrain(f"{line} --exit-interval 4", 1).steps == [3, 4]
+    assert megatron.pretrain(f"{line} --exit-interval 5", 1).steps == [5]
+    assert_exact_resume(megatron.pretrain(line, 1), whole, start=5)
+
+
+@pytest.mark.parametrize("damaged", ["manifest.json", "model_*", "the folder"])
+def test_a_requeued_line_goes_back_from_damage(megatron, unbroken, damaged, tmp_path):
+    line = f"--load {unbroken('', 1).root} {RECIPE} {REQUEUE} --save {tmp_path} --save-interval 2 --exit-interval 4"
+    megatron.pretrain(line, 1)
+    if damaged == "the folder":
+        shutil.rmtree(tmp_path / "iter_0000004")
+    else:
+        os.truncate(next((tmp_path / "iter_0000004").glob(damaged)), 10)
+    assert "with --ckpt-step" in refusal(megatron, line, 1)
+    assert megatron.pretrain(f"{line} --ckpt-step 2", 1).steps == [3, 4]
+    assert megatron.pretrain(f"{line} --ckpt-step 2", 1, hook=only_setup).start == 4
+
+
+@pytest.mark.parametrize("base_flag", ["--finetune --load", "--load {save} --pretrained-checkpoint"])
+def test_the_step_of_the_base_takes_no_restart_back(megatron, unbroken, base_flag, tmp_path):
+    base = f"{base_flag.format(save=tmp_path)} {unbroken('', 1).root}"
+    line = f"{base} {REQUEUE} --save {tmp_path} --save-interval 1"
+    assert megatron.pretrain(f"{line} --ckpt-step 3 --exit-interval 2", 1).steps == [1, 2]
+    assert megatron.pretrain(f"{line} --ckpt-step 3 --exit-interval 4", 1).steps == [3, 4]
+    assert megatron.pretrain(f"{line} --ckpt-step 3", 1, hook=only_setup).start == 4
+    assert megatron.pretrain(f"{line} --ckpt-step 2", 1, hook=only_setup).start == 2
+
+
+def test_a_new_step_that_both_the_base_and_the_run_have_is_not_guessed(megatron, unbroken, tmp_path):
+    line = f"--load {unbroken('', 1).halfway} {RECIPE} {REQUEUE} --save {tmp_path} --save-interval 1"
+    megatron.pretrain(f"{line} --exit-interval 4", 1)
+    assert "name the folder of --save in --load" in refusal(megatron, f"{line} --ckpt-step 3", 1)
+    assert megatron.pretrain(f"{line} --ckpt-step 3 --load {tmp_path}", 1, hook=only_setup).start == 3
