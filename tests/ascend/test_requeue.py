@@ -4,9 +4,10 @@ import shutil
 
 import pytest
 
+from tests.ascend.test_mm_fsdp2 import without_the_bridges_for_qwen
 from tests.rigs.llm_recipes import DPO, DROPOUT, QWEN3, QWEN3_LORA
 from tests.rigs.program import assert_exact_resume
-from tests.rigs.tiny_wan import DDP, LAYERZERO, LORA
+from tests.rigs.tiny_wan import DDP, FSDP2, LAYERZERO, LORA
 
 RECIPE = "--no-load-optim --no-load-rng --no-save-optim --no-save-rng"
 REQUEUE = "--layerzero-requeue"
@@ -52,3 +53,12 @@ def test_a_layerzero_recipe_of_mindspeed_mm(mm):
 
 def test_a_lora_recipe_of_mindspeed_mm(mm):
     assert_requeues(mm, f"{DDP} {LORA} {RECIPE} --load {mm.bases / 'stock'}", 1)
+
+
+def test_a_base_that_the_program_reads_by_itself_is_not_taken_for_a_start_from_scratch(mm):
+    options = {
+        "model": {"patch": {"bridge_patch": True}},
+        "config": {"recompute_modules": ["predictor.blocks.{*}"]},
+        "hook": without_the_bridges_for_qwen,
+    }
+    assert_requeues(mm, f"{FSDP2} {RECIPE} --load {mm.bases / 'diffusers'}", 1, **options)
