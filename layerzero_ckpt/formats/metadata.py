@@ -83,7 +83,7 @@ class CheckpointMetadata:
         versions: The versions of the packages that wrote it, by name.
         base: The place of the checkpoint that a save of adapters has left the frozen weights to.
         base_in_root: The name of that checkpoint's folder, if it is in the same root and so moves with it.
-        origin: The place of the checkpoint that the run's first start loaded.
+        origin: The place of the checkpoint that the run's first start loaded. Empty if it began from scratch.
         reference: The place of the checkpoint that the run's reference model was first loaded from, or "".
         chosen_start: The iteration that the saving job was told to start from.
         is_converted: Whether a conversion wrote it, and not a training job.

@@ -143,7 +143,9 @@ def test_an_edit_of_the_tracker_is_not_undone(last, tmp_path, caplog):
 def test_a_newer_durable_save_of_a_job_without_the_tier_wins(tmp_path):
     root, local = tmp_path / "root", tmp_path / "local"
     save(root, local, (1, "durable"), (9, "local"))
-    save(root, None, (2, "durable"))
+    with Checkpointer(root) as saver:
+        saver.load(stamped(-1), iteration=1)  # it gives the local save up on purpose
+        saver.save(2, stamped(2), state={"stamp": 2})
     assert load(root, local=local) == 2
     (root / TRACKER).write_text("1")
     assert load(root, local=local) == 1
