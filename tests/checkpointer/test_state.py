@@ -268,6 +268,7 @@ def test_the_generators_of_the_models_devices_return_even_if_another_is_current(
     generators = [torch.Generator().manual_seed(index) for index in range(4)]
     api = types.SimpleNamespace(
         current_device=lambda: 0,
+        set_device=lambda device: None,
         synchronize=lambda device: None,
         get_rng_state=lambda device: generators[device.index].get_state(),
         set_rng_state=lambda state, device: generators[device.index].set_state(state),

@@ -137,7 +137,7 @@ def use_other_tokenizer(job, vocab_file):
 def test_another_tokenizer_is_refused_where_megatron_refuses_it(megatron, unbroken):
     flags = f"--load {unbroken().halfway}"
     message = refusal(megatron, flags, hook=functools.partial(use_other_tokenizer, vocab_file="vocab.json"))
-    assert "--tokenizer-type NullTokenizer, not GPT2BPETokenizer" in message
+    assert "--tokenizer-type is 'NullTokenizer' in the checkpoint, and 'GPT2BPETokenizer' in this job" in message
     assert megatron.pretrain(flags, hook=functools.partial(use_other_tokenizer, vocab_file=None)).start == 3
 
 
