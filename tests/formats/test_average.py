@@ -54,8 +54,10 @@ def test_the_last_saves_of_a_root(flags, seeds, shares, root, tmp_path):
 
 def test_saves_that_a_rewind_has_abandoned_do_not_count(root, tmp_path):
     with Checkpointer(root) as saver:
-        saver.load(network(0), iteration=1, weights_only=True)
-        saver.save(9, network(9))
+        model = network(0)
+        saver.load(model, iteration=1, weights_only=True)
+        model.load_state_dict(network(9).state_dict())
+        saver.save(9, model)
     assert_is_mean(full(root, tmp_path, "--average-last 2"), mean([network(1).state_dict(), network(9).state_dict()]))
     assert "has only 2 saves of this run" in refused(root, tmp_path / "out.pt", "--average-last 3")
 
