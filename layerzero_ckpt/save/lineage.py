@@ -98,7 +98,7 @@ class Lineage:
         self._ancestors = [ancestor.for_model(self.modules) for ancestor in self._ancestors]
         last = _last_by_root.get(self._key)
         trainer = _last_trainer_by_root.get(self._key)
-        if trainer is not None and trainer not in (self, last):
+        if trainer is not None and trainer is not last and not self._ancestors:
             self._take_over(trainer, iteration)
         if last is not None and last is not self:
             self._take_over(last, iteration)
