@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from layerzero_ckpt.formats.checkpoint import Checkpoint
@@ -28,7 +28,7 @@ def judge(by_rank: Sequence[RankFindings], main: Checkpoint, options: LoadOption
     report = LoadReport.merged(findings.report for findings in by_rank)
     placed = {*job.tensors.get(MODEL, ()), *job.aliases, *job.extra_state}
     _report_unexpected(main, placed, options, report)
-    _report_untrained(main, options, report)
+    _report_untrained(main, job.aliases, options, report)
     if report.has_parameters and not report.matched_parameters:
         in_model = format_list(job.tensors[MODEL], 3)
         in_checkpoint = format_list(main.tensors[MODEL], 3)
@@ -58,14 +58,16 @@ def _report_unexpected(main: Checkpoint, placed: set[str], options: LoadOptions,
             report.problem(f"in the checkpoint, but not in the model ({remedy})", name)
 
 
-def _report_untrained(main: Checkpoint, options: LoadOptions, report: LoadReport) -> None:
+def _report_untrained(main: Checkpoint, aliases: Mapping[str, str], options: LoadOptions, report: LoadReport) -> None:
     """Stored optimizer state of parameters that no rank's optimizer has, such as a group that was added in mid-run."""
     if report.trained is None:
         return
+    # Packed experts are put together anew for each of their names.
+    trained = report.trained | {alias for alias, name in aliases.items() if name in report.trained}
     for part, tensors in main.tensors.items():
         if part in WEIGHT_PARTS:
             continue
-        taken = {id(tensors[name]) for name in tensors.keys() & report.trained}
+        taken = {id(tensors[name]) for name in tensors.keys() & trained}
         for name, stored in tensors.items():
             if id(stored) not in taken and name not in main.ties:
                 report.leave_out(name, options)

@@ -67,6 +67,7 @@ def test_packed_adapters_that_expert_ranks_share_resume_on_any_layout_but_are_ne
     shared = llm.run(f"{model} {EP2}", **hook)
     resumed = llm.run(f"{model} {EP2} --load {tmp_path} --ckpt-step 2", **hook)
     assert_exact_resume(resumed, shared)
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")  # confirms a second rewind
     apart = llm.run(f"{model} --load {tmp_path} --ckpt-step 2", 1, **hook)
     assert_same_logits(apart, shared)
     assert apart.losses[3] == pytest.approx(shared.losses[3], abs=1e-3)
