@@ -157,6 +157,8 @@ def freeze_until(path):
 
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_frozen_rank_is_named_and_then_given_up(victim, tmp_path):
+    witness = 0 if victim else 1
+
     def run():
         with Checkpointer(tmp_path / "run") as saver:  # the first save is slow, on a busy machine
             save_stamp(saver, 1)
@@ -166,13 +168,14 @@ def test_a_frozen_rank_is_named_and_then_given_up(victim, tmp_path):
                 once_before("pwrite", lambda: freeze_until(tmp_path / "thaw"))
             with pytest.raises(CheckpointError) as caught:
                 save_stamp(saver, 2)
-            (tmp_path / "thaw").touch()
+            if rank() == witness:  # any earlier, and it would hear of another rank's giving up instead
+                (tmp_path / "thaw").touch()
             dist.barrier()
             save_stamp(saver, 3)
         return str(caught.value), seen
 
     results = run_ranks(3, run, timeout=90)
-    error, seen = results[0 if victim else 1]
+    error, seen = results[witness]
     assert f"rank {victim} has shown no progress for 4 s" in error
     assert f"A save is waiting for rank {victim}, silent" in seen[0]
     assert iterations(tmp_path / "run") == [1, 3]
