@@ -296,16 +296,15 @@ class Checkpointer:
         if result.is_from_base:
             return
         chosen = request.iteration if isinstance(request.iteration, int) else None
-        is_resume = request.optimizer is not None and not request.takes_only_weights
         modules = weakref.WeakSet(plain_models.modules_of(request.model))
         ancestor = self._finder.ancestor(result.iteration, result.checkpoint.metadata.identity, chosen=chosen)
         is_behind = self._finder.passed_over_for(request.own) is not None
         ancestor = ancestor._replace(
             may_replace=result.has_all and not request.takes_only_weights and not is_behind,
             is_same_run=result.has_all,
-            modules=None if is_resume else modules,
+            modules=None if request.is_resume else modules,
         )
-        self._saver.lineage.note_load(ancestor, is_resume=is_resume)
+        self._saver.lineage.note_load(ancestor, is_resume=request.is_resume)
         self._saver.lineage.note_model(modules)
         if request.locate_base and not (request.has_run_state or request.is_beside_run or chosen is not None):
             plain_models.note_given_trained_weights(self._root, request.model)

@@ -55,8 +55,9 @@ def origin_of(model: Models) -> WeightsOrigin | None:
 def note_trained(checkpointer: object, root: Location, model: Models) -> None:
     """Remember that this is the model of a `Checkpointer`'s run, and which of its parameters are being trained."""
     key = root.identity()
-    _trained[checkpointer] = _Run(key, weakref.WeakSet(modules_of(model)))
-    for module in modules_of(model):
+    modules = weakref.WeakSet(modules_of(model))
+    _trained[checkpointer] = _Run(key, modules)
+    for module in modules:
         for param in module.parameters(recurse=False):
             if param.requires_grad:
                 _once_trainable[key][param] = True

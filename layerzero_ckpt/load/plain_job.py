@@ -87,6 +87,11 @@ class PlainLoadRequest:
         """With a base, `weights_only` is for the start alone, so that the same call later resumes fully."""
         return self.weights_only and not self.resumes_beside_base
 
+    @property
+    def is_resume(self) -> bool:
+        """Whether the call restores an optimizer, which shows the model to be the one that the job trains."""
+        return self.optimizer is not None and not self.takes_only_weights
+
 
 class PlainLoadResult(NamedTuple):
     """What a load has given the job besides tensors."""
@@ -161,7 +166,7 @@ def load_plain_job(coordinator: Coordinator, request: PlainLoadRequest) -> Plain
 
 def _takes_all(coordinator: Coordinator, request: PlainLoadRequest, own: Checkpoint) -> bool:
     """Tell whether the call has a place for everything in the checkpoint. Steps of all ranks."""
-    if request.optimizer is not None and not request.takes_only_weights:
+    if request.is_resume:
         return True  # or the load has failed, unless the user has excused what is missing
     parts = {MODEL} if request.ema is None else {MODEL, EMA}
 
