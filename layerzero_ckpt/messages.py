@@ -1,5 +1,6 @@
 """The logger, and the wording of lists and sizes in messages."""
 
+import functools
 import logging
 import re
 import threading
@@ -70,3 +71,9 @@ def human_size(count: float) -> str:
 def throughput(size: int, seconds: float) -> str:
     """A size, the time that it took, and the rate."""
     return f"{human_size(size)} in {seconds:.2f} s ({human_size(size / seconds)}/s)"
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Warn of something that every save would meet again."""
+    log.warning("%s", message)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +13,7 @@ from torch import nn
 
 from layerzero_ckpt.adapters.local_tensor import LocalModelState
 from layerzero_ckpt.adapters.plain import Models, chunks_of
-from layerzero_ckpt.messages import log
+from layerzero_ckpt.messages import warn_once
 from layerzero_ckpt.models import lora
 from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
 
@@ -94,13 +93,13 @@ def _unless_it_fails(describe: Callable[[], object]) -> str | None:
         description = describe()
         return None if description is None else json.dumps(description, default=_as_json)
     except Exception as error:
-        _warn_once(f"{type(error).__name__}: {error}")
+        _warn_of(error)
         return None
 
 
-@functools.cache
-def _warn_once(cause: str) -> None:
-    log.warning("The model's config cannot be recorded, so an export will need --like. %s", cause)
+def _warn_of(error: Exception) -> None:
+    consequence = "The model's config cannot be recorded, so an export will need --like."
+    warn_once(f"{consequence} {type(error).__name__}: {error}")
 
 
 def _config(model: Models) -> dict[str, object] | None:

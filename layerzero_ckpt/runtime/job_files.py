@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 import json
 import tempfile
 import weakref
@@ -23,7 +22,7 @@ from layerzero_ckpt.formats import model_files
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.model_files import ModelFiles
 from layerzero_ckpt.io.local import LocalPath
-from layerzero_ckpt.messages import log
+from layerzero_ckpt.messages import log, warn_once
 
 Packed = dict[str, torch.Tensor]
 
@@ -117,7 +116,7 @@ def _packed(
             kept.packed = ModelFiles(kept.found.files).pack() or {}
         run = dataclasses.replace(kept.found, files={}, generation=generation()).pack() or {}
     except Exception as error:  # settings may hold anything
-        _warn_once(f"{type(error).__name__}: {error}")
+        _warn_of(error)
         return kept.packed or None
     return {**kept.packed, **run} or None
 
@@ -126,13 +125,13 @@ def _found(find: Callable[[ModelFiles], ModelFiles], loaded: ModelFiles) -> Mode
     try:
         return find(loaded)
     except Exception as error:  # a tokenizer may be any code, and only an export needs it
-        _warn_once(f"{type(error).__name__}: {error}")
+        _warn_of(error)
         return loaded
 
 
-@functools.cache
-def _warn_once(cause: str) -> None:
-    log.warning("The tokenizer and the generation settings cannot be saved, so an export will need --like. %s", cause)
+def _warn_of(error: Exception) -> None:
+    consequence = "The tokenizer and the generation settings cannot be saved, so an export will need --like."
+    warn_once(f"{consequence} {type(error).__name__}: {error}")
 
 
 def _generation_settings(module: Any) -> dict[str, Any] | None:

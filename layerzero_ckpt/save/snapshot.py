@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -19,7 +18,7 @@ from layerzero_ckpt.formats.caveats import OPTIMIZER
 from layerzero_ckpt.formats.native.document import describe_optimizer
 from layerzero_ckpt.formats.parts import part_of
 from layerzero_ckpt.formats.training_state import StoredState
-from layerzero_ckpt.messages import log
+from layerzero_ckpt.messages import warn_once
 from layerzero_ckpt.models.extra_state import is_empty
 from layerzero_ckpt.save.overlap import SteppedTensors, stepped_tensors
 from layerzero_ckpt.save.replicas import SharedKey, SharedValue
@@ -308,10 +307,5 @@ def _encode_extra_state(model: LocalModelState) -> dict[str, object]:
                 if not is_empty(value):
                     encoded[name] = encode(value, name)
             except Unsupported as error:  # mostly a configuration object, which is no reason to lose the weights
-                _warn_once(f"An entry of {type(custom.module).__name__}.state_dict() is not saved: {error}")
+                warn_once(f"An entry of {type(custom.module).__name__}.state_dict() is not saved: {error}")
     return encoded
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)
