@@ -19,8 +19,8 @@ from multiprocessing import active_children, get_context
 import torch
 
 from layerzero_ckpt import Checkpointer, KeepLast
-from layerzero_ckpt.load import choice
-from layerzero_ckpt.runtime.coordinator import Membership
+from layerzero_ckpt.cluster.coordinator import Membership
+from layerzero_ckpt.engine.load import choice
 
 _RANKS_PER_PROCESS = 2048  # each takes four file descriptors
 _FILE_EVENTS = {"open", "os.listdir", "os.scandir", "os.mkdir", "os.rename", "os.remove", "os.rmdir"}

@@ -16,9 +16,9 @@ from torch.distributed.checkpoint import _async_process_executor
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from layerzero_ckpt import Checkpointer
+from layerzero_ckpt.engine.save.finiteness import Search
+from layerzero_ckpt.engine.save.replicas import ReplicaCheck
 from layerzero_ckpt.io.sink import DISK_CHUNK, DISK_WORKERS, page_aligned
-from layerzero_ckpt.save.finiteness import Search
-from layerzero_ckpt.save.replicas import ReplicaCheck
 
 from .workload import fsync
 

@@ -10,7 +10,7 @@ import torch
 from layerzero_ckpt import Checkpointer
 from layerzero_ckpt.formats.metadata import SaveIdentity
 from layerzero_ckpt.formats.native.manifest import FileEntry, Manifest, decode_index, encode_index
-from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.sharding.assignment import LocalPlan, WriteItem, assign
 from layerzero_ckpt.sharding.boxes import Box
 from layerzero_ckpt.sharding.shards import Shard

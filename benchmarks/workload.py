@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from layerzero_ckpt.io.sink import page_aligned
-from layerzero_ckpt.runtime import devices
+from layerzero_ckpt.tensors import devices
 from optim_state import torch_private
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -4,22 +4,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from layerzero_ckpt.checkpointer import Checkpointer
     from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint
     from layerzero_ckpt.formats.registry import open_checkpoint as open
-    from layerzero_ckpt.runtime.user_state import PerRank
-    from layerzero_ckpt.save.retention import KeepEvery, KeepLast
+    from layerzero_ckpt.pytorch.checkpointer import Checkpointer
+    from layerzero_ckpt.run.retention import KeepEvery, KeepLast
+    from layerzero_ckpt.state.user_state import PerRank
 
 __all__ = ["CheckpointError", "Checkpointer", "CorruptCheckpoint", "KeepEvery", "KeepLast", "PerRank", "open"]
 
 # Lazy, so that `import patches` and `--help` do not import torch.
 _HOMES = {
-    "Checkpointer": ("checkpointer", "Checkpointer"),
+    "Checkpointer": ("pytorch.checkpointer", "Checkpointer"),
     "CheckpointError": ("errors", "CheckpointError"),
     "CorruptCheckpoint": ("errors", "CorruptCheckpoint"),
-    "KeepEvery": ("save.retention", "KeepEvery"),
-    "KeepLast": ("save.retention", "KeepLast"),
-    "PerRank": ("runtime.user_state", "PerRank"),
+    "KeepEvery": ("run.retention", "KeepEvery"),
+    "KeepLast": ("run.retention", "KeepLast"),
+    "PerRank": ("state.user_state", "PerRank"),
     "open": ("formats.registry", "open_checkpoint"),
 }
 

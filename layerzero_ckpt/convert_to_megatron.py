@@ -55,7 +55,7 @@ def _run(arguments: argparse.Namespace) -> None:
     from layerzero_ckpt.formats.checkpoint import Checkpoint
     from layerzero_ckpt.formats.export_plan import ExportOptions
     from layerzero_ckpt.formats.tracker import RELEASE, folder_name
-    from layerzero_ckpt.io.locations import locate
+    from layerzero_ckpt.io.stores import locate
 
     if min(arguments.target_tp, arguments.target_pp) < 1:
         raise UsageError("--target_tp and --target_pp must be at least 1.")

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from optim_state.errors import printable
+from layerzero_ckpt.errors import printable
 
 log = logging.getLogger("layerzero_ckpt")
 

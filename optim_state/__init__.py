@@ -1,4 +1,4 @@
-"""Optimizer state by parameter name. Needs only torch.
+"""Optimizer state by parameter name. It imports only torch and the exceptions in `layerzero_ckpt.errors`.
 
 protocols      what may be passed as an optimizer
 wrappers       from that to the torch optimizers inside, and the masters that they train
@@ -11,19 +11,6 @@ extras         what an optimizer keeps apart from any parameter
 torch_private  every use of a name that torch keeps private
 """
 
-import importlib
-from typing import TYPE_CHECKING
+from optim_state.names import key_to_fqn
 
-if TYPE_CHECKING:
-    from optim_state.names import key_to_fqn
-    from optim_state.protocols import OptimizerChain, OptimizerLike, OptimizerWrapper
-
-__all__ = ["OptimizerChain", "OptimizerLike", "OptimizerWrapper", "key_to_fqn"]
-
-
-def __getattr__(name: str) -> object:
-    """Imports an export when it is first used, so that importing the errors does not import torch."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "names" if name == "key_to_fqn" else "protocols"
-    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+__all__ = ["key_to_fqn"]

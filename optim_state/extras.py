@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from layerzero_ckpt.errors import Unsupported
 from optim_state import torch_private
-from optim_state.errors import Unsupported
 from optim_state.protocols import is_a
 from optim_state.wrappers import stepper_of
 

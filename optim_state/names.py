@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
+from layerzero_ckpt.errors import Unsupported
 from optim_state import torch_private
-from optim_state.errors import Unsupported
 from optim_state.protocols import OptimizerLike, is_a
 from optim_state.torch_private import flat_handle
 from optim_state.wrappers import inner_optimizers, main_params_of

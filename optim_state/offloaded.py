@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from layerzero_ckpt.errors import Unsupported
 from optim_state.adapter import OptimizerAdapter
-from optim_state.errors import Unsupported
 from optim_state.state_spec import StateSpec, in_form_of, infer_state_spec
 from optim_state.wrappers import is_offloading
 

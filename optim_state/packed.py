@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from layerzero_ckpt.errors import Unsupported
 from optim_state.adapter import DerivedTensor, OptimizerAdapter, SavedTensor
-from optim_state.errors import Unsupported
 
 _ROUNDING = 0x8000
 _REMEDY = "Drop --reuse-fp32-param."

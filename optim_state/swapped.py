@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from layerzero_ckpt.errors import Unsupported
 from optim_state.adapter import OptimizerAdapter
-from optim_state.errors import Unsupported
 from optim_state.state_spec import StateSpec, adam_state_spec
 
 

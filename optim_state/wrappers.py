@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from layerzero_ckpt.errors import Unsupported, UsageError
 from optim_state import torch_private
-from optim_state.errors import Unsupported, UsageError
 from optim_state.protocols import OptimizerLike, is_a
 
 

@@ -31,7 +31,7 @@ def choose_sources(
 ) -> tuple[int | None, Averaging | None]:
     """Return the iteration to take from the source, and what to average it with, if anything."""
     from layerzero_ckpt.convert.average import Averaging
-    from layerzero_ckpt.io.locations import locate
+    from layerzero_ckpt.io.stores import locate
 
     if last and named:
         raise UsageError("--average-last and --average-with exclude each other.")
@@ -60,7 +60,7 @@ def _parse_weights(text: str | None, count: int) -> list[float]:
 def _last_saves(root: Location, iteration: int | None, count: int) -> dict[int, Location]:
     """Find the saves that led to the chosen one, by iteration. Those that a rewind abandoned are passed over."""
     from layerzero_ckpt.formats import discovery, registry
-    from layerzero_ckpt.save.history import History
+    from layerzero_ckpt.run.history import History
 
     ref = registry.require(root, iteration, ITERATION_FLAG)
     if ref.root is None or not isinstance(ref.tag, int):

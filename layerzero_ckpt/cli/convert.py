@@ -130,7 +130,7 @@ def run(
     from layerzero_ckpt.convert.conversion import convert
     from layerzero_ckpt.formats.export_plan import ExportOptions
     from layerzero_ckpt.formats.hf.hub import locate_model
-    from layerzero_ckpt.io.locations import locate
+    from layerzero_ckpt.io.stores import locate
 
     torch_dtype = None
     if dtype:

@@ -44,7 +44,7 @@ def run(
     """Compare two checkpoints of any layouts and formats. Exit status 1 if they differ."""
     from layerzero_ckpt.formats import registry
     from layerzero_ckpt.formats.sections import with_sections_for
-    from layerzero_ckpt.io.locations import locate
+    from layerzero_ckpt.io.stores import locate
 
     a, ref_of_a = registry.open_offline(locate(first), None, _ITERATION_FLAG)
     b, ref_of_b = registry.open_offline(locate(second), None, _ITERATION_FLAG)

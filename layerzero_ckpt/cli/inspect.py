@@ -42,7 +42,7 @@ def run(
 ) -> None:
     """Show a checkpoint's layout, parts, versions and tensors."""
     from layerzero_ckpt.formats import registry
-    from layerzero_ckpt.io.locations import locate
+    from layerzero_ckpt.io.stores import locate
 
     checkpoint, ref = registry.open_offline(locate(source), iteration, ITERATION_FLAG)
     if picture:  # it shows the files, where experts may be packed

@@ -49,7 +49,7 @@ class _Row:
 
 def run(root: Root, as_json: Json = False) -> None:
     """Show each iteration in a save root, and the one that a resume would take."""
-    from layerzero_ckpt.io.locations import locate
+    from layerzero_ckpt.io.stores import locate
 
     location = locate(root)
     if location.stat() is None:

@@ -16,9 +16,8 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 from rich.table import Table
 from rich.text import Text
 
-from layerzero_ckpt.errors import CheckpointError, UsageError
+from layerzero_ckpt.errors import CheckpointError, UsageError, printable
 from layerzero_ckpt.messages import log
-from optim_state.errors import printable
 
 # How an error message tells the user to choose another iteration.
 ITERATION_FLAG = "--iteration {}"

@@ -10,7 +10,7 @@ from typing import TypedDict
 from rich.console import Console
 from rich.text import Text
 
-from optim_state.errors import printable
+from layerzero_ckpt.errors import printable
 
 _COLOURS = ("red", "green", "yellow", "blue", "magenta", "cyan")
 _SYMBOLS = string.digits + string.ascii_letters

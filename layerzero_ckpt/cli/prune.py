@@ -13,8 +13,8 @@ from layerzero_ckpt.messages import human_size, log
 
 if TYPE_CHECKING:
     from layerzero_ckpt.io.locations import Location
-    from layerzero_ckpt.save.history import History, Save
-    from layerzero_ckpt.save.retention import Policy
+    from layerzero_ckpt.run.history import History, Save
+    from layerzero_ckpt.run.retention import Policy
 
 
 def run(
@@ -30,8 +30,8 @@ def run(
     """Delete the checkpoints that no policy keeps. The newest good one is verified first, and always stays."""
     from layerzero_ckpt.formats import discovery
     from layerzero_ckpt.formats.native import commit
-    from layerzero_ckpt.io.locations import locate
-    from layerzero_ckpt.save.history import History
+    from layerzero_ckpt.io.stores import locate
+    from layerzero_ckpt.run.history import History
 
     policies = _parse_policies(keep_last, keep_every or [])
     location = locate(root)
@@ -74,7 +74,7 @@ def _expendable(history: History, policies: list[Policy]) -> list[Save]:
 
 
 def _parse_policies(keep_last: int | None, keep_every: list[str]) -> list[Policy]:
-    from layerzero_ckpt.save.retention import KeepEvery, KeepLast
+    from layerzero_ckpt.run.retention import KeepEvery, KeepLast
 
     policies: list[Policy] = []
     if keep_last:

@@ -14,12 +14,12 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from layerzero_ckpt.checkpointer import Checkpointer
+from layerzero_ckpt.cluster.coordinator import Coordinator
+from layerzero_ckpt.cluster.filesystems import find_disks
 from layerzero_ckpt.errors import CheckpointError
-from layerzero_ckpt.io.locations import locate
-from layerzero_ckpt.runtime import devices
-from layerzero_ckpt.runtime.coordinator import Coordinator
-from layerzero_ckpt.save.filesystems import find_disks
+from layerzero_ckpt.io.stores import locate
+from layerzero_ckpt.pytorch.checkpointer import Checkpointer
+from layerzero_ckpt.tensors import devices
 
 _PARAM_SHAPE = (1024, 1024)
 _BYTES_PER_PARAM = 12 << 20  # a weight and two moments of 4 MiB each

@@ -6,7 +6,7 @@ from layerzero_ckpt.cli.output import ITERATION_FLAG, Iteration, Json, Source, s
 def run(source: Source, iteration: Iteration = None, as_json: Json = False) -> None:
     """Check every byte of a checkpoint, and list every problem."""
     from layerzero_ckpt.formats import discovery, registry, verification
-    from layerzero_ckpt.io.locations import locate
+    from layerzero_ckpt.io.stores import locate
 
     ref = registry.require(locate(source), iteration, ITERATION_FLAG)
     problems = verification.all_problems(ref)

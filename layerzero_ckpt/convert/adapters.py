@@ -13,7 +13,8 @@ from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.export_plan import ExportOptions
 from layerzero_ckpt.formats.hf.adapter_writer import recorded_adapters
 from layerzero_ckpt.formats.registry import open_offline
-from layerzero_ckpt.io.locations import Location, is_in_another_store, locate
+from layerzero_ckpt.io.locations import Location, is_in_another_store
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models import lora, lora_merge
 from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter

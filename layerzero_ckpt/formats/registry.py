@@ -25,7 +25,8 @@ from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.formats.native.reader import NativeCheckpoint, open_native
 from layerzero_ckpt.formats.sections import with_sections_for
 from layerzero_ckpt.formats.torch_dist.reader import open_torch_dist
-from layerzero_ckpt.io.locations import Location, PathLike, locate
+from layerzero_ckpt.io.locations import Location, PathLike
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.messages import log
 
 _READERS: dict[str, Callable[[Location], Checkpoint]] = {

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from layerzero_ckpt.adapters import composite_state
 from layerzero_ckpt.errors import Unsupported
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.sharding.shards import Shard
+from layerzero_ckpt.tensors import composite_state
 from optim_state.groups import SavedParam
 from optim_state.state_spec import is_portable
 

@@ -7,12 +7,11 @@ import os
 import posixpath
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple, TypeVar
 
-from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, StorageError, UsageError
-from layerzero_ckpt.io.paths import absolute_path
+from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, StorageError
 from layerzero_ckpt.io.sink import Sink
 
 _Self = TypeVar("_Self", bound="Location")
@@ -226,28 +225,3 @@ def is_in_another_store(path: str, seen_from: Location) -> bool:
 def is_url(path: PathLike) -> bool:
     """Whether a path is the URL of a remote store. A file:// URL is not."""
     return bool(_REMOTE_SCHEME.match(os.fspath(path)))
-
-
-def locate(path: PathLike | Location, storage_options: Mapping[str, object] | None = None) -> Location:
-    """The location that a user's path or URL names.
-
-    Args:
-        path: A local path, which is made absolute; a URL that fsspec knows; or a location, which is returned as it is.
-        storage_options: For a URL, the arguments of its fsspec file system.
-
-    Raises:
-        UsageError: The path is empty or may mean another place, or an S3 URL has credentials in it.
-        CorruptCheckpoint: It has ".." after a link to something that is gone.
-        StorageError: The package for the URL's scheme is missing, or refuses the URL or the options.
-    """
-    from layerzero_ckpt.io.local import LocalPath
-    from layerzero_ckpt.io.remote import RemotePath
-
-    if isinstance(path, Location):
-        return path
-    text = os.fspath(path)
-    if not text:
-        raise UsageError("The path is empty: name a folder or a URL.")
-    if is_url(text):
-        return RemotePath.connect(text, storage_options or {})
-    return LocalPath(absolute_path(text))

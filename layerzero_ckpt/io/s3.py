@@ -5,16 +5,16 @@ from __future__ import annotations
 import functools
 import math
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, TypeVar
 
 from layerzero_ckpt.errors import StorageError
 from layerzero_ckpt.io.locations import DirectoryEntry
 from layerzero_ckpt.messages import log
 
-if TYPE_CHECKING:
-    from layerzero_ckpt.io.remote import RemotePath
+_Self = TypeVar("_Self", bound="S3Path")
+_Result = TypeVar("_Result")
 
 _MIB = 1 << 20
 DEFAULT_PART_SIZE = 16 * _MIB  # S3 wants at least 5 MiB in each part but the last
@@ -28,13 +28,28 @@ _IF_ABSENT = {"IfNoneMatch": "*"}
 _TOKEN_KEY = "layerzero-upload"
 
 
-def request(path: RemotePath, method: str, **arguments: object) -> Any:
+class S3Path(Protocol):
+    """What these requests need of a path. `RemotePath` documents it."""
+
+    fs: Any
+    path: str
+
+    def at(self: _Self, path: str) -> _Self: ...
+
+    def attempt(self, verb: str, operation: Callable[[], _Result]) -> _Result: ...
+
+    def stat(self) -> DirectoryEntry | None: ...
+
+    def replace_with(self, data: bytes) -> None: ...
+
+
+def request(path: S3Path, method: str, **arguments: object) -> Any:
     """Sends one request about an object, and returns the answer."""
     bucket, key, _ = path.fs.split_path(path.path)
     return path.fs.call_s3(method, Bucket=bucket, Key=key, **arguments)
 
 
-def put_if(path: RemotePath, data: bytes, etag: str | None) -> bool:
+def put_if(path: S3Path, data: bytes, etag: str | None) -> bool:
     """Puts an object if it still has this ETag, or with None if it is still absent. Returns whether it was put."""
     condition = _IF_ABSENT if etag is None else {"IfMatch": etag}
     try:
@@ -45,7 +60,7 @@ def put_if(path: RemotePath, data: bytes, etag: str | None) -> bool:
         raise
 
 
-def delete_if(path: RemotePath, etag: str) -> None:
+def delete_if(path: S3Path, etag: str) -> None:
     """Deletes an object if it still has this ETag."""
     try:
         _request_if(path, "delete", "delete_object", {"IfMatch": etag})
@@ -54,7 +69,7 @@ def delete_if(path: RemotePath, etag: str) -> None:
             raise
 
 
-def try_conditions(scratch: RemotePath) -> None:
+def try_conditions(scratch: S3Path) -> None:
     """Warns if the store ignores conditions. `scratch` is an empty object of ours, and still is afterwards."""
     other_etag = f'"{"0" * 32}"'
     was_overwritten = put_if(scratch, b"", None) or put_if(scratch, b"", other_etag)
@@ -66,7 +81,7 @@ def try_conditions(scratch: RemotePath) -> None:
         _warn_of_no_conditions(scratch.path.partition("/")[0])
 
 
-def _request_if(path: RemotePath, verb: str, method: str, condition: Mapping[str, str], **arguments: object) -> bool:
+def _request_if(path: S3Path, verb: str, method: str, condition: Mapping[str, str], **arguments: object) -> bool:
     def send() -> bool:
         try:
             request(path, method, **condition, **arguments)
@@ -97,7 +112,7 @@ def _warn_of_no_conditions(bucket: str) -> None:
     )
 
 
-def survey(folder: RemotePath, prefix: str, skipping: str) -> dict[str, str] | None:
+def survey(folder: S3Path, prefix: str, skipping: str) -> dict[str, str] | None:
     """The ETag of each object under a folder, by relative path. None if the store cannot list in this way.
 
     Args:
@@ -131,7 +146,7 @@ def survey(folder: RemotePath, prefix: str, skipping: str) -> dict[str, str] | N
     return folder.attempt("list", list_all)
 
 
-def unfinished_uploads(folder: RemotePath) -> Iterator[tuple[RemotePath, str]]:
+def unfinished_uploads(folder: S3Path) -> Iterator[tuple[S3Path, str]]:
     """The object and the id of each multipart upload under a folder."""
     bucket, key, _ = folder.fs.split_path(folder.path)
     start = f"{key}/"
@@ -160,7 +175,7 @@ def _part_size(file_size: int) -> int:
 class Multipart:
     """The `ChunkTarget` of an S3 object: each chunk is a part of a multipart upload."""
 
-    def __init__(self, path: RemotePath, size_hint: int, *, is_new: bool = False) -> None:
+    def __init__(self, path: S3Path, size_hint: int, *, is_new: bool = False) -> None:
         self.chunk_size = _part_size(size_hint)
         memory_per_thread = 2 * self.chunk_size  # the chunk, and the copy that the client sends
         self.workers = max(1, min(_MAX_UPLOAD_THREADS, _UPLOAD_MEMORY // memory_per_thread))

@@ -15,16 +15,16 @@ from typing import NamedTuple
 from megatron.core import mpu
 from torch import nn
 
-from layerzero_ckpt.adapters import megatron as adapter
-from layerzero_ckpt.adapters.megatron_regions import ParallelPosition
+from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.errors import Unsupported
+from layerzero_ckpt.megatron import resolver as adapter
 from layerzero_ckpt.megatron import versions
+from layerzero_ckpt.megatron.regions import ParallelPosition
 from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models.megatron import pipeline, stages
 from layerzero_ckpt.models.megatron.arguments import Arguments
 from layerzero_ckpt.models.megatron.names import is_word_embedding
 from layerzero_ckpt.models.megatron.stages import DECODER, StageLayers
-from layerzero_ckpt.runtime.coordinator import Coordinator
 from optim_state.names import walk
 from optim_state.protocols import is_a
 

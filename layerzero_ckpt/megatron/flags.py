@@ -7,19 +7,20 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from layerzero_ckpt.engine.load.options import FlagNames
+from layerzero_ckpt.engine.save.replication import NO_REPLICAS, Replication
 from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.formats import discovery, registry
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.mindspeed.files import MindSpeedFile
 from layerzero_ckpt.formats.native.rank_file import file_name
 from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, StoredState
-from layerzero_ckpt.io.locations import Location, locate
-from layerzero_ckpt.load.options import FlagNames
+from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.megatron import hooks, versions
 from layerzero_ckpt.megatron.versions import CheckpointFlags
-from layerzero_ckpt.save.local_tier import locate_local
-from layerzero_ckpt.save.replication import NO_REPLICAS, Replication
-from layerzero_ckpt.save.retention import KeepEvery, KeepLast, Policy
+from layerzero_ckpt.run.local_tier import locate_local
+from layerzero_ckpt.run.retention import KeepEvery, KeepLast, Policy
 from layerzero_ckpt.serialization.builders import OpaqueObject
 
 STEP_FLAG = "--ckpt-step {}"

@@ -11,25 +11,25 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch import nn
 
-from layerzero_ckpt.adapters.local_tensor import LocalModelState, SpecResolver
-from layerzero_ckpt.adapters.megatron_experts import widen_router_biases
-from layerzero_ckpt.adapters.model_walk import collect_local_state
+from layerzero_ckpt.cluster.coordinator import Coordinator
+from layerzero_ckpt.engine.background import PendingSave
+from layerzero_ckpt.engine.save.staging import Staging
 from layerzero_ckpt.formats.metadata import ParallelLayout
 from layerzero_ckpt.formats.training_state import RngState
-from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.megatron import mindspeed_mm, parallelism, versions
 from layerzero_ckpt.megatron.chunks import make_resolvers
 from layerzero_ckpt.megatron.flags import REQUEUE, local_tier_of, replication_of, retention_policies
 from layerzero_ckpt.megatron.left_out import LoadedBase
+from layerzero_ckpt.megatron.local_experts import widen_router_biases
 from layerzero_ckpt.megatron.objects import TrainingObjects
 from layerzero_ckpt.megatron.request import LoadRequest
 from layerzero_ckpt.megatron.start import Start, is_in, metadata_in, own_roots
-from layerzero_ckpt.recovery.finder import Finder
-from layerzero_ckpt.runtime.coordinator import Coordinator
-from layerzero_ckpt.save.background import PendingSave
-from layerzero_ckpt.save.retention import KeepLast
-from layerzero_ckpt.save.saver import Saver
-from layerzero_ckpt.save.staging import Staging
+from layerzero_ckpt.run.finder import Finder
+from layerzero_ckpt.run.retention import KeepLast
+from layerzero_ckpt.run.saver import Saver
+from layerzero_ckpt.state.local_tensor import LocalModelState, SpecResolver
+from layerzero_ckpt.state.model_walk import collect_local_state
 
 _GRACE_SECONDS = 10  # a durable save that takes longer no longer holds up the training for a local one
 _WAYS_TO_GO_ON = (

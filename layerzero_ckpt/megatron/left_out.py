@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from layerzero_ckpt.adapters.local_tensor import LocalModelState, LocalTensor
-from layerzero_ckpt.io.locations import locate
-from layerzero_ckpt.load.options import matches_any
+from layerzero_ckpt.engine.load.options import matches_any
+from layerzero_ckpt.engine.save.snapshot import ignored_by_wrapper
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.megatron import layerzero, mindspeed_llm, mindspeed_mm, versions
 from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
-from layerzero_ckpt.save.snapshot import ignored_by_wrapper
+from layerzero_ckpt.state.local_tensor import LocalModelState, LocalTensor
 
 
 class LoadedBase(NamedTuple):

@@ -8,9 +8,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from layerzero_ckpt.adapters.plain import Models
 from layerzero_ckpt.errors import Mismatch, Unsupported
-from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.megatron import (
     hooks,
     layerzero,
@@ -31,7 +30,8 @@ from layerzero_ckpt.megatron.stock import Loader
 from layerzero_ckpt.megatron.versions import Call
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS
-from layerzero_ckpt.runtime import rng
+from layerzero_ckpt.state import rng
+from layerzero_ckpt.state.plain import Models
 from optim_state.modes import adapters_for
 from optim_state.protocols import OptimizerLike
 

@@ -10,20 +10,21 @@ from contextlib import contextmanager
 
 import torch
 
-from layerzero_ckpt.adapters.local_tensor import LocalModelState, LocalTensor
+from layerzero_ckpt.cluster.coordinator import Coordinator
+from layerzero_ckpt.engine.load.choice import find_recorded, find_together, open_together, with_recovery_hint
+from layerzero_ckpt.engine.load.experts import with_experts_of_job
+from layerzero_ckpt.engine.load.loaded_base import prove_loaded_base
+from layerzero_ckpt.engine.load.loader import Load, LoadTarget, OptimizerScope
+from layerzero_ckpt.engine.load.matcher import Matcher
+from layerzero_ckpt.engine.load.options import LoadOptions, matches_any
+from layerzero_ckpt.engine.load.unsaved_buffers import recorded_buffers
 from layerzero_ckpt.errors import CheckpointError, Mismatch, Unsupported
 from layerzero_ckpt.formats import discovery
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.registry import OpenedCheckpoint
-from layerzero_ckpt.io.locations import locate, redact
-from layerzero_ckpt.load.choice import find_recorded, find_together, open_together, with_recovery_hint
-from layerzero_ckpt.load.experts import with_experts_of_job
-from layerzero_ckpt.load.loaded_base import prove_loaded_base
-from layerzero_ckpt.load.loader import Load, LoadTarget, OptimizerScope
-from layerzero_ckpt.load.matcher import Matcher
-from layerzero_ckpt.load.options import LoadOptions, matches_any
-from layerzero_ckpt.load.unsaved_buffers import recorded_buffers
+from layerzero_ckpt.io.locations import redact
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.megatron import mindspeed_mm, versions
 from layerzero_ckpt.megatron.flags import FLAG_NAMES, STEP_FLAG
 from layerzero_ckpt.megatron.job import Job
@@ -35,8 +36,8 @@ from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models.megatron.names import spellings
 from layerzero_ckpt.models.megatron.vocabulary import RECORDED_SIZE, real_vocabulary
 from layerzero_ckpt.models.wrapper_names import is_adapter
-from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.sharding.index import MODEL
+from layerzero_ckpt.state.local_tensor import LocalModelState, LocalTensor
 
 # The scheduler sets lr and weight decay. These are what else Megatron's own load takes from a saved group.
 _GROUP_OPTIONS = ("betas", "eps", "momentum")

@@ -8,11 +8,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from layerzero_ckpt.cluster.coordinator import Coordinator
+from layerzero_ckpt.engine.load.choice import find_recorded, find_together, with_recovery_hint
 from layerzero_ckpt.errors import Mismatch, Unsupported, UsageError
 from layerzero_ckpt.formats import discovery, registry
 from layerzero_ckpt.formats.discovery import CheckpointRef
-from layerzero_ckpt.io.locations import is_in_another_store, locate
-from layerzero_ckpt.load.choice import find_recorded, find_together, with_recovery_hint
+from layerzero_ckpt.io.locations import is_in_another_store
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.megatron import mindspeed_llm, mindspeed_mm, versions
 from layerzero_ckpt.megatron.flags import REQUEUE, STEP_FLAG, flag_of, local_tier_of, or_non_persistent
 from layerzero_ckpt.megatron.job import Job
@@ -23,7 +25,6 @@ from layerzero_ckpt.megatron.start import metadata_in
 from layerzero_ckpt.megatron.versions import Call, CheckpointFlags
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.wrapper_names import bare_name
-from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.sharding.index import MODEL
 
 _SELECTORS = ("ckpt_step", "pretrained_checkpoint", "non_persistent_ckpt_type")

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from layerzero_ckpt.cluster.coordinator import Coordinator
+from layerzero_ckpt.engine.load.options import matches_any
+from layerzero_ckpt.engine.load.report import LoadReport
 from layerzero_ckpt.errors import Mismatch, Unsupported
 from layerzero_ckpt.formats import discovery, registry
 from layerzero_ckpt.formats.discovery import CheckpointRef
-from layerzero_ckpt.load.options import matches_any
-from layerzero_ckpt.load.report import LoadReport
 from layerzero_ckpt.megatron import mindspeed_mm, versions
 from layerzero_ckpt.megatron.flags import FLAG_NAMES
 from layerzero_ckpt.megatron.load_watch import Outcome, WatchedTensor
@@ -18,7 +19,6 @@ from layerzero_ckpt.messages import format_list, natural_sort_key
 from layerzero_ckpt.models.megatron import experts, stages
 from layerzero_ckpt.models.megatron.names import spellings
 from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
-from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.sharding.index import MODEL
 
 _LEFT_OUT = "These stored tensors have no place in the model, and are left out"

@@ -16,8 +16,8 @@ from layerzero_ckpt.formats.training_state import RngState, StateDict
 from layerzero_ckpt.megatron import versions
 from layerzero_ckpt.megatron.objects import GradScaler, Scheduler
 from layerzero_ckpt.messages import log
-from layerzero_ckpt.runtime import rng
 from layerzero_ckpt.serialization.values import encode, transform
+from layerzero_ckpt.state import rng
 from optim_state.protocols import OptimizerLike
 from optim_state.state_spec import in_form_of
 from optim_state.wrappers import members

@@ -10,7 +10,7 @@ import argparse
 import copy
 from collections.abc import Callable
 
-from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.megatron import stock, versions
 from layerzero_ckpt.megatron.hooks import overriding
 from layerzero_ckpt.megatron.job import current_job

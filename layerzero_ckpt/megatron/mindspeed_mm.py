@@ -6,13 +6,13 @@ import importlib
 import sys
 from typing import Any
 
-from layerzero_ckpt.adapters.local_tensor import GlobalTensorSpec, LocalModelState, LocalTensor, SpecResolver
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.sections import with_sections_for
 from layerzero_ckpt.megatron import versions
 from layerzero_ckpt.models import wrapper_names
 from layerzero_ckpt.sharding.boxes import Shape
 from layerzero_ckpt.sharding.shards import tensor_parallel
+from layerzero_ckpt.state.local_tensor import GlobalTensorSpec, LocalModelState, LocalTensor, SpecResolver
 
 BASE_MODEL_ARGUMENT = "load_base_model"  # under LoRA: the base, while --load names the adapters
 _DPO_COPIES = ("actor", "reference")

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from layerzero_ckpt.adapters.megatron import unwrapped
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.megatron import versions
-from layerzero_ckpt.runtime import job_files
+from layerzero_ckpt.megatron.resolver import unwrapped
+from layerzero_ckpt.state import job_files
 
 # MindSpeed-MM has them in its files of settings. The first wins.
 _MULTIMODAL_FOLDERS = (

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from layerzero_ckpt.adapters import library_model
-from layerzero_ckpt.adapters.megatron import rotary_embedding, unwrapped
 from layerzero_ckpt.errors import CheckpointError, treat_as_corrupt
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.model_config import read_config
@@ -18,6 +16,7 @@ from layerzero_ckpt.io.local import LocalPath
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.megatron import mindspeed_mm, versions
 from layerzero_ckpt.megatron.request import LoadRequest
+from layerzero_ckpt.megatron.resolver import rotary_embedding, unwrapped
 from layerzero_ckpt.messages import without_log
 from layerzero_ckpt.models import lora
 from layerzero_ckpt.models.families.registry import family_of
@@ -34,6 +33,7 @@ from layerzero_ckpt.models.settings import converted, flags, multimodal
 from layerzero_ckpt.models.settings.changes import Change, require_allowed
 from layerzero_ckpt.models.settings.configs import config_changes
 from layerzero_ckpt.serialization.values import plain_args
+from layerzero_ckpt.state import library_model
 
 # What must agree for the folder that MindSpeed-LLM's converter names to be still the one that it read.
 _IDENTIFYING_KEYS = ("model_type", "hidden_size", "num_hidden_layers", "rope_theta", "rms_norm_eps")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
-from layerzero_ckpt.adapters.plain import Models, chunks_of
 from layerzero_ckpt.formats.training_state import StateDict
+from layerzero_ckpt.state.plain import Models, chunks_of
 from optim_state.protocols import OptimizerLike
 
 

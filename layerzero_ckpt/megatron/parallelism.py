@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch.distributed as dist
 from megatron.core import mpu
 
-from layerzero_ckpt.adapters.megatron_regions import ParallelPosition
 from layerzero_ckpt.formats.metadata import TP_PP_DP, ParallelLayout
 from layerzero_ckpt.megatron import versions
+from layerzero_ckpt.megatron.regions import ParallelPosition
 
 
 def global_rank() -> int:

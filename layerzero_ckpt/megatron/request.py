@@ -7,9 +7,9 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from layerzero_ckpt.engine.load.options import matches_any
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.tracker import RELEASE
-from layerzero_ckpt.load.options import matches_any
 from layerzero_ckpt.megatron import mindspeed_llm, versions
 from layerzero_ckpt.megatron.versions import Call, CheckpointFlags
 from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter

@@ -7,11 +7,12 @@ import posixpath
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from layerzero_ckpt.engine.load.choice import with_recovery_hint
 from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, Mismatch, RootInUse, UsageError
 from layerzero_ckpt.formats import discovery, tracker
 from layerzero_ckpt.formats.discovery import CheckpointRef
-from layerzero_ckpt.io.locations import is_url, locate
-from layerzero_ckpt.load.choice import with_recovery_hint
+from layerzero_ckpt.io.locations import is_url
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.megatron import layerzero, mindspeed_llm, mindspeed_mm, versions
 from layerzero_ckpt.megatron.flags import REQUEUE, STEP_FLAG, local_tier_of, or_non_persistent
 from layerzero_ckpt.megatron.hooks import overriding
@@ -20,8 +21,8 @@ from layerzero_ckpt.megatron.request import LoadRequest
 from layerzero_ckpt.megatron.start import Start, flags_of_saver, is_in, metadata_in, own_roots
 from layerzero_ckpt.megatron.versions import CheckpointFlags
 from layerzero_ckpt.messages import log
-from layerzero_ckpt.save.claim import repeats_rewind
-from layerzero_ckpt.save.history import History
+from layerzero_ckpt.run.claim import repeats_rewind
+from layerzero_ckpt.run.history import History
 
 _CONVERTERS_ITERATION = 1  # MindSpeed-LLM's converter gives its output this, so it is no progress
 

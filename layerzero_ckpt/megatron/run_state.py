@@ -14,7 +14,7 @@ from layerzero_ckpt.megatron.objects import Progress, TrainingObjects
 from layerzero_ckpt.megatron.request import LoadRequest
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS
-from layerzero_ckpt.runtime import devices
+from layerzero_ckpt.tensors import devices
 
 _FIELDS = ("args", "scheduler", "grad_scaler", "rng_states", "rerun_state", "flops", "device_type")
 

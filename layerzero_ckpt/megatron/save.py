@@ -10,14 +10,14 @@ from typing import Any
 
 from torch import nn
 
-from layerzero_ckpt.adapters.local_tensor import LocalModelState
-from layerzero_ckpt.adapters.plain import Models
+from layerzero_ckpt.engine import signals
+from layerzero_ckpt.engine.save.snapshot import Snapshot, Watcher, take_snapshot
 from layerzero_ckpt.errors import Unsupported, UsageError
 from layerzero_ckpt.formats import tracker
 from layerzero_ckpt.formats.metadata import CheckpointMetadata
 from layerzero_ckpt.formats.native.rank_file import file_name
 from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, StoredState, TrainingState
-from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.megatron import (
     hooks,
     left_out,
@@ -36,10 +36,12 @@ from layerzero_ckpt.megatron.objects import Scheduler, TrainingObjects
 from layerzero_ckpt.megatron.versions import Call, CheckpointFlags
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.megatron import vocabulary
-from layerzero_ckpt.runtime import devices, signals, unsaved_buffers
-from layerzero_ckpt.save.saver import Saver, SaveRequest
-from layerzero_ckpt.save.snapshot import Snapshot, Watcher, take_snapshot
+from layerzero_ckpt.run.saver import Saver, SaveRequest
 from layerzero_ckpt.serialization.values import encode, plain_args
+from layerzero_ckpt.state import unsaved_buffers
+from layerzero_ckpt.state.local_tensor import LocalModelState
+from layerzero_ckpt.state.plain import Models
+from layerzero_ckpt.tensors import devices
 from optim_state.protocols import OptimizerLike
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from layerzero_ckpt.adapters import megatron as adapter
+from layerzero_ckpt.engine.save.snapshot import ignored_by_wrapper, take_snapshot
 from layerzero_ckpt.errors import Mismatch, Unsupported
 from layerzero_ckpt.formats.hf.forecast import export_obstacle
 from layerzero_ckpt.formats.training_state import StoredState
-from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.megatron import (
     data_loaders,
     layerzero,
@@ -26,18 +26,18 @@ from layerzero_ckpt.megatron import (
     restarts,
     versions,
 )
+from layerzero_ckpt.megatron import resolver as adapter
 from layerzero_ckpt.megatron.hooks import overriding
 from layerzero_ckpt.megatron.job import Job, current_job, existing_job
 from layerzero_ckpt.megatron.objects import TrainingObjects
 from layerzero_ckpt.megatron.save import recorded_arguments
 from layerzero_ckpt.megatron.start import own_roots
 from layerzero_ckpt.messages import log
-from layerzero_ckpt.runtime import rng, unsaved_buffers
-from layerzero_ckpt.save import pins
-from layerzero_ckpt.save.snapshot import ignored_by_wrapper, take_snapshot
+from layerzero_ckpt.run import pins
 from layerzero_ckpt.serialization.values import plain_args
 from layerzero_ckpt.sharding.assignment import LocalPlan, assign
 from layerzero_ckpt.sharding.index import MODEL, TensorIndex
+from layerzero_ckpt.state import rng, unsaved_buffers
 
 
 def around_get_model(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:

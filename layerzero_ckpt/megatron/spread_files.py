@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.errors import CorruptCheckpoint, Mismatch
 from layerzero_ckpt.formats import discovery, tracker
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.metadata import ParallelLayout
 from layerzero_ckpt.formats.training_state import StoredState
-from layerzero_ckpt.io.locations import Location, locate
+from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.megatron import stock_fit, versions
-from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.serialization.archives import Archive
 
 _REMEDY = "Resume on the layout and the nodes of the save, or copy all its files into one folder that every node sees."

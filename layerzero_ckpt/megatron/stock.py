@@ -13,15 +13,16 @@ from typing import Any
 
 from torch import nn
 
-from layerzero_ckpt.adapters.megatron import is_flattened
+from layerzero_ckpt.cluster.coordinator import Coordinator
+from layerzero_ckpt.engine.load.choice import with_recovery_hint
 from layerzero_ckpt.errors import CorruptCheckpoint, Mismatch, Unsupported
 from layerzero_ckpt.formats import discovery, registry, tracker
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.metadata import ParallelLayout
 from layerzero_ckpt.formats.training_state import StoredState
-from layerzero_ckpt.io.locations import Location, locate
-from layerzero_ckpt.load.choice import with_recovery_hint
+from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.megatron import hooks, mindspeed_llm, mindspeed_mm, safe_pickles, spread_files, stock_fit, versions
 from layerzero_ckpt.megatron.flags import STEP_FLAG
 from layerzero_ckpt.megatron.hooks import overriding
@@ -29,9 +30,9 @@ from layerzero_ckpt.megatron.job import Job
 from layerzero_ckpt.megatron.model_settings import SavedModel, require_same_settings
 from layerzero_ckpt.megatron.objects import Progress, TrainingObjects
 from layerzero_ckpt.megatron.request import LoadRequest
+from layerzero_ckpt.megatron.resolver import is_flattened
 from layerzero_ckpt.models.megatron import experts
 from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS, Arguments, has_trained, is_from_training
-from layerzero_ckpt.runtime.coordinator import Coordinator
 from layerzero_ckpt.serialization.archives import Archive
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.tensors import reader

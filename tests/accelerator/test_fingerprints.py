@@ -5,7 +5,7 @@ import zlib
 import pytest
 import torch
 
-from layerzero_ckpt.runtime.fingerprints import fingerprints
+from layerzero_ckpt.tensors.fingerprints import fingerprints
 from optim_state.adapter import DerivedTensor
 from tests.rigs.npu import on_npu
 

@@ -10,9 +10,8 @@ from torch import nn
 
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError
-from layerzero_ckpt.runtime import devices
-from layerzero_ckpt.save import overlap
-from layerzero_ckpt.tensors import reader
+from layerzero_ckpt.engine.save import overlap
+from layerzero_ckpt.tensors import devices, reader
 from tests.rigs.npu import on_npu
 from tests.rigs.plain import assert_same
 

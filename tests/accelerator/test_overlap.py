@@ -10,8 +10,8 @@ from torch import nn
 
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, PerRank
+from layerzero_ckpt.engine.background import BackgroundThread
 from layerzero_ckpt.errors import UsageError
-from layerzero_ckpt.save.background import BackgroundThread
 from tests.rigs.npu import on_npu
 from tests.rigs.plain import Net, assert_same, train, whole, wrap
 from tests.rigs.slow_copy import hold_back

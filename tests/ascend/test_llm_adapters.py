@@ -7,7 +7,7 @@ import torch
 
 import layerzero_ckpt
 from layerzero_ckpt.formats.native.manifest import Manifest
-from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.io.stores import locate
 from tests.formats.support import convert
 from tests.rigs.llm_recipes import DISTOPT, EP2, GROUPED_GEMM, LORA, PP2, QWEN3, QWEN3_LORA, QWEN3_MOE
 from tests.rigs.program import assert_exact_resume

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from layerzero_ckpt import Checkpointer, CheckpointError, KeepLast
-from layerzero_ckpt.runtime import devices
-from layerzero_ckpt.save import staging
+from layerzero_ckpt.engine.save import staging
+from layerzero_ckpt.tensors import devices
 from tests.rigs.plain import Gate, assert_same, job, train, whole
 from tests.rigs.ranks import run_ranks
 from tests.rigs.stamped import iterations, load, stamped

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 from layerzero_ckpt import Checkpointer, CheckpointError
+from layerzero_ckpt.engine.save import snapshot
 from layerzero_ckpt.errors import InternalError, Mismatch
-from layerzero_ckpt.save import snapshot
 from tests.rigs.ranks import run_ranks
 
 

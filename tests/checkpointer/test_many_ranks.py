@@ -11,11 +11,11 @@ import torch.distributed as dist
 
 from benchmarks import many_ranks
 from layerzero_ckpt import Checkpointer, CheckpointError, KeepLast
-from layerzero_ckpt.io.locations import locate
-from layerzero_ckpt.runtime import rendezvous
-from layerzero_ckpt.runtime.coordinator import Coordinator, Membership
-from layerzero_ckpt.runtime.link import Link
-from layerzero_ckpt.save.filesystems import find_disks
+from layerzero_ckpt.cluster import rendezvous
+from layerzero_ckpt.cluster.coordinator import Coordinator, Membership
+from layerzero_ckpt.cluster.filesystems import find_disks
+from layerzero_ckpt.cluster.link import Link
+from layerzero_ckpt.io.stores import locate
 from optim_state import torch_private
 from tests.rigs.ranks import run_ranks
 from tests.rigs.stamped import iterations, load, rank, save

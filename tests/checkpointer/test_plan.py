@@ -18,9 +18,9 @@ import torch.distributed as dist
 from torch import nn
 
 from layerzero_ckpt import Checkpointer, CheckpointError
-from layerzero_ckpt.runtime import devices
-from layerzero_ckpt.save import plan, staging
+from layerzero_ckpt.engine.save import plan, staging
 from layerzero_ckpt.serialization.pickler import Pickled, Placeholder
+from layerzero_ckpt.tensors import devices
 from tests.rigs.plain import assert_same, cli, job, train
 from tests.rigs.ranks import run_ranks
 

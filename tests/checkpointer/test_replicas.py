@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError
-from layerzero_ckpt.save import committer
+from layerzero_ckpt.run import committer
 from tests.rigs.plain import assert_same, cli
 from tests.rigs.ranks import run_ranks
 

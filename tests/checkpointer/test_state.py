@@ -17,7 +17,7 @@ from torch import nn
 
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError, PerRank
-from layerzero_ckpt.runtime import devices
+from layerzero_ckpt.tensors import devices
 from tests.rigs.plain import assert_same, job, train
 from tests.rigs.ranks import run_ranks
 

@@ -19,7 +19,7 @@ from zlib_ng.zlib_ng import crc32
 
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError, CorruptCheckpoint
-from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.serialization.archives import Archive
 from layerzero_ckpt.serialization.unpickler import unpickle
 from tests.rigs.plain import job, train

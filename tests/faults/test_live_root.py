@@ -14,9 +14,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError, CorruptCheckpoint, KeepLast
+from layerzero_ckpt.engine.load.loader import Load
 from layerzero_ckpt.errors import Pruned
 from layerzero_ckpt.io.local import LocalPath
-from layerzero_ckpt.load.loader import Load
 from tests.rigs.plain import cli
 from tests.rigs.stamped import iterations, load, save, stamped
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from layerzero_ckpt import Checkpointer
-from layerzero_ckpt.runtime import coordinator
-from layerzero_ckpt.runtime.mailbox import Mailbox
+from layerzero_ckpt.cluster import coordinator
+from layerzero_ckpt.cluster.mailbox import Mailbox
 from layerzero_ckpt.tensors import reader
 from tests.rigs.ranks import run_ranks
 from tests.rigs.stamped import load, rank, save

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from layerzero_ckpt import Checkpointer, CheckpointError
+from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.errors import UsageError
-from layerzero_ckpt.runtime.coordinator import Coordinator
 from tests.rigs.ranks import RanksFailed, run_ranks
 from tests.rigs.stamped import iterations, load, rank, stamped
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from layerzero_ckpt.errors import Mismatch
-from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.models.families import llama
 from layerzero_ckpt.models.mapping.language import MLP
 from layerzero_ckpt.models.mapping.operations import Concatenate

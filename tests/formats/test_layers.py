@@ -15,7 +15,7 @@ import layerzero_ckpt
 from layerzero_ckpt.cli import build
 from layerzero_ckpt.errors import CorruptCheckpoint
 from layerzero_ckpt.formats.native.reader import open_native
-from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.sharding.shards import Shard
 from layerzero_ckpt.tensors import reader
 from tests.formats.support import assert_same, convert, full, load, refused, sample, truth

@@ -104,7 +104,7 @@ def test_only_the_newest_non_persistent_save_is_kept_and_a_resume_takes_it(megat
 
 
 def count_staged_bytes(job):
-    from layerzero_ckpt.runtime import devices
+    from layerzero_ckpt.tensors import devices
 
     def host_buffer(size, **options):
         job.record.notes["staged"] = job.record.notes.get("staged", 0) + size
@@ -189,7 +189,7 @@ def test_a_stuck_rank_is_named_and_given_up_after_the_timeout(megatron, tmp_path
 
 
 def claim_to_run_on_an_npu(job):
-    from layerzero_ckpt.runtime import devices
+    from layerzero_ckpt.tensors import devices
 
     devices.in_use = lambda: "npu"
     devices.current = list

@@ -33,7 +33,7 @@ load_weights_as_zeros = functools.partial(_after_each_read, "model", torch.zeros
 
 
 def save_tensors_reversed(_):
-    from layerzero_ckpt.runtime.devices import HostReader
+    from layerzero_ckpt.tensors.devices import HostReader
 
     chunks = HostReader.chunks
     HostReader.chunks = lambda reader, tensor: chunks(reader, _reversed(tensor.detach()))

@@ -3,7 +3,7 @@
 import threading
 import time
 
-from layerzero_ckpt.save import staging
+from layerzero_ckpt.engine.save import staging
 
 
 def hold_back(until=lambda: time.sleep(0.5)):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from layerzero_ckpt.errors import Mismatch
-from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.serialization.archives import Archive
 from layerzero_ckpt.sharding.assignment import LocalPlan, WriteItem, assign
 from layerzero_ckpt.sharding.boxes import Box, flat_range

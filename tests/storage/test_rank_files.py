@@ -12,7 +12,7 @@ import torch
 
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer
-from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.serialization.values import plain_args
 from tests.rigs.stamped import load, save
 

@@ -13,7 +13,7 @@ from torch import nn
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError, KeepLast, PerRank
 from layerzero_ckpt.formats.native.manifest import Manifest
-from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.models.wrapper_names import bare_name
 from layerzero_ckpt.tensors import reader
 from tests.checkpointer.test_whole_state import Lookahead

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError, KeepLast
 from layerzero_ckpt.io import remote, s3
-from layerzero_ckpt.io.locations import locate
+from layerzero_ckpt.io.stores import locate
 from tests.rigs.plain import assert_same, cli
 from tests.rigs.ranks import RanksFailed, run_ranks
 from tests.rigs.stamped import load, save, stamped

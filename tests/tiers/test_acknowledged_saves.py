@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from layerzero_ckpt import Checkpointer, CheckpointError
+from layerzero_ckpt.engine.load import sources
 from layerzero_ckpt.errors import CorruptCheckpoint, RootInUse, RootVanished, StorageError, Superseded
-from layerzero_ckpt.recovery import sources
-from layerzero_ckpt.save import committer
+from layerzero_ckpt.run import committer
 from tests.rigs.plain import cli
 from tests.rigs.ranks import run_ranks
 from tests.rigs.stamped import iterations, load, rank, stamped

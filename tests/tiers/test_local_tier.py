@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 
 from layerzero_ckpt import Checkpointer, KeepLast
+from layerzero_ckpt.cluster import coordinator, rendezvous
+from layerzero_ckpt.engine.save.replication import Replication, keepers_of_files
+from layerzero_ckpt.engine.save.staging import Staging
 from layerzero_ckpt.errors import CorruptCheckpoint, StorageError, Superseded, UsageError
 from layerzero_ckpt.formats.registry import open_checkpoint
-from layerzero_ckpt.runtime import coordinator, rendezvous
-from layerzero_ckpt.save.replication import Replication, keepers_of_files
-from layerzero_ckpt.save.staging import Staging
 from tests.rigs.nodes import Cluster
 from tests.rigs.plain import assert_same, flip_bit
 from tests.rigs.ranks import RanksFailed, run_ranks

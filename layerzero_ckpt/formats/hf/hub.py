@@ -8,7 +8,8 @@ import re
 
 from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.formats.model_files import HUB_NAME, is_model_file, local_folder
-from layerzero_ckpt.io.locations import Location, locate
+from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.io.stores import locate
 
 _SNAPSHOT = re.compile(r".*/models--(?P<owner>[^/]+?)--(?P<model>[^/]+)/snapshots/[0-9a-f]+")
 

@@ -1,0 +1,146 @@
+"""The search for the tensors that a save left to a base: by their digests, in the bases and else in the model."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from layerzero_ckpt.cluster.coordinator import Coordinator
+from layerzero_ckpt.engine.load.matcher import Matcher
+from layerzero_ckpt.engine.load.options import LoadOptions
+from layerzero_ckpt.formats.caveats import LeftOut, digest_of, shard_crc
+from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.models.wrapper_names import bare_name
+from layerzero_ckpt.serialization.builders import DTYPES
+from layerzero_ckpt.sharding.index import MODEL
+from layerzero_ckpt.state.local_tensor import LocalTensor
+from layerzero_ckpt.tensors import devices, fingerprints
+
+
+class BaseCheck(NamedTuple):
+    """Where the values of the save were found, for the tensors that it left out, by the job's own names."""
+
+    wrong_in_base: frozenset[str] = frozenset()
+    right_in_model: frozenset[str] = frozenset()  # of those that no base has, or has wrongly
+    wrong_in_model: frozenset[str] = frozenset()
+    right_in_base: frozenset[str] = frozenset()
+
+
+class _Whereabouts(NamedTuple):
+    saved_name: str  # in the manifest's list of what was left out
+    base: int | None = None  # the number of the base that has it
+    name_in_base: str = ""
+
+
+class _ShardCrc(NamedTuple):
+    name: str
+    number: int  # of the shard, in the manifest's record
+    crc: int
+
+
+def check_bases(
+    coordinator: Coordinator,
+    main: Checkpoint,
+    bases: Sequence[Checkpoint],
+    matchers: Sequence[Matcher],
+    options: LoadOptions,
+) -> BaseCheck:
+    """Steps of all ranks, which share the reading and change nothing. `matchers` are the model's and the EMA's."""
+    if not main.caveats.left_out:
+        return BaseCheck()
+    left_out: list[LocalTensor] = []
+
+    def locate() -> dict[str, _Whereabouts]:
+        whereabouts = {}
+        for matcher in matchers:
+            for tensor, saved_name in left_out_tensors(main, matcher):
+                left_out.append(tensor)
+                match = matcher.find(tensor, bases) if options.bases_give_all or tensor.ignored else None
+                if match:
+                    whereabouts[tensor.name] = _Whereabouts(saved_name, bases.index(match.checkpoint), match.name)
+                else:
+                    whereabouts[tensor.name] = _Whereabouts(saved_name)
+        return whereabouts
+
+    whereabouts = coordinator.all_reduce(locate, _union)
+    records = {name: main.caveats.left_out[where.saved_name] for name, where in whereabouts.items()}
+    in_base = {name for name, where in whereabouts.items() if where.base is not None}
+    right_in_base, _ = coordinator.all_reduce(
+        lambda: _read_bases(coordinator, bases, whereabouts, records),
+        lambda by_rank: _compare(by_rank, records),
+    )
+    right_in_model, wrong_in_model = coordinator.all_reduce(
+        lambda: _read_model([tensor for tensor in left_out if tensor.name not in right_in_base], records),
+        lambda by_rank: _compare(by_rank, records),
+    )
+    return BaseCheck(frozenset(in_base - right_in_base), right_in_model, wrong_in_model, right_in_base)
+
+
+def left_out_tensors(main: Checkpoint, matcher: Matcher) -> list[tuple[LocalTensor, str]]:
+    """The model's tensors that the save left out, each with the name that it had there."""
+    records = main.caveats.left_out
+    by_bare_name = {bare_name(name): name for name in records}
+    pairs = []
+    for tensor in matcher.model.tensors:
+        saved_name = tensor.name if tensor.name in records else by_bare_name.get(bare_name(tensor.name))
+        if saved_name and not matcher.find(tensor, [main]):
+            pairs.append((tensor, saved_name))
+    return pairs
+
+
+def _union(by_rank: list[dict[str, _Whereabouts]]) -> dict[str, _Whereabouts]:
+    union = {}
+    for whereabouts in by_rank:
+        union.update(whereabouts)
+    return union
+
+
+def _read_bases(
+    coordinator: Coordinator,
+    bases: Sequence[Checkpoint],
+    whereabouts: Mapping[str, _Whereabouts],
+    records: Mapping[str, LeftOut],
+) -> list[_ShardCrc]:
+    """This rank's share of the bases' shards, cut as the saving ranks held them."""
+    shards = []
+    for name, where in whereabouts.items():
+        if where.base is None:
+            continue
+        stored = records[name].as_loaded(bases[where.base].tensors[MODEL][where.name_in_base])
+        if stored is not None:
+            shards += [(name, number, stored, shard) for number, shard in enumerate(records[name].shards)]
+    own_share = shards[coordinator.rank :: coordinator.size]
+    return [_ShardCrc(name, number, shard_crc(name, stored, shard)) for name, number, stored, shard in own_share]
+
+
+def _read_model(tensors: Sequence[LocalTensor], records: Mapping[str, LeftOut]) -> list[_ShardCrc]:
+    """Those of this rank's shards that a saving rank held too."""
+    devices.synchronize(devices.working_on(tensor.data for tensor in tensors))
+    crcs = []
+    for tensor in tensors:
+        record = records[tensor.name]
+        if tensor.shard in record.shards:
+            (crc,) = fingerprints.full_crcs([tensor.data.detach().to(DTYPES[record.dtype])])
+            crcs.append(_ShardCrc(tensor.name, record.shards.index(tensor.shard), crc))
+    return crcs
+
+
+def _compare(by_rank: list[list[_ShardCrc]], records: Mapping[str, LeftOut]) -> tuple[frozenset[str], frozenset[str]]:
+    """The tensors that have their digest, and those that have not. One with a shard unseen is in neither."""
+    seen: dict[str, dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
+    for crcs in by_rank:
+        for name, number, crc in crcs:
+            seen[name][number].add(crc)
+    right = set()
+    wrong = set()
+    for name, record in records.items():
+        crcs_by_shard = seen[name]
+        if len(crcs_by_shard) != len(record.shards):
+            continue
+        in_order = [crc for number in sorted(crcs_by_shard) for crc in crcs_by_shard[number]]
+        if digest_of(in_order) == record.digest:
+            right.add(name)
+        else:
+            wrong.add(name)
+    return frozenset(right), frozenset(wrong)

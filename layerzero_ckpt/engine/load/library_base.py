@@ -1,0 +1,25 @@
+"""A Hugging Face folder as the base of one of transformers' models, which has other tensors in memory than in files."""
+
+from __future__ import annotations
+
+from layerzero_ckpt.cluster.coordinator import Coordinator
+from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.messages import format_list, log
+from layerzero_ckpt.models.library_names import LibraryModel, as_loaded
+from layerzero_ckpt.models.wrapper_names import bare_name
+from layerzero_ckpt.sharding.index import MODEL
+from layerzero_ckpt.state.local_tensor import LocalModelState
+
+
+def as_the_library_loads(
+    coordinator: Coordinator, folder: Checkpoint, model: LibraryModel, local_model: LocalModelState
+) -> Checkpoint:
+    """The folder with the tensors that `from_pretrained` would give this model. Steps of all ranks."""
+    names: set[str] = coordinator.all_reduce(
+        lambda: {bare_name(name) for tensor in local_model.tensors for name in tensor.all_names},
+        lambda by_rank: set().union(*by_rank),
+    )
+    tensors, other_head = coordinator.run_on_all(lambda: as_loaded(model, names, folder.tensors[MODEL]))
+    if other_head and coordinator.is_root:
+        log.warning("%s has the head of another class, which is left out: %s", folder.location, format_list(other_head))
+    return folder.with_weights(tensors)

@@ -1,0 +1,159 @@
+"""What a run works out once for all its saves: who writes which tensor, the manifest's index, the file's layout."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from layerzero_ckpt.cluster.coordinator import Coordinator
+from layerzero_ckpt.engine.save.copies import CopyComparison, ShardId, WrittenCopy
+from layerzero_ckpt.engine.save.replicas import ReplicaCheck
+from layerzero_ckpt.engine.save.schema import NameAndPart, SnapshotSchema
+from layerzero_ckpt.formats.native.manifest import FileEntry, encode_index
+from layerzero_ckpt.formats.native.rank_file import Item, RankFileWriter
+from layerzero_ckpt.formats.parts import part_of
+from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.serialization.json_files import to_json
+from layerzero_ckpt.serialization.pickler import TensorStream
+from layerzero_ckpt.sharding.assignment import LocalPlan, WriteAssignment, assign
+
+TensorBytes = Callable[[int], Iterable[memoryview]]  # an entry's bytes, by its number
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SavePlan:
+    """One rank's plan. It holds until the schema of any rank changes.
+
+    Attributes:
+        own_entries: The numbers of the entries that this rank writes.
+        compared_entries: The numbers of those that other ranks write too.
+        replicas: Checks the entries that not all their holders write.
+        comparison: On rank 0: checks the entries that several ranks write.
+        encoded_index: On rank 0: the manifest's list of tensors and shards.
+    """
+
+    rank: int
+    schema: SnapshotSchema
+    own_entries: Sequence[int]
+    compared_entries: Sequence[int]
+    replicas: ReplicaCheck
+    comparison: CopyComparison
+    encoded_index: bytes
+
+    def write(
+        self, folder: Location, save_id: str, values: Mapping[int, object], tensor_bytes: TensorBytes
+    ) -> tuple[FileEntry, list[int]]:
+        """Write this rank's file. Returns its line in the manifest, and the checksums of `compared_entries`."""
+        writer, entry_of_record = self._file_layout
+        contents = (() if number is None else tensor_bytes(number) for number in entry_of_record)
+        file_entry, checksums = writer.write(folder, save_id, values, contents)
+        checksum_of = dict(zip(entry_of_record, checksums))
+        return file_entry, [checksum_of[number] for number in self.compared_entries]
+
+    @functools.cached_property
+    def _file_layout(self) -> tuple[RankFileWriter, list[int | None]]:
+        """Made by the first write, so that a background save does not pause for it."""
+        streams = {}
+        items = []
+        for number in self.own_entries:
+            owner, part, dtype, shape = self.schema.entries[number]
+            streams[number] = TensorStream(dtype, shape, list)  # without content: each write brings its own
+            if part is not None:
+                items.append(Item(owner.name, part, owner.shard, streams[number]))
+        writer = RankFileWriter(self.rank, self.schema.document(streams), items, self.schema.abridge)
+        number_of = {stream: number for number, stream in streams.items()}
+        return writer, [number_of.get(stream) for stream in writer.streams]
+
+
+def make_plan(
+    coordinator: Coordinator, schema: SnapshotSchema, disks: Sequence[int], unequal: frozenset[NameAndPart]
+) -> SavePlan:
+    """Two steps of all ranks, in which rank 0 checks that the shards form whole tensors and chooses their writers.
+
+    Args:
+        coordinator: The ranks that save together.
+        schema: This rank's.
+        disks: For each rank, the number of its file system.
+        unequal: Tensors of which each rank writes its own copy, though a wrapper declares them replicas.
+    """
+    encoded_index = b""
+    all_groups: dict[int, list[NameAndPart]] = {}
+    comparison = CopyComparison([])
+
+    def share_out(local_plans: list[LocalPlan]) -> list[WriteAssignment]:
+        nonlocal encoded_index
+        index, assignments = assign(local_plans, disks)
+        encoded_index = to_json(encode_index(index))
+        for assignment in assignments:
+            all_groups.update(assignment.replicas)
+        return assignments
+
+    def note_copies(copies_by_rank: list[list[WrittenCopy]]) -> None:
+        nonlocal comparison
+        comparison = CopyComparison(copies_by_rank)
+
+    local_plan = schema.local_plan(unequal)
+    assignment = coordinator.reduce_scatter(lambda: local_plan, share_out)
+    share = _own_share(schema, unequal, local_plan, assignment)
+    coordinator.all_reduce(lambda: list(share.copies.values()), note_copies)
+    return SavePlan(
+        rank=coordinator.rank,
+        schema=schema,
+        own_entries=share.entries,
+        compared_entries=list(share.copies),
+        replicas=ReplicaCheck(share.replica_groups, all_groups),
+        comparison=comparison,
+        encoded_index=encoded_index,
+    )
+
+
+class _Share(NamedTuple):
+    """A `WriteAssignment`, by the numbers of the schema's entries."""
+
+    entries: list[int]
+    copies: dict[int, WrittenCopy]
+    replica_groups: dict[int, list[int]]
+
+
+def _own_share(
+    schema: SnapshotSchema, unequal: frozenset[NameAndPart], local_plan: LocalPlan, assignment: WriteAssignment
+) -> _Share:
+    position_of = {item: position for position, item in enumerate(local_plan.write_items)}
+    only_names = {position: set(names) for position, names in assignment.only.items()}
+    number_of = {}
+    not_written = set()
+    compared_parts = {}
+    on_several_ranks = set()
+    for number, name, item in schema.write_items(unequal):
+        position = position_of[item]
+        number_of[name, item.part] = number
+        if position in only_names or position in assignment.compare:
+            on_several_ranks.add(name)
+        is_another_ranks = position in only_names and name not in only_names[position]
+        if is_another_ranks or not item.shard.numel:
+            not_written.add(number)
+        elif position in assignment.compare:
+            compared_parts[number] = item.part
+    for number, state_key in schema.unsharded_state():
+        if schema.entries[number].owner.name in on_several_ranks:
+            compared_parts[number] = part_of(state_key)
+
+    copies = {}
+    for number, part in compared_parts.items():
+        entry = schema.entries[number]
+        owner = entry.owner
+        copies[number] = WrittenCopy(
+            shard_id=ShardId(owner.name, part, owner.shard),
+            replicas=owner.replicas,
+            replica_policy=owner.replica_policy,
+            stage=owner.spec.stage,
+            itemsize=entry.dtype.itemsize,
+            is_elementwise=entry.part is not None,
+        )
+    replica_groups = {}
+    for group, tensors in assignment.replicas.items():
+        replica_groups[group] = [number_of[tensor] for tensor in tensors]
+    entries = [number for number in range(len(schema.entries)) if number not in not_written]
+    return _Share(entries, copies, replica_groups)

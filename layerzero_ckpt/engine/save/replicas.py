@@ -1,0 +1,105 @@
+"""The proof that a tensor which one rank writes for several is the same on all of them."""
+
+from __future__ import annotations
+
+import zlib
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from layerzero_ckpt.cluster.coordinator import Coordinator
+from layerzero_ckpt.engine.save.schema import NameAndPart
+from layerzero_ckpt.messages import format_list
+from layerzero_ckpt.serialization.values import content_checksum
+from layerzero_ckpt.sharding.shards import Shard
+from layerzero_ckpt.tensors import devices, fingerprints
+from optim_state.adapter import SavedTensor
+
+
+class SharedKey(NamedTuple):
+    """What a small value of the optimizer belongs to. Ranks that have the same key should have the same value."""
+
+    part: str
+    name: str
+    shard: Shard | None
+
+
+class SharedValue(NamedTuple):
+    """A small value of the optimizer, encoded."""
+
+    key: SharedKey
+    value: object
+
+
+SharedChecksums = Mapping[SharedKey, frozenset[int]]  # several, since a rank may have several optimizers of one class
+
+
+class ReplicaCheck:
+    """Compares the replicas of a plan.
+
+    A group is the ranks that hold the same shards of some tensors. Its members list those in the same order.
+    """
+
+    def __init__(self, own_groups: Mapping[int, list[int]], all_groups: Mapping[int, list[NameAndPart]]) -> None:
+        """`own_groups` has the tensors' numbers in this rank's snapshot. Only rank 0 has `all_groups`."""
+        self._own_groups = own_groups
+        self._all_groups = all_groups
+
+    def summarize(self, tensors: Sequence[SavedTensor]) -> dict[int, int]:
+        """Return one fingerprint of every byte for each of this rank's groups, which keeps the message short."""
+        return {group: zlib.crc32(array("I", checksums)) for group, checksums in self._checksums(tensors).items()}
+
+    def compare_all(self, coordinator: Coordinator, tensors: Sequence[SavedTensor]) -> frozenset[NameAndPart]:
+        """Return the replicas that differ. This is a step of all ranks."""
+        return coordinator.all_reduce(lambda: self._checksums(tensors), self._differing)
+
+    def _checksums(self, tensors: Sequence[SavedTensor]) -> dict[int, list[int]]:
+        if self._own_groups:
+            devices.synchronize(devices.working_on(tensors))
+        checksums = {}
+        for group, numbers in self._own_groups.items():
+            checksums[group] = fingerprints.fingerprints(tensors[number] for number in numbers)
+        return checksums
+
+    def _differing(self, by_rank: list[dict[int, list[int]]]) -> frozenset[NameAndPart]:
+        first_by_group: dict[int, list[int]] = {}
+        differing = set()
+        for by_group in by_rank:
+            for group, checksums in by_group.items():
+                first = first_by_group.setdefault(group, checksums)
+                if checksums == first:
+                    continue
+                for tensor, checksum, expected in zip(self._all_groups[group], checksums, first):
+                    if checksum != expected:
+                        differing.add(tensor)
+        return frozenset(differing)
+
+
+def summaries_agree(by_rank: Iterable[Mapping[int, int]]) -> bool:
+    """Tell whether the members of each group got the same from `ReplicaCheck.summarize`."""
+    first_by_group: dict[int, int] = {}
+    for summaries in by_rank:
+        for group, summary in summaries.items():
+            if first_by_group.setdefault(group, summary) != summary:
+                return False
+    return True
+
+
+def shared_checksums(values: Iterable[SharedValue]) -> SharedChecksums:
+    """The checksums of a snapshot's `shared_values`."""
+    checksums: dict[SharedKey, set[int]] = defaultdict(set)
+    for key, value in values:
+        checksums[key].add(content_checksum(value))
+    return {key: frozenset(of_key) for key, of_key in checksums.items()}
+
+
+def unequal_shared(by_rank: Sequence[SharedChecksums]) -> Iterator[tuple[SharedKey, str]]:
+    """The small values that differ between ranks, each with the words for how."""
+    first_ranks: dict[SharedKey, dict[frozenset[int], int]] = defaultdict(dict)  # of each version of a value
+    for rank, checksums in enumerate(by_rank):
+        for key, version in checksums.items():
+            first_ranks[key].setdefault(version, rank)
+    for key, by_version in first_ranks.items():
+        if len(by_version) > 1:
+            yield key, f"differs on ranks {format_list(by_version.values(), 4)}"

@@ -1,0 +1,222 @@
+"""Copies of each rank's file on other nodes' disks, made before the save is published."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import uuid
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from layerzero_ckpt.cluster.channels import Channel, run_watched
+from layerzero_ckpt.cluster.coordinator import Coordinator
+from layerzero_ckpt.cluster.failures import Interrupted
+from layerzero_ckpt.errors import StorageError
+from layerzero_ckpt.formats.native import manifest
+from layerzero_ckpt.formats.native.manifest import FileEntry, Manifest
+from layerzero_ckpt.formats.native.rank_file import RankFile
+from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.tensors.read_plan import MAX_JOB_BYTES
+from layerzero_ckpt.tensors.reader import scratch_buffer
+
+
+class Replication(NamedTuple):
+    """How many other nodes keep a copy of each file, and which.
+
+    Attributes:
+        jump: The distance in ranks from a file to its next copy. Within one node it means the next node.
+    """
+
+    replicas: int = 0
+    jump: int = 0
+
+
+NO_REPLICAS = Replication()
+
+
+class _Transfer(NamedTuple):
+    """One copy of one file, by ranks."""
+
+    owner: int  # whose file it is
+    sender: int
+    keeper: int
+
+
+class _Holding(NamedTuple):
+    """What one node has of a save."""
+
+    manifest: Manifest
+    names: frozenset[str]
+
+
+def keepers_of_files(disks: Sequence[int], replication: Replication) -> list[list[int]]:
+    """For each rank, the ranks that keep a copy of its file. Each is on another disk."""
+    ranks_by_disk = defaultdict(list)
+    for rank, disk in enumerate(disks):
+        ranks_by_disk[disk].append(rank)
+    nodes = list(ranks_by_disk.values())
+    stride = list(ranks_by_disk).index(disks[replication.jump % len(disks)]) or 1
+    strides = (count * stride % len(nodes) for count in range(len(nodes)))
+    # A stride that comes back to the start too soon is followed by the nodes that it has passed over.
+    distances = list(dict.fromkeys([*strides, *range(len(nodes))]))[1 : 1 + replication.replicas]
+    keepers: list[list[int]] = [[] for _ in disks]
+    for number, ranks in enumerate(nodes):
+        for distance in distances:
+            other_ranks = nodes[(number + distance) % len(nodes)]
+            for position, rank in enumerate(ranks):
+                keepers[rank].append(other_ranks[position % len(other_ranks)])
+    return keepers
+
+
+class Replicator:
+    """Copies the files of one root's saves. All ranks make one, and call it together. Its connections are reused."""
+
+    def __init__(self, coordinator: Coordinator, disks: Sequence[int], replication: Replication) -> None:
+        keepers = keepers_of_files(disks, replication)
+        self._coordinator = coordinator
+        self._disks = disks
+        self._replicas = replication.replicas
+        self._has_work = any(keepers)
+        self._keepers = keepers[coordinator.rank]
+        self._owners = [rank for rank, of_rank in enumerate(keepers) if coordinator.rank in of_rank]
+        self._channels: dict[_Transfer, Channel] = {}
+
+    def copy(self, folder: Location, entry: FileEntry, save_id: str) -> None:
+        """Send this rank's file in `folder` to its keepers, and put the files that it keeps there. Steps of all ranks.
+
+        Raises:
+            CheckpointError: A copy could not be sent or written, or does not match its checksums.
+        """
+        if not self._has_work:
+            return
+        rank = self._coordinator.rank
+        transfers = [_Transfer(rank, rank, keeper) for keeper in self._keepers]
+        transfers += [_Transfer(owner, owner, rank) for owner in self._owners]
+        self._transfer(transfers, folder, folder, {rank: entry}, save_id)
+
+    def mend(self, source: Location, target: Location, save_id: str) -> None:
+        """Bring each file of an earlier save back to its number of copies. Steps of all ranks.
+
+        Args:
+            source: Where this node has the save, if it has it.
+            target: Where a node that has nothing of it is to get it.
+            save_id: The save's.
+        """
+        if not self._has_work:
+            return
+        coordinator = self._coordinator
+        is_leading = self._disks[coordinator.rank] == coordinator.rank
+
+        def look() -> _Holding | None:
+            if not is_leading or manifest.save_id_in(source) != save_id:
+                return None
+            return _Holding(Manifest.read(source), frozenset(source.names()))
+
+        def plan(holdings: list[_Holding | None]) -> tuple[Manifest | None, list[_Transfer]]:
+            stored = next((holding.manifest for holding in holdings if holding), None)
+            return stored, _missing_copies(stored, holdings, self._disks, self._replicas) if stored else []
+
+        stored, transfers = coordinator.all_reduce(look, plan)
+        if stored is None or not transfers:
+            return
+        own = [transfer for transfer in transfers if coordinator.rank in (transfer.sender, transfer.keeper)]
+        is_new_here = bool(own) and manifest.save_id_in(source) != save_id
+        folder = target if is_new_here else source
+        coordinator.run_on_all(lambda: _start_folder(folder, stored) if is_new_here else None)
+        self._transfer(own, source, folder, dict(enumerate(stored.files)), save_id, keeps_channels=False)
+
+    def _transfer(
+        self,
+        transfers: Sequence[_Transfer],
+        source: Location,
+        target: Location,
+        entries: Mapping[int, FileEntry],
+        save_id: str,
+        *,
+        keeps_channels: bool = True,
+    ) -> None:
+        coordinator = self._coordinator
+        # The channels come back only after a success: one that broke off may be in the middle of a file.
+        idle, self._channels = self._channels, {}
+        name = ""
+        if not coordinator.all_true(bool(idle) and keeps_channels):
+            idle.clear()
+            name = coordinator.run_on_root(lambda: uuid.uuid4().hex)  # not the save's id, which both tiers have
+        used = {}
+        cancelled = threading.Event()
+
+        def run(transfer: _Transfer) -> None:
+            owner, sender, keeper = transfer
+            is_sending = sender == coordinator.rank
+            peer = keeper if is_sending else sender
+            channel = idle.pop(transfer, None)
+            channel = channel or Channel(coordinator, f"copies/{name}/{owner}/{keeper}", peer, cancelled)
+            if is_sending:
+                _send(channel, source, entries[owner], cancelled)
+            else:
+                _receive(channel, target, save_id, owner, cancelled)
+            used[transfer] = channel
+
+        tasks = [functools.partial(run, transfer) for transfer in transfers]
+        coordinator.run_on_all(lambda: run_watched(coordinator, tasks, cancelled))
+        if keeps_channels:
+            self._channels = used
+
+    def close(self) -> None:
+        """Drop the connections."""
+        self._channels = {}
+
+
+def _missing_copies(
+    stored: Manifest, holdings: Sequence[_Holding | None], disks: Sequence[int], replicas: int
+) -> list[_Transfer]:
+    """Choose, for each file with too few copies, a node that has it and the next ones that have not."""
+    nodes = sorted(set(disks))
+    names = {node: holding.names for node, holding in enumerate(holdings) if holding}
+    transfers = []
+    for owner, entry in enumerate(stored.files):
+        holders = [node for node in names if entry.path in names[node]]
+        if not holders:
+            continue
+        start = nodes.index(holders[0])
+        free = [node for node in nodes[start:] + nodes[:start] if node not in holders]
+        wanted = max(replicas + 1 - len(holders), 0)
+        transfers += [_Transfer(owner, holders[0], keeper) for keeper in free[:wanted]]
+    return transfers
+
+
+def _start_folder(folder: Location, stored: Manifest) -> None:
+    folder.remove()
+    folder.make_folder()
+    (folder / manifest.NAME).replace_with(stored.dumps())
+
+
+def _send(channel: Channel, folder: Location, entry: FileEntry, cancelled: threading.Event) -> None:
+    channel.send_note(entry)
+    with scratch_buffer() as scratch:
+        for start in range(0, entry.size, MAX_JOB_BYTES):
+            _stop_if(cancelled)
+            channel.send((folder / entry.path).read(start, min(MAX_JOB_BYTES, entry.size - start), scratch))
+
+
+def _receive(channel: Channel, folder: Location, save_id: str, owner: int, cancelled: threading.Event) -> None:
+    entry = FileEntry(*channel.receive_note())
+    file = folder / entry.path
+    with scratch_buffer() as scratch, file.create(entry.size, is_new=True) as sink:
+        for start in range(0, entry.size, MAX_JOB_BYTES):
+            chunk = scratch[: min(MAX_JOB_BYTES, entry.size - start)]
+            channel.receive_into(chunk)
+            _stop_if(cancelled)
+            sink.write(chunk)
+    problem = next(RankFile(file, entry, save_id, owner).problems(), None)
+    if problem:
+        raise StorageError(
+            f"The copy of rank {owner}'s file has arrived damaged: {problem}",
+            remedy="Check the disks and the network of both nodes.",
+        )
+
+
+def _stop_if(cancelled: threading.Event) -> None:
+    if cancelled.is_set():
+        raise Interrupted("another rank has reported a failure")

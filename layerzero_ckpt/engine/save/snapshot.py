@@ -1,0 +1,311 @@
+"""One rank's share of one save: its live tensors, a private copy of everything small, and a schema of both."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import TypeGuard
+
+import torch
+
+from layerzero_ckpt.engine.save.overlap import SteppedTensors, stepped_tensors
+from layerzero_ckpt.engine.save.replicas import SharedKey, SharedValue
+from layerzero_ckpt.engine.save.schema import OptimizerSchema, SchemaEntry, SnapshotSchema, StateRef, TensorSpec
+from layerzero_ckpt.errors import Unsupported, UsageError
+from layerzero_ckpt.formats.caveats import OPTIMIZER
+from layerzero_ckpt.formats.native.document import describe_optimizer
+from layerzero_ckpt.formats.parts import part_of
+from layerzero_ckpt.formats.training_state import StoredState
+from layerzero_ckpt.messages import warn_once
+from layerzero_ckpt.models.extra_state import is_empty
+from layerzero_ckpt.serialization.pickler import Placeholder
+from layerzero_ckpt.serialization.values import encode, holds_arrays, is_dense
+from layerzero_ckpt.sharding.index import EMA, MODEL
+from layerzero_ckpt.state.local_tensor import LocalModelState, LocalTensor
+from layerzero_ckpt.state.optimizers import ParamGroup, TrainedParam, groups_of, is_elementwise, share_of
+from layerzero_ckpt.tensors import composite_state
+from layerzero_ckpt.tensors.composite_state import Form
+from layerzero_ckpt.tensors.memory import has_memory
+from optim_state import extras
+from optim_state.adapter import OptimizerAdapter, SavedTensor
+from optim_state.protocols import OptimizerLike
+from optim_state.state_spec import EMA_KEY, kind_of
+
+# Is shown the snapshot's tensors so far, which are only ever added to. A background save starts to copy them.
+Watcher = Callable[[Sequence[SavedTensor]], None]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Snapshot:
+    """What one rank saves at one iteration.
+
+    Attributes:
+        tensors: The live tensor of each of the schema's entries.
+        values: The encoded value of each of the schema's placeholders.
+        left_out: The model's tensors that the save leaves to a base.
+        digest_dtypes: For some of those, by name, the dtype to take the digest in.
+        shared_values: Those of `values` that should be equal on all ranks that have their key.
+        ema_in_optimizer: Whether the EMA weights are the optimizer's state.
+        find_stepped: Tells which of `tensors` only the optimizer's step changes.
+    """
+
+    schema: SnapshotSchema
+    tensors: Sequence[SavedTensor]
+    values: Mapping[int, object]
+    left_out: Sequence[LocalTensor]
+    digest_dtypes: Mapping[str, torch.dtype]
+    shared_values: Sequence[SharedValue]
+    ema_in_optimizer: bool
+    find_stepped: Callable[[], SteppedTensors]
+
+
+def ignored_by_wrapper(model: LocalModelState) -> dict[str, torch.dtype]:
+    """Return the frozen tensors that LayerZero's own save leaves out, in the form of `leave_out`."""
+    if not model.is_layerzero:
+        return {}
+    return {tensor.name: tensor.data.dtype for tensor in model.tensors if tensor.ignored}
+
+
+def take_snapshot(
+    model: LocalModelState,
+    optimizer: OptimizerLike | None,
+    state: StoredState,
+    *,
+    ema: LocalModelState | None = None,
+    save_optimizer: bool = True,
+    leave_out: Mapping[str, torch.dtype] = MappingProxyType({}),
+    watch: Watcher = lambda tensors: None,
+    other_optimizers: Sequence[torch.optim.Optimizer] = (),
+) -> Snapshot:
+    """Take this rank's snapshot. No large tensor is read or copied.
+
+    Args:
+        model: What this rank holds of the model.
+        optimizer: The job's optimizer, or None.
+        state: The rest of the job's state.
+        ema: What this rank holds of a separate average of the model.
+        save_optimizer: If false, only EMA weights are taken from the optimizer.
+        leave_out: The names of the tensors to leave to a base, each with the dtype to take its digest in.
+        watch: Is shown the tensors as they become known.
+        other_optimizers: Those that `state` has the state of. They may train the same weights.
+
+    Raises:
+        Unsupported: A tensor has no memory, or a value could not be read back.
+        UsageError: `ema` does not fit the model or the optimizer.
+    """
+    builder = _SnapshotBuilder(save_optimizer=save_optimizer and optimizer is not None)
+    left_out = builder.add_weights(model, leave_out)
+    extra_state = _encode_extra_state(model)
+    watch(builder.tensors)
+
+    groups = list(groups_of(model, optimizer))
+    optimizer_schema = builder.add_optimizer(groups)
+    entries_before_ema = len(builder.entries)
+    for group in groups:
+        if hasattr(group.optimizer, "num_updates"):
+            state = state.with_fields(ema_updates=int(group.optimizer.num_updates))
+    ema_extra_state = None
+    if ema is not None:
+        builder.add_ema(model, ema)
+        ema_extra_state = builder.placeholder(_encode_extra_state(ema))
+    watch(builder.tensors)
+
+    has_unique_wrapped_names = len({tensor.wrapped_name for tensor in model.tensors}) == len(model.tensors)
+    schema = SnapshotSchema(
+        uses_wrapped_names=model.is_layerzero and has_unique_wrapped_names,
+        entries=builder.entries,
+        optimizer=optimizer_schema,
+        extra_state_keys=[owner.wrapped_name for owner in model.extra_state.values()],
+        extra_state_names=list(extra_state),
+        extra_state=builder.placeholder(extra_state),
+        ema_extra_state=ema_extra_state,
+        training_state=StoredState({name: builder.placeholder(value) for name, value in state.fields.items()}),
+    )
+    return Snapshot(
+        schema=schema,
+        tensors=builder.tensors,
+        values=builder.values,
+        left_out=left_out,
+        digest_dtypes=leave_out,
+        shared_values=builder.shared_values,
+        ema_in_optimizer=builder.ema_in_optimizer,
+        find_stepped=lambda: stepped_tensors(model, groups, schema.entries[:entries_before_ema], other_optimizers),
+    )
+
+
+class _SnapshotBuilder:
+    """Numbers the tensors and the other values as they are added."""
+
+    def __init__(self, *, save_optimizer: bool) -> None:
+        self.entries: list[SchemaEntry] = []
+        self.tensors: list[SavedTensor] = []
+        self.values: dict[int, object] = {}
+        self.shared_values: list[SharedValue] = []
+        self.ema_in_optimizer = False
+        self._save_optimizer = save_optimizer
+        self._saved_weights: dict[str, TensorSpec] = {}
+
+    def placeholder(self, value: object) -> Placeholder:
+        number = len(self.values)
+        self.values[number] = value
+        return Placeholder(number)
+
+    def add_weights(self, model: LocalModelState, leave_out: Container[str]) -> list[LocalTensor]:
+        """Returns the tensors that are left to a base."""
+        left_out = []
+        for tensor in model.tensors:
+            is_left_out = tensor.name in leave_out
+            if tensor.spec.unused or (is_left_out and tensor.spec.tied_to):  # its original stands for a tied copy
+                continue
+            if is_left_out:
+                _require_memory(tensor.data, tensor.name, MODEL)
+                left_out.append(tensor)
+                continue
+            owner = TensorSpec.of(tensor)
+            self._saved_weights[tensor.name] = owner
+            self._add(owner, MODEL, tensor.true_values())
+        return left_out
+
+    def add_optimizer(self, groups: Sequence[ParamGroup]) -> OptimizerSchema | None:
+        """Returns None if the optimizer is not saved. EMA weights in its state are saved even so."""
+        trained: list[list[TensorSpec]] = []
+        state = {}
+        forms = {}
+        keys_by_group = []
+        for group in groups:
+            keys = list(range(len(trained), len(trained) + len(group.params)))
+            keys_by_group.append(keys)
+            for key, (param, tensors) in zip(keys, group.params):
+                saved = [tensor for tensor in tensors if tensor.name in self._saved_weights]
+                trained.append([self._saved_weights[tensor.name] for tensor in saved])
+                if not saved or not group.adapter.state(param):
+                    continue
+                state[key], forms_of_param = self._add_param_state(group.adapter, TrainedParam(param, saved))
+                if forms_of_param:
+                    forms[key] = forms_of_param
+        self.ema_in_optimizer = any(EMA_KEY in refs for refs in state.values())
+        if not self._save_optimizer:
+            return None
+        return OptimizerSchema(
+            trained=trained,
+            state=state,
+            param_groups=[self._add_options(group, keys) for group, keys in zip(groups, keys_by_group)],
+            group_owners=self.placeholder(self._describe_owners(groups)),
+            state_forms=self.placeholder(forms),
+        )
+
+    def add_ema(self, model: LocalModelState, ema: LocalModelState) -> None:
+        if self.ema_in_optimizer:
+            raise UsageError(
+                "Both the optimizer and ema= hold EMA weights.", remedy="Pass the module in state= instead."
+            )
+        weights = {name: tensor for tensor in model.tensors for name in tensor.all_names}
+        shapes = {name: tensor.spec.shape for name, tensor in weights.items()}
+        unlike = [average.name for average in ema.tensors if shapes.get(average.name) != average.spec.shape]
+        if unlike:
+            raise UsageError(
+                f"The EMA module must have the model's names and shapes, but differs in: {', '.join(unlike)}."
+            )
+        for average in ema.tensors:
+            weight = self._saved_weights.get(average.name)
+            if weight is None:
+                continue
+            owner = TensorSpec.of(average)
+            if owner.replicas is None and owner.shard == weight.shard:  # an unwrapped average of replicas
+                owner = owner._replace(replicas=weight.replicas)
+            self._add(owner, EMA, average.data)
+
+    def _add(self, owner: TensorSpec, part: str | None, tensor: SavedTensor) -> int:
+        if isinstance(tensor, torch.Tensor):
+            _require_memory(tensor, owner.spec.name, part)
+        self.entries.append(SchemaEntry(owner, part, tensor.dtype, tensor.shape))
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def _add_param_state(
+        self, adapter: OptimizerAdapter, trained: TrainedParam
+    ) -> tuple[dict[str, StateRef], dict[str, Form]]:
+        """Returns where each state of one parameter went, and how any elementwise one is unlike the parameter."""
+        refs: dict[str, StateRef] = {}
+        forms = {}
+        param = trained.param
+        first = trained.tensors[0]
+        for key, value in adapter.state(param).items():
+            if not self._save_optimizer and key != EMA_KEY:
+                continue
+            if is_elementwise(key, value, param, first):
+                refs[key] = self._add_elementwise(adapter, trained, key, value)
+                form = composite_state.form_of(value, param)
+                if form:
+                    forms[key] = encode(form, f"the optimizer's {key} of {first.name}")
+            elif _is_plain_array(value):  # it has bytes to copy with the large ones
+                refs[key] = self._add(self._saved_weights[first.name], None, value)
+            else:
+                encoded = encode(composite_state.pack(value, param), f"the optimizer's {key} of {first.name}")
+                refs[key] = self.placeholder(encoded)
+                if first.shard.numel and holds_arrays(encoded):
+                    self.shared_values.append(SharedValue(SharedKey(part_of(key), first.name, first.shard), encoded))
+        return refs, forms
+
+    def _add_elementwise(
+        self, adapter: OptimizerAdapter, trained: TrainedParam, key: str, state: torch.Tensor
+    ) -> StateRef:
+        numbers = []
+        for tensor in trained.tensors:
+            values = adapter.true_values(trained.param, key, share_of(state, tensor))
+            numbers.append(self._add(self._saved_weights[tensor.name], part_of(key), values))
+        is_flat_parameter = trained.tensors[0].flat_offset is not None
+        return numbers if is_flat_parameter else numbers[0]
+
+    def _add_options(self, group: ParamGroup, keys: list[int]) -> dict[str, Placeholder | list[int]]:
+        encoded = encode(group.adapter.options(group.options), "the optimizer's param_groups")
+        placeholders = {name: self.placeholder(value) for name, value in encoded.items()}
+        return {**placeholders, "params": keys}
+
+    def _describe_owners(self, groups: Sequence[ParamGroup]) -> list[object]:
+        """For each group: its optimizer's class, and what that optimizer keeps apart from any parameter."""
+        by_optimizer: dict[int, object] = {}
+        for group in groups:
+            if id(group.optimizer) in by_optimizer:
+                continue
+            kind = kind_of(group.optimizer)
+            attributes = extras.attributes_of(group.optimizer)
+            shared_state = extras.shared_state_of(group.optimizer)
+            wrapper_state = extras.wrapper_state_of(group.wrapper, group.wrapped)
+            description = encode(describe_optimizer(kind, attributes, shared_state, wrapper_state), "the optimizer")
+            by_optimizer[id(group.optimizer)] = description
+            if attributes or shared_state or wrapper_state is not None:
+                self.shared_values.append(SharedValue(SharedKey(OPTIMIZER, kind, None), description))
+        return [by_optimizer[id(group.optimizer)] for group in groups]
+
+
+def _require_memory(tensor: torch.Tensor, name: str, part: str | None) -> None:
+    if not has_memory(tensor):
+        raise Unsupported(
+            f"{name} ({part or 'optimizer state'}) has no memory of its own: its storage has been freed, as offloading "
+            "does, or it is on the meta device.",
+            remedy="Bring it back before the save.",
+        )
+
+
+def _is_plain_array(value: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and is_dense(value) and value.numel() > 0 and value.is_contiguous()
+
+
+def _encode_extra_state(model: LocalModelState) -> dict[str, object]:
+    """What the modules keep besides parameters and buffers, by name."""
+    encoded = {}
+    for name, owner in model.extra_state.items():
+        value = owner.module.get_extra_state()
+        if not is_empty(value):
+            encoded[name] = encode(value, name)
+    for custom in model.custom_modules:
+        for key, value in custom.entries.items():
+            name = custom.prefix + key
+            try:
+                if not is_empty(value):
+                    encoded[name] = encode(value, name)
+            except Unsupported as error:  # mostly a configuration object, which is no reason to lose the weights
+                warn_once(f"An entry of {type(custom.module).__name__}.state_dict() is not saved: {error}")
+    return encoded

@@ -1,0 +1,135 @@
+"""The host copy that a background save writes from. Its memory is allocated once and reused."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Set
+from typing import NamedTuple
+
+import torch
+
+from layerzero_ckpt.tensors import devices
+from layerzero_ckpt.tensors.reader import as_bytes
+from optim_state.adapter import DerivedTensor, SavedTensor
+
+# Pinned allocators round up to a power of two, so one big buffer could waste nearly as much again.
+_SLAB = 256 << 20
+_PART = 32 << 20
+_ALIGNMENT = 64
+
+
+class _Slab(NamedTuple):
+    tensor: torch.Tensor
+    memory: memoryview  # the same bytes
+
+
+class Staging:
+    """Host memory for each tensor of a snapshot, by its number. A large tensor is kept in several parts.
+
+    Attributes:
+        forms: What each tensor was like when its memory was laid out.
+        views: Each tensor's parts, to copy into.
+        memory: The same parts as bytes, to write from.
+    """
+
+    def __init__(self) -> None:
+        self.forms: dict[int, Hashable] = {}
+        self.views: dict[int, list[torch.Tensor]] = {}
+        self.memory: dict[int, list[memoryview]] = {}
+        self._slabs: list[_Slab] = []
+        self._pinned = False
+
+    @torch.inference_mode(False)  # the buffers outlive the caller's mode
+    def lay_out(self, tensors: Mapping[int, SavedTensor]) -> None:
+        """Give each of these tensors its memory, in the slabs of the last layout as far as those go."""
+        pinned = any(tensor.device.type != "cpu" for tensor in tensors.values())
+        spare_slabs = self._slabs if pinned == self._pinned else []
+        self.forms = {}
+        self.views = {number: [] for number in tensors}
+        self.memory = {number: [] for number in tensors}
+        self._slabs = []
+        self._pinned = pinned
+
+        parts = [(number, part.shape, part.nbytes) for number, tensor in tensors.items() for part in _parts(tensor)]
+        bytes_left = sum(_aligned(size) for _, _, size in parts)
+        start = 0
+        for number, shape, size in parts:
+            if not self._slabs or start + size > len(self._slabs[-1].memory):
+                self._add_slab(spare_slabs, size=max(min(bytes_left, _SLAB), _ALIGNMENT))
+                start = 0
+            slab = self._slabs[-1]
+            self.views[number].append(slab.tensor[start : start + size].view(tensors[number].dtype).view(shape))
+            self.memory[number].append(slab.memory[start : start + size])
+            start += _aligned(size)
+            bytes_left -= _aligned(size)
+        self.forms = {number: _form(tensor) for number, tensor in tensors.items()}
+
+    def _add_slab(self, spare_slabs: list[_Slab], size: int) -> None:
+        """Take a spare one if it will do, so that a change in one tensor does not allocate all again."""
+        if spare_slabs and len(spare_slabs[0].memory) >= size:
+            self._slabs.append(spare_slabs.pop(0))
+            return
+        spare_slabs.clear()  # only the last is ever too short, and it is freed before its successor is made
+        tensor = devices.host_buffer(size, pinned=self._pinned)
+        self._slabs.append(_Slab(tensor, as_bytes(tensor)))
+
+
+class StagingCopy:
+    """One save's filling of the host memory. It starts early, so that a device copies while the rest is worked out."""
+
+    def __init__(self, staging: Staging) -> None:
+        self._staging = staging
+        self._streams = devices.SideStreams()
+        self._started: set[int] = set()
+
+    def start(self, tensors: Mapping[int, SavedTensor]) -> None:
+        """Start to copy those of these tensors that are new to this copy, and that still fit their memory."""
+        forms = self._staging.forms
+        fitting = {}
+        for number, tensor in tensors.items():
+            if number not in self._started and forms.get(number) == _form(tensor):
+                fitting[number] = tensor
+        if not fitting:
+            return
+        with self._streams.issuing(devices.working_on(fitting.values())):
+            for number, tensor in fitting.items():
+                for view, part in zip(self._staging.views[number], _parts(tensor), strict=True):
+                    view.copy_(part, non_blocking=True)
+        self._started.update(fitting)
+
+    def finish(self, tensors: Mapping[int, SavedTensor], later: Set[int] = frozenset()) -> dict[int, list[memoryview]]:
+        """Copy the rest, but for those with the numbers `later`, and wait. Returns each tensor's bytes."""
+        now = {number: tensor for number, tensor in tensors.items() if number not in later} if later else tensors
+        self.start(now)
+        forms = self._staging.forms
+        layout_holds = self._started == now.keys() and tensors.keys() == forms.keys()
+        if not layout_holds or any(forms[number] != _form(tensors[number]) for number in later):
+            self.wait()
+            self._staging.lay_out(tensors)
+            self._started.clear()
+            self.start(now)
+        self.wait()
+        return self._staging.memory
+
+    def wait(self) -> None:
+        """Wait for the copies that have been started."""
+        self._streams.wait()
+
+    def staged_bytes(self, number: int) -> list[memoryview]:
+        """Return the copy of the tensor with this number."""
+        return self._staging.memory[number]
+
+
+def _form(tensor: SavedTensor) -> Hashable:
+    """All that decides how a tensor is cut into parts."""
+    if isinstance(tensor, DerivedTensor):
+        return tensor.dtype, tensor.shape, tensor.device
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.device
+
+
+def _parts(tensor: SavedTensor) -> Iterator[torch.Tensor]:
+    return devices.slices_of(tensor, _PART // tensor.dtype.itemsize)
+
+
+def _aligned(size: int) -> int:
+    padding = -size % _ALIGNMENT
+    return size + padding

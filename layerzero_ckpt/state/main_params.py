@@ -1,0 +1,74 @@
+"""Mixed precision in Megatron's optimizers: the fp32 master is the weight, and the compute copy is derived."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from layerzero_ckpt.sharding.shards import NOTHING
+from layerzero_ckpt.state.local_tensor import LocalModelState, LocalTensor
+from optim_state import torch_private
+from optim_state.adapter import OptimizerAdapter
+from optim_state.modes import adapters_for
+from optim_state.protocols import OptimizerLike
+from optim_state.wrappers import MainParam, inner_optimizers, main_params_of
+
+
+def with_optimizer(model: LocalModelState, optimizer: OptimizerLike | None) -> LocalModelState:
+    """The model's state with the optimizer's adapters, and with its masters in the places of the compute copies."""
+    adapters = adapters_for(optimizer)
+    model = dataclasses.replace(model, optimizer_adapters=adapters)
+    main_params = main_params_of(optimizer)
+    is_distributed = any(map(_is_distributed, adapters))
+    if not main_params and not is_distributed:
+        return model
+
+    adapter_of = _adapters_by_param(adapters, optimizer)
+    changed = []
+    for tensor in model.tensors:
+        main_param = main_params.get(id(tensor.param))
+        if main_param is not None:
+            changed.append(_with_master(tensor, main_param, adapter_of.get(id(main_param.tensor))))
+        elif is_distributed and tensor.trainable and id(tensor.param) not in adapter_of:
+            # All of its master is other ranks' share.
+            dtype = adapters[0].master_dtype(tensor.data.dtype)
+            changed.append(tensor._replace(shard=NOTHING, data=tensor.data.new_empty(0, dtype=dtype)))
+    return model.with_tensors(changed, after_load=[functools.partial(_derive_compute_copies, adapters)])
+
+
+def _is_distributed(adapter: OptimizerAdapter) -> bool:
+    """Whether it is Megatron's distributed optimizer, which gives each rank a flat range of the masters."""
+    return "model_param_gbuf_map" in vars(adapter.wrapper)
+
+
+def _adapters_by_param(
+    adapters: Sequence[OptimizerAdapter], optimizer: OptimizerLike | None
+) -> dict[int, OptimizerAdapter]:
+    adapter_of = {}
+    for adapter, inner in zip(adapters, inner_optimizers(optimizer)):
+        for group in inner.param_groups:
+            adapter_of.update(dict.fromkeys(map(id, group["params"]), adapter))
+    return adapter_of
+
+
+def _with_master(tensor: LocalTensor, main_param: MainParam, adapter: OptimizerAdapter | None) -> LocalTensor:
+    master = adapter.master(main_param.tensor) if adapter else main_param.tensor
+    data = torch_private.local_tensor(master)
+    shard = tensor.shard
+    if main_param.start is not None:
+        shard = shard.narrow(main_param.start, main_param.start + data.numel())
+    return tensor._replace(param=main_param.tensor, data=data, shard=shard, optimizer_adapter=adapter)
+
+
+@torch.no_grad()
+def _derive_compute_copies(adapters: Sequence[OptimizerAdapter]) -> None:
+    chunks = []
+    for adapter in adapters:
+        adapter.after_load()
+        if _is_distributed(adapter):
+            chunks += adapter.wrapper.model_chunks
+    for chunk in dict.fromkeys(chunks):
+        chunk.start_param_sync(force_sync=True)
