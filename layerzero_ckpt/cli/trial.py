@@ -52,7 +52,7 @@ def run_trial(folder: str, size: int) -> TrialResult:
         dist.init_process_group("gloo")
     coordinator = Coordinator()
     parent = locate(folder)
-    trial_id = coordinator.run_on_root(lambda: uuid.uuid4().hex)
+    trial_id = coordinator.run_on_rank_0(lambda: uuid.uuid4().hex)
     root = parent / f".layerzero-doctor.{trial_id}"
     parent_existed = coordinator.run_on_all(parent.stat)
     disks = find_disks(coordinator, root)

@@ -83,7 +83,7 @@ class Coordinator:
         self.store = store
         self._position = Position(call=0, step=0)
         self._activity = _BETWEEN_CALLS
-        self._peers = range(1, self.size) if self.is_root else range(1)
+        self._peers = range(1, self.size) if self.is_rank_0 else range(1)
         self._overdue: set[int] = set()
         self._has_sent_stop = False
         self._is_in_step = False
@@ -95,7 +95,7 @@ class Coordinator:
             self.barrier()  # if rank 0 ended before all had connected, the others would go on looking for it
 
     @property
-    def is_root(self) -> bool:
+    def is_rank_0(self) -> bool:
         """Whether this is rank 0, which combines the ranks' results and speaks for all."""
         return self.rank == 0
 
@@ -140,7 +140,7 @@ class Coordinator:
         self.all_reduce(lambda: results.append(work()), lambda _: None)
         return results[0]
 
-    def run_on_root(self, work: Callable[[], Answer]) -> Answer:
+    def run_on_rank_0(self, work: Callable[[], Answer]) -> Answer:
         """Rank 0 works, and every rank gets its result."""
         return self.all_reduce(lambda: None, lambda _: work())
 
@@ -184,7 +184,7 @@ class Coordinator:
         except Exception as error:
             causes.append(error)
             result = failures.failure_of(error)
-        answer = self._answer_all(result, combine, causes) if self.is_root else self._ask_root(result)
+        answer = self._answer_all(result, combine, causes) if self.is_rank_0 else self._ask_root(result)
         if isinstance(answer, Failure):
             raise answer.error from (causes[0] if causes else None)
         return cast(Answer, answer)
@@ -274,7 +274,7 @@ class Coordinator:
         if self._patience.is_due():
             mailbox.send(self._position, Kind.ALIVE, b"", self._peers)
             self._overdue |= self._patience.overdue(self._awaited(mailbox), mailbox.heard_at, self._activity)
-        if self.is_root and (self._overdue or mailbox.is_doomed(self._position)):
+        if self.is_rank_0 and (self._overdue or mailbox.is_doomed(self._position)):
             self._send_stop()
 
     def _awaited(self, mailbox: Mailbox) -> list[int]:
@@ -282,7 +282,7 @@ class Coordinator:
         return [rank for rank in self._peers if rank not in done and not mailbox.has_left(rank, self._position)]
 
     def _connect(self, store: rendezvous.Store) -> Link:
-        if self.is_root:
+        if self.is_rank_0:
             return Link(rendezvous.host(store, self.size), self.size)
         return Link(rendezvous.join(store, self.rank, self._await_host), self.size)
 

@@ -18,7 +18,7 @@ def find_disks(coordinator: Coordinator, root: Location) -> list[int]:
     Raises:
         StorageError: Some rank cannot write into the root, or its folders cannot be renamed.
     """
-    probe = root / coordinator.run_on_root(probe_name)
+    probe = root / coordinator.run_on_rank_0(probe_name)
     digits = _digits(coordinator.rank, coordinator.size)
     mark = probe / "/".join(map(str, digits))
 

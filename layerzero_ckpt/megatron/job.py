@@ -165,7 +165,7 @@ class Job:
         if request.is_fresh or (ref.tag is None and not iteration):
             self.start = Start(ref, iteration, origin=str(ref.location))
             return
-        metadata = self.coordinator.run_on_root(lambda: metadata_in(ref))
+        metadata = self.coordinator.run_on_rank_0(lambda: metadata_in(ref))
         flags = versions.checkpoint_flags()
         is_own = any(is_in(ref, root) for root in own_roots(flags))
         origin = metadata.origin if is_own else metadata.origin or str(ref.location)

@@ -188,7 +188,7 @@ def _load_with_our_reader(job: Job, request: LoadRequest, objects: TrainingObjec
 def _load_before_layerzero_wraps(job: Job, original: Loader, call: Call, objects: TrainingObjects) -> Progress:
     """MindSpeed loads before it wraps the model and makes the optimizer. A resume by name waits until it has."""
     resume_path = None if job.is_requeued else layerzero.resume_path()
-    if resume_path and job.coordinator.is_root:
+    if resume_path and job.coordinator.is_rank_0:
         config = layerzero.config_path()
         log.info("ckpt_load_path in %s wins over --load: resuming from %s.", config, locate(resume_path))
     requests = load_choice.plan_loads(job, call, is_resume=True, optional=bool(resume_path))

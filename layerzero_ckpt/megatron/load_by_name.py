@@ -241,7 +241,7 @@ def _unless_unreadable(coordinator: Coordinator, path: str | None) -> Iterator[N
     try:
         yield
     except (Unsupported, Mismatch) as error:
-        if coordinator.is_root:
+        if coordinator.is_rank_0:
             log.info("The ignored parameters cannot be taken from %s: %s", redact(path or ""), error)
 
 

@@ -116,7 +116,7 @@ def _base_then_adapters(
     base_request = dataclasses.replace(
         LoadRequest.for_weights(base, strict=adapters.call.get("strict", True)),
         supplies=Supplies.BASE,
-        with_adapters=coordinator.run_on_root(lambda: _bare_names(adapters.ref)),
+        with_adapters=coordinator.run_on_rank_0(lambda: _bare_names(adapters.ref)),
         keep_frozen=keep_frozen,
     )
     return [base_request, dataclasses.replace(adapters, supplies=Supplies.ADAPTERS, keep_frozen=keep_frozen, base=base)]
@@ -126,8 +126,8 @@ def _is_loaded_by_bridge(coordinator: Coordinator, flags: CheckpointFlags) -> bo
     path = flags.load
     if not path or flags.pretrained_checkpoint or not mindspeed_mm.uses_bridge():
         return False
-    is_loaded = coordinator.run_on_root(lambda: mindspeed_mm.bridge_reads(path))
-    if is_loaded and coordinator.is_root:
+    is_loaded = coordinator.run_on_rank_0(lambda: mindspeed_mm.bridge_reads(path))
+    if is_loaded and coordinator.is_rank_0:
         log.info("MindSpeed-MM's bridge_patch has read %s by itself.", locate(path))
     return is_loaded
 
@@ -153,7 +153,7 @@ def _find_base_of_adapters(job: Job, adapters: CheckpointRef, flags: CheckpointF
         raise Mismatch(f"{summary}. A file cannot send us to another kind of store.", remedy=remedy)
     if recorded is None:
         raise Mismatch(f"{summary}, which is gone.", remedy=remedy)
-    if coordinator.is_root:
+    if coordinator.is_rank_0:
         log.info("%s.", summary)
     return recorded
 
@@ -162,7 +162,7 @@ def _recorded_base(coordinator: Coordinator, ref: CheckpointRef) -> str | None:
     if ref.format != discovery.OURS:
         return None
     with with_recovery_hint(coordinator, ref, STEP_FLAG):
-        return coordinator.run_on_root(lambda: metadata_in(ref).base)
+        return coordinator.run_on_rank_0(lambda: metadata_in(ref).base)
 
 
 def _flags_for_load(job: Job, call: Call, *, is_resume: bool) -> CheckpointFlags:
@@ -209,7 +209,7 @@ def _find_load(job: Job, flags: CheckpointFlags) -> tuple[CheckpointRef | None, 
     if ref is None:
         where = locate(flags.pretrained_checkpoint)
         raise Mismatch(f"No checkpoint in --load, nor in --pretrained-checkpoint {where}.")
-    if coordinator.is_root:
+    if coordinator.is_rank_0:
         log.info("There is no checkpoint in --load: fine-tuning from %s.", ref.location)
     return ref, True
 
@@ -225,7 +225,7 @@ def _find_lora_load(job: Job, flags: CheckpointFlags, *, is_resume: bool) -> Che
         return latest if flags.ckpt_step is None else _find_own(job, flags, path, flags.ckpt_step)
     if (not is_resume and not flags.save) or not _may_start_empty(coordinator, path, flags):
         raise Mismatch(f"--lora-load {locate(path)} holds no checkpoint.", remedy="Correct the path, or drop the flag.")
-    if coordinator.is_root:  # one command line starts a run and resumes it
+    if coordinator.is_rank_0:  # one command line starts a run and resumes it
         log.warning("--lora-load %s holds no checkpoint, so only --load is read.", locate(path))
     return None
 
@@ -268,7 +268,7 @@ def _report_missing(
             f"--load {where} holds no checkpoint, so --finetune would train random weights.",
             remedy=f"Name the base model in --load, and add {REQUEUE} for restarts. Or drop --finetune.",
         )
-    if coordinator.is_root:
+    if coordinator.is_rank_0:
         start = base.location if base else "random weights"
         log.warning("%s holds no checkpoint: starting a new run from %s.", where, start)
 
@@ -278,7 +278,7 @@ def _may_start_empty(coordinator: Coordinator, path: str, flags: CheckpointFlags
     folder = locate(path)
     if flags.save and folder.identity() == locate(flags.save).identity():
         return True
-    return coordinator.run_on_root(lambda: folder.stat() is not None and not folder.names())
+    return coordinator.run_on_rank_0(lambda: folder.stat() is not None and not folder.names())
 
 
 def _bare_names(ref: CheckpointRef) -> frozenset[str]:

@@ -42,7 +42,7 @@ def around_conversion(original: Callable[..., None], args: argparse.Namespace, i
     converter_args.save = scratch.path
 
     job.finish_save()  # a background save is using the coordinator
-    job.coordinator.run_on_root(scratch.remove)  # a job that was killed may have left one
+    job.coordinator.run_on_rank_0(scratch.remove)  # a job that was killed may have left one
     try:
         with (
             overriding(args, save=scratch.path, **_WEIGHTS_IN_RANK_FILES, **_key_value_heads(args)),
@@ -51,7 +51,7 @@ def around_conversion(original: Callable[..., None], args: argparse.Namespace, i
             job.stock_save()
         original(converter_args, iteration)
     finally:
-        if job.coordinator.is_root:
+        if job.coordinator.is_rank_0:
             scratch.remove()
     job.coordinator.barrier()  # or the program would set the permissions of files that are being deleted
 

@@ -42,11 +42,11 @@ def choose_reference(job: Job, found: CheckpointRef) -> CheckpointRef:
         if recorded is None:
             raise Mismatch(f"The run's reference model was in {start.reference}, which is gone.", remedy=_REMEDY)
         chosen = recorded
-        if job.coordinator.is_root:
+        if job.coordinator.is_rank_0:
             log.info("The reference model is %s, as at the run's first start.", chosen.location)
 
     job.reference = str(chosen.location)
     if run_flags.save:
         root = locate(run_flags.save)
-        job.coordinator.run_on_root(lambda: pins.pin(chosen.location, root, for_good=True))
+        job.coordinator.run_on_rank_0(lambda: pins.pin(chosen.location, root, for_good=True))
     return chosen

@@ -40,7 +40,7 @@ def resuming_if_requeued(job: Job) -> Iterator[None]:
     if ref is None:
         yield
         return
-    resume, job.first_chosen = job.coordinator.run_on_root(lambda: _plan_resume(ref, flags))
+    resume, job.first_chosen = job.coordinator.run_on_rank_0(lambda: _plan_resume(ref, flags))
     job.is_requeued = True
     with ExitStack() as stack:
         for holder, values in versions.as_attributes(resume):
@@ -82,7 +82,7 @@ def require_no_lost_optimizer(job: Job, request: LoadRequest) -> None:
                 remedy=f"To resume exactly, add {REQUEUE}. To drop them once more, add {STEP_FLAG.format(ref.tag)}.",
             )
 
-    job.coordinator.run_on_root(check)
+    job.coordinator.run_on_rank_0(check)
 
 
 def _find_progress(job: Job, flags: CheckpointFlags) -> CheckpointRef | None:
@@ -108,7 +108,7 @@ def _is_progress(job: Job, ref: CheckpointRef) -> bool:
     if not isinstance(ref.tag, int):
         return False
     with with_recovery_hint(job.coordinator, ref, STEP_FLAG):
-        metadata = job.coordinator.run_on_root(functools.partial(metadata_in, ref))
+        metadata = job.coordinator.run_on_rank_0(functools.partial(metadata_in, ref))
     return ref.tag > _CONVERTERS_ITERATION or (metadata.identity is not None and not metadata.is_converted)
 
 

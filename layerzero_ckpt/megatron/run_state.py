@@ -40,8 +40,8 @@ class MegatronStateLoad:
         self._ref = source.ref
         self._objects = objects
         self._same_layout = same_layout
-        self._is_root = job.coordinator.is_root
-        run = job.coordinator.run_on_all if same_layout else job.coordinator.run_on_root
+        self._is_root = job.coordinator.is_rank_0
+        run = job.coordinator.run_on_all if same_layout else job.coordinator.run_on_rank_0
         self.saved: TrainingState = run(self._read)
 
     def restore(self) -> Progress:

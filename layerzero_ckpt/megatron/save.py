@@ -103,7 +103,7 @@ def save_checkpoint(
         durably = functools.partial(save_checkpoint, *given, **{**call, "non_persistent_ckpt": False})
         job.local_only_save = LocalOnlySave(versions.progress().consumed_train_samples, durably)
         if job.is_held_up_by_root():
-            if job.coordinator.is_root:
+            if job.coordinator.is_rank_0:
                 log.info("Iteration %d gets no local save: the last save into the root is still running.", iteration)
             return
     job.finish_save()

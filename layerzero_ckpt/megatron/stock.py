@@ -94,7 +94,7 @@ def megatron_should_load(
                 ) from reason
             if request.wants_optimizer:
                 stock_fit.require_same_packing(ref.location, saved_args)
-            if coordinator.is_root:
+            if coordinator.is_rank_0:
                 require_same_settings(_saved_model(ref, saved_args), request, chunks)
             return True
         if ref.format == discovery.MEGATRON and not _has_same_files(checkpoint, layout):
@@ -105,7 +105,7 @@ def megatron_should_load(
             return False
         if request.wants_optimizer and checkpoint.args:
             stock_fit.require_same_packing(ref.location, vars(checkpoint.args))
-        if coordinator.is_root:
+        if coordinator.is_rank_0:
             require_same_settings(SavedModel.of(checkpoint), request, chunks)
         _verify(coordinator, ref, checkpoint)
         return True
@@ -114,14 +114,14 @@ def megatron_should_load(
         if spread_files.is_spread(coordinator, ref):  # only Megatron's loader makes do with one file for each rank
             files = spread_files.own_files(coordinator, ref, layout, with_optimizer=request.wants_optimizer)
             coordinator.run_on_all(lambda: _verify_files(files))
-            coordinator.run_on_root(
+            coordinator.run_on_rank_0(
                 lambda: require_same_settings(_saved_model(ref, _arguments_in_first_file(ref)), request, chunks)
             )
             suits = True
         else:
             suits = coordinator.all_reduce(suits_megatron, all)
     if suits and would_lose_optimizer:
-        coordinator.run_on_root(lambda: _refuse_to_lose_optimizer(ref))
+        coordinator.run_on_rank_0(lambda: _refuse_to_lose_optimizer(ref))
     return suits
 
 

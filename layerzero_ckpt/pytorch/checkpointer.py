@@ -101,9 +101,9 @@ class Checkpointer:
         try:
             self._saver.prepare()
         except StorageError as error:
-            if not self._coordinator.run_on_root(self._holds_a_checkpoint):
+            if not self._coordinator.run_on_rank_0(self._holds_a_checkpoint):
                 raise
-            if self._coordinator.is_root:
+            if self._coordinator.is_rank_0:
                 log.warning("%s Loading works; a save will fail.", error)
 
     def __enter__(self) -> Checkpointer:
@@ -262,7 +262,7 @@ class Checkpointer:
                 self._coordinator.run_on_all(lambda: models.require_no_moved_reference(self._root, model))
                 models.note_trained(self, self._root, model)
             if own is None and base is None:
-                if self._coordinator.is_root:
+                if self._coordinator.is_rank_0:
                     log.info("%s holds no checkpoint: this is a new run.", self._root)
                 return None
 

@@ -145,10 +145,10 @@ def load_plain_job(coordinator: Coordinator, request: PlainLoadRequest) -> Plain
         if run_state and request.optimizer is not None:
             coordinator.run_on_all(run_state.require_all_claimed)
         if ema_counters:
-            saved_counts = coordinator.run_on_root(lambda: main.training_state("ema_counts").ema_counts or [])
+            saved_counts = coordinator.run_on_rank_0(lambda: main.training_state("ema_counts").ema_counts or [])
 
     load.run()
-    if coordinator.is_root:
+    if coordinator.is_rank_0:
         job_files.note_plain_load(request.model, main)
     for counter, count in zip(ema_counters, saved_counts):
         counter.fill_(count)
@@ -180,7 +180,7 @@ def _takes_all(coordinator: Coordinator, request: PlainLoadRequest, own: Checkpo
         except CheckpointError:  # a load of the weights needs none of this
             return False
 
-    return coordinator.run_on_root(has_all)
+    return coordinator.run_on_rank_0(has_all)
 
 
 def _wants_base_alone(
@@ -216,7 +216,7 @@ def _expected_buffers(
     if same_layout:
         recorded = coordinator.run_on_all(lambda: recorded_buffers(main, coordinator.rank))
     else:
-        recorded = coordinator.run_on_root(lambda: recorded_buffers(main, None))
+        recorded = coordinator.run_on_rank_0(lambda: recorded_buffers(main, None))
 
     def complete() -> dict[str, BufferRecord]:
         if request.names or (recorded and not request.allow_change):

@@ -27,7 +27,7 @@ def require_same_settings(
         changes = _changes(model, checkpoint)
         require_allowed(checkpoint.location, changes, allow_change, lambda names: f"allow_change={names}")
 
-    coordinator.run_on_root(check)
+    coordinator.run_on_rank_0(check)
 
 
 def _changes(model: Models, checkpoint: Checkpoint) -> list[Change]:

@@ -41,7 +41,7 @@ class RunStateLoad:
         if same_layout:
             saved = coordinator.run_on_all(self._read_own)
         else:
-            saved = coordinator.run_on_root(self._read_for_any_rank)
+            saved = coordinator.run_on_rank_0(self._read_for_any_rank)
         if saved.user_objects is None:
             foreign = saved
             saved = coordinator.run_on_all(lambda: self._with_objects_marked(foreign))
@@ -79,7 +79,7 @@ class RunStateLoad:
         elif self._checkpoint.iteration is not None:
             rng.seed_host(new_seed)
             gets_new_streams = True
-        if self._coordinator.is_root and (not_restored or gets_new_streams):
+        if self._coordinator.is_rank_0 and (not_restored or gets_new_streams):
             self._warn_of_other_layout(not_restored, gets_new_streams)
 
     def _read_own(self) -> TrainingState:

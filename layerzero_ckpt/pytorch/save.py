@@ -60,7 +60,7 @@ def plain_save_request(
             _training_state(coordinator, iteration, state, ema, model_devices),
             unsaved_buffers=unsaved_buffers.stored_form(chunks_of(model), local_model),
         )
-        if coordinator.is_root and not names:  # with these, an export needs no other description of the model
+        if coordinator.is_rank_0 and not names:  # with these, an export needs no other description of the model
             training_state = dataclasses.replace(
                 training_state,
                 hf_config=library_model.config_text(model),

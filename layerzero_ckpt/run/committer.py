@@ -122,14 +122,14 @@ class Committer:
             raise RootInUse(
                 f"{other} is another run's, and this save would replace it.", remedy="Move that folder out of the root."
             )
-        if is_first and self._others and self._coordinator.is_root and not self.lineage.run_at(iteration):
+        if is_first and self._others and self._coordinator.is_rank_0 and not self.lineage.run_at(iteration):
             log.warning(
                 "This is a new run. The one before it stays in %s, up to %s, and is never pruned.",
                 self.root,
                 self._others[max(self._others)],
             )
         ahead = [each for each in self._others if each > iteration]
-        if is_first and ahead and self._coordinator.is_root:
+        if is_first and ahead and self._coordinator.is_rank_0:
             log.warning(
                 "Move %s away: it is another run's, and a save of its iteration will fail.", self._others[min(ahead)]
             )
@@ -151,7 +151,7 @@ class Committer:
             Superseded: Another job has taken the root, or has got further there.
             RootInUse: The save would write over another run's.
         """
-        with self.ownership.turn if self._coordinator.is_root else nullcontext():
+        with self.ownership.turn if self._coordinator.is_rank_0 else nullcontext():
             identity = self._new_identity(save)
             tag = tracker.RELEASE if save.is_release else save.iteration
             transaction = Commit(self._fence, tag, identity.save_id) if self._fence else None

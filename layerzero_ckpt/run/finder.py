@@ -162,7 +162,7 @@ class Finder:
                 remedy="Start the job with its local tier, on nodes that have the save and with their disks mounted. "
                 f"To give that run up, delete {root / local_record.NAME}.",
             )
-        if why and self._coordinator.is_root:
+        if why and self._coordinator.is_rank_0:
             log.warning("%s Falling back to %s.", why, root)
         return ref
 
@@ -177,7 +177,7 @@ class Finder:
             return None
         folder = local_record.folder_on_node(local, record, save)
         folder = self._gather(Nodes(self._coordinator, local), folder, save, has_fallback=True)
-        if self._coordinator.is_root:
+        if self._coordinator.is_rank_0:
             log.info("Taking iteration %d from the local tier.", save.iteration)
         self._durable_parents[save.save_id] = record.parent
         return CheckpointRef(folder, discovery.OURS, save.iteration, root, save.save_id)

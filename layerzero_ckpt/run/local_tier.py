@@ -76,7 +76,7 @@ class LocalTier:
             return self._disks
         self._disks = find_disks(self._coordinator, self._folder)
         nodes = len(set(self._disks))
-        if nodes <= self._replication.replicas and self._coordinator.is_root:
+        if nodes <= self._replication.replicas and self._coordinator.is_rank_0:
             log.warning(
                 "The ranks see %d disk(s) under %s, so each local file gets %d replica(s) and not %d.",
                 nodes,
@@ -106,7 +106,7 @@ class LocalTier:
         coordinator = self._coordinator
         look = functools.partial(self._look_at_root, save.iteration)
         previous, is_on_all_disks, kept, number = coordinator.all_reduce(look, self._standing)
-        save_id, name = coordinator.run_on_root(lambda: self._name_save(save.iteration))
+        save_id, name = coordinator.run_on_rank_0(lambda: self._name_save(save.iteration))
         save = dataclasses.replace(save, save_id=save_id)
         begun = None if save.is_local else SaveIdentity(save_id, save.iteration, sequence=0)
         if previous and (begun or not is_on_all_disks):
@@ -120,7 +120,7 @@ class LocalTier:
             committed = self._durable.commit(save)
 
         identity = (here or committed).identity
-        is_finite = coordinator.run_on_root(lambda: not committed.caveats.non_finite.tensors)
+        is_finite = coordinator.run_on_rank_0(lambda: not committed.caveats.non_finite.tensors)
         record = LocalRecord(
             number=number + 1,
             folder=name,
@@ -190,7 +190,7 @@ class LocalTier:
         except Superseded:
             raise
         except (StorageError, CorruptCheckpoint) as error:
-            if self._coordinator.is_root:
+            if self._coordinator.is_rank_0:
                 log.warning("Iteration %d gets no copy in the local tier: %s", save.iteration, error)
             return None
 

@@ -117,7 +117,7 @@ class Saver:
             return not may_be_replaced and pins.pin(base, root)
 
         with signals.handlers_held_back(), self._coordinator.call("The start of a save"):
-            return self._coordinator.run_on_root(pin)
+            return self._coordinator.run_on_rank_0(pin)
 
     def require_claim(self, iteration: int) -> None:
         """Raise now what a first save of this iteration would raise for the saves in the root. Steps of all ranks."""
@@ -241,7 +241,7 @@ class Saver:
         snapshot, plan = self._begin(request)
         tensors = self._own(snapshot.tensors)
         stepped = snapshot.find_stepped()
-        if stepped.obstacle and not self._has_told_of_full_pause and self._coordinator.is_root:
+        if stepped.obstacle and not self._has_told_of_full_pause and self._coordinator.is_rank_0:
             self._has_told_of_full_pause = True
             log.warning(
                 "The copy cannot overlap the next step, so each save takes the full pause: %s.", stepped.obstacle
@@ -293,7 +293,7 @@ class Saver:
     def _commit(self, prepared: PreparedSave, started: float, pause: float | None) -> str:
         destination = self._local if self._local and not prepared.is_release else self._committer
         folder, _, size, caveats = destination.commit(prepared)
-        if self._coordinator.is_root:
+        if self._coordinator.is_rank_0:
             self._warn_of_diverged(caveats.diverged)
             if caveats.non_finite.tensors:
                 log.warning(

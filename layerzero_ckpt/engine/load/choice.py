@@ -43,7 +43,7 @@ def find_together(
             return None
         return _Choice(ref.location.name if ref.root else None, ref.format, ref.tag, ref.save_id)
 
-    choice = coordinator.run_on_root(choose)
+    choice = coordinator.run_on_rank_0(choose)
     if choice is None:
         coordinator.run_on_all(lambda: _refuse_if_only_here(coordinator, source))
         return None
@@ -62,7 +62,7 @@ def find_recorded(coordinator: Coordinator, place: str | None, seen_from: Locati
         return None
     # In the same store, the save's own credentials serve.
     location = seen_from.at(place.partition("://")[2]) if is_url(place) else locate(place)
-    if not coordinator.run_on_root(lambda: location.stat() is not None):
+    if not coordinator.run_on_rank_0(lambda: location.stat() is not None):
         return None
     ref = find_together(coordinator, location, None, "{}", warn=False)
     if ref and ref.root is None and ref.tag is not None and location.name == tracker.folder_name(ref.tag):
@@ -88,8 +88,8 @@ def open_together(
             checkpoint = coordinator.run_on_all(lambda: registry.open_ref(ref))
     registry.check_iteration(checkpoint, ref, iteration)
     if will_train and iteration is None and checkpoint.caveats.non_finite.tensors:
-        coordinator.run_on_root(lambda: registry.refuse_if_not_finite(checkpoint, ref, flag))
-    if coordinator.is_root:
+        coordinator.run_on_rank_0(lambda: registry.refuse_if_not_finite(checkpoint, ref, flag))
+    if coordinator.is_rank_0:
         registry.show_warnings(checkpoint)
         registry.warn_if_not_finite(checkpoint, ref, flag)
     return OpenedCheckpoint(checkpoint, ref)
@@ -103,12 +103,12 @@ def with_recovery_hint(coordinator: Coordinator, ref: CheckpointRef, flag: str) 
     except Pruned:
         raise
     except CorruptCheckpoint as error:
-        hint = coordinator.run_on_root(lambda: registry.recovery_hint(ref, flag))
+        hint = coordinator.run_on_rank_0(lambda: registry.recovery_hint(ref, flag))
         raise error.with_remedy(hint) from error
 
 
 def _refuse_if_only_here(coordinator: Coordinator, source: Location) -> None:
-    if not coordinator.is_root and (source / tracker.NAME).stat():
+    if not coordinator.is_rank_0 and (source / tracker.NAME).stat():
         raise CorruptCheckpoint(
             f"{source} holds a checkpoint on this rank's disk, but none on rank 0's.",
             remedy="Start the ranks on the nodes that saved it, or copy all its files into one folder.",
@@ -116,7 +116,7 @@ def _refuse_if_only_here(coordinator: Coordinator, source: Location) -> None:
 
 
 def _open_native(coordinator: Coordinator, ref: CheckpointRef) -> NativeCheckpoint:
-    save_id = coordinator.run_on_root(lambda: Manifest.read(ref.location).identity.save_id)
+    save_id = coordinator.run_on_rank_0(lambda: Manifest.read(ref.location).identity.save_id)
 
     def open_here() -> NativeCheckpoint:
         is_in_place = manifest.save_id_in(ref.location) == save_id  # spares each rank a second reading of all of it

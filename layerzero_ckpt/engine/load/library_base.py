@@ -20,6 +20,6 @@ def as_the_library_loads(
         lambda by_rank: set().union(*by_rank),
     )
     tensors, other_head = coordinator.run_on_all(lambda: as_loaded(model, names, folder.tensors[MODEL]))
-    if other_head and coordinator.is_root:
+    if other_head and coordinator.is_rank_0:
         log.warning("%s has the head of another class, which is left out: %s", folder.location, format_list(other_head))
     return folder.with_weights(tensors)

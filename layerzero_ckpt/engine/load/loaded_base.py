@@ -52,7 +52,7 @@ def prove_loaded_base(
         wrong = (wrong | in_base.wrong_in_base) - in_base.right_in_base
     others = adapters.caveats.left_out.keys() - saved_names.values()
     unproven.update(name for name in others if not is_video_encoder(name))  # such as experts in another form
-    coordinator.run_on_root(lambda: _conclude(adapters, unproven, wrong, options))
+    coordinator.run_on_rank_0(lambda: _conclude(adapters, unproven, wrong, options))
     return _with_records(adapters, others)
 
 

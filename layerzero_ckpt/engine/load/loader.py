@@ -124,7 +124,7 @@ class Load:
             coordinator.run_on_all(self._before_reading)
             size = coordinator.all_reduce(self._read, lambda by_rank: sum(by_rank))
         coordinator.run_on_all(self._after_reading)
-        if coordinator.is_root:
+        if coordinator.is_rank_0:
             log.info("Loaded %s: %s", self._main.location, throughput(size, time.perf_counter() - self._started))
 
     @contextmanager
@@ -136,7 +136,7 @@ class Load:
             except Pruned:
                 raise
             except (CorruptCheckpoint, StorageError):  # NFS tells of a deleted file as a stale handle
-                self._coordinator.run_on_root(self._refuse_if_pruned)
+                self._coordinator.run_on_rank_0(self._refuse_if_pruned)
                 raise
 
     def _refuse_if_pruned(self) -> None:
@@ -147,7 +147,7 @@ class Load:
         """A format that must search for differing copies does so only where a rank may not get its own."""
         exact = checkpoints[:1] if self._same_layout else []
         others = checkpoints[len(exact) :]
-        diverged = self._coordinator.run_on_root(lambda: [checkpoint.find_diverged() for checkpoint in others])
+        diverged = self._coordinator.run_on_rank_0(lambda: [checkpoint.find_diverged() for checkpoint in others])
         return exact + [checkpoint.with_diverged(of_one) for checkpoint, of_one in zip(others, diverged)]
 
     def _plan(self) -> RankFindings:

@@ -51,7 +51,7 @@ def gather(nodes: Nodes, folder: Location, save_id: str, *, has_fallback: bool) 
     problems = [_on_node(node, holding.problem) for node, holding in holdings.items() if holding.problem]
     if not with_manifest:
         raise CorruptCheckpoint(f"No node has a good {manifest.NAME} of {folder.name}.", problems=problems)
-    if coordinator.is_root:
+    if coordinator.is_rank_0:
         for problem in problems:
             log.warning("%s Taking another node's.", problem)
     entries = coordinator.all_reduce(
@@ -69,7 +69,7 @@ def gather(nodes: Nodes, folder: Location, save_id: str, *, has_fallback: bool) 
     manifest_node = nodes.own if nodes.own in with_manifest else neighbour
     files[manifest.NAME] = PeerFile(manifest_node, holdings[manifest_node].manifest_size)
     served = {name: folder / name for name, file in files.items() if file.server == coordinator.rank}
-    exchange = Exchange(coordinator, coordinator.run_on_root(lambda: uuid.uuid4().hex), served)
+    exchange = Exchange(coordinator, coordinator.run_on_rank_0(lambda: uuid.uuid4().hex), served)
     elsewhere = {(folder / name).path: file for name, file in files.items() if nodes.of_rank[file.server] != nodes.own}
     return Gathered(SpreadPath(folder.path, exchange, elsewhere), exchange)
 
@@ -121,7 +121,7 @@ class _Search:
             problems = self._check_together(unchecked)
             for number, problem in problems.items():
                 damage.append(_on_node(self._copies[number].pop(0), problem))
-                if self._copies[number] and coordinator.is_root:
+                if self._copies[number] and coordinator.is_rank_0:
                     log.warning("%s Trying its replica on the node of rank %d.", damage[-1], self._copies[number][0])
             self._require_copies(damage)
             unchecked = list(problems)
@@ -129,7 +129,7 @@ class _Search:
         servers = [self._server_of(number) for number in range(len(self._entries))]
         of_rank = self._nodes.of_rank
         moved = [number for number, server in enumerate(servers) if of_rank[server] != of_rank[self._reader_of(number)]]
-        if moved and coordinator.is_root:
+        if moved and coordinator.is_rank_0:
             names = format_list(self._entries[number].path for number in moved)
             log.info("Fetching from other nodes, for %s: %s.", self._folder.name, names)
         return servers

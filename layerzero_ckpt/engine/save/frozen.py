@@ -96,7 +96,7 @@ class FrozenWeights:
             unproven = {name: record for name, record in records.items() if self.left_out.get(name) != record}
             lacking = unproven.keys() - find_supplied(unproven)
         lacking.update(name for name, record in records.items() if record.digest == _NOT_ONE_VALUE)
-        if lacking and coordinator.is_root:
+        if lacking and coordinator.is_rank_0:
             names = format_list(sorted(lacking))
             log.info("These frozen tensors are saved too, since no base has their values: %s.", names)
 

@@ -142,7 +142,7 @@ class Replicator:
         name = ""
         if not coordinator.all_true(bool(idle) and keeps_channels):
             idle.clear()
-            name = coordinator.run_on_root(lambda: uuid.uuid4().hex)  # not the save's id, which both tiers have
+            name = coordinator.run_on_rank_0(lambda: uuid.uuid4().hex)  # not the save's id, which both tiers have
         used = {}
         cancelled = threading.Event()
 
