@@ -17,7 +17,7 @@ from layerzero_ckpt.formats.model_config import read_config
 from layerzero_ckpt.formats.model_files import ModelFiles, local_folder, read_files
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import log
-from layerzero_ckpt.models import lora
+from layerzero_ckpt.models import lora, lora_merge, lora_start
 from layerzero_ckpt.models.library_names import as_loaded
 from layerzero_ckpt.models.mapping.family import Tensors
 from layerzero_ckpt.models.mapping.operations import Config
@@ -57,10 +57,11 @@ def on_base(checkpoint: Checkpoint, base: Location, like: Location | None) -> Ch
     """
     assert isinstance(checkpoint, ForeignCheckpoint)
     (settings,) = recorded_adapters(checkpoint).values()
-    if not lora.keeps_base(settings):
+    start = lora.start_of(settings)
+    if not lora.keeps_base(settings) and start not in (lora_start.PISSA, lora_start.OLORA):
         raise Unsupported(
-            f"{checkpoint.location} began with {settings['init_lora_weights']}, which changes the base's weights.",
-            remedy="Merge it with peft's merge_and_unload, or save it with path_initial_model_for_weight_conversion.",
+            f"{checkpoint.location} began with {start}, which changed the base's weights, and does not hold them.",
+            remedy=lora_start.REMEDY,
         )
     folder = open_under_own_names(base)
     folder.require_plain_weights()
@@ -72,6 +73,8 @@ def on_base(checkpoint: Checkpoint, base: Location, like: Location | None) -> Ch
     with treat_as_corrupt(checkpoint.location):
         config: Config = without_quantisation(read_config(like or base).config)
         weights = _as_adapted(config, folder.tensors[MODEL], own)
+        if not lora.keeps_base(settings):
+            weights = _after_start(weights, own, settings)
         for name, tensor in own.items():
             plain = lora.without_peft(name)
             config = _with_vocabulary(config, weights.get(plain), tensor)
@@ -106,6 +109,31 @@ def _as_adapted(config: Config, stored: Tensors, own: Tensors) -> dict[str, Lazy
         for name in names if present else ():
             weights.setdefault(name, weights[str(present)])
     return weights
+
+
+def _after_start(weights: Tensors, own: Tensors, settings: Config) -> dict[str, LazyTensor]:
+    """Take the adapters' first values out of the base's weights. A weight that is tied to one changes with it."""
+    strength = lora.Strength.of(settings)
+    if strength is None:
+        return dict(weights)  # the merge says why it is refused
+    residuals = {}
+    for adapter in lora.split({name: each for name, each in own.items() if ".lora_" in name})[1]:
+        if adapter.is_of_embedding:  # peft starts those from zero
+            continue
+        name = f"{adapter.module}.weight"
+        weight = weights.get(name)
+        if weight is None or len(weight.shape) != 2:
+            raise Unsupported(f"The adapter of {adapter.module} is on no matrix of the base.", remedy=lora_start.REMEDY)
+        rank = adapter.a.shape[0]
+        residuals[weight] = lora_start.residual(
+            name,
+            weight,
+            lora.start_of(settings),
+            rank,
+            strength.scale_of(adapter.module, rank),
+            is_transposed=lora_merge.is_stored_transposed(adapter, weight, strength),
+        )
+    return {name: residuals.get(weight, weight) for name, weight in weights.items()}
 
 
 def _with_vocabulary(config: Config, replaced: LazyTensor | None, tensor: LazyTensor) -> Config:

@@ -17,6 +17,7 @@ from layerzero_ckpt.io.locations import Location, is_in_another_store
 from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models import lora, lora_merge
+from layerzero_ckpt.models.mapping.operations import Config
 from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
 from layerzero_ckpt.sharding.index import MODEL
 
@@ -28,19 +29,32 @@ def strengths_of(checkpoint: Checkpoint) -> dict[str | None, lora.Strength]:
     """
     alpha = getattr(checkpoint.args, lora.ALPHA, None)
     if alpha:
-        return {None: lora.Strength(alpha)}
+        parameters = ",".join(getattr(checkpoint.args, "lora_target_parameters", None) or ())  # MindSpeed-MM's
+        return {None: lora.Strength(alpha, parameters=lora.last_names(filter(None, parameters.split(","))))}
     configs = recorded_adapters(checkpoint)
     strengths: dict[str | None, lora.Strength] = {}
     for name, config in configs.items():
+        if len(configs) > 1 and _is_inactive(config):
+            continue
         strength = lora.Strength.of(config)
         if strength is None:
             return {}
-        if len(configs) == 1:
-            return {None: strength}
-        if strength.alpha or any(strength.alpha_pattern.values()):  # a save records zeros for an inactive one
-            strengths[name] = strength
-    has_dora = any(configs[str(name)].get("use_dora") for name in strengths)
-    return {} if has_dora and len(strengths) > 1 else strengths  # each DoRA rescales the base by itself
+        strengths[name if len(configs) > 1 else None] = strength
+    if len(strengths) < 2:
+        return strengths
+    active = [configs[str(name)] for name in strengths]
+    if not any(config.get("use_dora") for config in active):
+        return strengths
+    # A DoRA also rescales what the adapters before it have added. In peft's merge, their biases escape that.
+    order = active[0].get(lora.ORDER)
+    if not order or any(config.get("lora_bias") for config in active):
+        return {}
+    return {name: strengths[name] for name in order if name in strengths}
+
+
+def _is_inactive(config: Config) -> bool:
+    """Tell whether a save has recorded zeros for an adapter's alphas, as it does for one that was not active."""
+    return config.get(lora.ALPHA) == 0 and not any((config.get("alpha_pattern") or {}).values())
 
 
 def can_merge(checkpoint: Checkpoint) -> bool:
@@ -54,8 +68,9 @@ def refuse_unmergeable(checkpoint: Checkpoint, prefix: str | None) -> None:
     chosen = [name for name in checkpoint.tensors[MODEL] if not prefix or name.startswith(f"{prefix}.")]
     if any(map(is_adapter, chosen)) and recorded_adapters(checkpoint) and not strengths_of(checkpoint):
         raise Mismatch(
-            f"{checkpoint.location} has adapters that cannot be merged: only active LoRAs can, in a form that adds "
-            "a product to each weight, and DoRA only alone.",
+            f"{checkpoint.location} has adapters that cannot be merged. Only active LoRAs can, without aLoRA, Arrow, "
+            "QALoRA or replicated layers. DoRA beside another adapter needs a save that records their order, and "
+            "no lora_bias.",
             remedy="Write them with --to peft, or merge them with peft's merge_and_unload.",
         )
 

@@ -15,6 +15,7 @@ from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import OURS
 from layerzero_ckpt.formats.expert_forms import ExpertForms, in_forms, with_separate_experts
 from layerzero_ckpt.formats.export_plan import ExportOptions, top_modules
+from layerzero_ckpt.formats.hf.adapter_writer import recorded_adapters
 from layerzero_ckpt.formats.hf.library import empty_model
 from layerzero_ckpt.formats.hf.translation import carried_config
 from layerzero_ckpt.formats.native.ranked import RankedCheckpoint
@@ -22,6 +23,7 @@ from layerzero_ckpt.formats.parts import WEIGHT_PARTS
 from layerzero_ckpt.formats.registry import open_offline
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log
+from layerzero_ckpt.models import lora
 from layerzero_ckpt.models.library_names import as_loaded
 from layerzero_ckpt.models.wrapper_names import bare_name, is_video_encoder
 from layerzero_ckpt.sharding.index import EMA, MODEL
@@ -194,6 +196,14 @@ def _verified_tensors(base: Checkpoint, checkpoint: Checkpoint) -> dict[str, Laz
             verified[name] = loaded
         else:
             differing.append(name)
+    for config in recorded_adapters(checkpoint).values():
+        if differing and not lora.keeps_base(config):
+            raise Mismatch(
+                f"The run began with {lora.start_of(config)}, which changed the base's weights, and its save left "
+                f"them out. {base.location} has other values in {format_list(differing)}.",
+                remedy="Write the adapter with --to peft. After PiSSA or OLoRA, that folder converts on the "
+                "unchanged base. Or save the run without only_trainable.",
+            )
     if differing:
         raise _wrong_base(base, f"has other values in {format_list(differing)}")
     if not verified:

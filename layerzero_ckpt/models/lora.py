@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -18,20 +18,18 @@ BASE = "base_model_name_or_path"  # peft's note of where from_pretrained found t
 TRANSPOSED = "fan_in_fan_out"  # peft's setting for weights that are stored as [inputs, outputs]
 ALSO_TRAINED = "layerzero_also_trained"  # what our saves add to peft's config: the other trainable weights
 LAYERS = "layerzero_layers"  # and, by `layer_key`, what neither that config nor a shape tells of a layer
+ORDER = "layerzero_order"  # and the names of the active adapters, in the order in which they act
+START = "init_lora_weights"
+KASA = "kasa_config"
 FROZEN_COPY = ".original_module."  # of a module that is trained whole
 TRAINED_COPY = ".modules_to_save."
 
 _A = re.compile(r"(?P<layer>.*)\.lora_(?:A(?P<name>\.[^.]+)?\.weight|(?P<embedding>embedding_)A(?P<of>\.[^.]+)?)")
 _INNER_LAYERS = re.compile(r"(?:\.base_layer)*$")
-# With these, an adapter does more than add a product to its weight.
-_UNMERGEABLE = (
-    "alora_invocation_tokens",
-    "layer_replication",
-    "use_qalora",
-    "use_bdlora",
-    "arrow_config",
-    "kasa_config",
-)
+# With these, no weight computes what an adapter does. peft does not merge them either.
+_UNMERGEABLE = ("alora_invocation_tokens", "layer_replication", "use_qalora", "arrow_config")
+_STARTS_BESIDE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+_FOR_TRAINING = re.compile(r"\.lora_(?:velora|monteclora)\w*(?![^.])")  # these act only on gradients, or as noise
 _PEFT_PIECES = re.compile(r"(?<![^.])(?:base_layer|token_adapter|modules_to_save\.[^.]+)\.")
 
 
@@ -46,6 +44,7 @@ class Strength(NamedTuple):
         parameters: The last names of the parameters that have an adapter and are no layer's `weight`.
         tokens: The rows of the embedding that are trained whole, or those of each embedding by the end of its name.
         layers: What a save has recorded under `LAYERS`.
+        blocks: BD-LoRA's number of blocks. Of a block-diagonal matrix it stores only those, one below the other.
     """
 
     alpha: float
@@ -55,6 +54,7 @@ class Strength(NamedTuple):
     parameters: tuple[str, ...] = ()
     tokens: Sequence[int] | Mapping[str, Sequence[int]] = ()
     layers: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
+    blocks: int = 1
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Strength | None:
@@ -66,9 +66,10 @@ class Strength(NamedTuple):
             bool(config.get("use_rslora")),
             config[TRANSPOSED],
             config.get("alpha_pattern") or {},
-            tuple(name.rpartition(".")[2] for name in config.get("target_parameters") or ()),
+            last_names(config.get("target_parameters") or ()),
             config.get("trainable_token_indices") or (),
             config.get(LAYERS) or {},
+            (config.get("use_bdlora") or {}).get("nblocks", 1),
         )
 
     def scale_of(self, layer: str, rank: int) -> float:
@@ -90,6 +91,7 @@ class Adapter(NamedTuple):
         layer: The name of peft's layer. One that adapts a parameter may be the `base_layer` of another.
         magnitudes: DoRA's length of each output's weights.
         bias: What is added to the layer's bias.
+        diagonal: KaSA's factor on each row of `a`.
     """
 
     layer: str
@@ -98,6 +100,7 @@ class Adapter(NamedTuple):
     is_of_embedding: bool = False
     magnitudes: LazyTensor | None = None
     bias: LazyTensor | None = None
+    diagonal: LazyTensor | None = None
 
     @property
     def module(self) -> str:
@@ -117,6 +120,11 @@ class AdaptedModel(NamedTuple):
     adapters: dict[str, Adapter]
 
 
+def last_names(names: Iterable[str]) -> tuple[str, ...]:
+    """Return the last piece of each dotted name."""
+    return tuple(name.rpartition(".")[2] for name in names)
+
+
 def layer_key(layer: str) -> str:
     """Name one of peft's layers without the job's wrappers, but apart from the layers that it is nested in."""
     nesting = _INNER_LAYERS.search(layer)
@@ -130,7 +138,9 @@ def split(tensors: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], lis
     Raises:
         Mismatch: An adapter is no LoRA, or a layer has several.
     """
-    rest = {name: tensor for name, tensor in tensors.items() if FROZEN_COPY not in name}
+    rest = {
+        name: tensor for name, tensor in tensors.items() if FROZEN_COPY not in name and not _FOR_TRAINING.search(name)
+    }
     adapters: dict[str, Adapter] = {}
     for match in filter(None, map(_A.fullmatch, list(rest))):
         layer = match["layer"]
@@ -146,6 +156,7 @@ def split(tensors: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], lis
             is_of_embedding=bool(match["embedding"]),
             magnitudes=rest.pop(f"{magnitudes}.weight", rest.pop(magnitudes, None)),
             bias=rest.pop(f"{layer}.lora_B{name}.bias", None),
+            diagonal=rest.pop(f"{layer}.lora_diag{name}", None),
         )
     refuse([name for name in rest if is_adapter(name)])
     return {without_peft(name): tensor for name, tensor in rest.items()}, list(adapters.values())
@@ -165,7 +176,12 @@ def separate(tensors: Mapping[str, LazyTensor]) -> AdaptedModel:
 
 def keeps_base(config: Mapping[str, Any]) -> bool:
     """Tell whether an adapter's first values left its base as it was. PiSSA and others take them out of it."""
-    return config.get("init_lora_weights", True) in (True, False, "gaussian", "eva", "orthogonal")
+    return start_of(config) in _STARTS_BESIDE_BASE
+
+
+def start_of(config: Mapping[str, Any]) -> str:
+    """Name the method that gave an adapter its first values, in lower case."""
+    return "kasa" if config.get(KASA) else str(config.get(START, True)).lower()
 
 
 def is_of_peft(name: str) -> bool:

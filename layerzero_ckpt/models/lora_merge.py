@@ -14,17 +14,19 @@ from layerzero_ckpt.models import lora
 from layerzero_ckpt.models.lora import Adapter, Strength
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.computed import Rows, computed
-from layerzero_ckpt.tensors.lazy import LazyTensor, stack
+from layerzero_ckpt.tensors.lazy import LazyTensor, concatenate, stack, zeros
 
 _TOKEN_ROWS = re.compile(r"(?P<module>.*)\.token_adapter\.trainable_tokens_delta(\.[^.]+)?")
-_OWNER = re.compile(
-    r"\.(?:lora_(?:embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_delta|modules_to_save)\.([^.]+)"
-)
+_OF_LORA = r"(?:embedding_)?[AB]|magnitude_vector|diag|velora\w*|monteclora\w*"
+_OWNER = re.compile(rf"\.(?:lora_(?:{_OF_LORA})|trainable_tokens_delta|modules_to_save)\.([^.]+)")
 _NORM_ELEMENTS = 1 << 20  # summed at once for the lengths of DoRA's columns
 
 
 def merge(
-    tensors: Mapping[str, LazyTensor], alpha: float | Strength, dtype: torch.dtype | None
+    tensors: Mapping[str, LazyTensor],
+    alpha: float | Strength,
+    dtype: torch.dtype | None,
+    unadapted: Mapping[str, LazyTensor] | None = None,
 ) -> dict[str, LazyTensor]:
     """Add each adapter to its layer's weight. Nothing is read yet.
 
@@ -32,6 +34,7 @@ def merge(
         tensors: The adapters, and the base's weights under the same wrappers.
         alpha: The run's --lora-alpha, or all that says how the adapters act.
         dtype: What to round a sum to. By default its weight's dtype.
+        unadapted: The base's weights, if those in `tensors` have other adapters merged into them.
 
     Returns:
         The tensors of the plain model.
@@ -43,7 +46,8 @@ def merge(
     weights, adapters = lora.split({name: each for name, each in tensors.items() if not _TOKEN_ROWS.fullmatch(name)})
     _replace_token_rows(weights, tensors, strength, dtype)
     unmerged = []
-    for adapter in adapters:
+    for stored in adapters:
+        adapter = _as_two_matrices(stored, weights.get(f"{stored.module}.weight"), strength)
         name = _target(adapter, weights, strength)
         if name is None:
             unmerged.append(f"{adapter.module}.lora_A")
@@ -54,8 +58,9 @@ def merge(
             is_transposed = _is_transposed_stack(adapter, adapters, weights, strength)
             weights[name] = _merged_stack(name, weight, adapter, scale, dtype, is_transposed=is_transposed)
         else:
-            is_transposed = _is_transposed(adapter, weight, strength)
-            weights[name] = _merged(name, weight, adapter, scale, dtype, is_transposed=is_transposed)
+            is_transposed = is_stored_transposed(adapter, weight, strength)
+            base = (unadapted or {}).get(name, weight)
+            weights[name] = _merged(name, weight, adapter, scale, dtype, is_transposed=is_transposed, base=base)
         if adapter.bias is not None and f"{adapter.module}.bias" not in weights:
             unmerged.append(f"{adapter.module}.lora_B.bias")
         elif adapter.bias is not None:
@@ -68,7 +73,7 @@ def merge(
 def merge_several(
     tensors: Mapping[str, LazyTensor], active: Mapping[str, Strength], dtype: torch.dtype | None
 ) -> dict[str, LazyTensor]:
-    """Do as `merge` for a model with several adapters. Those that are not in `active`, by name, are dropped."""
+    """Do as `merge` for a model with several adapters. Those in `active` act in its order, and others are dropped."""
     weights = {}
     copies = {}
     by_adapter: dict[str, dict[str, LazyTensor]] = {name: {} for name in active}
@@ -85,7 +90,7 @@ def merge_several(
     weights |= copies
     merged = weights
     for name, strength in active.items():
-        merged = merge(merged | by_adapter[name], strength, torch.float32)
+        merged = merge(merged | by_adapter[name], strength, torch.float32, unadapted=weights)
     return {
         name: each if each is weights[name] else each.cast(dtype or weights[name].dtype)
         for name, each in merged.items()
@@ -132,6 +137,36 @@ def _rows_with_tokens(
     return rows
 
 
+def _as_two_matrices(adapter: Adapter, weight: LazyTensor | None, strength: Strength) -> Adapter:
+    """Give an adapter of KaSA or BD-LoRA the matrices of a plain LoRA that computes the same."""
+    a, b, diagonal = adapter.a, adapter.b, adapter.diagonal
+    if diagonal is not None:
+
+        def rows(first: int, count: int) -> torch.Tensor:
+            factors = reader.read(adapter.module, diagonal).float()
+            return reader.read(adapter.module, b.narrow(0, first, count)).float() * factors
+
+        return adapter._replace(b=computed(adapter.module, torch.float32, b.shape, rows), diagonal=None)
+    if strength.blocks == 1 or weight is None or len(a.shape) != 2:
+        return adapter
+    if b.shape[1] * strength.blocks == a.shape[0]:
+        return adapter._replace(b=_block_diagonal(b, strength.blocks))
+    if b.shape[0] * a.shape[1] * strength.blocks == weight.numel:
+        return adapter._replace(a=_block_diagonal(a, strength.blocks))
+    return adapter
+
+
+def _block_diagonal(stacked: LazyTensor, blocks: int) -> LazyTensor:
+    height = stacked.shape[0] // blocks
+    empty = zeros(stacked.dtype, (height, stacked.shape[1]))
+    bands = []
+    for number in range(blocks):
+        band = [empty] * blocks
+        band[number] = stacked.narrow(0, number * height, height)
+        bands.append(concatenate(band, dim=1))
+    return concatenate(bands)
+
+
 def _target(adapter: Adapter, weights: Mapping[str, LazyTensor], strength: Strength) -> str | None:
     """Find the weight that an adapter acts on. peft's names do not tell which of a module's parameters that is."""
     recorded = strength.layers.get(adapter.key, {}).get("parameter")
@@ -168,7 +203,7 @@ def _fits(adapter: Adapter, weight: LazyTensor) -> bool:
     return sorted(weight.shape) == sorted(_sizes(adapter))
 
 
-def _is_transposed(adapter: Adapter, weight: LazyTensor, strength: Strength) -> bool:
+def is_stored_transposed(adapter: Adapter, weight: LazyTensor, strength: Strength) -> bool:
     """Tell whether a weight is stored as [inputs, outputs]."""
     outputs, inputs = _sizes(adapter)
     if adapter.is_of_embedding or len(weight.shape) > 2:
@@ -212,15 +247,22 @@ def _merged_stack(
     for number in range(experts):
         b = adapter.b.reshaped((adapter.b.shape[0], rank, experts)).select(number, dim=2)
         own = adapter._replace(a=adapter.a.narrow(0, number * rank, rank), b=b)
-        merged.append(
-            _merged(f"{name}[{number}]", weight.select(number), own, scale, dtype, is_transposed=is_transposed)
-        )
+        matrix = weight.select(number)
+        merged.append(_merged(f"{name}[{number}]", matrix, own, scale, dtype, is_transposed=is_transposed, base=matrix))
     return stack(merged)
 
 
 def _merged(
-    name: str, weight: LazyTensor, adapter: Adapter, scale: float, dtype: torch.dtype | None, *, is_transposed: bool
+    name: str,
+    weight: LazyTensor,
+    adapter: Adapter,
+    scale: float,
+    dtype: torch.dtype | None,
+    *,
+    is_transposed: bool,
+    base: LazyTensor,
 ) -> LazyTensor:
+    """Add an adapter to a weight. DoRA takes its norms on `base`, which is the weight without any other adapter."""
     outputs, inputs = _sizes(adapter)
     rank = adapter.a.shape[0]
     a = adapter.a.reshaped((rank, inputs)) if len(adapter.a.shape) > 2 else adapter.a
@@ -230,11 +272,14 @@ def _merged(
     rows: Rows = functools.partial(_summed_rows, name, matrix, left, right, scale)
     if adapter.magnitudes is not None:
         magnitudes = adapter.magnitudes.reshaped((outputs,))
+        alone = rows
+        if base is not weight:
+            alone = functools.partial(_summed_rows, name, base.reshaped(matrix.shape), left, right, scale)
         if is_transposed:
-            factors = functools.cache(functools.partial(_column_factors, name, rows, matrix.shape[0], magnitudes))
+            factors = functools.cache(functools.partial(_column_factors, name, alone, matrix.shape[0], magnitudes))
             rows = functools.partial(_rescaled_columns, rows, factors)
         else:
-            rows = functools.partial(_rescaled_rows, name, rows, magnitudes)
+            rows = functools.partial(_rescaled_rows, name, rows, alone, magnitudes)
     return computed(name, dtype or weight.dtype, matrix.shape, rows).reshaped(weight.shape)
 
 
@@ -252,11 +297,14 @@ def _summed_rows(
     return rows.addmm_(left_rows, _whole(name, right), alpha=scale)
 
 
-def _rescaled_rows(name: str, summed: Rows, magnitudes: LazyTensor, first: int, count: int) -> torch.Tensor:
+def _rescaled_rows(
+    name: str, summed: Rows, alone: Rows, magnitudes: LazyTensor, first: int, count: int
+) -> torch.Tensor:
     """DoRA gives the weights of each output a length that it has learnt."""
     rows = summed(first, count)
     lengths = reader.read(name, magnitudes.narrow(0, first, count)).float()
-    return rows.mul_((lengths / rows.norm(dim=1))[:, None])
+    measured = rows if alone is summed else alone(first, count)
+    return rows.mul_((lengths / measured.norm(dim=1))[:, None])
 
 
 def _rescaled_columns(summed: Rows, factors: Callable[[], torch.Tensor], first: int, count: int) -> torch.Tensor:

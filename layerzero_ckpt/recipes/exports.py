@@ -73,8 +73,6 @@ def language_model_exports(launch: Launch, args: Arguments) -> Verdict:
 
 def multimodal_model_exports(launch: Launch, args: Arguments, model_id: str) -> Verdict:
     """Whether a family has this model of MindSpeed-MM's. Its tensors follow from code, so they are not tried."""
-    if args.get("lora_target_parameters"):
-        return Verdict(False, "The adapters of --lora-target-parameters cannot be merged.")
     family = family_of_mm_model(model_id)
     if family is None and launch.program == "pretrain_transformers.py":
         return Verdict(None, "It exports with --like if its tensors have the names and shapes of those in that folder.")

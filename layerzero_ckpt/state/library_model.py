@@ -123,11 +123,14 @@ def _adapter_configs(model: Models, local_model: LocalModelState, pretrained: st
     linear = [layer for layer in layers if not getattr(layer, "lora_embedding_A", None)]
     layouts = {bool(vars(layer).get(lora.TRANSPOSED)) for layer in linear} or {False}
     is_mixed = len(layouts) > 1
-    of_layers = {
+    of_layers: dict[str, object] = {
         lora.TRANSPOSED: None if is_mixed else layouts.pop(),
         lora.LAYERS: _layer_records(holder, is_mixed=is_mixed),
         lora.ALSO_TRAINED: [each.name for each in local_model.tensors if each.trainable and not is_adapter(each.name)],
     }
+    orders = {tuple(layer.active_adapters) for layer in layers}
+    if len(holder.peft_config) > 1 and len(orders) == 1:
+        of_layers[lora.ORDER] = list(orders.pop())
     configs: dict[str, object] = {}
     for name, config in holder.peft_config.items():
         settings = _as_scaled({**config.to_dict(), **of_layers}, name, layers)

@@ -7,7 +7,7 @@ import layerzero_ckpt
 from layerzero_ckpt.models.wrapper_names import bare_name
 from tests.formats.support import assert_same, convert, full
 from tests.rigs.llm_groups import GROUPS
-from tests.rigs.llm_recipes import DEEPSEEK, EP2, GROUPED_GEMM, MTP, QWEN3, TP2
+from tests.rigs.llm_recipes import DEEPSEEK, EP2, GROUPED_GEMM, LORA, MTP, QWEN3, QWEN3_MOE, TP2
 from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors
 from tests.rigs.program_state import assert_same_logits
 
@@ -59,6 +59,34 @@ def test_packed_adapters_are_saved_alone_and_joined_as_gate_and_up(llm, tmp_path
     completed = {bare_name(name): tensor for name, tensor in full(root, tmp_path, options).items()}
     assert_same({name: tensor for name, tensor in completed.items() if "lora_" not in name}, full(base, tmp_path))
     assert_exact_resume(llm.run(f"{flags} {TP2} --lora-load {root} --ckpt-step 2", hook=train_packed_adapters), run)
+
+
+def train_packed_adapters_in_fp32(record):
+    """Megatron's check of the arguments asks for bf16, whose rounding would hide a small fault in a merge."""
+    from megatron.training import initialize
+
+    validate_args = initialize.validate_args
+
+    def without_that_check(args, *others):
+        args.moe_grouped_gemm = False
+        validated = validate_args(args, *others)
+        args.moe_grouped_gemm = True
+        return validated
+
+    initialize.validate_args = without_that_check
+    train_packed_adapters(record)
+
+
+def test_packed_adapters_merge_to_the_logits_of_the_run(llm, tmp_path):
+    like = llm.hugging_face("qwen3_moe")
+    flags = f"{QWEN3_MOE.replace('--bf16', '')} {GROUPED_GEMM} {LORA} --lr 0.1 --lora-ckpt-filter"
+    trained = llm.trained(f"{flags} --pretrained-checkpoint {like}", 1, hook=train_packed_adapters_in_fp32)
+    convert(trained.halfway, tmp_path / "hf", "--to hf --dtype fp32")
+    assert llm.logit_error(tmp_path / "hf", trained.run, step=3) < 1e-5
+    base, merged = full(like, tmp_path), full(tmp_path / "hf", tmp_path)
+    experts = [name for name in base if ".experts." in name]
+    assert experts
+    assert all((merged[name] - base[name]).abs().max() > 1e-3 for name in experts)
 
 
 def test_packed_adapters_that_expert_ranks_share_resume_on_any_layout_but_are_never_merged(llm, tmp_path):

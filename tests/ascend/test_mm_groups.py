@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -98,9 +99,21 @@ def test_a_group_resumes_exactly_and_on_one_rank(mm, group, tmp_path):
 
 def test_qwen2_5vl_resumes_exactly_on_two_stages_and_moves_to_two_tp_ranks(mm, tmp_path):
     flags, options, _ = mm_groups.qwen2_5vl(mm, stages=2)
+    processor = tmp_path / "processor"
+    processor.mkdir()
+    like_flag(options["model"], processor)
+    small_files = {"tokenizer.json": "{}", "preprocessor_config.json": '{"patch_size": 2}', "chat_template.jinja": "hi"}
+    for name, content in small_files.items():
+        (processor / name).write_text(content)
+    dataset = {"basic_parameters": {}, "preprocess_parameters": {"model_name_or_path": str(processor)}}
+    options = {**options, "data": {**options["data"], "dataset_param": dataset}}
     base = mm.trained(flags, **options)
+    shutil.rmtree(processor)
     assert_exact_resume(mm.run(f"{flags} --load {base.halfway}", **options), base.run)
     assert_exports(base.root, options, "qwen2.5-vl", "", tmp_path)
+    convert(base.root, tmp_path / "served", "--to hf")
+    tiny_multimodal.strictly_loaded("qwen2.5-vl", tmp_path / "served")
+    assert {name: (tmp_path / "served" / name).read_text() for name in small_files} == small_files
 
     flags, options, _ = mm_groups.qwen2_5vl(mm, layout="--tensor-model-parallel-size 2")
     moved = mm.run(f"{flags} --load {base.halfway}", **options)
@@ -122,6 +135,7 @@ def test_qwen2_5vl_starts_from_its_folder_as_the_stock_program_does_from_our_imp
 @pytest.mark.exhaustive
 def test_qwen3_vl_with_lora_exports_with_the_adapters_merged(mm, tmp_path):
     flags, options, start = mm_groups.from_transformers(mm, "qwen3_vl_moe", lora=True)
+    flags += " --lora-target-parameters experts.gate_up_proj experts.down_proj"
     trained = mm.trained(f"{flags} {start} --lr 0.1 --min-lr 0.1", **options)
     assert_stores_the_state_of(trained.run, layerzero_ckpt.open(trained.halfway))
     root = trained.root
@@ -131,12 +145,16 @@ def test_qwen3_vl_with_lora_exports_with_the_adapters_merged(mm, tmp_path):
         tiny_multimodal.strictly_loaded("qwen3-vl-moe", each).state_dict() for each in (like, tmp_path / "hf")
     )
     adapters = full(root, tmp_path)
-    assert len(adapters) == 8
+    assert len(adapters) == 16
+    # peft nests the layers of a module's parameters, the first innermost. MindSpeed-MM has the experts in one matrix.
+    parameters = {"experts.base_layer": "experts.gate_up_proj", "experts": "experts.down_proj"}
     for name in [name for name in adapters if ".lora_A." in name]:
         layer = name.removeprefix("base_model.model.model.").partition(".lora_A.")[0]
         change = 2 * adapters[name.replace("lora_A", "lora_B")] @ adapters[name]
         assert change.abs().max() > 0.001
-        base[f"{layer}.weight"] += change
+        block, _, module = layer.partition(".mlp.")
+        weight = base[f"{block}.mlp.{parameters[module]}" if module else f"{layer}.weight"]
+        weight += change.view_as(weight)
     torch.testing.assert_close(merged, base)
 
 

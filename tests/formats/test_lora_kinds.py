@@ -4,7 +4,13 @@ import copy
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
+from layerzero_ckpt.errors import Unsupported
+from layerzero_ckpt.io.stores import locate
+from layerzero_ckpt.models import lora_start
+from layerzero_ckpt.serialization.safetensors_file import read_safetensors
+from layerzero_ckpt.tensors import reader
 from tests.formats.folders import EXPERTS, loaded, logits, moved, needs_transformers_5, saved, small, tensors_in
 from tests.formats.support import assert_same, convert, full, refused
 
@@ -13,6 +19,8 @@ pytestmark = pytest.mark.slow
 
 PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 STACKS = {"target_modules": [], "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
+BLOCKS = {"target_modules_bd_a": ["o_proj", "down_proj"], "target_modules_bd_b": ["q_proj", "up_proj"]}
+BLOCKS |= {"nblocks": 2, "match_strict": False}
 KINDS = {
     "patterns": ("llama", {}, {"rank_pattern": {"v_proj": 8}, "alpha_pattern": {"^model.layers.1.*": 3, "v_proj": 40}}),
     "dora": ("qwen2", {}, {"use_dora": True, "use_rslora": True}),
@@ -22,6 +30,15 @@ KINDS = {
     "fused experts": ("qwen3_moe", EXPERTS, {"target_modules": PROJECTIONS}),
     "square experts": ("qwen3_moe", {**EXPERTS, "moe_intermediate_size": 16}, STACKS),
     "transposed experts": ("gpt_oss", {"num_local_experts": 4, "intermediate_size": 32}, STACKS),
+    "pissa": ("llama", {}, {"init_lora_weights": "pissa", "rank_pattern": {"v_proj": 16}}),
+    "pissa, transposed": ("gpt2", {}, {"init_lora_weights": "pissa", "use_rslora": True}),
+    "olora": ("llama", {}, {"init_lora_weights": "olora", "alpha_pattern": {"v_proj": 2}}),
+    "olora, transposed": ("gpt2", {}, {"init_lora_weights": "olora"}),
+    "mica": ("llama", {}, {"init_lora_weights": "mica"}),
+    "nora": ("llama", {}, {"init_lora_weights": "nora"}),
+    "velora": ("llama", {}, {"velora_config": {"num_groups": 4}}),
+    "monteclora": ("llama", {}, {"monteclora_config": {}}),
+    "block-diagonal": ("llama", {}, {"use_bdlora": BLOCKS}),
 }
 
 
@@ -41,6 +58,9 @@ def test_the_merged_weights_are_pefts(kind, tmp_path):
     assert torch.equal(
         logits(peft.PeftModel.from_pretrained(loaded(tmp_path / "base"), tmp_path / "ours")), logits(model)
     )
+    if kind.startswith(("pissa", "olora")):  # the save has left out weights that the start has changed
+        assert "--to peft" in refused(tmp_path / "run", tmp_path / "run.merged", "--to hf")
+        saved(model, tmp_path / "run")
     for source in ("run", "pefts", "ours"):
         convert(tmp_path / source, tmp_path / f"{source}.merged", "--to hf")
         torch.testing.assert_close(loaded(tmp_path / f"{source}.merged").state_dict(), expected)
@@ -101,9 +121,63 @@ def test_pefts_folder_takes_added_tokens_and_a_base_that_has_moved(tmp_path):
     assert_same(full(tmp_path / "pefts", tmp_path), tensors_in(tmp_path / "pefts"))
 
 
-def test_pefts_folder_is_not_added_to_a_base_that_its_start_changed(tmp_path):
-    adapted(tmp_path, "llama", {}, {"init_lora_weights": "pissa"}).save_pretrained(tmp_path / "pefts")
-    assert "pissa" in refused(tmp_path / "pefts", tmp_path / "out", "--to hf")
+@pytest.mark.parametrize(
+    ("lora", "method"),
+    [({"init_lora_weights": "pissa_niter_2"}, "pissa_niter_2"), ({"kasa_config": {"beta": 0.1}}, "kasa")],
+)
+def test_a_start_that_cannot_be_repeated_merges_only_from_a_save(lora, method, tmp_path):
+    model = adapted(tmp_path, "llama", {}, lora)
+    model.save_pretrained(tmp_path / "pefts")
+    assert f"began with {method}" in refused(tmp_path / "pefts", tmp_path / "out", "--to hf")
+    saved(model, tmp_path / "run")
+    if method == "kasa":
+        convert(tmp_path / "run", tmp_path / "ours", "--to peft")
+        served = peft.PeftModel.from_pretrained(loaded(tmp_path / "base"), tmp_path / "ours")
+        assert torch.equal(logits(served), logits(model))
+    else:
+        assert "--to hf" in refused(tmp_path / "run", tmp_path / "ours", "--to peft")
+    convert(tmp_path / "run", tmp_path / "out", "--to hf")
+    torch.testing.assert_close(loaded(tmp_path / "out").state_dict(), model.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize("shape", [(700, 300), (300, 700)])
+def test_pissas_start_is_found_in_a_flat_spectrum(shape, tmp_path):
+    """Here the search spans a small part of the space, and the singular values are close together."""
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    left, values, right = torch.linalg.svd(weight.double(), full_matrices=False)
+    expected = weight - (left[:, :8] * values[:8]) @ right[:8]
+    torch.testing.assert_close(residual_of(weight, "pissa", tmp_path), expected.float())
+
+
+@pytest.mark.parametrize(("method", "weight"), [("pissa", torch.eye(40)), ("olora", torch.ones(40, 40))])
+def test_a_weight_that_does_not_determine_the_start_is_refused(method, weight, tmp_path):
+    with pytest.raises(Unsupported, match="does not determine"):
+        residual_of(weight, method, tmp_path)
+
+
+def residual_of(weight, method, tmp_path):
+    save_file({"weight": weight}, tmp_path / "base.safetensors")
+    stored = read_safetensors(locate(tmp_path / "base.safetensors"))["weight"]
+    return reader.read("weight", lora_start.residual("weight", stored, method, 8, 2.0, is_transposed=False))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("active", [["default", "plain", "second"], ["second", "default"]], ids=str)
+def test_dora_beside_other_adapters_merges_in_their_order(kind, active, tmp_path):
+    model = adapted(tmp_path, kind, {}, {"use_dora": True})
+    for name in ("plain", "second"):
+        model.add_adapter(name, peft.LoraConfig(r=2, target_modules="all-linear", use_dora=name == "second"))
+    model.base_model.set_adapter(active)
+    convert(saved(moved(model).eval(), tmp_path / "run"), tmp_path / "merged", "--to hf")
+    torch.testing.assert_close(logits(loaded(tmp_path / "merged")), logits(model))
+    torch.testing.assert_close(loaded(tmp_path / "merged").state_dict(), model.merge_and_unload().state_dict())
+
+
+def test_alora_is_refused_as_peft_refuses_it(tmp_path):
+    model = adapted(tmp_path, "llama", {}, {"alora_invocation_tokens": [5, 6], "task_type": "CAUSAL_LM"})
+    assert "aLoRA" in refused(saved(model, tmp_path / "run"), tmp_path / "out", "--to hf")
+    with pytest.raises(NotImplementedError, match="merging"):
+        model.merge_and_unload()
 
 
 class Tagger(torch.nn.Module):

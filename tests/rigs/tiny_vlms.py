@@ -211,7 +211,7 @@ def _write_model(model_id, folder):
     vision = {**sizes, "depth": 2, "num_heads": 2, "patch_size": _PATCH, "out_hidden_size": WIDTH}
     qwen_vision = {**vision, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
     qwen = {"vision_config": qwen_vision, "image_token_id": IMAGE, "vision_start_token_id": VISION_START}
-    qwen_experts = {**text, **experts, "num_experts": 4, "rope_scaling": rope}
+    qwen_experts = {**text, **experts, "num_experts": 4, "moe_intermediate_size": 12, "rope_scaling": rope}
     glm_text = {**text, **experts, "n_routed_experts": 4, "rope_scaling": {**rope, "mrope_section": [2, 1, 1]}}
     pixtral = {**sizes, "model_type": "pixtral", "num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 16}
     audio = {"encoder_layers": 1, "d_model": WIDTH, "encoder_ffn_dim": 48, "encoder_attention_heads": 2}

@@ -31,7 +31,10 @@ from layerzero_ckpt.tensors.computed import computed
 from layerzero_ckpt.tensors.lazy import LazyTensor, concatenate, zeros
 
 # In a file, peft leaves out the adapter's name, and the `weight` of DoRA's magnitudes.
-_ADAPTER_NAME = re.compile(r"(\.lora_(?:embedding_)?[AB])\.[^.]+|(\.lora_magnitude_vector)\.[^.]+\.weight")
+_ADAPTER_NAME = re.compile(
+    r"(\.lora_(?:(?:embedding_)?[AB]|diag|velora\w*|monteclora\w*))\.[^.]+|(\.lora_magnitude_vector)\.[^.]+\.weight"
+)
+_REPEATED_STARTS = ("pissa", "olora", "loftq", "kasa")  # peft changes the base in the same way when it loads these
 
 
 def recorded_adapters(checkpoint: Checkpoint) -> dict[str, Config]:
@@ -88,6 +91,14 @@ def _of_plain_job(checkpoint: Checkpoint, options: ExportOptions, tensors: Tenso
             remedy="Load it into the model, and use peft's save_pretrained.",
         )
     _require_whole_adapter(checkpoint)
+    model_config = carried_config(checkpoint)
+    is_repeated = lora.start_of(config) in _REPEATED_STARTS and "_class_name" not in model_config
+    if not lora.keeps_base(config) and not is_repeated:
+        raise Unsupported(
+            f"The run began with {lora.start_of(config)}, which changed the base's weights. Loading an adapter "
+            "would not change them in the same way.",
+            remedy="--to hf writes the whole model, with the adapters merged.",
+        )
     adapter_tensors = {}
     whole = [name for name in tensors if _is_trained_bias(name, config)]
     whole += _resized_embeddings(checkpoint, options, config, tensors)
@@ -102,7 +113,6 @@ def _of_plain_job(checkpoint: Checkpoint, options: ExportOptions, tensors: Tenso
     statistics = [name for name in tensors if name.endswith(".running_mean") and lora.TRAINED_COPY not in name]
     if statistics:
         log.warning("An adapter has no place for %s, which training may have changed.", format_list(statistics))
-    model_config = carried_config(checkpoint)
     return LibraryAdapter(model_config, _as_peft_saves(config, model_config, options.like), adapter_tensors)
 
 
@@ -117,7 +127,7 @@ def _require_whole_adapter(checkpoint: Checkpoint) -> None:
 
 def _as_peft_saves(config: Config, model_config: Config, like: Location | None) -> Config:
     """With what `AutoPeftModel` needs to find the base and its class."""
-    settings = {key: value for key, value in config.items() if key not in (lora.ALSO_TRAINED, lora.LAYERS)}
+    settings = {key: value for key, value in config.items() if key not in (lora.ALSO_TRAINED, lora.LAYERS, lora.ORDER)}
     if like:
         settings[lora.BASE] = portable_name(like)
     classes = model_config.get("architectures")
@@ -170,9 +180,10 @@ def _for_diffusers(adapter: LibraryAdapter) -> dict[str, LazyTensor]:
     """
     strength = lora.Strength.of(adapter.config)
     whole, layers = lora.split(adapter.tensors)
-    if strength is None or whole or not layers or strength.parameters or any(layer.is_of_embedding for layer in layers):
+    has_others = bool(whole) or any(layer.is_of_embedding for layer in layers)
+    if strength is None or has_others or not layers or strength.parameters or strength.blocks > 1:
         raise Unsupported(
-            "Diffusers loads adapters only of linear layers and convolutions, without modules that are trained whole.",
+            "Diffusers loads only plain adapters of linear layers and convolutions, and no modules trained whole.",
             remedy="--to hf writes the whole model, with the adapters merged.",
         )
     component = "unet" if adapter.model_config["_class_name"].startswith("UNet") else "transformer"
