@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.formats.folders import needs_transformers_5, rewrite
 from tests.formats.multimodal_checks import assert_computes, assert_imports_as, weights_by_rank
 from tests.formats.support import assert_same, convert, full, load, refused
 from tests.rigs import mm_records, mm_settings, tiny_multimodal
@@ -180,3 +181,24 @@ def test_a_model_under_the_librarys_names_exports_whether_the_rules_cover_it_or_
     assert_same(load_file(tmp_path / "copy" / DIFFUSERS_FILE), model.state_dict())
     if changes:
         assert "pos_embedding" in refused(tmp_path / "hf", tmp_path / "mm", "--to megatron")
+
+
+@needs_transformers_5
+@pytest.mark.parametrize("share", [1, 2], ids=["down", "gate and up"])
+@pytest.mark.parametrize("release", [4, 5])
+def test_square_experts_are_read_and_written_the_right_way_round(release, share, tmp_path):
+    width = tiny_multimodal.VISION_LANGUAGE["qwen3-vl-moe"]["text_config"]["hidden_size"]
+    model = vision_language_model("qwen3-vl-moe", moe_intermediate_size=width // share)
+    model.save_pretrained(tmp_path / "source")
+    if release == 4:
+        weights = model.state_dict()
+        rewrite(tmp_path / "source", weights | {name: weights[name].mT for name in weights if ".experts." in name})
+    convert(tmp_path / "source", tmp_path / "megatron", "--to megatron")
+    name = "text_decoder.decoder.layers.0.mlp.experts.local_experts.1.linear_fc{}.weight"
+    experts = model.model.language_model.layers[0].mlp.experts
+    imported = full(tmp_path / "megatron", tmp_path)
+    assert torch.equal(imported[name.format(1)], experts.gate_up_proj[1])
+    assert torch.equal(imported[name.format(2)], experts.down_proj[1])
+    for source in ("source", "megatron"):
+        convert(tmp_path / source, tmp_path / "hf", "--to hf --force")
+        assert_same(strictly_loaded("qwen3-vl-moe", tmp_path / "hf").state_dict(), model.state_dict())

@@ -95,10 +95,13 @@ def video_model(name, **changes):
     return randomised(getattr(diffusers, class_name)(**{**settings, **changes}))
 
 
-def vision_language_model(name):
+def vision_language_model(name, **text_changes):
     import transformers
 
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(VISION_LANGUAGE[name]))
+    settings = copy.deepcopy(VISION_LANGUAGE[name])
+    if text_changes:
+        settings["text_config"] |= text_changes
+    config = transformers.AutoConfig.for_model(**settings)
     return randomised(transformers.AutoModelForImageTextToText.from_config(config))
 
 

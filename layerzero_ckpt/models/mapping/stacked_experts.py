@@ -69,6 +69,22 @@ class StackedExperts:
         """Whether some matrices are square. Only the shape tells transformers 5 which way round a file has them."""
         return any(inputs == outputs for _, inputs, outputs in self.shapes_of(config).values())
 
+    def with_inputs_first(self, tensors: Mapping[str, LazyTensor], config: Config) -> dict[str, LazyTensor]:
+        """Turn a file's square matrices round if its other stacks show that transformers 5 has saved it."""
+        for name, tensor in tensors.items():
+            shape = self.shape_of(name, config)
+            if shape and tensor.shape != shape and tensor.shape == (shape[0], shape[2], shape[1]):
+                return self.transposed(tensors, config)
+        return dict(tensors)
+
+    def transposed(self, tensors: Mapping[str, LazyTensor], config: Config) -> dict[str, LazyTensor]:
+        """Transpose each expert's matrices in a model."""
+        turned = dict(tensors)
+        for name, tensor in tensors.items():
+            if self.shape_of(name, config) and len(tensor.shape) == 3:
+                turned[name] = stack([tensor.select(expert).transposed() for expert in range(tensor.shape[0])])
+        return turned
+
 
 @dataclass(frozen=True)
 class JoinExperts:

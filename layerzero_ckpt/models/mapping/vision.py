@@ -66,9 +66,12 @@ class VisionLanguageFamily(Family):
         self._require_sizes(config, converted)
         if self.stacked_experts is None:
             return converted
-        if self.stacked_experts.is_ambiguous(config):
-            log.warning("Its experts have square matrices, which transformers 5 reads the wrong way round. Use 4.57.")
-        return self.stacked_experts.restacked(converted, config)
+        converted = self.stacked_experts.restacked(converted, config)
+        if not self.stacked_experts.is_ambiguous(config):
+            return converted
+        # transformers 5 would misread the usual form without an error. 4.57 stops at this one.
+        log.warning("Some experts' matrices are square, so the export has transformers 5's form, which 4.57 lacks.")
+        return self.stacked_experts.transposed(converted, config)
 
     def on_megatron_layers(self, config: Config, tensors: Tensors) -> Tensors:
         """A model of the library's own modules as the first variant has it, which is built from Megatron's."""
@@ -104,6 +107,8 @@ class VisionLanguageFamily(Family):
         """Also gives the names of the rules, and settles whether a stored head is tied."""
         config, stored = super()._as_the_library_loads(config, tensors)
         loaded = {self._name_in_rules(name): tensor for name, tensor in stored.items()}
+        if self.stacked_experts and self.stacked_experts.is_ambiguous(config):
+            loaded = self.stacked_experts.with_inputs_first(loaded, config)
         if self.stacked_experts and any(EXPERT_PIECE in rule.hf for rule in self.rules):
             loaded = self.stacked_experts.unstacked(loaded, config)
         (embedding,) = dict(mapping.names for mapping in self.mappings(config))[self.embedding]
