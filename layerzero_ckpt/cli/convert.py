@@ -98,11 +98,14 @@ def run(
     ] = None,
     ignore_argument: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME,...", help="For hf and peft: export as if the run had not set these arguments."),
+        typer.Option(metavar="NAME,...", help="For hf, peft and torch-dist: pass over these arguments of the run."),
     ] = None,
     base: Annotated[
         str | None, typer.Option(metavar="PATH", help="The base model that has what a partial checkpoint left out.")
     ] = None,
+    allow_other_base: Annotated[
+        bool, typer.Option("--allow-other-base", help="For a stock save of adapters: --base need not be the run's.")
+    ] = False,
     keep_adapters: Annotated[
         bool, typer.Option("--keep-adapters", help="For megatron and torch-dist: do not merge LoRA into its base.")
     ] = False,
@@ -167,7 +170,7 @@ def run(
             force=force,
             averaging=averaging,
             progress=functools.partial(progress, "Converting"),
-            remedies=Remedies(base_location, allow_partial, take_first_copy or (), allow_nan),
+            remedies=Remedies(base_location, allow_partial, take_first_copy or (), allow_nan, allow_other_base),
         )
     if as_json:
         say_json(

@@ -4,22 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from contextlib import suppress
 
 import torch
 
-from layerzero_ckpt.convert.completeness import differs_in_base
-from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.convert.completeness import compare_with_base
+from layerzero_ckpt.errors import CheckpointError, Mismatch
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.export_plan import ExportOptions
 from layerzero_ckpt.formats.hf.adapter_writer import recorded_adapters
+from layerzero_ckpt.formats.model_files import local_folder
 from layerzero_ckpt.formats.registry import open_offline
 from layerzero_ckpt.io.locations import Location, is_in_another_store
 from layerzero_ckpt.io.stores import locate
-from layerzero_ckpt.messages import log
+from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models import lora, lora_merge
 from layerzero_ckpt.models.mapping.operations import Config
-from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
+from layerzero_ckpt.models.megatron.known_arguments import IGNORE_FLAG
+from layerzero_ckpt.models.megatron.names import plain_name
+from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter, is_peft_copy
 from layerzero_ckpt.sharding.index import MODEL
+from layerzero_ckpt.tensors import reader
+
+_STATISTICS = (".running_mean", ".running_var")
+_RUNNING_STATS = "track_running_stats"  # BatchNorm's argument
+_BASE_ARGUMENTS = ("load_base_model", "pretrained_checkpoint", "load")
 
 
 def strengths_of(checkpoint: Checkpoint) -> dict[str | None, lora.Strength]:
@@ -93,13 +102,42 @@ def refuse_another_base(checkpoint: Checkpoint, like: Location | None) -> None:
     adapted = next((name for name in names if name.endswith(".base_layer.weight")), None)
     for config in recorded_adapters(checkpoint).values():
         place = str(like or config.get(lora.BASE) or "")
-        keeps_base = lora.keeps_base(config)
-        if adapted and keeps_base and os.path.isdir(place) and differs_in_base(checkpoint, adapted, locate(place)):
+        if not adapted or not lora.keeps_base(config) or not os.path.isdir(place):
+            continue
+        if not all(compare_with_base(checkpoint, [adapted], locate(place)).values()):
             raise Mismatch(
                 f"The adapter names {place} as its base, but the run had other values in {bare_name(adapted)}, so it "
                 "would compute something else there.",
                 remedy="Name the right base with --like, or write the whole model with --to hf.",
             )
+
+
+def refuse_moved_statistics(checkpoint: Checkpoint, options: ExportOptions) -> None:
+    """Raise `Mismatch` unless the base has the run's BatchNorm statistics. Training moves them in frozen layers too."""
+    names = []
+    for name in (*checkpoint.tensors[MODEL], *checkpoint.caveats.left_out):
+        is_chosen = not options.prefix or name.startswith(f"{options.prefix}.")
+        if is_chosen and name.endswith(_STATISTICS) and not is_peft_copy(name):
+            names.append(name)
+    if not names or _RUNNING_STATS in options.ignore_argument:
+        return
+    named = [config.get(lora.BASE) for config in recorded_adapters(checkpoint).values()]
+    bases = [options.like, *map(local_folder, named), recorded_base(checkpoint)]
+    base = next(filter(None, bases), None)
+    is_same = compare_with_base(checkpoint, names, base) if base else {}
+    moved = [bare_name(name) for name, same in is_same.items() if not same]
+    unproved = [bare_name(name) for name in names if name not in is_same]
+    remedy = (
+        "--to hf writes the whole model. An adapter keeps the statistics of the layers in peft's modules_to_save. For "
+        f"one without them, pass {IGNORE_FLAG} {_RUNNING_STATS}."
+    )
+    if moved:
+        raise Mismatch(f"The run moved {format_list(moved)}, for which an adapter has no place.", remedy=remedy)
+    if unproved:
+        raise Mismatch(
+            f"The run may have moved {format_list(unproved)}, for which an adapter has no place.",
+            remedy=f"Name the base with --like, and they are compared. {remedy}",
+        )
 
 
 def without_frozen_copies(checkpoint: Checkpoint) -> Checkpoint:
@@ -118,17 +156,54 @@ def holds_only_adapters(checkpoint: Checkpoint) -> bool:
     return checkpoint.has_adapters and not has_base_weights and not checkpoint.caveats.left_out
 
 
-def on_unproved_base(checkpoint: Checkpoint, location: Location) -> Checkpoint:
+def on_unproved_base(checkpoint: Checkpoint, location: Location, *, allow_other: bool) -> Checkpoint:
     """Such a save with the weights of this base, under the names without wrappers."""
     base, _ = open_offline(location, None, "--base <the folder of iteration {}>")
     base.require_plain_weights()
     if base.has_adapters or base.find_diverged().get(MODEL):
         raise Mismatch(f"{base.location} is no base: it has adapters, or different copies of some weights.")
-    log.warning("%s records no digests of its base, so %s cannot be proved to be it.", checkpoint.location, location)
+    if not allow_other:
+        _compare_with_named_base(checkpoint, base)
     weights = {bare_name(name): tensor for name, tensor in base.state_dict().items()}
     for name, tensor in checkpoint.state_dict().items():
         weights[bare_name(name)] = tensor
     return checkpoint.with_weights(weights)
+
+
+def _compare_with_named_base(checkpoint: Checkpoint, given: Checkpoint) -> None:
+    """Raise `Mismatch` if the base that a run's arguments name is still there, and has other weights than `given`."""
+    named = _named_base(checkpoint)
+    if named is None:
+        log.info("The base that %s names is not here, so %s takes its place.", checkpoint.location, given.location)
+        return
+    if str(named.location) == str(given.location):
+        return
+    expected = {plain_name(bare_name(name)): tensor for name, tensor in named.state_dict().items()}
+    for name, tensor in given.state_dict().items():
+        other = expected.get(plain_name(bare_name(name)))
+        if other is None or other.shape != tensor.shape:  # as for a padded vocabulary
+            continue
+        narrower = min(tensor.dtype, other.dtype, key=lambda dtype: dtype.itemsize)
+        if not reader.equal(name, tensor.cast(narrower), other.cast(narrower)):
+            raise Mismatch(
+                f"The run's arguments name {named.location} as its base, and {given.location} has other values in "
+                f"{name}.",
+                remedy="Name the run's base in --base. If that folder has changed since, or if the adapters are meant "
+                "for another model, pass --allow-other-base.",
+            )
+
+
+def _named_base(checkpoint: Checkpoint) -> Checkpoint | None:
+    """Open the first checkpoint without adapters that a run's arguments name, if one is still there."""
+    for argument in _BASE_ARGUMENTS:
+        folder = local_folder(getattr(checkpoint.args, argument, None))
+        if folder is None:
+            continue
+        with suppress(CheckpointError):
+            base, _ = open_offline(folder, None, "")
+            if not base.has_adapters:
+                return base
+    return None
 
 
 def merged(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:

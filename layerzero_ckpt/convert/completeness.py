@@ -14,7 +14,7 @@ from layerzero_ckpt.formats.caveats import LeftOut, digest_of, shard_crc
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import OURS
 from layerzero_ckpt.formats.expert_forms import ExpertForms, in_forms, with_separate_experts
-from layerzero_ckpt.formats.export_plan import ExportOptions, top_modules
+from layerzero_ckpt.formats.export_plan import ExportOptions, lacking_layers, top_modules
 from layerzero_ckpt.formats.hf.adapter_writer import recorded_adapters
 from layerzero_ckpt.formats.hf.library import empty_model
 from layerzero_ckpt.formats.hf.translation import carried_config
@@ -40,12 +40,14 @@ class Remedies:
         allow_partial: Whether to write a partial model without its base.
         take_first_copy: Globs for the tensors of whose different copies the first will do.
         allow_nan: Whether to write tensors that hold NaN.
+        allow_other_base: Whether `base` may differ from the one that a save without digests names.
     """
 
     base: Location | None = None
     allow_partial: bool = False
     take_first_copy: Sequence[str] = ()
     allow_nan: bool = False
+    allow_other_base: bool = False
 
 
 class _Divergence(NamedTuple):
@@ -88,6 +90,15 @@ def require_complete(checkpoint: Checkpoint, target: Target, options: ExportOpti
         names = format_list(left_out)
         log.warning("The output is partial: the save left %s to a base model, which --base can add.", names)
     return checkpoint
+
+
+def require_all_layers(checkpoint: Checkpoint, remedies: Remedies) -> None:
+    """Raise `Mismatch` if the source lacks layers that its arguments promise, unless the user wants the rest."""
+    lacking = lacking_layers(checkpoint)
+    if lacking and not remedies.allow_partial:
+        raise Mismatch(f"{checkpoint.location}: {lacking}.", remedy="--allow-partial writes the layers that it has.")
+    if lacking:
+        log.warning("%s: %s.", checkpoint.location, lacking)
 
 
 def _require_whole_modules(checkpoint: Checkpoint) -> None:
@@ -156,21 +167,27 @@ def _completed_from(checkpoint: Checkpoint, base_location: Location) -> Checkpoi
     return with_separate_experts(dataclasses.replace(checkpoint.with_weights(weights), caveats=caveats))
 
 
-def differs_in_base(checkpoint: Checkpoint, name: str, base_location: Location) -> bool:
-    """Whether a base has other values for this weight than the run had. False if the two cannot be compared."""
+def compare_with_base(checkpoint: Checkpoint, names: Sequence[str], base_location: Location) -> dict[str, bool]:
+    """Tell, by name, whether a base has the values that the run had. Tensors that cannot be compared are left out."""
     try:
         base = _as_in_memory(open_offline(base_location, None, "")[0], checkpoint)
     except CheckpointError:  # such as a folder with a config and no weights
-        return False
-    record = checkpoint.caveats.left_out.get(name)
-    stored = _in_base(base, name, record.aliases if record else ())
-    if stored is None:
-        return False
-    if record:
+        return {}
+    is_same = {}
+    for name in names:
+        record = checkpoint.caveats.left_out.get(name)
+        stored = _in_base(base, name, record.aliases if record else ())
+        if stored is None:
+            continue
+        if record is None:
+            weight = checkpoint.tensors[MODEL][name]
+            if stored.shape == weight.shape:
+                is_same[name] = reader.equal(name, stored.cast(weight.dtype), weight)
+            continue
         loaded = record.as_loaded(stored)
-        return loaded is not None and not _has_digest(name, loaded, record)
-    weight = checkpoint.tensors[MODEL][name]
-    return stored.shape == weight.shape and not reader.equal(name, stored.cast(weight.dtype), weight)
+        if loaded is not None:
+            is_same[name] = _has_digest(name, loaded, record)
+    return is_same
 
 
 def _as_in_memory(base: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 
 from layerzero_ckpt.convert import adapter_folder, adapters, lora_names
 from layerzero_ckpt.convert.average import Averaging, averaged
-from layerzero_ckpt.convert.completeness import Remedies, require_complete
+from layerzero_ckpt.convert.completeness import Remedies, require_all_layers, require_complete
 from layerzero_ckpt.convert.destination import check_destination, publish
 from layerzero_ckpt.convert.prefix import with_plain_prefix
 from layerzero_ckpt.convert.targets import TARGETS, Target
@@ -96,9 +96,13 @@ def convert(
             checkpoint = adapters.merged(checkpoint, options)
         if (merges or target.is_adapter) and lora_names.is_inside_peft(checkpoint):
             options = lora_names.inside_peft(options)
+        # The export to transformers has a check of its own, and our own format keeps what `verify` needs to tell.
+        if target.name not in (HF, PEFT, OURS) and not adapters.holds_only_adapters(checkpoint):
+            require_all_layers(checkpoint, remedies)
         export = target.plan(checkpoint, options, destination)
         if target.is_adapter:
             adapters.refuse_another_base(checkpoint, options.like)
+            adapters.refuse_moved_statistics(checkpoint, options)
         with progress(export.nbytes) as advance:
             publish(export, destination, checkpoint.location, Progress(advance, remedies.allow_nan))
     _warn_if_hidden(destination, target)
@@ -131,7 +135,7 @@ def _whole(checkpoint: Checkpoint, target: Target, options: ExportOptions, remed
     """The source with what it left to a base, if the user names one or the target is of no use without."""
     if target.name != OURS and remedies.base and adapters.holds_only_adapters(checkpoint):
         checkpoint = require_complete(checkpoint, target, options, dataclasses.replace(remedies, base=None))
-        return adapters.on_unproved_base(checkpoint, remedies.base)
+        return adapters.on_unproved_base(checkpoint, remedies.base, allow_other=remedies.allow_other_base)
     if _must_merge(target, options, remedies) and adapters.strengths_of(checkpoint):
         checkpoint = adapters.without_frozen_copies(checkpoint)
     if _is_one_model(target, remedies) and not remedies.base:

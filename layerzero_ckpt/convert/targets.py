@@ -85,7 +85,7 @@ _ALL = (
     Target(
         name=discovery.TORCH_DIST,
         export=export_torch_dist,
-        options=(*_MEGATRON_OPTIONS, "tp", "ep", "megatron_core"),
+        options=(*_MEGATRON_OPTIONS, "tp", "ep", "megatron_core", "ignore_argument"),
         is_save_root=True,
         has_all_parts=True,
     ),
@@ -94,7 +94,7 @@ _ALL = (
     Target(
         name=discovery.PEFT,
         export=export_adapter,
-        options=(*_TENSOR_OPTIONS, "like", "ignore_argument"),
+        options=(*_TENSOR_OPTIONS, "like", "vocab_size", "ignore_argument"),
         is_adapter=True,
     ),
     Target(name=discovery.OURS, export=export_native, is_save_root=True, has_all_parts=True),

@@ -178,9 +178,6 @@ def select(checkpoint: Checkpoint, options: ExportOptions, *, inside_only: bool 
         Mismatch: No tensor is chosen, two would have one name, or a value does not fit the dtype.
     """
     chosen = checkpoint.state_dict(options.part or MODEL)
-    lacking = lacking_layers(checkpoint)
-    if lacking:
-        log.warning("%s: %s.", checkpoint.location, lacking)
     if not chosen:
         raise Mismatch(f"{checkpoint.location} has no tensors.")
     outside = [name for name in chosen if not _is_under(options.prefix, name)]

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from tests.formats.support import assert_same, convert, refused
 from tests.rigs.llm_recipes import EP2, GROUPED_GEMM, LLAMA_FP32, PP2, QWEN3, QWEN3_FP32, QWEN3_MOE, TP2
+from tests.rigs.program import assert_same_training
 
 LLAMA3 = """
     --rope-scaling-type llama3 --rope-scaling-factor 4 --low-freq-factor 1 --high-freq-factor 4
@@ -77,3 +78,12 @@ def test_the_stock_program_resumes_from_torch_dist_with_the_optimizer(llm, flags
     convert(base.halfway, tmp_path / "out", "--to torch-dist")
     resumed = llm.run(f"{flags} --ckpt-format torch_dist --load {tmp_path / 'out'}", stock=True)
     assert resumed.losses == {step: base.run.losses[step] for step in (3, 4)}
+
+
+def test_stages_that_would_decay_the_wrong_weights_are_refused(llm, tmp_path):
+    base = llm.trained(f"{QWEN3_MOE} {PP2}")
+    assert "without pipeline stages" in refused(base.halfway, tmp_path / "out", "--to torch-dist")
+    convert(base.halfway, tmp_path / "out", "--to torch-dist --ignore-argument weight_decay")
+    flags = f"{QWEN3_MOE} --no-load-rng "
+    resumed = llm.run(f"{flags} --ckpt-format torch_dist --load {tmp_path / 'out'}", 1, stock=True)
+    assert_same_training(resumed, llm.run(f"{flags} --load {base.halfway}", 1))

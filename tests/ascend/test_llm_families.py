@@ -217,8 +217,11 @@ def test_peft_loads_the_adapters_on_their_base(llm, model, flags, tmp_path):
 def test_a_save_of_adapters_alone_is_merged_into_its_base(llm, stock, tmp_path):
     converted, like = llm.converted("qwen3"), llm.hugging_face("qwen3")
     base = llm.trained(f"{QWEN3_FP32} {LORA} --lora-ckpt-filter --load {converted} {WEIGHTS_ONLY}", 1, stock=stock)
-    if stock:  # its files do not name the base
+    if stock:  # its files have no digests of the base
         assert "--base" in refused(base.halfway, tmp_path / "hf", "--to hf")
+        other = f"--to hf --base {llm.trained(QWEN3_FP32, 1).root}"
+        assert f"name {converted}" in refused(base.halfway, tmp_path / "other", other)
+        convert(base.halfway, tmp_path / "other", f"{other} --allow-other-base")
     convert(base.halfway, tmp_path / "hf", f"--to hf --dtype fp32 {f'--base {like}' if stock else ''}")
     assert llm.logit_error(tmp_path / "hf", base.run, step=3) < 1e-5
     assert llm.logit_error(like, base.run, step=3) > 1e-2

@@ -51,9 +51,14 @@ def test_json_describes_the_result(tmp_path):
     assert result["bytes"] == sum(tensor.nbytes for tensor in truth("a").values())
 
 
+def flags_for(name):
+    """Sample e has pipeline stages of Megatron 0.12, which would mix up the optimizer's groups."""
+    return f"--to {HOOKS[name]}" + " --ignore-argument weight_decay" * (name == "torch-dist")
+
+
 @pytest.mark.parametrize("name", HOOKS)
 def test_an_output_is_replaced_only_with_force(name, tmp_path):
-    output, to = tmp_path / name, f"--to {HOOKS[name]}"
+    output, to = tmp_path / name, flags_for(name)
     convert(sample("a"), output, to + " --max-shard-size 9KB" * (name == "hf"))
     assert "--force" in refused(sample("e"), output, to, status=2)
     if name in FOLDERS:
@@ -105,7 +110,7 @@ def test_a_write_that_fails_leaves_the_earlier_output_whole(tmp_path):
 
 @pytest.mark.parametrize("name", HOOKS)
 def test_urls_serve_as_source_and_destination(name, tmp_path):
-    url, to = f"memory://{tmp_path.name}/{name}", f"--to {HOOKS[name]}"
+    url, to = f"memory://{tmp_path.name}/{name}", flags_for(name)
     try:
         convert(sample("a"), url, to)
         convert(sample("e"), url, f"{to} --force")

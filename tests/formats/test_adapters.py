@@ -1,10 +1,12 @@
 """A LoRA run leaves as an adapter that peft or Diffusers loads, or merged. Both compute what was trained."""
 
+import shutil
+
 import pytest
 import torch
 
 from layerzero_ckpt import Checkpointer
-from tests.formats.support import convert, refused
+from tests.formats.support import convert, full, refused
 from tests.rigs.library_models import new_model
 
 peft = pytest.importorskip("peft")
@@ -142,6 +144,40 @@ def test_added_tokens_go_along(tmp_path):
     base.resize_token_embeddings(40, mean_resizing=False)
     assert torch.equal(peft.PeftModel.from_pretrained(base, tmp_path / "adapter")(TOKENS).logits, model(TOKENS).logits)
     assert "40 tokens" in refused(saved(model, tmp_path, only_trainable=True), tmp_path / "lacking", "--to peft")
+
+
+def test_added_tokens_go_along_when_the_base_is_gone(tmp_path):
+    saved(adapted(tmp_path / "same"), tmp_path / "same")
+    saved(adapted(tmp_path / "added", tokens=40), tmp_path / "added")
+    for run, has_embedding in (("same", False), ("added", True)):
+        shutil.rmtree(tmp_path / run / "base")
+        convert(tmp_path / run / "run", tmp_path / run / "adapter", "--to peft")
+        assert any("embed_tokens" in name for name in full(tmp_path / run / "adapter", tmp_path)) == has_embedding
+
+
+def test_an_unknown_base_is_not_taken_to_have_the_runs_vocabulary(tmp_path):
+    model = peft.get_peft_model(new_model("LlamaForCausalLM"), peft.LoraConfig())
+    convert(saved(model, tmp_path), tmp_path / "adapter", "--to peft")
+    assert any("embed_tokens" in name for name in full(tmp_path / "adapter", tmp_path))
+    assert "--like" in refused(saved(model, tmp_path, only_trainable=True), tmp_path / "out", "--to peft")
+    new_model("LlamaForCausalLM").config.save_pretrained(tmp_path / "like")
+    convert(tmp_path / "run", tmp_path / "out", f"--to peft --like {tmp_path / 'like'}")
+
+
+@pytest.mark.parametrize("only_trainable", [False, True])
+def test_an_adapter_does_not_lose_batch_norm_statistics(only_trainable, tmp_path):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
+    transformers.ResNetModel(config).save_pretrained(tmp_path / "base")
+    base = transformers.ResNetModel.from_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["convolution"]))
+    convert(saved(model, tmp_path, only_trainable=only_trainable), tmp_path / "unmoved", "--to peft")
+    model.train()(torch.randn(2, 3, 8, 8))
+    run = saved(model, tmp_path, only_trainable=only_trainable)
+    assert "The run moved" in refused(run, tmp_path / "out", "--to peft")
+    (tmp_path / "base").rename(tmp_path / "elsewhere")
+    assert "may have moved" in refused(run, tmp_path / "out", "--to peft")
+    assert "The run moved" in refused(run, tmp_path / "out", f"--to peft --like {tmp_path / 'elsewhere'}")
+    convert(run, tmp_path / "out", "--to peft --ignore-argument track_running_stats")
 
 
 def test_a_new_head_is_merged_with_a_base_that_never_had_one(tmp_path):

@@ -10,7 +10,7 @@ import torch
 
 from layerzero_ckpt.models.megatron.known_arguments import HARMLESS, MAPPED, NEUTRAL, is_known
 from tests.formats.argument_scan import names_in
-from tests.formats.support import convert, load, refused, sample
+from tests.formats.support import convert, full, load, refused, sample
 from tests.rigs import oracle
 from tests.rigs.megatron import wheel_server
 
@@ -38,7 +38,7 @@ def test_an_unknown_argument_stops_the_export_until_the_user_passes_over_it(tmp_
     assert "--ignore-argument logit_gain,my_data." in message
     assert "my_data" in refused(source, tmp_path / "out", "--to hf --ignore-argument logit-gain")
     assert "passes over" in convert(source, tmp_path / "out", "--to hf --ignore-argument logit_gain,my_data").stderr
-    assert "only for hf" in refused(source, tmp_path / "no", "--to megatron --ignore-argument my_data", status=2)
+    assert "hf or peft" in refused(source, tmp_path / "no", "--to megatron --ignore-argument my_data", status=2)
 
 
 @pytest.mark.parametrize(
@@ -90,8 +90,8 @@ def test_like_adds_no_behaviour_that_the_run_did_not_have(tmp_path):
     assert "rope_scaling is None, as in the checkpoint" in said
 
 
-@pytest.mark.parametrize(("like_size", "size"), [(60, 60), (20, 64)])
-def test_like_trims_only_rows_that_padding_explains(like_size, size, tmp_path):
+@pytest.mark.parametrize("like_size", [20, 60, 80])
+def test_like_neither_drops_rows_that_may_be_tokens_nor_makes_any_up(like_size, tmp_path):
     source = run_with(tmp_path, tokenizer_type="HuggingFaceTokenizer", layerzero_vocab_size=None)
     (file,) = source.glob("iter_*/*/*.pt")
     document = load(file)
@@ -99,9 +99,15 @@ def test_like_trims_only_rows_that_padding_explains(like_size, size, tmp_path):
     for name in ("embedding.word_embeddings.weight", "output_layer.weight"):
         document["model"][name] = torch.randn(64, document["args"].hidden_size)
     torch.save(document, file)
-    convert(source, tmp_path / "like", f"--to hf --vocab-size {like_size}")
+    convert(source, tmp_path / "like", "--to hf")
+    (tmp_path / "like/config.json").write_text(json.dumps({**config_of(tmp_path / "like"), "vocab_size": like_size}))
     assert "--vocab-size" in convert(source, tmp_path / "out", f"--to hf --like {tmp_path}/like").stderr
-    assert config_of(tmp_path / "out")["vocab_size"] == size
+    assert config_of(tmp_path / "out")["vocab_size"] == 64
+    convert(source, tmp_path / "megatron", f"--to megatron --like {tmp_path}/like")
+    for output in ("out", "megatron"):
+        assert torch.equal(
+            full(tmp_path / output, tmp_path)["output_layer.weight"], document["model"]["output_layer.weight"]
+        )
 
 
 def test_the_converters_arguments_do_not_tell_the_rope_scaling(tmp_path):

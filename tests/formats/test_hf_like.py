@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from layerzero_ckpt import Checkpointer
 from layerzero_ckpt.models.families.registry import FAMILIES
 from layerzero_ckpt.models.mapping.language import LanguageFamily
-from tests.formats.support import convert, refused
+from tests.formats.support import convert, load, refused
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
@@ -128,11 +128,24 @@ def test_a_folders_own_code_goes_along(tmp_path):
         pairs += [base, tmp_path / f"{kind}_out"]
 
     convert(base, tmp_path / "megatron", "--to megatron")
-    assert "auto_map is left out" in convert(tmp_path / "megatron", tmp_path / "no_code", "--to hf").stderr
+    convert(tmp_path / "megatron", tmp_path / "kept_code", "--to hf")
+    (file,) = tmp_path.glob("megatron/*/*/*.pt")
+    torch.save({key: value for key, value in load(file).items() if "model_files" not in key}, file)
+    assert "code of its own" in refused(tmp_path / "megatron", tmp_path / "no_code", "--to hf")
     convert(tmp_path / "megatron", tmp_path / "back", f"--to hf --like {base}")
-    pairs += [base, tmp_path / "back"]
+    pairs += [base, tmp_path / "back", base, tmp_path / "kept_code"]
     environment = {**os.environ, "HF_MODULES_CACHE": str(tmp_path / "modules"), "HF_HUB_OFFLINE": "1"}
     subprocess.run([sys.executable, "-c", COMPARE, *pairs], env=environment, check=True, timeout=120)
+
+
+def test_code_that_the_folder_never_had_is_not_asked_for(tmp_path):
+    """The hub's cache is like this once transformers' own class has loaded a model."""
+    model = saved_model("llama", tmp_path / "base")
+    config = json.loads((tmp_path / "base/config.json").read_text())
+    (tmp_path / "base/config.json").write_text(json.dumps({**config, "auto_map": {"AutoConfig": "absent.Config"}}))
+    convert(save_run(from_folder(tmp_path / "base"), tmp_path / "run"), tmp_path / "out", "--to hf")
+    assert "auto_map" not in (tmp_path / "out/config.json").read_text()
+    assert torch.equal(from_folder(tmp_path / "out")(TOKENS).logits, model(TOKENS).logits)
 
 
 def test_companion_files_go_along_and_training_leftovers_do_not(tmp_path):

@@ -80,8 +80,8 @@ def test_a_node_with_only_its_own_files_reads_its_own_layers_and_no_others(tmp_p
 def test_an_old_run_with_noop_layers_exports_as_the_plain_model(tmp_path):
     source = OLD / "noop_dualpipev"
     assert layerzero_ckpt.open(source).args.noop_layers == [0, 3, 4, 7]
-    for target in ("megatron", "torch-dist"):
-        convert(source, tmp_path / target, f"--to {target}")
+    for target, flags in (("megatron", ""), ("torch-dist", "--ignore-argument weight_decay")):
+        convert(source, tmp_path / target, f"--to {target} {flags}")
         args = layerzero_ckpt.open(tmp_path / target).args
         assert (args.num_layers, args.noop_layers, args.schedules_method) == (4, None, None)
         assert_same(full(tmp_path / target, tmp_path), old_truth("noop_dualpipev"))
@@ -154,9 +154,10 @@ def test_a_layer_that_the_arguments_promise_is_missed(ranks, lacking, tmp_path):
     result = verify(source)
     assert result.exit_code == 1
     assert f"promise 4 layers, but it has 3 of them: it lacks decoder.layers.{lacking}" in result.stdout
-    assert f"lacks decoder.layers.{lacking}" in refused(source, tmp_path / "hf", "--to hf")
+    for target in ("hf", "megatron", "torch-dist", "dcp", "full"):
+        assert f"lacks decoder.layers.{lacking}" in refused(source, tmp_path / "out.pt", f"--to {target}")
     kept = {name: t for name, t in old_truth(WHOLE).items() if f"layers.{lacking}." not in name}
-    assert_same(full(source, tmp_path), kept)
+    assert_same(full(source, tmp_path, "--allow-partial"), kept)
 
 
 def test_uneven_stages_that_do_not_add_up_are_refused(tmp_path):

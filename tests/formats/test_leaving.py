@@ -18,6 +18,7 @@ from tests.megatron.support import (
     loss_gap,
 )
 from tests.rigs.megatron import wheel_server
+from tests.rigs.ranks import RanksFailed
 
 pytestmark = pytest.mark.slow
 PARTS = ("model", "exp_avg", "exp_avg_sq")
@@ -69,7 +70,11 @@ def test_it_resumes_on_another_layout(megatron, tmp_path):
 
 
 def test_a_run_with_sharded_parameters_leaves_for_plain_megatron(megatron, tmp_path):
-    unbroken, resumed = leave(megatron, tmp_path, f"--fsdp 1 {COMPARABLE}", 2, then=COMPARABLE)
+    """Under FSDP1 Megatron decays no weight, whatever its flag says."""
+    decaying = f"{COMPARABLE} --weight-decay 0.1"
+    unbroken, resumed = leave(megatron, tmp_path, f"--fsdp 1 {decaying}", 2, then=COMPARABLE)
+    with pytest.raises(RanksFailed, match="weight decay"):
+        megatron.pretrain(f"{decaying} --ckpt-format torch_dist --load {tmp_path / 'out'}", 2, patches=False)
     assert_same_state(resumed.state(3), unbroken.state(3), PARTS)
     assert loss_gap(resumed, unbroken) < 1e-5
 

@@ -55,6 +55,34 @@ def test_torchs_safetensors_shards_are_joined(by_rank, tmp_path):
     assert_named(tmp_path / second.name, "one rank's share", tmp_path, status=2)
 
 
+def test_lost_last_shards_show_against_the_config_beside_them(tmp_path):
+    if not hasattr(dcp, "HuggingFaceStorageWriter"):
+        pytest.skip("this torch lacks the writer")
+    transformers = pytest.importorskip("transformers")
+    sizes = {
+        "vocab_size": 8,
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    config = transformers.LlamaConfig(**sizes, architectures=["LlamaForCausalLM"])
+
+    def job():
+        from torch.distributed.fsdp import fully_shard
+
+        model = fully_shard(transformers.LlamaForCausalLM(config), mesh=dist.init_device_mesh("cpu", (2,)))
+        writer = dcp.HuggingFaceStorageWriter(str(tmp_path / "shards"), save_distributed=True)
+        dcp.save(model.state_dict(), storage_writer=writer)
+
+    run_ranks(2, job)
+    _, last = sorted(tmp_path.glob("shards/**/*.safetensors"))
+    config.save_pretrained(last.parent)
+    convert(last.parent, tmp_path / "whole.pt")
+    last.unlink()
+    assert "last ranks' files are missing" in refused(last.parent, tmp_path / "out.pt")
+
+
 def test_a_ranks_dtensors_are_named(by_rank, tmp_path):
     assert_named(by_rank / "rank0.pt", "one rank's share of 0.weight", tmp_path)
     assert_named(by_rank / "actor", "verl", tmp_path)

@@ -11,6 +11,7 @@ from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.expert_forms import with_separate_experts
 from layerzero_ckpt.formats.export_plan import ExportOptions, select
 from layerzero_ckpt.formats.hf.hub import portable_name
+from layerzero_ckpt.formats.hf.library import vocabulary_of
 from layerzero_ckpt.formats.hf.translation import carried_config, translate
 from layerzero_ckpt.formats.model_config import read_config
 from layerzero_ckpt.messages import format_list
@@ -73,6 +74,7 @@ def translate_adapter(checkpoint: Checkpoint, options: ExportOptions, tensors: T
             converted[f"{module}.lora_A.weight"] = a.narrow(0, 0, a.shape[0])  # a view, since it is no second name
             converted[f"{module}.lora_B.weight"] = rows
     whole = {name: model.tensors[name] for own in whole_names for name in mappings[plain_name(own)].names.hf}
+    _require_vocabulary_of_base(checkpoint, options, model.config, whole)
 
     (rank,) = {adapter.a.shape[0] for adapter in adapters.values()}
     config = {
@@ -112,6 +114,17 @@ def _plain_model(checkpoint: Checkpoint, options: ExportOptions) -> tuple[Model,
 
 def _arguments(checkpoint: Checkpoint) -> Arguments:
     return vars(checkpoint.args) if checkpoint.args else {}
+
+
+def _require_vocabulary_of_base(checkpoint: Checkpoint, options: ExportOptions, config: Config, whole: Tensors) -> None:
+    """Raise `Mismatch` if peft could not put a whole embedding or head in the place of the base's."""
+    rows = vocabulary_of(config)
+    base_rows = vocabulary_of(read_config(options.like).config if options.like else carried_config(checkpoint))
+    if base_rows not in (None, rows) and any(tensor.shape[:1] == (rows,) for tensor in whole.values()):
+        raise Mismatch(
+            f"The run trained an embedding or a head of {rows} rows, and its base has {base_rows}.",
+            remedy=f"{_MERGE_INSTEAD} If the run's further rows are padding, pass --vocab-size.",
+        )
 
 
 def _require_fit(name: str, weight_name: str, model: Model, a: LazyTensor, b: LazyTensor) -> None:

@@ -18,6 +18,7 @@ from layerzero_ckpt.formats.hf.hub import portable_name
 from layerzero_ckpt.formats.hf.library import installed_config, vocabulary_of
 from layerzero_ckpt.formats.hf.translation import carried_config
 from layerzero_ckpt.formats.hf.writer import json_file, write_weights
+from layerzero_ckpt.formats.model_files import SOURCE_CONFIG, files_of
 from layerzero_ckpt.formats.parts import WEIGHT_PARTS
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log
@@ -83,6 +84,8 @@ def _of_plain_job(checkpoint: Checkpoint, options: ExportOptions, tensors: Tenso
             "one, and its adapters are neither merged, switched off nor scaled unevenly.",
             remedy="Load it into the model, and use peft's save_pretrained.",
         )
+    if options.vocab_size:
+        raise Mismatch("--vocab-size cannot change a plain job's adapter.", remedy="Leave it out.")
     config, *others = configs.values()
     if others or config["peft_type"] != "LORA" or config.get("trainable_token_indices"):
         kinds = format_list(f"{name} ({each['peft_type']})" for name, each in configs.items())
@@ -110,9 +113,6 @@ def _of_plain_job(checkpoint: Checkpoint, options: ExportOptions, tensors: Tenso
         elif name in whole:
             adapter_tensors[name] = tensor
     _require_frozen_base(checkpoint, options, kept=whole, trainable=config.get(lora.ALSO_TRAINED, ()))
-    statistics = [name for name in tensors if name.endswith(".running_mean") and lora.TRAINED_COPY not in name]
-    if statistics:
-        log.warning("An adapter has no place for %s, which training may have changed.", format_list(statistics))
     return LibraryAdapter(model_config, _as_peft_saves(config, model_config, options.like), adapter_tensors)
 
 
@@ -141,16 +141,23 @@ def _resized_embeddings(checkpoint: Checkpoint, options: ExportOptions, config: 
     rows = vocabulary_of(carried_config(checkpoint))
     base = str(options.like or config.get(lora.BASE))
     base_rows = rows and vocabulary_of(installed_config(base))
-    if rows and not base_rows:
-        log.warning("The base's config is not at hand, so the run is taken to have its vocabulary. --like names it.")
-    if not base_rows or base_rows == rows:
+    if not base_rows:  # the save has kept the config of the folder that the model came from
+        base_rows = vocabulary_of(files_of(checkpoint).settings_in(SOURCE_CONFIG))
+    if not rows or base_rows == rows:
         return []
     names = [name for name, tensor in tensors.items() if tensor.shape[:1] == (rows,) and not is_adapter(name)]
+    if not names and not base_rows:
+        raise Mismatch(
+            f"{checkpoint.location} left its embedding out, and does not tell whether the base has its {rows} tokens.",
+            remedy="Name the base with --like.",
+        )
     if not names:
         raise Mismatch(
             f"The run had {rows} tokens and its base has {base_rows}, but the save left the embedding out.",
             remedy="Save without only_trainable, or add the embedding to peft's modules_to_save.",
         )
+    if not base_rows:
+        log.info("The embedding goes along, since the run may have added tokens. --like names the base, and tells.")
     return [name for name in names if lora.FROZEN_COPY not in name]
 
 

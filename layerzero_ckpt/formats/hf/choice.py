@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
+from collections.abc import Collection
 from typing import NamedTuple
 
 from layerzero_ckpt.errors import Mismatch, treat_as_corrupt
@@ -176,7 +177,23 @@ def _by_rules(
     checkpoint: Checkpoint, options: ExportOptions, tensors: Tensors, like: Location | None, base: Config
 ) -> Model:
     require_megatron_names(checkpoint)
-    return translate(checkpoint, options, tensors, base, has_folder=like is not None)
+    has_folder = like is not None
+    if not has_folder and has_model_code(base):
+        files = files_of(checkpoint).files
+        has_folder = _defines_classes(files, base)
+        if not has_folder and SOURCE_CONFIG in files:
+            log.info("The config's auto_map is left out, since the model's folder did not have that code.")
+            base = {key: value for key, value in base.items() if key != "auto_map"}
+    return translate(checkpoint, options, tensors, base, has_folder=has_folder)
+
+
+def _defines_classes(files: Collection[str], config: Config) -> bool:
+    """Tell whether a folder's files define the classes in a config's auto_map."""
+    for class_path in config["auto_map"].values():
+        is_local = isinstance(class_path, str) and "--" not in class_path  # "repository--module.Class" is the hub's
+        if is_local and f"{class_path.rpartition('.')[0]}.py" not in files:
+            return False
+    return True
 
 
 def _has_rules(config: Config) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from layerzero_ckpt.errors import CorruptCheckpoint, Mismatch, treat_as_corrupt
 from layerzero_ckpt.formats.discovery import HF
 from layerzero_ckpt.formats.foreign import ForeignCheckpoint, label_records
-from layerzero_ckpt.formats.hf.rank_shards import join_rank_shards
+from layerzero_ckpt.formats.hf.rank_shards import join_rank_shards, require_whole_shapes
 from layerzero_ckpt.formats.metadata import CheckpointMetadata
 from layerzero_ckpt.formats.model_config import CONFIG, MOST_JSON_BYTES, read_config, why_no_family
 from layerzero_ckpt.formats.pieces import DCP_SHARD, refuse_placeholders
@@ -87,6 +87,7 @@ def open_under_own_names(folder: Location) -> ForeignCheckpoint:
     names = folder.entries()
     if any(map(DCP_SHARD.fullmatch, names)) and not any(name in names for name in _ENTRY_FILES):
         checkpoint = ForeignCheckpoint(location=folder, format=HF, tensors={MODEL: join_rank_shards(folder, names)})
+        require_whole_shapes(folder, _config_in(folder), checkpoint.tensors[MODEL])
     else:
         checkpoint = open_files(folder, folder / _entry_name(folder, names))
     with treat_as_corrupt(folder / CONFIG):

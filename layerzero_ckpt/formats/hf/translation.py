@@ -292,21 +292,18 @@ def _merge(family: Family, base: Config, shape: Config, behaviour: Mapping[str, 
 
 
 def _vocab_size(args: Arguments, options: ExportOptions, rows: int, like: int | None) -> int:
-    """Never fewer rows than the run had tokens, nor than --like has, unless --vocab-size says so."""
+    """Choose the export's number of rows. Only known padding is dropped, and no row is made up."""
     tokens = tokenizer_size(args, rows, options.vocab_size, like)
     if options.vocab_size:
         return options.vocab_size
-    if like is None:
-        if tokens is None:
-            log.warning(
-                "The source does not record its tokenizer's size, so all %d rows are kept, with any padding. Pass "
-                "--like or --vocab-size to trim it.",
-                rows,
-            )
-        return tokens or rows
-    if like > rows:
-        log.warning("The vocabulary is padded with zeros from %d rows to the %d of --like.", rows, like)
-    return max(tokens or 0, like)
+    if tokens is None:
+        log.warning(
+            "The source does not record its tokenizer's size, so all %d rows are kept, with any padding. "
+            "--vocab-size trims it.",
+            rows,
+        )
+        return rows
+    return max(tokens, min(like or 0, rows))
 
 
 def _with_code_settled(family: Family, config: Config, source: _Source, *, has_folder: bool) -> Config:
@@ -317,11 +314,12 @@ def _with_code_settled(family: Family, config: Config, source: _Source, *, has_f
         return config
     if not has_model_code(source.base):
         return config if has_folder else _without(config, "auto_map")
+    if is_from_training(source.args):
+        log.warning("The config's auto_map is left out, since the run did not train with that code.")
+        return _without(config, "auto_map")
     if not has_folder:
-        reason = "its code is not here, and --like would bring it"
-    elif is_from_training(source.args):
-        reason = "the run did not train with that code"
-    else:
-        return {**config, "architectures": source.base.get("architectures") or config.get("architectures")}
-    log.warning("The config's auto_map is left out, so the library's own class will load the export: %s.", reason)
-    return _without(config, "auto_map")
+        raise Mismatch(
+            f"The model of {source.checkpoint.location} has code of its own, and the source does not hold that.",
+            remedy="Name its folder with --like.",
+        )
+    return {**config, "architectures": source.base.get("architectures") or config.get("architectures")}

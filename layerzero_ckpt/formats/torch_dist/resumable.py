@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from layerzero_ckpt.errors import Unsupported
+from layerzero_ckpt.errors import Mismatch, Unsupported
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.export_plan import ExportOptions, unprefixed
 from layerzero_ckpt.formats.megatron.model import MegatronModel
@@ -26,6 +26,7 @@ from layerzero_ckpt.formats.whole_optimizer import whole_optimizer
 from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models.megatron.arguments import PACKED_MASTERS, Arguments
 from layerzero_ckpt.models.megatron.experts import is_routed
+from layerzero_ckpt.models.megatron.known_arguments import IGNORE_FLAG
 from layerzero_ckpt.models.megatron.names import EMBEDDING, has_weight_decay, plain_name
 from layerzero_ckpt.sharding.boxes import Shape
 from layerzero_ckpt.sharding.index import EMA, MODEL
@@ -37,6 +38,8 @@ _SINCE_0_14 = "dist_ckpt_optim_fully_reshardable"  # this argument came with the
 _OWN_STORAGE = (PACKED_MASTERS, "swap_optimizer")  # MindSpeed's modes that keep the state in another form
 _EXPERT_PARALLEL = "is_expert_parallel"
 _DECAY = "wd_mult"
+_DECAY_ARGUMENT = "weight_decay"
+_DECAY_SCHEDULE = ("start_wd", "end_wd")
 
 Group = dict[str, Any]  # the options of a parameter group
 
@@ -165,12 +168,51 @@ def resumable_run(checkpoint: Checkpoint, options: ExportOptions, model: Megatro
     modes = ["--" + name.replace("_", "-") for name in _OWN_STORAGE if model.args.get(name)]
     if modes:
         log.warning("Resume from the output without %s, under which this format does not work.", " and ".join(modes))
-    if _SINCE_0_14 not in model.args and run.layout.pp > 1 and model.args.get("weight_decay"):
-        log.warning(
-            "Megatron 0.12 gives each pipeline stage the first one's parameter groups by position, also from its own "
-            "torch_dist files. A stage that begins with a norm then decays its vectors in place of its matrices."
-        )
+    if _DECAY_ARGUMENT not in options.ignore_argument:
+        _refuse_swapped_groups(run, model)
     return run
+
+
+def _refuse_swapped_groups(run: ResumableRun, model: MegatronModel) -> None:
+    """Raise `Mismatch` if Megatron 0.12 would decay other weights than the run did. No file can prevent that."""
+    if _SINCE_0_14 in run.args or run.layout.pp == 1 or not _decays(run.state) or len(run.groups[0]) == 1:
+        return
+    # Transformer Engine's layers have that norm inside a later module.
+    if model.impl is None or any(name.endswith("input_layernorm.weight") for name in model.tensors):
+        raise Mismatch(
+            "Megatron 0.12 gives each pipeline stage the first one's parameter groups by position, also from its own "
+            "torch_dist files. This run's later stages begin with a norm, so they would decay their vectors in place "
+            "of their matrices.",
+            remedy=f"Resume without pipeline stages, and pass {IGNORE_FLAG} {_DECAY_ARGUMENT} here. Or pass --part "
+            "model for the weights alone.",
+        )
+
+
+def _decays(state: TrainingState) -> bool:
+    return any((state.scheduler or {}).get(key) for key in _DECAY_SCHEDULE)
+
+
+def _as_decayed(
+    state: TrainingState, trained: Mapping[str, SavedParam], group_of: Mapping[str, Group]
+) -> TrainingState:
+    """Return a scheduler's state that gives Megatron's groups the decay which the run's weights had.
+
+    Raises:
+        Mismatch: The run decayed weights that Megatron does not.
+    """
+    changed = [name for name, saved in trained.items() if saved.group[_DECAY] != group_of[name][_DECAY]]
+    if not changed or not _decays(state):
+        return state
+    if any(saved.group[_DECAY] for saved in trained.values()):
+        raise Mismatch(
+            f"The run decayed all its weights, and Megatron would not decay {format_list(changed)}.",
+            remedy=f"To resume like that, pass {IGNORE_FLAG} {_DECAY_ARGUMENT}. --part model gives the weights alone.",
+        )
+    # Megatron compares these with its flags, so a job cannot begin to decay unnoticed.
+    log.warning("Under its wrapper the run decayed no weight, so resume from the output with --weight-decay 0.")
+    for group in group_of.values():
+        group[_DECAY_ARGUMENT] = 0.0
+    return dataclasses.replace(state, scheduler={**(state.scheduler or {}), **dict.fromkeys(_DECAY_SCHEDULE, 0.0)})
 
 
 def _resumable_run(checkpoint: Checkpoint, options: ExportOptions, args: Arguments) -> ResumableRun:
@@ -195,6 +237,8 @@ def _resumable_run(checkpoint: Checkpoint, options: ExportOptions, args: Argumen
         tensors[part] = {plain_name(name): tensor for name, tensor in named.items()}
     trained = {plain_name(name): saved for name, saved in trained.items()}
     group_of = _stock_groups(trained, tensors[MODEL], step, options.ep)
+    if _DECAY_ARGUMENT not in options.ignore_argument:
+        state = _as_decayed(state, trained, group_of)
     return ResumableRun(
         args=args,
         layout=dataclasses.replace(layout, tp=options.tp or layout.tp, ep=options.ep or layout.ep),
@@ -213,8 +257,6 @@ def _stock_groups(
     """The options of each weight's group. Megatron 0.12 takes groups by position, so those come first that it meets."""
     # Under a flat-parameter wrapper, Megatron takes every weight for a vector, and decays none.
     saw_shapes = len({saved.group[_DECAY] for saved in trained.values()}) > 1
-    if not saw_shapes:
-        log.warning("The run treated all weights alike. Megatron will decay its matrices, and not its vectors.")
     group_of = {}
     for name in sorted(trained, key=lambda name: name != EMBEDDING):
         saved = trained[name].group

@@ -30,8 +30,8 @@ def _further_settings(run: Run) -> Config:
     rotary = latent.rotary_settings(run)
     if (rotary["rope_scaling"] or {}).get("mscale_all_dim"):
         log.warning(
-            "transformers 4.57 and 5.2 do not scale DeepSeek-V2's attention under YaRN, and so give other logits than "
-            "the training. 5.27 does."
+            "Load the export with transformers 5.27 or later. 4.57 and 5.2 do not scale the attention of any "
+            "DeepSeek-V2 under YaRN, the published ones included."
         )
     return {
         "hidden_act": llama.gate_activation(run.args),

@@ -72,22 +72,10 @@ def tokenizer_size(args: Arguments, rows: int, given: int | None, like: int | No
     recorded = None if is_multimodal(args) else real_vocabulary(argparse.Namespace(**args))
     if recorded and recorded <= rows:
         return recorded
-    if like is None or like > rows:
-        return None
-    if like == rows:
-        return like
-
-    # The run may have added tokens to those of --like. Only rows that Megatron's padding explains are taken for it.
-    if rows == _round_up(like, _padding_unit(args, _saved_tp(args))):
-        log.warning(
-            "The source does not record its tokenizer's size, so rows %d to %d are taken for padding, as --like "
-            "suggests. If the run added tokens, pass --vocab-size.",
-            like,
-            rows - 1,
-        )
-        return like
-    log.warning("The embedding has %d rows, and --like only %d. All are kept; --vocab-size trims them.", rows, like)
-    return rows
+    if like and like < rows and not args:  # only Megatron pads
+        return rows
+    # Further rows may be padding, or tokens that the run has added to those of --like.
+    return like if like == rows else None
 
 
 def padded_size(args: Arguments, rows: int, tokens: int | None, tp: int) -> int:
@@ -113,7 +101,7 @@ def padded_size(args: Arguments, rows: int, tokens: int | None, tp: int) -> int:
     if tokens is None and args and _round_up(fewest_possible_tokens, unit) != padded:
         log.warning(
             "The source does not record its tokenizer's size, so the vocabulary has %d rows, and Megatron may "
-            "expect fewer. Pass --vocab-size or --like to get its number.",
+            "expect fewer. Pass --vocab-size to get its number.",
             padded,
         )
     return padded
