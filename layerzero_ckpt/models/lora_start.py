@@ -26,7 +26,7 @@ REMEDY = (
 
 _SLAB_ELEMENTS = 1 << 19
 _SPARE_VECTORS = 8  # searched for beside the wanted ones, which then converge sooner
-_MOST_SEARCH_ELEMENTS = 8192 * (128 + _SPARE_VECTORS)  # the search holds about 15 times as many, in float64
+_MOST_SEARCH_ELEMENTS = 8192 * (64 + _SPARE_VECTORS)  # the search holds about 20 times as many, in float64
 _MOST_PASSES = 1000
 _CONVERGED = 1e-10  # relative to the largest eigenvalue
 _INDISTINCT = 1e-7  # values that differ by less than this share are equal in fp32
