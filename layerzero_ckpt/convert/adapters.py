@@ -36,10 +36,8 @@ def strengths_of(checkpoint: Checkpoint) -> dict[str | None, lora.Strength]:
 
     The keys are the adapters' names, or None if the model has only one. The result is empty if they cannot be merged.
     """
-    alpha = getattr(checkpoint.args, lora.ALPHA, None)
-    if alpha:
-        parameters = ",".join(getattr(checkpoint.args, "lora_target_parameters", None) or ())  # MindSpeed-MM's
-        return {None: lora.Strength(alpha, parameters=lora.last_names(filter(None, parameters.split(","))))}
+    if getattr(checkpoint.args, lora.ALPHA, None):
+        return {None: lora.Strength.of_arguments(vars(checkpoint.args))}
     configs = recorded_adapters(checkpoint)
     strengths: dict[str | None, lora.Strength] = {}
     for name, config in configs.items():

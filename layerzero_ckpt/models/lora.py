@@ -66,11 +66,17 @@ class Strength(NamedTuple):
             bool(config.get("use_rslora")),
             config[TRANSPOSED],
             config.get("alpha_pattern") or {},
-            last_names(config.get("target_parameters") or ()),
+            _last_names(config.get("target_parameters") or ()),
             config.get("trainable_token_indices") or (),
             config.get(LAYERS) or {},
             (config.get("use_bdlora") or {}).get("nblocks", 1),
         )
+
+    @classmethod
+    def of_arguments(cls, args: Mapping[str, Any]) -> Strength:
+        """Read the arguments of a LoRA run of MindSpeed-LLM or MindSpeed-MM."""
+        parameters = ",".join(args.get("lora_target_parameters") or ()).split(",")
+        return cls(args[ALPHA], parameters=_last_names(filter(None, parameters)))
 
     def scale_of(self, layer: str, rank: int) -> float:
         """Return the factor on the product in this layer, or in this parameter."""
@@ -120,7 +126,7 @@ class AdaptedModel(NamedTuple):
     adapters: dict[str, Adapter]
 
 
-def last_names(names: Iterable[str]) -> tuple[str, ...]:
+def _last_names(names: Iterable[str]) -> tuple[str, ...]:
     """Return the last piece of each dotted name."""
     return tuple(name.rpartition(".")[2] for name in names)
 

@@ -138,6 +138,7 @@ def test_qwen3_vl_with_lora_exports_with_the_adapters_merged(mm, tmp_path):
     flags += " --lora-target-parameters experts.gate_up_proj experts.down_proj"
     trained = mm.trained(f"{flags} {start} --lr 0.1 --min-lr 0.1", **options)
     assert_stores_the_state_of(trained.run, layerzero_ckpt.open(trained.halfway))
+    assert "no LoRA on a weight" not in trained.run.log  # set-up foresees the export
     root = trained.root
     like = options["model"]["init_from_hf_path"]
     convert(root, tmp_path / "hf", f"--to hf --like {like} --dtype fp32")

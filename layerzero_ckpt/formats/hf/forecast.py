@@ -45,7 +45,8 @@ def export_obstacle(
     try:
         with without_log():  # its warnings speak of an export that is being written
             if checkpoint.has_adapters and getattr(args, lora.ALPHA, None):
-                checkpoint = checkpoint.with_weights(lora_merge.merge(checkpoint.tensors[MODEL], alpha=1, dtype=None))
+                strength = lora.Strength.of_arguments(vars(args))
+                checkpoint = checkpoint.with_weights(lora_merge.merge(checkpoint.tensors[MODEL], strength, dtype=None))
             export_hf(checkpoint, ExportOptions(prefix=_prefix_of(shapes, args)))
     except CheckpointError as error:
         return error
