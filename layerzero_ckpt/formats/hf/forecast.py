@@ -9,6 +9,8 @@ import torch
 
 from layerzero_ckpt.errors import CheckpointError
 from layerzero_ckpt.formats import discovery
+from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.expert_forms import with_separate_experts
 from layerzero_ckpt.formats.export_plan import ExportOptions
 from layerzero_ckpt.formats.foreign import ForeignCheckpoint
 from layerzero_ckpt.formats.hf.writer import export_hf
@@ -36,7 +38,7 @@ def export_obstacle(
     """
     # Tensors of one shape are one object, so that tied weights are found equal without a pass over them.
     zeros_of = {shape: zeros(torch.float32, shape) for shape in shapes.values()}
-    checkpoint = ForeignCheckpoint(
+    checkpoint: Checkpoint = ForeignCheckpoint(
         location=LocalPath("The checkpoint"),  # only messages use it
         format=discovery.OURS,
         tensors={MODEL: {name: zeros_of[shape] for name, shape in shapes.items()}},
@@ -44,6 +46,7 @@ def export_obstacle(
     )
     try:
         with without_log():  # its warnings speak of an export that is being written
+            checkpoint = with_separate_experts(checkpoint)
             if checkpoint.has_adapters and getattr(args, lora.ALPHA, None):
                 strength = lora.Strength.of_arguments(vars(args))
                 checkpoint = checkpoint.with_weights(lora_merge.merge(checkpoint.tensors[MODEL], strength, dtype=None))
