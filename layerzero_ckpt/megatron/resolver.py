@@ -12,7 +12,7 @@ from layerzero_ckpt.errors import Unsupported
 from layerzero_ckpt.megatron.local_experts import LocalExperts
 from layerzero_ckpt.megatron.regions import ParallelPosition, Region, declared_regions
 from layerzero_ckpt.models.megatron import experts
-from layerzero_ckpt.models.megatron.names import EMBEDDING, OUTPUT
+from layerzero_ckpt.models.megatron.names import ATTENTION_SINK, EMBEDDING, OUTPUT
 from layerzero_ckpt.models.megatron.packed_experts import split_packed
 from layerzero_ckpt.models.megatron.stages import StageLayers
 from layerzero_ckpt.models.megatron.tensor_parallel import FC1, GATED_SECTIONS
@@ -186,6 +186,8 @@ class MegatronSpecResolver:
 
     def _tensor_parallel_region(self, name: str, local_shape: Shape, *, is_expert: bool) -> Region | None:
         """By the model's sharded_state_dict(), or else by the parameter's marks. None if neither has the tensor."""
+        if name.endswith(ATTENTION_SINK):  # each rank has its own heads', and the model does not say so
+            return Region(*tensor_parallel(local_shape, 0, *self._position.tp, 1))
         param = self._params.get(name)
         marked_dim = _marked_dim(param, local_shape)
         declared = self._declared.get(name)

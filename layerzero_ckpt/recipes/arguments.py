@@ -13,6 +13,8 @@ from layerzero_ckpt.recipes.uncertainty import Unreadable, unknown_line
 # The defaults that differ from "off".
 MEGATRON_DEFAULTS = {
     "add_bias_linear": True,
+    "moe_router_score_function": "softmax",
+    "norm_epsilon": 1e-5,
     "normalization": "LayerNorm",
     "position_embedding_type": "learned_absolute",
     "swiglu": False,

@@ -14,10 +14,10 @@ from layerzero_ckpt.models.mapping import latent, rope
 from layerzero_ckpt.models.megatron import known_arguments
 from layerzero_ckpt.models.megatron.arguments import Arguments
 from layerzero_ckpt.recipes.arguments import MINDSPEED_LLM_DEFAULTS
-from layerzero_ckpt.recipes.gpt_model import LINEAR_ATTENTION_SIZES, gpt_shapes
+from layerzero_ckpt.recipes.gpt_model import LINEAR_ATTENTION_SIZES, compress_ratios, gpt_shapes
 from layerzero_ckpt.recipes.launches import Launch, find, read_settings
 
-_GPT_PROGRAMS = ("pretrain_gpt.py", "posttrain_gpt.py")
+_GPT_PROGRAMS = ("pretrain_gpt.py", "posttrain_gpt.py", "pretrain_deepseek4.py")
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")
 _OPTIONAL_SIZES = (
     "ffn_hidden_size",
@@ -36,7 +36,13 @@ _OPTIONAL_SIZES = (
     "full_attention_interval",
     "index_n_heads",
     "index_head_dim",
+    "index_topk_freq",
+    "num_zero_experts",
+    "o_groups",
+    "o_lora_rank",
+    "hc_mult",
 )
+_MAY_BE_ZERO = ("first_k_dense_replace", "n_hash_layers", "index_skip_topk_offset")
 _MOST_LAYERS = 10_000
 _MOST_EXPERTS = 100_000  # in all layers together
 
@@ -52,8 +58,9 @@ def language_model_exports(launch: Launch, args: Arguments) -> Verdict:
     """Whether the export takes the tensors that Megatron's GPT model has under these arguments."""
     given = [*_SIZES, *(name for name in _OPTIONAL_SIZES if name in args)]
     unclear = [flag_of(name) for name in given if type(args.get(name)) is not int or args[name] < 1]
-    if type(args.get("first_k_dense_replace", 0)) is not int:
-        unclear.append("--first-k-dense-replace")
+    unclear += [flag_of(name) for name in _MAY_BE_ZERO if type(args.get(name, 0)) is not int]
+    if any(type(ratio) is not int for ratio in compress_ratios(args)):
+        unclear.append("--compress-ratios")
     if unclear or _is_too_large(args):
         return Verdict(None, f"The script gives no usable number for {format_list(unclear or ['--num-layers'])}.")
 

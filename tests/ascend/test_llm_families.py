@@ -131,11 +131,11 @@ def newest_logits(folder, tokens):
 
 
 def test_deepseek_v32_chooses_the_same_tokens_in_the_newest_transformers(llm, tmp_path):
-    """--enable-mla-absorb needs an NPU's kernel. Without it the two agree while the queries' norm has weights of 1."""
-    base, folder = llm.trained(f"{DEEPSEEK3} {INDEXER} --lr 1e-9 --min-lr 0", ranks=1), tmp_path / "hf"
-    assert "before their norm" in refused(base.halfway, folder, "--to hf")
-    convert(base.halfway, folder, "--to hf --ignore-argument enable_mla_absorb")
+    """Without --enable-mla-absorb the indexer gets its queries before their norm, and the export makes up for that."""
+    base, folder = exported(llm, f"{DEEPSEEK3} {INDEXER} --lr 0.1")
     assert llm.logit_error(folder, base.run, step=3, logits=newest_logits) < 1e-5
+    convert(base.halfway, tmp_path / "unchanged", "--to hf --ignore-argument enable_mla_absorb")
+    assert llm.logit_error(tmp_path / "unchanged", base.run, step=3, logits=newest_logits) > 1e-3
     theirs = by_the_programs_converter(llm, folder, "deepseek32")
     assert_same(full(folder, tmp_path), full(theirs, tmp_path))
 

@@ -233,11 +233,34 @@ OF_MINDSPEED_LLM = {
     "gemma2": {**TINY, "head_dim": 16, "sliding_window": 5, "final_logit_softcapping": 3.0},
     "phi3": {**TINY, "pad_token_id": 0, "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 8},
     "seed_oss": {**TINY, "head_dim": 16},
+    "phimoe": {**TINY, "num_local_experts": 4, "attention_bias": True, "lm_head_bias": True}
+    | {
+        "rope_parameters": {**LONG_ROPE, "original_max_position_embeddings": 8, "long_mscale": 1.2, "short_mscale": 1.1}
+    },
+    "minimax_m2": {**TINY, "head_dim": 16, "rotary_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "longcat_flash": {**LATENT, "hidden_size": 32, "ffn_hidden_size": 48, "num_layers": 2, "num_attention_heads": 4}
+    | {"vocab_size": 101, "q_lora_rank": 16, "head_dim": LATENT["qk_rope_head_dim"], "expert_ffn_hidden_size": 24}
+    | {"n_routed_experts": 4, "zero_expert_num": 2, "moe_topk": 2},
 }
+DEEPSEEK_V4 = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 101, "head_dim": 16}
+DEEPSEEK_V4 |= {**EXPERTS, "n_routed_experts": 4, "num_hash_layers": 1, "q_lora_rank": 16, "qk_rope_head_dim": 4}
+DEEPSEEK_V4 |= {"o_groups": 2, "o_lora_rank": 8, "index_n_heads": 2, "index_head_dim": 8, "index_topk": 2}
+DEEPSEEK_V4 |= {"compress_ratios": [0, 4, 128, 4], "compress_rate_hca": 6, "sliding_window": 5, "swiglu_limit": 0.5}
+DEEPSEEK_V4 |= {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}}
+INDEXER = {"index_n_heads": 2, "index_head_dim": 16, "index_topk": 4}
+OF_MINDSPEED_LLM["glm_moe_dsa"] = {**OF_MINDSPEED_LLM["deepseek_v3"], **INDEXER, "index_topk_pattern": "FS"}
+OF_MINDSPEED_LLM["deepseek_v4"] = DEEPSEEK_V4
+
+
+def skip_without_class(transformers, kind):
+    is_earlier_form = transformers.__version__.startswith(("4.", "5.2.")) and kind in ("longcat_flash", "glm_moe_dsa")
+    if is_earlier_form or kind not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks the class, or has an earlier form of it")
 
 
 @pytest.mark.parametrize("kind", OF_MINDSPEED_LLM)
 def test_the_arguments_alone_carry_a_model_there_and_back(transformers, kind, tmp_path):
+    skip_without_class(transformers, kind)
     config = transformers.AutoConfig.for_model(kind, **OF_MINDSPEED_LLM[kind], bos_token_id=1, eos_token_id=2)
     model = randomised(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
     model.save_pretrained(tmp_path / "hf")
@@ -251,6 +274,10 @@ def test_the_arguments_alone_carry_a_model_there_and_back(transformers, kind, tm
     convert(tmp_path / "megatron", tmp_path / "like", f"--to hf --like {tmp_path / 'hf'} --dtype bf16")
     assert type(strictly(transformers.AutoModelForCausalLM, tmp_path / "like")) is type(model)
     in_bf16 = type(model).from_pretrained(tmp_path / "hf", dtype=torch.bfloat16).state_dict()
+    if kind == "deepseek_v4":  # its files have other names than its modules
+        found = type(model).from_pretrained(tmp_path / "like", dtype=torch.bfloat16).state_dict()
+        assert_same(found, in_bf16)
+        return
     for name, tensor in load_file(tmp_path / "like/model.safetensors").items():
         is_kept = name.endswith("correction_bias") or (name in in_bf16 and in_bf16[name].dtype == torch.float32)
         assert (tensor.dtype == torch.float32) == is_kept

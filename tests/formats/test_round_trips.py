@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+import layerzero_ckpt
 from layerzero_ckpt.models.families.registry import FAMILIES, family_of
 from tests.formats import test_hf
-from tests.formats.folders import EXPERTS, config_in, loaded, logits, small, tensors_in, transformers
+from tests.formats.folders import EXPERTS, config_in, loaded, logits, rewrite, small, tensors_in, transformers
 from tests.formats.support import assert_same, convert, full, load
 from tests.formats.test_multimodal import trained
 from tests.rigs.mm_settings import CASES
@@ -13,17 +14,16 @@ from tests.rigs.mm_settings import CASES
 pytestmark = pytest.mark.slow
 
 LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8}
-INDEXER = {"index_n_heads": 2, "index_head_dim": 16, "index_topk": 4}
 LANGUAGE_MODELS = {
     **dict(test_hf.FAMILIES.values()),
     **test_hf.OF_MINDSPEED_LLM,
-    "deepseek_v32": {**test_hf.OF_MINDSPEED_LLM["deepseek_v3"], **INDEXER},
+    "deepseek_v32": {**test_hf.OF_MINDSPEED_LLM["deepseek_v3"], **test_hf.INDEXER},
     "qwen3_next": {**test_hf.TINY, **EXPERTS, **LINEAR, "head_dim": 16, "shared_expert_intermediate_size": 16},
 }
 LAYOUTS = ("--tp 2", "--pp 2", "--ep 2", "--pp 3", "", "--tp 2 --pp 2 --ep 2", "--tp 2 --ep 2 --expert-tp 1")
 
 
-def assert_round_trips(folder, tmp_path):
+def assert_round_trips(folder, tmp_path, export_options=""):
     """Gives the layouts that the model can be cut for. The others must be refused."""
     expected = tensors_in(folder)
     written = []
@@ -33,7 +33,7 @@ def assert_round_trips(folder, tmp_path):
         except AssertionError as refusal:
             assert "Mismatch" in str(refusal) or "Unsupported" in str(refusal)
             continue
-        convert(tmp_path / f"cut{number}", tmp_path / f"back{number}", "--to hf")
+        convert(tmp_path / f"cut{number}", tmp_path / f"back{number}", f"--to hf {export_options}")
         assert_same(tensors_in(tmp_path / f"back{number}"), expected)
         written.append(layout)
     return written
@@ -41,14 +41,48 @@ def assert_round_trips(folder, tmp_path):
 
 @pytest.mark.parametrize("kind", LANGUAGE_MODELS)
 def test_a_language_model(kind, tmp_path):
-    if kind not in transformers.CONFIG_MAPPING:
-        pytest.skip("this transformers lacks the class")
+    test_hf.skip_without_class(transformers, kind)
     config = transformers.AutoConfig.for_model(kind, **LANGUAGE_MODELS[kind])
     test_hf.randomised(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path / "hf")
+    if kind == "deepseek_v4":  # an export has DeepSeek's names, and transformers saves others
+        convert((tmp_path / "hf").rename(tmp_path / "saved"), tmp_path / "hf", "--to hf")
+        assert torch.equal(logits(loaded(tmp_path / "hf")), logits(loaded(tmp_path / "saved")))
     written = assert_round_trips(tmp_path / "hf", tmp_path)
     assert "--pp 2" in written
-    assert "--tp 2" in written or kind in ("qwen3_next", "deepseek_v32")
+    assert "--tp 2" in written or kind == "qwen3_next"
     assert ("--ep 2" in written) == any("experts" in name for name in tensors_in(tmp_path / "hf"))
+
+
+def ling_folder(tmp_path):
+    """Write a GLM-4.5 of transformers under Ling's names, with a config that leaves its defaults out."""
+    sizes = {**test_hf.OF_MINDSPEED_LLM["glm4_moe"], "attention_bias": False}
+    test_hf.randomised(small("glm4_moe", **sizes)).save_pretrained(tmp_path / "glm")
+    tensors = tensors_in(tmp_path / "glm")
+    for layer in range(2):
+        start = f"model.layers.{layer}.self_attn."
+        tensors[f"{start}query_key_value.weight"] = torch.cat([tensors.pop(f"{start}{x}_proj.weight") for x in "qkv"])
+    renamed = {"embed_tokens": "word_embeddings", "self_attn": "attention", "o_proj": "dense"}
+    renamed |= {"q_norm": "query_layernorm", "k_norm": "key_layernorm", "e_score_correction_bias": "expert_bias"}
+    tensors = {".".join(renamed.get(part, part) for part in name.split(".")): value for name, value in tensors.items()}
+    config = {**test_hf.TINY, "head_dim": 16, "moe_intermediate_size": 24, "num_experts": sizes["n_routed_experts"]}
+    config |= {"num_shared_experts": config_in(tmp_path / "glm")["n_shared_experts"], "rotary_dim": 4}
+    config |= {"model_type": "bailing_moe", "architectures": ["BailingMoeV2ForCausalLM"]}
+    (tmp_path / "ling").mkdir()
+    (tmp_path / "ling/config.json").write_text("{}")
+    rewrite(tmp_path / "ling", tensors, **config)
+    return tmp_path / "ling"
+
+
+def test_ling(tmp_path):
+    folder = ling_folder(tmp_path)
+    written = assert_round_trips(folder, tmp_path, f"--like {folder}")
+    assert {*written} == {*LAYOUTS} - {"--pp 3"}
+
+
+def test_ling_has_the_defaults_of_its_own_config_class(tmp_path):
+    args = layerzero_ckpt.open(ling_folder(tmp_path)).args
+    assert (args.norm_epsilon, args.rotary_base, args.rotary_percent) == (1e-6, 600000, 0.25)
+    assert (args.moe_router_topk, args.moe_router_num_groups, args.moe_router_group_topk) == (8, 8, 4)
 
 
 @pytest.mark.parametrize("label", {case.model: label for label, case in CASES.items()}.values())

@@ -86,4 +86,4 @@ def test_no_recipe_is_stopped_by_a_base_with_the_config_of_its_own_export():
             config = family.complete({**shape, **behaviour, "vocab_size": 8})
             assert changes_from_config(family, config, args) == [], script
             compared += 1
-    assert compared >= 88
+    assert compared >= 97

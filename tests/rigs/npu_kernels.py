@@ -18,6 +18,7 @@ def install(torch_npu):
     torch_npu.empty_with_swapped_memory = _mapped_memory
     torch_npu.npu_rotary_mul = lambda x, cos, sin, rotary_mode="half": _rotary(x, cos, sin, rotary_mode)
     torch_npu.npu_fusion_attention = cpu_stand_in.drawing_on_device(_attention)
+    torch_npu.npu_sparse_flash_attention = _sparse_attention
     # These would be compiled against CANN.
     _add_module("mindspeed.ops.npu_rotary_position_embedding", npu_rotary_position_embedding=_rotary)
     _add_module("mindspeed.ops.npu_apply_fused_ema_adamw", npu_apply_fused_ema_adamw=_ema_adamw)
@@ -100,6 +101,15 @@ def _attention(q, k, v, heads, layout, *, atten_mask=None, scale=None, keep_prob
     if layout == "SBH":
         result = result.permute(2, 0, 1, 3).flatten(2)
     return result, None, None
+
+
+def _sparse_attention(q, k, v, *, sparse_indices, query_rope, key_rope, scale_value, **unused):
+    """Each query attends to the tokens that it lists, in the layout BSND. An index of -1 lists none."""
+    visible = (sparse_indices.unsqueeze(-1) == torch.arange(k.shape[1])).any(-2)
+    q, k = torch.cat([q, query_rope], -1), torch.cat([k, key_rope], -1)
+    q, k, v, visible = (each.transpose(1, 2) for each in (q, k, v, visible))
+    result = functional.scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale_value, enable_gqa=True)
+    return result.transpose(1, 2).contiguous(), None, None
 
 
 def _grouped_matmul(x, weight, *, group_list, **unused):

@@ -14,10 +14,11 @@ from layerzero_ckpt.formats.hf.hub import portable_name
 from layerzero_ckpt.formats.hf.library import vocabulary_of
 from layerzero_ckpt.formats.hf.translation import carried_config, translate
 from layerzero_ckpt.formats.model_config import read_config
-from layerzero_ckpt.messages import format_list
+from layerzero_ckpt.messages import format_list, without_log
 from layerzero_ckpt.models import lora
 from layerzero_ckpt.models.families.registry import detect_family, family_of
 from layerzero_ckpt.models.mapping.family import Model, Tensors
+from layerzero_ckpt.models.mapping.language import LanguageFamily
 from layerzero_ckpt.models.mapping.operations import Config, TensorNames, Transpose
 from layerzero_ckpt.models.mapping.rules import TensorMapping
 from layerzero_ckpt.models.megatron.arguments import Arguments
@@ -108,8 +109,26 @@ def _plain_model(checkpoint: Checkpoint, options: ExportOptions) -> tuple[Model,
         return model, {name: TensorMapping(TensorNames(name, (name,)), ()) for name in model.tensors}
     named = family_of(model.config)
     assert named
+    if isinstance(named, LanguageFamily):
+        kept = {name: value for name, value in _arguments(checkpoint).items() if name not in options.ignore_argument}
+        _require_plain_base(named, model, weights, kept)
     mappings = named.or_variant(detected).mappings(model.config)
     return model, {mapping.names.megatron: mapping for mapping in mappings}
+
+
+def _require_plain_base(family: LanguageFamily, model: Model, weights: Tensors, args: Arguments) -> None:
+    """Raise `Mismatch` unless peft finds the base's modules by the rules' names, and needs no weight changed."""
+    if not any(name.startswith(family.base_model_prefix) for name in model.tensors):
+        raise Mismatch(f"{family.architecture} names its modules otherwise than its files.", remedy=_MERGE_INSTEAD)
+    plain = {plain_name(name): tensor for name, tensor in weights.items()}
+    with without_log():
+        changed = [name for name, tensor in family.as_trained(plain, args).items() if tensor is not plain[name]]
+    if changed:
+        raise Mismatch(
+            f"{family.architecture} computes what the run did only with other values in {format_list(changed, 1)}, "
+            "for which an adapter has no place.",
+            remedy=_MERGE_INSTEAD,
+        )
 
 
 def _arguments(checkpoint: Checkpoint) -> Arguments:

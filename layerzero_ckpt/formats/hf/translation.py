@@ -30,8 +30,8 @@ from layerzero_ckpt.models.megatron.arguments import (
     is_from_training,
     is_multimodal,
 )
-from layerzero_ckpt.models.megatron.names import EMBEDDING, OUTPUT, plain_name
-from layerzero_ckpt.models.megatron.vocabulary import tokenizer_size
+from layerzero_ckpt.models.megatron.names import EMBEDDING, plain_name
+from layerzero_ckpt.models.megatron.vocabulary import is_vocabulary, tokenizer_size
 from layerzero_ckpt.models.settings import multimodal
 from layerzero_ckpt.models.settings.changes import is_same_value
 from layerzero_ckpt.models.wrapper_names import is_adapter
@@ -194,6 +194,7 @@ def _describe_language_model(family: LanguageFamily, source: _Source, options: E
     if has_drifted:
         args = {**args, ties.UNTIE: True}
     shape, behaviour = family.to_settings(tensors, args)
+    tensors = family.as_trained(tensors, args)
 
     base = source.base
     origin = _origin(family, source)
@@ -207,9 +208,8 @@ def _describe_language_model(family: LanguageFamily, source: _Source, options: E
     config = with_yarn_for_servers(config)
 
     vocab_size = _vocab_size(source.args, options, tensors[EMBEDDING].shape[0], base.get("vocab_size"))
-    for name in (EMBEDDING, OUTPUT):
-        if name in tensors:
-            tensors[name] = tensors[name].with_rows(vocab_size)
+    for name in filter(is_vocabulary, list(tensors)):
+        tensors[name] = tensors[name].with_rows(vocab_size)
     config.update(vocab_size=vocab_size, model_type=family.name, architectures=[family.architecture])
     if not base:  # the library's defaults name tokens of another vocabulary
         config.update(bos_token_id=None, eos_token_id=None, pad_token_id=None)

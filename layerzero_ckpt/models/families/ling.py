@@ -34,6 +34,14 @@ def _as_glm(config: Config) -> Config:
     return {**config, **{glms: config[own] for glms, own in _RENAMED.items()}}
 
 
+def _fill_in(stored: Config) -> Config:
+    """Settle the rotated part of a head, which some configs give as a number of dimensions. It is whole by default."""
+    config = dict(glm4_moe.FAMILY.fill_in(stored))
+    rotated = config.pop("rotary_dim", None) or config["head_dim"]
+    config["partial_rotary_factor"] = config["partial_rotary_factor"] or rotated / config["head_dim"]
+    return config
+
+
 def _further_shape(run: Run) -> Config:
     return {_RENAMED.get(key, key): value for key, value in glm4_moe.FAMILY.further_shape(run).items()}
 
@@ -49,7 +57,18 @@ FAMILY = dataclasses.replace(
     defaults={
         **{_RENAMED.get(key, key): value for key, value in glm4_moe.FAMILY.defaults.items()},
         "use_qk_norm": True,
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 32768,
+        "rope_theta": 600000,
+        "partial_rotary_factor": None,  # `_fill_in` settles it
+        "intermediate_size": 5120,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts_per_tok": 8,
+        "n_group": 8,
+        "topk_group": 4,
     },
+    fill_in=_fill_in,
     further_arguments=lambda config: glm4_moe.FAMILY.further_arguments(_as_glm(config)),
     further_shape=_further_shape,
     mtp_has_copies=False,

@@ -12,8 +12,8 @@ from layerzero_ckpt.models.mapping.operations import Concatenate, Config
 from layerzero_ckpt.models.mapping.rules import Rule, always
 from layerzero_ckpt.models.mapping.run import Run
 
-_HF_MOE = llama.HF_LAYER + "block_sparse_moe."
-_HF_EXPERT = _HF_MOE + "experts.{expert}."
+HF_MOE = llama.HF_LAYER + "block_sparse_moe."
+_HF_EXPERT = HF_MOE + "experts.{expert}."
 
 
 def _further_arguments(config: Config) -> MegatronArguments:
@@ -41,7 +41,7 @@ FAMILY = dataclasses.replace(
     detection=Detection(has=(experts.ROUTER,), lacks=(FIRST_ATTENTION + "q_layernorm.weight",)),
     rules=(
         *(rule for rule in mistral.FAMILY.rules if not rule.megatron.startswith(MLP)),
-        Rule(MLP + "router", _HF_MOE + "gate"),
+        Rule(MLP + "router", HF_MOE + "gate"),
         Rule(experts.EXPERT + "linear_fc1", (_HF_EXPERT + "w1", _HF_EXPERT + "w3"), (Concatenate(),)),
         Rule(experts.EXPERT + "linear_fc2", _HF_EXPERT + "w2"),
     ),

@@ -55,6 +55,10 @@ class LanguageFamily(Family):
     Attributes:
         base_model_prefix: The prefix that the names lack in files of the model without a head.
         heads_of: Gives the attention heads of a complete config.
+        spec: The model after which MindSpeed-LLM names its --spec, if that builds another layer than Megatron's.
+        as_ordinary: Gives the tensors from which its sizes are measured, under the names of Megatron's own layer.
+        as_trained: Gives tensors with which the class computes what a run with these arguments did, where the two
+            differ in a way that other weights make up for.
         further_arguments: Gives the arguments that neither the tables nor the rules tell, from a complete config.
         window_settings: Gives the settings for a run's sliding window, or for its lack of one.
         further_settings: Gives the other settings that leave no trace in the tensors, such as the activation.
@@ -67,6 +71,9 @@ class LanguageFamily(Family):
 
     base_model_prefix: str
     heads_of: Callable[[Config], AttentionHeads]
+    spec: str | None = None
+    as_ordinary: Callable[[Tensors], Tensors] = dict
+    as_trained: Callable[[Tensors, Arguments], dict[str, LazyTensor]] = lambda tensors, _: dict(tensors)
     further_arguments: Callable[[Config], MegatronArguments]
     window_settings: Callable[[Run], Config] = attention.without_window
     further_settings: Callable[[Run], Config]
@@ -104,15 +111,20 @@ class LanguageFamily(Family):
             "attention_dropout": config.get("attention_dropout", 0.0),
             "hidden_dropout": 0.0,
         }
+        if self.spec:
+            args["spec"] = known_arguments.layer_spec(self.spec)
         further = self.further_arguments(config)
         inexpressible = further.inexpressible
-        if has_attention_bias != has_mlp_bias:  # Megatron has one switch for both
+        # Megatron has one switch for both.
+        if has_attention_bias != has_mlp_bias and not further.values.get("add_dense_bias"):
             inexpressible = ("attention_bias", *inexpressible)
         return MegatronArguments(args | further.values, inexpressible)
 
     def require_expressible(self, args: Arguments) -> None:
         """Raise `Mismatch` if the arguments switch on a feature, or choose a kind of layer, that the family lacks."""
         unmapped = [name for name in known_arguments.NEUTRAL if not self._has_argument(name)]
+        if self.spec and known_arguments.has_spec(args, self.spec):
+            unmapped.remove("spec")
         known_arguments.require_neutral(self.architecture, args, unmapped)
 
         differing = [name for name, value in self.fixed_arguments.items() if args.get(name, value) != value]
@@ -139,6 +151,7 @@ class LanguageFamily(Family):
             Mismatch: The arguments contradict the tensors, or the family cannot express them.
             KeyError: A tensor or an argument that every model of the family has is missing.
         """
+        tensors = self.as_ordinary(tensors)
         sizes = self._measure(tensors, args)
         run = Run(args, sizes["num_layers"], sizes["kv_channels"], self.architecture, tensors)
         further_shape = self.further_shape(run)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.mapping import core_forms
 from layerzero_ckpt.models.mapping.family import MegatronArguments
 from layerzero_ckpt.models.mapping.language import ATTENTION, FIRST_ATTENTION
@@ -13,6 +15,7 @@ from layerzero_ckpt.models.mapping.rope import RECORD, rope_settings
 from layerzero_ckpt.models.mapping.rules import Rule, if_set, unless_set
 from layerzero_ckpt.models.mapping.run import Run
 from layerzero_ckpt.models.megatron import known_arguments
+from layerzero_ckpt.models.megatron.arguments import is_from_training
 from layerzero_ckpt.tensors.lazy import LazyTensor, concatenate
 
 KV_UP = FIRST_ATTENTION + "linear_kv_up_proj.weight"
@@ -26,6 +29,7 @@ SIZES = {
 }
 
 _HF_ATTENTION = "model.layers.{layer}.self_attn."
+_IN_ATTENTION = re.compile(r"(?P<attention>.*self_attention(?:_[01])?\.)(?P<leaf>.*)")  # a layer of LongCat has two
 _NORM_EPSILON = 1e-6  # of the two norms inside, in transformers, whatever the config says
 # Under --mla-mm-split, each projection up is two layers. The whole one has, head by head, the rows of both.
 _HALVES = {
@@ -68,10 +72,10 @@ def with_whole_projections(tensors: Mapping[str, LazyTensor], heads: int) -> dic
     """The tensors as MindSpeed-LLM has them without --mla-mm-split."""
     joined = core_forms.from_core(tensors)
     for name in tensors:
-        attention, _, leaf = name.rpartition("self_attention.")
-        if leaf not in _HALVES:
+        match = _IN_ATTENTION.fullmatch(name)
+        if match is None or match["leaf"] not in _HALVES:
             continue
-        second_name, whole_name = (f"{attention}self_attention.{other}" for other in _HALVES[leaf])
+        second_name, whole_name = (match["attention"] + other for other in _HALVES[match["leaf"]])
         if second_name in tensors:
             halves = (joined.pop(name), joined.pop(second_name))
             rows = [half.shape[0] // heads for half in halves]
@@ -80,12 +84,29 @@ def with_whole_projections(tensors: Mapping[str, LazyTensor], heads: int) -> dic
     return joined
 
 
-def measure(run: Run) -> Config:
-    """The settings in `SIZES`. Raises `Mismatch` for attention that computes something else."""
+def measure(run: Run, *, published_epsilon: float = _NORM_EPSILON) -> Config:
+    """Return the settings in `SIZES`.
+
+    Args:
+        run: The run.
+        published_epsilon: The norms' epsilon in the family's published models. transformers does not apply it inside
+            the attention either, so a run with it gets a warning, and one with any other is refused.
+
+    Raises:
+        Mismatch: The attention computes something else than transformers'.
+    """
     args = run.args
     known_arguments.require_off(run.architecture, args, known_arguments.LATENT_SWITCHES)
-    if (args.get("layernorm_epsilon") or args.get("norm_epsilon")) != _NORM_EPSILON:
+    epsilon = args.get("layernorm_epsilon") or args.get("norm_epsilon")
+    if epsilon not in (_NORM_EPSILON, published_epsilon):
         raise run.inexpressible("norm_epsilon")
+    if epsilon != _NORM_EPSILON and is_from_training(args):
+        log.warning(
+            "config.json has the run's epsilon, %g, but transformers takes %g in the two norms inside latent "
+            "attention, as it does for the published model. So its logits differ slightly from the training's.",
+            epsilon,
+            _NORM_EPSILON,
+        )
     rows_up, kv_rank = run.tensors[KV_UP].shape
     queries_up = run.tensors.get(FIRST_ATTENTION + "linear_q_up_proj.weight")
     return {
@@ -105,6 +126,10 @@ def rotary_settings(run: Run) -> Config:
     args = run.args
     kind = args.get("rope_scaling_type")
     if kind is None:
+        # Without YaRN, MindSpeed-LLM takes the size of the embedding from --kv-channels, and rotates no more than that.
+        size = args.get("kv_channels") or args["qk_pos_emb_head_dim"]
+        if is_from_training(args) and "beta_fast" in args and size < args["qk_pos_emb_head_dim"]:
+            raise run.inexpressible("kv_channels")
         return rope_settings(run._replace(head_size=args["qk_pos_emb_head_dim"]))
     if kind != "yarn":
         raise run.inexpressible("rope_scaling_type")

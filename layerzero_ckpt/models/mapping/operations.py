@@ -72,6 +72,19 @@ class Concatenate:
 
 
 @dataclass(frozen=True)
+class SideBySide:
+    """Megatron has matrices of one shape beside one another, so that one layer takes all their inputs."""
+
+    def to_megatron(self, parts: list[LazyTensor], names: TensorNames, config: Config) -> list[LazyTensor]:
+        (whole,) = Concatenate().to_megatron([part.transposed() for part in parts], names, config)
+        return [whole.transposed()]
+
+    def to_hf(self, parts: list[LazyTensor], names: TensorNames, config: Config) -> list[LazyTensor]:
+        (whole,) = parts
+        return [part.transposed() for part in Concatenate().to_hf([whole.transposed()], names, config)]
+
+
+@dataclass(frozen=True)
 class ConcatenateUnequal:
     """Megatron has tensors with different numbers of rows one below the other.
 

@@ -10,14 +10,14 @@ from layerzero_ckpt.models.megatron import known_arguments
 SOFTMAX = "softmax"
 SIGMOID = "sigmoid"
 
-_BALANCING = "moe_router_load_balancing_type"
-_SCORE = "moe_router_score_function"
+BALANCING = "moe_router_load_balancing_type"
+SCORE = "moe_router_score_function"
 _SCALE = "moe_router_topk_scaling_factor"
 _GROUPS = "moe_router_num_groups"
 _CHOSEN_GROUPS = "moe_router_group_topk"
 _PRE_SOFTMAX = "moe_router_pre_softmax"
 _NORMALISE = "norm_topk_prob"  # MindSpeed-LLM's, which only some kinds of balancing read
-ARGUMENTS = ("moe_router_topk", _BALANCING, _SCORE, _SCALE, _GROUPS, _CHOSEN_GROUPS, _PRE_SOFTMAX, _NORMALISE)
+ARGUMENTS = ("moe_router_topk", BALANCING, SCORE, _SCALE, _GROUPS, _CHOSEN_GROUPS, _PRE_SOFTMAX, _NORMALISE)
 # Under these, balancing only adds a loss. The other kinds choose experts by rules of their own.
 _PLAIN_BALANCING = ("none", "aux_loss", "seq_aux_loss", "global_aux_loss")
 
@@ -48,8 +48,8 @@ class Routing(NamedTuple):
         has_groups = self.chosen_groups < self.groups
         return {
             "moe_router_topk": self.experts_per_token,
-            _BALANCING: "aux_loss" if self.score == SOFTMAX else "none",
-            _SCORE: self.score,
+            BALANCING: "aux_loss" if self.score == SOFTMAX else "none",
+            SCORE: self.score,
             _PRE_SOFTMAX: self.score == SOFTMAX and not self.normalises,
             _SCALE: None if self.scale == 1 else self.scale,
             _GROUPS: self.groups if has_groups else None,
@@ -72,7 +72,7 @@ def routing_of(run: Run, score: str, *, may_scale: bool = False, summed_in_group
     known_arguments.require_off(run.architecture, run.args, known_arguments.ROUTER_SWITCHES)
     routing = as_trained(run)
     if routing.score != score:
-        raise run.inexpressible(_SCORE, _BALANCING)
+        raise run.inexpressible(SCORE, BALANCING)
     if routing.scale != 1 and not may_scale:
         raise run.inexpressible(_SCALE)
     if routing.groups > 1 and routing.summed_in_group != summed_in_group:
@@ -83,13 +83,13 @@ def routing_of(run: Run, score: str, *, may_scale: bool = False, summed_in_group
 def require_normalising(run: Run, routing: Routing, *, normalises: bool) -> None:
     """Raise `Mismatch` unless the routing is as in a family that has no setting for that."""
     if routing.normalises != normalises:
-        raise run.inexpressible(_PRE_SOFTMAX, _BALANCING)
+        raise run.inexpressible(_PRE_SOFTMAX, BALANCING)
 
 
 def as_trained(run: Run) -> Routing:
     """Work out a run's routing. Raises `Mismatch` for a kind of balancing that chooses experts by its own rules."""
     args = run.args
-    given = args.get(_BALANCING) or "aux_loss"
+    given = args.get(BALANCING) or "aux_loss"
     kinds = [given] if isinstance(given, str) else list(given)
     chosen = args.get("moe_router_topk") or 2
     scale = float(args.get(_SCALE) or 1)
@@ -103,9 +103,9 @@ def as_trained(run: Run) -> Routing:
         routing = Routing(chosen, normalises=normalises, scale=1.0 if normalises else scale)
         return _in_groups(routing, args.get(_GROUPS) or args["expert_model_parallel_size"], args[_CHOSEN_GROUPS], 1)
     if any(kind not in _PLAIN_BALANCING for kind in kinds):
-        raise run.inexpressible(_BALANCING)
+        raise run.inexpressible(BALANCING)
 
-    score = args.get(_SCORE) or SOFTMAX
+    score = args.get(SCORE) or SOFTMAX
     routing = Routing(chosen, score, not args.get(_PRE_SOFTMAX) if score == SOFTMAX else chosen > 1, scale)
     if kinds == ["aux_loss"] and is_asked_to_normalise:  # after the scale, which that undoes
         routing = routing._replace(normalises=True, scale=1.0)

@@ -45,11 +45,21 @@ _SWITCHES = """
     heterogeneous_layers_config_path heterogeneous_layers_config_encoded_json yaml_cfg
     tp_2d use_nd_matmul qat_scheme
 """
+
+
+def layer_spec(model: str) -> list[str]:
+    """Return the value of --spec for one of MindSpeed-LLM's own layers, such as that of `qwen3`."""
+    return [f"mindspeed_llm.tasks.models.spec.{model}_spec", "layer_spec"]
+
+
+def has_spec(args: Arguments, model: str) -> bool:
+    """Tell whether a run has that --spec."""
+    spec = layer_spec(model)
+    return args.get("spec") in (spec, tuple(spec))
+
+
 # These build Megatron's ordinary layer, but for what shows in its tensors.
-_ORDINARY_SPECS = [
-    [f"mindspeed_llm.tasks.models.spec.{model}_spec", "layer_spec"]
-    for model in ("qwen3", "qwen3_next", "bailing", "deepseek", "gemma2")
-]
+_ORDINARY_SPECS = [layer_spec(model) for model in ("qwen3", "qwen3_next", "bailing", "deepseek", "gemma2")]
 # The values at which each leaves the model as it is, besides being off.
 NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(_SWITCHES.split(), ()),
@@ -91,7 +101,7 @@ _FEATURE_SETTINGS = {
         csa_compress_ratios csa_compress_rotary_base csa_window_size csa_dense_mode linear_num_key_heads
     """,
     "full_attention_interval": "linear_num_key_heads",
-    "kv_compress": "compress_ratios compress_rope_theta original_seq_len rope_factor sliding_window_size",
+    "kv_compress": "compress_ratios rope_theta compress_rope_theta original_seq_len rope_factor sliding_window_size",
     "enable_mhc": "hc_eps hc_sinkhorn_iters",
     "enable_mhc_connections": "mhc_norm_eps_inside_sqrt mhc_sinkhorn_iterations",
     "use_moba_attn": "moba_chunk_size moba_topk",

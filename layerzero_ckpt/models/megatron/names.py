@@ -14,6 +14,9 @@ TE = "transformer_engine"
 EMBEDDING = "embedding.word_embeddings.weight"
 POSITION_EMBEDDING = "embedding.position_embeddings.weight"
 OUTPUT = "output_layer.weight"
+OUTPUT_BIAS = "output_layer.bias"
+ATTENTION_SINK = "self_attention.attn_sink"  # in a layer of DeepSeek-V4: a logit for each head
+HASH_TABLE = "mlp.router.tid2eid"  # in a layer of DeepSeek-V4: for each token, its experts
 _FINAL_NORM = "decoder.final_layernorm."
 _FINAL_NORMS = (f"{_FINAL_NORM}weight", "final_layernorm.weight")  # MindSpeed-LLM has the second under MTP
 
@@ -29,7 +32,12 @@ _LOCAL_NORM_OF = {fused: local for local, fused in _FUSED_NORM_OF.items()}
 _OTHER_SPELLING = {**_FUSED_NORM_OF, **_LOCAL_NORM_OF}
 _ANY_NORM = "|".join(map(re.escape, _OTHER_SPELLING))
 _NORM = re.compile(rf"(|.*\.)({_ANY_NORM})(weight|bias)")
-_ATTENTION_WEIGHTS = ("linear_qkv.weight", "linear_kv_up_proj.weight", "self_attention.in_proj_qkvz.weight")
+_ATTENTION_WEIGHTS = (
+    "linear_qkv.weight",
+    "linear_kv_up_proj.weight",
+    "linear_o_up_proj.weight",
+    "self_attention.in_proj_qkvz.weight",
+)
 # The modules whose linear layers are Megatron's own. A numbered one is an expert.
 _LINEAR_PARENTS = ("attention", "mlp", "experts", *"0123456789")
 

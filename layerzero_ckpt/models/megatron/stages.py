@@ -60,7 +60,7 @@ class EndModules(NamedTuple):
     towers: tuple[str, ...] = ()
 
 
-_LANGUAGE_MODEL_ENDS = EndModules(first=r"embedding\.", last=r"final_layernorm\.|output_layer\.")
+_LANGUAGE_MODEL_ENDS = EndModules(first=r"embedding\.", last=r"final_layernorm\.|output_layer\.|hc_head\.")
 
 
 def split_layer(name: str) -> LayerName | None:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
+from layerzero_ckpt.models.megatron.names import HASH_TABLE
 from layerzero_ckpt.models.megatron.vocabulary import is_vocabulary
 from layerzero_ckpt.tensors.lazy import LazyTensor, concatenate
 
@@ -73,22 +74,25 @@ STACKED_QKV = TensorParallelSplit(0, 3)  # [queries; keys; values], as MindSpeed
 # Gives the split of a tensor outside LoRA, from its name, the tensor, and all tensors of the model or of one rank.
 SplitFinder = Callable[[str, HasShape, Mapping[str, HasShape]], TensorParallelSplit | None]
 
+_ATTENTION = r"attention(?:_[01])?\."  # a layer of LongCat has two
 # By the end of the name. A number at the very end is a grouped expert's.
 _SPLITS = {
-    re.compile(r"attention\.linear_(qkv|q|kv|q_proj|q_up_proj|kv_up_proj)\.(weight|bias)$"): BY_ROWS,
-    re.compile(r"attention\.linear_(qk_nope|qk_rope|kv_nope|v)\.(weight|bias)$"): BY_ROWS,  # --mla-mm-split
+    re.compile(rf"{_ATTENTION}linear_(qkv|q|kv|q_proj|q_up_proj|kv_up_proj|o_down_proj)\.(weight|bias)$"): BY_ROWS,
+    re.compile(rf"{_ATTENTION}linear_(qk_nope|qk_rope|kv_nope|v)\.(weight|bias)$"): BY_ROWS,  # --mla-mm-split
     re.compile(r"\beh_proj\.weight$"): BY_ROWS,
-    re.compile(r"core_attention\.softmax_offset$"): BY_ROWS,
-    re.compile(r"(attention\.linear_proj|linear_fc2)\.weight[0-9]*$"): BY_COLUMNS,
-    re.compile(r"(attention\.linear_proj|linear_fc2)\.bias[0-9]*$"): REPLICATED,
+    re.compile(r"(core_attention\.softmax_offset|attention\.attn_sink)$"): BY_ROWS,
+    re.compile(rf"({_ATTENTION}linear_(o_up_)?proj|linear_fc2)\.weight[0-9]*$"): BY_COLUMNS,
+    re.compile(rf"({_ATTENTION}linear_(o_up_)?proj|linear_fc2)\.bias[0-9]*$"): REPLICATED,
     re.compile(
-        r"(layernorm\.|\.layer_norm_|\.[eh]norm\.|\.post_attn_norm\.|\.final_layernorms\.[0-9]+\.)(weight|bias)$"
+        r"(layernorm(_[01])?\.|\.layer_norm_|\.[eh]norm\.|\.post_attn_norm\.|\.final_layernorms\.[0-9]+\.)(weight|bias)$"
     ): REPLICATED,
     re.compile(r"embedding\.(position|tokentype)_embeddings\.weight$"): REPLICATED,
     re.compile(r"mlp\.(router\.\w+|shared_experts\.gate_weight)$"): REPLICATED,
+    re.compile(r"self_attention\.(dsa_indexer|indexer|compressor)\."): REPLICATED,
+    re.compile(r"\b(attn_mhc|mlp_mhc|hc_head)\.hc_"): REPLICATED,
 }
 _FC1_TENSOR = re.compile(rf"(?P<mlp>.*){FC1}\.(?:weight|bias)(?P<expert>[0-9]*)")
-_QKV_TENSOR = re.compile(r"(?P<attention>.*attention\.)linear_qkv\.(?:weight|bias)")
+_QKV_TENSOR = re.compile(rf"(?P<attention>.*{_ATTENTION})linear_(?:qkv|q|kv)\.(?:weight|bias)")
 _IN_LORA_LAYER = re.compile(r"(?P<layer>.*)\.(?P<piece>base_layer|lora_A|lora_B)(?:\.default)?\.(?P<leaf>weight|bias)")
 
 
@@ -119,7 +123,7 @@ def split_of(name: str, tensors: Mapping[str, HasShape], find: SplitFinder | Non
 
 def megatron_split(name: str, tensor: HasShape, tensors: Mapping[str, HasShape]) -> TensorParallelSplit | None:
     """The `SplitFinder` of Megatron's own modules."""
-    if is_vocabulary(name):
+    if is_vocabulary(name) and not name.endswith(HASH_TABLE):
         return BY_ROWS
     fc1 = _FC1_TENSOR.fullmatch(name)
     if fc1:
@@ -141,8 +145,9 @@ def _taking_inputs_of(layer: str, tensors: Mapping[str, HasShape], expert: str =
 
 
 def _is_latent(attention: str, tensors: Mapping[str, HasShape]) -> bool:
-    """In MindSpeed-LLM's latent attention, linear_qkv is the two projections down, and every rank has all of it."""
-    return any(_taking_inputs_of(attention + layer, tensors) for layer in ("linear_kv_up_proj", "linear_kv_nope"))
+    """Tell whether an attention is MindSpeed-LLM's latent one, whose projections down every rank has whole."""
+    ups = ("linear_kv_up_proj", "linear_kv_nope", "linear_o_up_proj")
+    return any(_taking_inputs_of(attention + layer, tensors) for layer in ups)
 
 
 def _fc1_split(fc1: HasShape, fc2_weight: HasShape | None) -> TensorParallelSplit | None:

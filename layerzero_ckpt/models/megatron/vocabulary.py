@@ -8,17 +8,16 @@ import math
 from layerzero_ckpt.errors import UsageError
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.megatron.arguments import Arguments, is_multimodal
-from layerzero_ckpt.models.megatron.names import EMBEDDING, OUTPUT
+from layerzero_ckpt.models.megatron.names import EMBEDDING, HASH_TABLE, OUTPUT, OUTPUT_BIAS
 
 RECORDED_SIZE = "layerzero_vocab_size"  # our saves add the tokenizer's size to the arguments
 
-_OUTPUT_BIAS = "output_layer.bias"
-_OWN_NAMES = tuple(f".{name}" for name in (EMBEDDING, OUTPUT, _OUTPUT_BIAS))
-_SIMILAR_NAMES = (EMBEDDING.removeprefix("embedding."), OUTPUT, _OUTPUT_BIAS)
+_OWN_NAMES = tuple(f".{name}" for name in (EMBEDDING, OUTPUT, OUTPUT_BIAS, HASH_TABLE))
+_SIMILAR_NAMES = (EMBEDDING.removeprefix("embedding."), OUTPUT, OUTPUT_BIAS, HASH_TABLE)
 
 
 def is_vocabulary(name: str) -> bool:
-    """Whether a tensor is of Megatron's own embedding or output layer, whose rows are the padded vocabulary."""
+    """Tell whether a tensor's rows are Megatron's padded vocabulary, as in its own embedding and output layer."""
     return f".{name}".endswith(_OWN_NAMES)
 
 

@@ -44,6 +44,9 @@ def _run(args: Arguments) -> Run:
 
 
 def _rope(args: Arguments) -> Config:
+    if args.get("position_embedding_type") == "deepseek4":  # it reads none of the usual flags but these two
+        ramp = {name: args[name] for name in ("beta_fast", "beta_slow")} if args["original_seq_len"] else None
+        return {"rope_theta": None, "rope_scaling": ramp}
     if args.get("position_embedding_type") in _WITHOUT_ROPE and not args.get("multi_latent_attention"):
         return {"rope_theta": None, "rope_scaling": None}
     settings = latent.rotary_settings if args.get("multi_latent_attention") else rope.partial_rope_settings
@@ -195,6 +198,8 @@ def _change(name: str, saved: Arguments, job: Arguments) -> Change:
 
 def _frequency_changes(saved: Arguments, job: Arguments) -> Iterator[Change]:
     """Compare the two models' own RoPE frequencies, which a script may have set without any flag."""
+    if saved.get(SCALING) == "longrope":  # MindSpeed-LLM overwrites them in its first forward pass
+        return
     then = saved.get(rope.RECORD)
     now = job.get(rope.RECORD)
     if not then or not now or len(then["frequencies"]) != len(now["frequencies"]):
