@@ -20,7 +20,7 @@ import torch
 
 from layerzero_ckpt import Checkpointer, KeepLast
 from layerzero_ckpt.cluster.coordinator import Membership
-from layerzero_ckpt.engine.load import choice
+from layerzero_ckpt.engine.load import opening
 
 _RANKS_PER_PROCESS = 2048  # each takes four file descriptors
 _FILE_EVENTS = {"open", "os.listdir", "os.scandir", "os.mkdir", "os.rename", "os.remove", "os.rmdir"}
@@ -98,7 +98,7 @@ def _run_job(root, size, results):
         checkpointer.save(1, torch.nn.Linear(1, 1))
         checkpointer.load(torch.nn.Linear(1, 1))
     gc.disable()  # a collection would walk the objects of all ranks
-    choice.open_native = _one_at_a_time(choice.open_native)
+    opening.open_native = _one_at_a_time(opening.open_native)
     store = SmallStore()
     counts = Counts()
     counts.install()

@@ -18,6 +18,7 @@ from layerzero_ckpt.messages import format_list, human_size, log
 
 if TYPE_CHECKING:
     from layerzero_ckpt.formats.discovery import CheckpointRef
+    from layerzero_ckpt.formats.local_record import LocalRecord
     from layerzero_ckpt.io.locations import Location
 
 Root = Annotated[str, typer.Argument(metavar="ROOT", help="The folder or URL that a job saves into.")]
@@ -56,7 +57,6 @@ def run(root: Root, as_json: Json = False) -> None:
         location.refuse_dead_link()
         raise Mismatch(f"{location} does not exist.")
     rows, problem = _look_at(location)
-    rows = _with_local_saves(location, rows)
     current_row = next((row for row in rows if row.current), None)
     if current_row:
         problem = current_row.problem
@@ -106,17 +106,26 @@ def size_of(location: Location, depth: int = 3) -> int:
 
 
 def _look_at(root: Location) -> tuple[list[_Row], str | None]:
-    """The rows, and why no current checkpoint is found. It looks again if a live job prunes that one meanwhile."""
-    from layerzero_ckpt.formats import discovery, registry
+    """Return the rows, and why a resume would fail. Look again if a live job prunes the current checkpoint."""
+    from layerzero_ckpt.formats import catalogue, registry
 
+    query = catalogue.Query(root, flag="--ckpt-step {}", has_tier=True)
     for _ in range(_LOOKS_AT_LIVE_ROOT):
+        reports = {0: catalogue.RootReport.of(root, flag=query.flag)}
         try:
-            current = discovery.find(root, None, "--ckpt-step {}", warn=False)
+            choice = catalogue.choose(reports, query)
         except Pruned:
             continue
         except CheckpointError as error:
             return _rows(root, None), str(error)
+        found = choice.durable
+        if choice.local:
+            with suppress(CheckpointError):  # nothing stands in for the local save
+                found = catalogue.choose(reports, query._replace(local_loss="lost")).durable
+        current = found.within(root) if found else None
         rows = _rows(root, current)
+        if choice.record and choice.local and (found is None or found.save_id != choice.local.save_id):
+            return _with_local_saves(rows, choice.record), None
         if current is None or any(row.current and not row.problem for row in rows):
             return rows, None
         with suppress(Pruned):
@@ -126,17 +135,11 @@ def _look_at(root: Location) -> tuple[list[_Row], str | None]:
     return [row for row in _rows(root, None) if not row.problem], None
 
 
-def _with_local_saves(root: Location, rows: list[_Row]) -> list[_Row]:
+def _with_local_saves(rows: list[_Row], record: LocalRecord) -> list[_Row]:
     """Add the saves that the root's record names. Their files are on the nodes, and are not looked at."""
-    from layerzero_ckpt.formats import discovery, local_record
+    from layerzero_ckpt.formats import discovery
 
-    record = local_record.Sighting.of(root).valid_record() if (root / local_record.NAME).stat() else None
-    if record is None or record.save.save_id == record.root.save_id:  # the root has the same save
-        return rows
-    marked = []
-    for row in rows:
-        is_parent = record.parent is not None and row.iteration == record.parent.iteration
-        marked.append(dataclasses.replace(row, current=False, fallback=is_parent if record.parent else row.current))
+    marked = [dataclasses.replace(row, current=False, fallback=row.current) for row in rows]
     for save in dict.fromkeys(filter(None, (record.last_finite, record.save))):
         row = _Row(
             iteration=save.iteration,

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
-from layerzero_ckpt.cluster.filesystems import find_disks
+from layerzero_ckpt.cluster.topology import nodes_for_writing
 from layerzero_ckpt.errors import CheckpointError
 from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.pytorch.checkpointer import Checkpointer
@@ -55,7 +55,7 @@ def run_trial(folder: str, size: int) -> TrialResult:
     trial_id = coordinator.run_on_rank_0(lambda: uuid.uuid4().hex)
     root = parent / f".layerzero-doctor.{trial_id}"
     parent_existed = coordinator.run_on_all(parent.stat)
-    disks = find_disks(coordinator, root)
+    disks = nodes_for_writing(coordinator, root).of_rank
     is_first_on_disk = disks[coordinator.rank] == coordinator.rank
     try:
         seconds = _Trial(coordinator, device, param_count).run(str(root))

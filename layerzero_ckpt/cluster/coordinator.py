@@ -6,6 +6,7 @@ NCCL, from a background thread, and after the job's groups are destroyed. No ran
 
 from __future__ import annotations
 
+import functools
 import pickle
 import time
 import weakref
@@ -134,6 +135,14 @@ class Coordinator:
             if self._mailbox:
                 self._mailbox.send(self._position, Kind.ALIVE, b"", self._peers)
 
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """Enclose this rank's own work before a collective. If it fails, that collective raises its error on all."""
+        try:
+            yield
+        except Exception as error:
+            self.run_on_all(functools.partial(_raise, error))
+
     def run_on_all(self, work: Callable[[], Result]) -> Result:
         """Every rank works and keeps its result."""
         results: list[Result] = []
@@ -147,6 +156,11 @@ class Coordinator:
     def barrier(self) -> None:
         """Wait for every rank."""
         self.run_on_all(lambda: None)
+
+    def gather(self, value: Result) -> list[Result]:
+        """Return every rank's value on rank 0, and an empty list on the others."""
+        nothing: list[Result] = []
+        return self.reduce_scatter(lambda: value, lambda values: [values] + [nothing] * (self.size - 1))
 
     def all_true(self, flag: bool) -> bool:
         """Whether the flag is true on every rank."""
@@ -289,3 +303,7 @@ class Coordinator:
     def _await_host(self) -> None:
         if self._patience.is_due() and self._patience.overdue([0], {}, "The set-up of the checkpointer"):
             raise failures.timed_out(0, self._patience.timeout).error
+
+
+def _raise(error: Exception) -> None:
+    raise error

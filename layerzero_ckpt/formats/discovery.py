@@ -148,14 +148,13 @@ def _may_be_folder(location: Location) -> bool:
     return entry.is_folder if entry else location.is_link()
 
 
-def find(source: Location, iteration: int | None, flag: str, *, warn: bool = True) -> CheckpointRef | None:
-    """Finds the checkpoint that a user's path means.
+def find(source: Location, iteration: int | None, flag: str) -> CheckpointRef | None:
+    """Find the checkpoint that a path means on this node's disk. `catalogue.choose` decides whether a resume takes it.
 
     Args:
         source: A save root, one checkpoint's folder, or a file.
         iteration: Which one to take from a save root. None is the tracker's, or without one the highest complete one.
         flag: How messages tell the user to choose an iteration, such as "--iteration {}".
-        warn: Whether to log what is passed over.
 
     Returns:
         The checkpoint, or None if there is none yet, so that a new run may start there.
@@ -180,13 +179,33 @@ def find(source: Location, iteration: int | None, flag: str, *, warn: bool = Tru
         if ref.format not in (UNKNOWN, UNFINISHED) or any(map(commit.RANK_FILE.fullmatch, names)):
             return ref
         _refuse_as_new_root(source, names)
-        if warn:
-            _warn_of_checkpoints_in_subfolders(source, source.entries())
-    if warn:
-        _warn_of_unfinished_saves(source)
     if iteration is not None:
         return _requested(source, folders(source), iteration)
-    return _current(source, flag, warn)
+    return _current(source, flag)
+
+
+def warn_of_passed_over(source: Location, ref: CheckpointRef | None, iteration: int | None, flag: str) -> None:
+    """Log what else a user may have expected `find` to give, in place of `ref`."""
+    if ref is not None and ref.root is None:
+        return
+    available = folders(source)
+    if not available:
+        _warn_of_checkpoints_in_subfolders(source, source.entries())
+    _warn_of_unfinished_saves(source)
+    if iteration is not None:
+        return
+    later_tags = []
+    for tag, folder in reversed(available.items()):
+        if ref and tag == ref.tag:
+            break
+        with suppress(CheckpointError):
+            kind = ref_of(folder).format
+            if kind == UNFINISHED:
+                log.warning("Skipping %s: it has no manifest, so that save never finished.", folder)
+            elif kind != UNKNOWN:
+                later_tags.append(tag)
+    if ref and later_tags:
+        _warn_of_later_checkpoint(source, ref.location, later_tags[0], flag)
 
 
 def _has_iteration_names(names: Collection[str]) -> bool:
@@ -252,7 +271,7 @@ def _requested(root: Location, available: dict[Tag, Location], iteration: int) -
     return ref_of(available[iteration], iteration, root)
 
 
-def _current(root: Location, flag: str, warn: bool) -> CheckpointRef | None:
+def _current(root: Location, flag: str) -> CheckpointRef | None:
     """The checkpoint that the tracker names, or without a tracker the highest one that is complete."""
     tracked, available, ref = _look_at_tracked(root)
     if tracked is not None and ref is None:
@@ -261,25 +280,13 @@ def _current(root: Location, flag: str, warn: bool) -> CheckpointRef | None:
             f"{root / tracker.NAME} names {tracker.folder_name(tracked)}, which is gone.",
             remedy=f"{_alternatives(available)}: {remedy} that file.",
         )
-    later_tags: list[Tag] = []
+    if ref:
+        return ref
     for tag, folder in reversed(available.items()):
-        if ref and tag == tracked:
-            if later_tags and warn:
-                _warn_of_later_checkpoint(root, folder, later_tags[0], flag)
-            break
-        try:
-            other = ref_of(folder, tag, root)
-        except CheckpointError:
-            if ref is None:  # it may be the checkpoint to resume from
-                raise
-            continue
-        if ref is None and other.format != UNFINISHED:
-            return other
-        if other.format not in (UNFINISHED, UNKNOWN):
-            later_tags.append(tag)
-        elif other.format == UNFINISHED and warn:
-            log.warning("Skipping %s: it has no manifest, so that save never finished.", folder)
-    return ref
+        highest = ref_of(folder, tag, root)
+        if highest.format != UNFINISHED:
+            return highest
+    return None
 
 
 def _look_at_tracked(root: Location) -> tuple[Tag | None, dict[Tag, Location], CheckpointRef | None]:

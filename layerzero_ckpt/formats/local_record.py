@@ -7,15 +7,14 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, treat_as_corrupt
+from layerzero_ckpt.errors import CheckpointError, treat_as_corrupt
 from layerzero_ckpt.formats import discovery, tracker
-from layerzero_ckpt.formats.metadata import SaveIdentity, run_of
+from layerzero_ckpt.formats.metadata import SaveIdentity
 from layerzero_ckpt.formats.native import manifest
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.serialization.json_files import read_json, require, to_json
@@ -23,18 +22,6 @@ from layerzero_ckpt.serialization.json_files import read_json, require, to_json
 NAME = "latest_local_save.json"
 _MAX_BYTES = 1 << 20
 _FOLDER = re.compile(r"run_[0-9a-f]{16}")
-
-
-class Head(NamedTuple):
-    """The newest save in one tier of a root."""
-
-    iteration: int
-    save_id: str | None  # None for a checkpoint of another tool
-
-    @property
-    def run(self) -> str | None:
-        """Return the id of its run."""
-        return run_of(self.save_id) if self.save_id else None
 
 
 class RootState(NamedTuple):
@@ -46,8 +33,8 @@ class RootState(NamedTuple):
 
     @classmethod
     def of(cls, root: Location) -> RootState:
-        """The present state. Raises what `discovery.find` raises."""
-        ref = discovery.find(root, None, "{}", warn=False)
+        """Return the present state. Raise what `discovery.find` raises."""
+        ref = discovery.find(root, None, "{}")
         if ref is None or ref.tag is None:
             return cls(None, None, [])
         start = ref.tag if isinstance(ref.tag, int) else -1
@@ -114,81 +101,3 @@ def folder_on_node(local: Location, record: LocalRecord, save: SaveIdentity) -> 
             names += filter(_FOLDER.fullmatch, local.names())
     folders = [discovery.folder_of_save(local / name, save.iteration, save.save_id) for name in names]
     return next((folder for folder in folders if manifest.save_id_in(folder) == save.save_id), folders[0])
-
-
-class Sighting(NamedTuple):
-    """What one node finds in the root. On a shared file system, all find the same."""
-
-    record: LocalRecord | None
-    state: RootState | None  # None if the root cannot be read; the choice of a durable save then says why
-    damage: str = ""  # of the record
-
-    @classmethod
-    def of(cls, root: Location) -> Sighting:
-        """What this node finds now."""
-        try:
-            state = RootState.of(root)
-        except CheckpointError:
-            state = None
-        try:
-            return cls(LocalRecord.read(root), state)
-        except CorruptCheckpoint as error:
-            return cls(None, state, str(error))
-
-    def valid_record(self) -> LocalRecord | None:
-        """Return the record that a resume would go by, if this node were the only one."""
-        return judge([self]).record
-
-    def heads(self) -> frozenset[Head]:
-        """Return the root's current checkpoint, and the local save that the record names."""
-        heads = set()
-        tag = tracker.tag_of(self.state.current or "") if self.state else None
-        if self.state and isinstance(tag, int):
-            heads.add(Head(tag, self.state.save_id))
-        if self.record:
-            heads.add(Head(self.record.save.iteration, self.record.save.save_id))
-        return frozenset(heads)
-
-    def run(self) -> str | None:
-        """Return the id of the run that a resume would continue, if its newest save is ours."""
-        record = self.valid_record()
-        if record:
-            return run_of(record.save)
-        return run_of(self.state.save_id) if self.state and self.state.save_id else None
-
-
-class Judgement(NamedTuple):
-    """The record that a resume goes by. If there is one that it must not, `objection` says why."""
-
-    record: LocalRecord | None
-    objection: str = ""
-
-
-def judge(sightings: Sequence[Sighting]) -> Judgement:
-    """The newest of the nodes' records, unless something in the root has overtaken it."""
-    damage = next((sighting.damage for sighting in sightings if sighting.damage), None)
-    if damage:
-        return Judgement(None, f"The local tier is passed over: {damage}")
-    records = [sighting.record for sighting in sightings if sighting.record]
-    if not records:
-        return Judgement(None)
-    if len({run_of(record.save) for record in records}) > 1:
-        why = "the root names the saves of different runs on different nodes."
-        return Judgement(None, f"The local tier is passed over: {why}")
-    newest = max(records, key=lambda record: record.number)
-    if any(_has_overtaken(sighting, newest) for sighting in sightings):
-        why = "the root has since been saved into, rewound or emptied."
-        return Judgement(None, f"The local save of iteration {newest.save.iteration} is passed over: {why}")
-    current = {state.save_id for record, state, _ in sightings if state and record and record.save == newest.save}
-    if newest.begun and current == {newest.begun.save_id}:  # a kill came between its tracker and its record
-        return Judgement(newest._replace(save=newest.begun, last_finite=None, parent=None, begun=None))
-    return Judgement(newest._replace(begun=None))
-
-
-def _has_overtaken(sighting: Sighting, newest: LocalRecord) -> bool:
-    record, state, _ = sighting
-    if state is None:
-        return True
-    if record is None:  # an empty node knows nothing
-        return state.current is not None
-    return record.save == newest.save and not record.holds_for(state)

@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, Mismatch, Pruned, StorageError
-from layerzero_ckpt.formats import discovery
+from layerzero_ckpt.formats import catalogue, discovery
+from layerzero_ckpt.formats.catalogue import RootReport
 from layerzero_ckpt.formats.caveats import decode_non_finite
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.dcp.reader import open_dcp
@@ -17,7 +18,6 @@ from layerzero_ckpt.formats.expert_forms import with_separate_experts
 from layerzero_ckpt.formats.full.reader import open_full
 from layerzero_ckpt.formats.hf.adapter_reader import open_adapter
 from layerzero_ckpt.formats.hf.reader import open_hf
-from layerzero_ckpt.formats.local_record import Sighting
 from layerzero_ckpt.formats.megatron.reader import open_megatron
 from layerzero_ckpt.formats.mindspeed.reader import open_mindspeed
 from layerzero_ckpt.formats.native import pruned
@@ -93,7 +93,7 @@ def open_ref(ref: CheckpointRef) -> Checkpoint:
 
 def require(source: Location, iteration: int | None, flag: str) -> CheckpointRef:
     """The checkpoint that a path means. Raises `Mismatch` if there is none."""
-    ref = discovery.find(source, iteration, flag)
+    ref = catalogue.find(source, iteration, flag)
     if ref is not None:
         return ref
     if source.stat():
@@ -134,7 +134,7 @@ def refuse_if_not_finite(checkpoint: Checkpoint, ref: CheckpointRef, flag: str) 
 def _way_back(checkpoint: Checkpoint, ref: CheckpointRef, flag: str) -> str:
     root = ref.root or ref.location.parent
     iteration = checkpoint.iteration or 0
-    record = Sighting.of(root).valid_record()
+    record = RootReport.of(root).valid_record()
     local = record.last_finite.iteration if record and record.last_finite else -1
     if local > iteration:
         local = -1

@@ -200,7 +200,7 @@ def _find_step_alone(root: str, flags: CheckpointFlags) -> CheckpointRef | None:
 
 def _find_alone(root: str, step: int | None = None) -> CheckpointRef | None:
     """There is no process group yet, so each rank looks for itself."""
-    return discovery.find(locate(root), step, STEP_FLAG, warn=False)
+    return discovery.find(locate(root), step, STEP_FLAG)
 
 
 def _document_of_arguments(ref: CheckpointRef) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What one Megatron process keeps between saves and loads: its coordinator, its savers, and how it was started."""
+"""What one Megatron process keeps between saves and loads: its coordinator, its runs, and how it was started."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from layerzero_ckpt.megatron.request import LoadRequest
 from layerzero_ckpt.megatron.start import Start, is_in, metadata_in, own_roots
 from layerzero_ckpt.run.finder import Finder
 from layerzero_ckpt.run.retention import KeepLast
-from layerzero_ckpt.run.saver import Saver
+from layerzero_ckpt.run.run import Run
 from layerzero_ckpt.state.local_tensor import LocalModelState, SpecResolver
 from layerzero_ckpt.state.model_walk import collect_local_state
 
@@ -121,7 +121,7 @@ class Job:
         self.in_flight: SaveInFlight | None = None
         self.local_only_save: LocalOnlySave | None = None
         self.last_saved_iteration: int | None = None
-        self._savers: dict[str, Saver] = {}  # by root
+        self._runs: dict[str, Run] = {}  # by root
         self._staging = Staging()  # one background save runs at a time, so all roots share its copy
         self._trained_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._resolvers: weakref.WeakKeyDictionary[nn.Module, SpecResolver] = weakref.WeakKeyDictionary()
@@ -175,10 +175,10 @@ class Job:
             return
         is_chosen = ref.root is None or request.flags.ckpt_step is not None
         chosen = iteration if is_chosen else self.first_chosen
-        for root, saver in zip(own_roots(flags), self.own_savers(flags)):
+        for root, run in zip(own_roots(flags), self.own_runs(flags)):
             identity = metadata.identity if is_in(ref, root) else None
-            saver.lineage.note_look(self.finder.seen_in(locate(root)))
-            saver.lineage.note_load(self.finder.ancestor(iteration, identity, chosen=chosen), is_resume=True)
+            run.lineage.note_look(self.finder.seen_in(locate(root)))
+            run.lineage.note_load(self.finder.ancestor(iteration, identity, chosen=chosen), is_resume=True)
 
     def note_resumed_streams(self, streams: RngState) -> None:
         """Remember the streams that were just restored, for `streams_if_just_resumed`."""
@@ -191,12 +191,12 @@ class Job:
             return None
         return resumed.streams
 
-    def saver(self, path: str, flags: versions.CheckpointFlags) -> Saver:
-        """Return the saver of this root. The first call for a root decides what it keeps, and where."""
+    def run_in(self, path: str, flags: versions.CheckpointFlags) -> Run:
+        """Return the run of this root. The first call for a root decides what it keeps, and where."""
         root = locate(path)
         key = str(root)
-        if key not in self._savers:
-            self._savers[key] = Saver(
+        if key not in self._runs:
+            self._runs[key] = Run(
                 root,
                 self.coordinator,
                 retention_policies(flags) if path == flags.save else [KeepLast(1)],
@@ -205,11 +205,11 @@ class Job:
                 local=local_tier_of(flags),
                 replication=replication_of(flags),
             )
-        return self._savers[key]
+        return self._runs[key]
 
-    def own_savers(self, flags: versions.CheckpointFlags) -> list[Saver]:
-        """List the savers of `own_roots`."""
-        return [self.saver(root, flags) for root in own_roots(flags)]
+    def own_runs(self, flags: versions.CheckpointFlags) -> list[Run]:
+        """List the runs of `own_roots`."""
+        return [self.run_in(root, flags) for root in own_roots(flags)]
 
     def finish_save(self) -> None:
         """Wait for the background save, and raise its error."""
@@ -240,5 +240,5 @@ class Job:
     def settle(self) -> None:
         """Wait until nothing in any root is changing."""
         self.finish_save()
-        for saver in self._savers.values():
-            saver.settle()
+        for run in self._runs.values():
+            run.settle()

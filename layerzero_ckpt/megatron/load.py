@@ -36,40 +36,17 @@ from optim_state.modes import adapters_for
 from optim_state.protocols import OptimizerLike
 
 
-def load_checkpoint(
-    ddp_model: Models,
-    optimizer: OptimizerLike | None,
-    opt_param_scheduler: Scheduler | None,
-    *arguments: Any,
-    **named: Any,
+def in_place_of_layerzero_load(
+    displaced: Callable[..., Any],
+    models: Models,
+    ckpt_dir: str,
+    optimizer: OptimizerLike | None = None,
+    opt_param_scheduler: Scheduler | None = None,
 ) -> tuple[int, float]:
-    """Load what the job's flags name: --load, --pretrained-checkpoint, and a LoRA base or adapters. All ranks call it.
+    """Load one checkpoint, as the hook for MindSpeed's `load_layerzero_checkpoint`. All ranks call it.
 
     Args:
-        ddp_model: This rank's model chunks.
-        optimizer: The job's optimizer, or None.
-        opt_param_scheduler: The job's scheduler, or None.
-        *arguments: The further arguments of the installed Megatron's `load_checkpoint`.
-        **named: The same, by name.
-
-    Returns:
-        The iteration and the FLOP count. Both are 0 for a new run.
-
-    Raises:
-        Mismatch: The checkpoint does not fit the job, or a path that must hold one holds none.
-        CorruptCheckpoint: A file is missing or damaged.
-        Unsupported: The job has a flag that cannot be served.
-    """
-    original = hooks.unpatched("load_checkpoint")
-    return around_load(original, ddp_model, optimizer, opt_param_scheduler, *arguments, **named)
-
-
-def load_layerzero_checkpoint(
-    models: Models, ckpt_dir: str, optimizer: OptimizerLike | None = None, opt_param_scheduler: Scheduler | None = None
-) -> tuple[int, float]:
-    """Load one checkpoint, as MindSpeed's function of this name does. All ranks call it.
-
-    Args:
+        displaced: MindSpeed's function.
         models: This rank's model chunks.
         ckpt_dir: One iteration's folder, or a root.
         optimizer: The job's optimizer, or None.
@@ -144,11 +121,6 @@ def _load(job: Job, original: Loader, call: Call, objects: TrainingObjects) -> P
     if is_resume:
         job.base = load_choice.base_given_by(requests)
     return progress
-
-
-def in_place_of_layerzero_load(displaced: Callable[..., Any], *arguments: Any, **named: Any) -> tuple[int, float]:
-    """The hook for MindSpeed's `load_layerzero_checkpoint`."""
-    return load_layerzero_checkpoint(*arguments, **named)
 
 
 def in_place_of_teacher_load(displaced: Callable[..., Any], manager: Any, checkpoint_path: str) -> None:

@@ -11,11 +11,11 @@ from contextlib import contextmanager
 import torch
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
-from layerzero_ckpt.engine.load.choice import find_recorded, find_together, open_together, with_recovery_hint
 from layerzero_ckpt.engine.load.experts import with_experts_of_job
 from layerzero_ckpt.engine.load.loaded_base import prove_loaded_base
 from layerzero_ckpt.engine.load.loader import Load, LoadTarget, OptimizerScope
 from layerzero_ckpt.engine.load.matcher import Matcher
+from layerzero_ckpt.engine.load.opening import open_together, with_recovery_hint
 from layerzero_ckpt.engine.load.options import LoadOptions, matches_any
 from layerzero_ckpt.engine.load.unsaved_buffers import recorded_buffers
 from layerzero_ckpt.errors import CheckpointError, Mismatch, Unsupported
@@ -36,6 +36,7 @@ from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models.megatron.names import spellings
 from layerzero_ckpt.models.megatron.vocabulary import RECORDED_SIZE, real_vocabulary
 from layerzero_ckpt.models.wrapper_names import is_adapter
+from layerzero_ckpt.run.finder import find_base, find_recorded
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.state.local_tensor import LocalModelState, LocalTensor
 
@@ -219,7 +220,7 @@ def _bases_of_ignored(
     place = main.checkpoint.metadata.origin
     for path in (flags.load, flags.pretrained_checkpoint):
         with _unless_unreadable(coordinator, path):
-            ref = find_together(coordinator, locate(path), None, STEP_FLAG, warn=False) if path else None
+            ref = find_base(coordinator, locate(path), None, STEP_FLAG, warn=False) if path else None
             if ref and not _is_same_run(ref, main.ref):
                 opened.add(str(ref.location))
                 yield open_together(coordinator, ref, None, STEP_FLAG)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
-from layerzero_ckpt.engine.load.choice import find_recorded, find_together, with_recovery_hint
+from layerzero_ckpt.engine.load.opening import with_recovery_hint
 from layerzero_ckpt.errors import Mismatch, Unsupported, UsageError
 from layerzero_ckpt.formats import discovery, registry
 from layerzero_ckpt.formats.discovery import CheckpointRef
@@ -25,6 +25,7 @@ from layerzero_ckpt.megatron.start import metadata_in
 from layerzero_ckpt.megatron.versions import Call, CheckpointFlags
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.wrapper_names import bare_name
+from layerzero_ckpt.run.finder import find_base, find_recorded
 from layerzero_ckpt.sharding.index import MODEL
 
 _SELECTORS = ("ckpt_step", "pretrained_checkpoint", "non_persistent_ckpt_type")
@@ -185,7 +186,7 @@ def _for_a_base(flags: CheckpointFlags) -> CheckpointFlags:
 
 
 def _find(coordinator: Coordinator, path: str | None, step: int | None = None) -> CheckpointRef | None:
-    return find_together(coordinator, locate(path), step, STEP_FLAG) if path else None
+    return find_base(coordinator, locate(path), step, STEP_FLAG) if path else None
 
 
 def _find_own(job: Job, flags: CheckpointFlags, path: str | None, step: int | None = None) -> CheckpointRef | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from layerzero_ckpt.engine.load.choice import find_recorded
 from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.io.stores import locate
@@ -10,6 +9,7 @@ from layerzero_ckpt.megatron import versions
 from layerzero_ckpt.megatron.job import Job
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.run import pins
+from layerzero_ckpt.run.finder import find_recorded
 
 _REMEDY = "Name the reference model's own folder, in --ref-model."
 

@@ -7,7 +7,7 @@ import posixpath
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from layerzero_ckpt.engine.load.choice import with_recovery_hint
+from layerzero_ckpt.engine.load.opening import with_recovery_hint
 from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, Mismatch, RootInUse, UsageError
 from layerzero_ckpt.formats import discovery, tracker
 from layerzero_ckpt.formats.discovery import CheckpointRef
@@ -62,8 +62,8 @@ def require_no_lost_progress(job: Job, flags: CheckpointFlags) -> None:
     """After set-up's loads: stop a job whose saves would replace those of a run that it does not continue."""
     if getattr(versions.get_args(), "skip_train", False):
         return
-    for saver in job.own_savers(flags):
-        saver.require_claim(max(job.start.iteration, _CONVERTERS_ITERATION) + 1)
+    for run in job.own_runs(flags):
+        run.require_claim(max(job.start.iteration, _CONVERTERS_ITERATION) + 1)
 
 
 def require_no_lost_optimizer(job: Job, request: LoadRequest) -> None:
@@ -205,7 +205,7 @@ def _may_name(flags: CheckpointFlags, origin: str) -> bool:
 def _may_hand_on(load: str, origin: str) -> bool:
     """Tell whether --load may hold a run with this origin. A run that goes on in a new folder keeps its origin."""
     with suppress(CheckpointError):  # the resume needs nothing from there
-        ref = discovery.find(locate(load), None, STEP_FLAG, warn=False)
+        ref = discovery.find(locate(load), None, STEP_FLAG)
         return ref is None or metadata_in(ref).origin == origin
     return True
 

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import functools
-import os
 import time
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
 
-from layerzero_ckpt.engine import signals
-from layerzero_ckpt.engine.save.snapshot import Snapshot, Watcher, take_snapshot
+from layerzero_ckpt.engine.save.saver import SaveMode
 from layerzero_ckpt.errors import Unsupported, UsageError
-from layerzero_ckpt.formats import tracker
 from layerzero_ckpt.formats.metadata import CheckpointMetadata
-from layerzero_ckpt.formats.native.rank_file import file_name
 from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, StoredState, TrainingState
 from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.megatron import (
@@ -36,30 +32,14 @@ from layerzero_ckpt.megatron.objects import Scheduler, TrainingObjects
 from layerzero_ckpt.megatron.versions import Call, CheckpointFlags
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.megatron import vocabulary
-from layerzero_ckpt.run.saver import Saver, SaveRequest
+from layerzero_ckpt.run.run import Run, SaveRequest
 from layerzero_ckpt.serialization.values import encode, plain_args
 from layerzero_ckpt.state import unsaved_buffers
 from layerzero_ckpt.state.local_tensor import LocalModelState
 from layerzero_ckpt.state.plain import Models
+from layerzero_ckpt.state.rank_state import RankState
 from layerzero_ckpt.tensors import devices
 from optim_state.protocols import OptimizerLike
-
-
-def get_checkpoint_name(checkpoints_path: str, iteration: int, release: bool = False) -> str:
-    """The path of this rank's file in a checkpoint.
-
-    Args:
-        checkpoints_path: The root, as in --save.
-        iteration: The checkpoint's iteration.
-        release: Name the folder `release`, whatever the iteration.
-
-    Raises:
-        UsageError: The root is None.
-    """
-    if checkpoints_path is None:
-        raise UsageError("The checkpoint path is None.")
-    folder = tracker.folder_name(tracker.RELEASE if release else iteration)
-    return os.path.join(checkpoints_path, folder, file_name(parallelism.global_rank()))
 
 
 def save_checkpoint(
@@ -110,31 +90,13 @@ def save_checkpoint(
     refusals.refuse_flags()
     if call.get("adapter_key_filter"):
         raise Unsupported("save_checkpoint's adapter_key_filter is not supported: every parameter is saved.")
-    saver = _choose_saver(job, flags, call)
+    run = _choose_run(job, flags, call)
 
     metrics = versions.notify("on_save_checkpoint_start", flags.async_save)
     versions.notify("ft_integration.on_checkpointing_start")
-    with signals.handlers_held_back(), job.coordinator.call("The start of a save"):
-        job.number_layers(objects.chunks)
     data_iterator = call.get("train_data_iterator")
     dataloader_folder = getattr(versions.get_args(), "dataloader_save", None)
     versions.notify("maybe_save_dataloader_state", data_iterator, iteration, dataloader_folder)
-
-    base = left_out.base_to_rely_on(job.base, flags)
-    if base and not saver.can_rely_on(locate(base.place), iteration):
-        base = None
-
-    def capture(watch: Watcher, saved_frozen: Set[str]) -> Snapshot:
-        devices.synchronize(devices.current())  # counters are read here, ahead of the large tensors
-        local_model = job.local_state(objects)
-        state = StoredState.of(_training_state(iteration, objects, local_model, flags)).with_fields(
-            flops=encode(num_floating_point_operations_so_far, "the FLOP count"),
-            rerun_state=loop_state.capture_rerun(data_iterator),
-        )
-        dtypes = left_out.tensors_to_leave_out(local_model, base, job.frozen_in_saves | saved_frozen)
-        return take_snapshot(
-            local_model, optimizer, state, save_optimizer=flags.save_optim, leave_out=dtypes, watch=watch
-        )
 
     def on_durable() -> None:
         if job.coordinator.rank == job.coordinator.size - 1:  # the rank that Megatron logs metrics on
@@ -148,12 +110,32 @@ def save_checkpoint(
         origin=job.start.origin,
         reference=job.reference or job.start.reference or "",
     )
-    request = SaveRequest(iteration, capture, metadata, is_release, is_local, locate(base.place) if base else None)
-    if (flags.async_save or is_local) and not is_release:
-        overlap = getattr(versions.get_args(), "layerzero_overlap_copy", False)
-        job.in_flight = SaveInFlight(saver.save_async(request, overlap=overlap), on_durable, is_local, time.monotonic())
-    else:
-        saver.save(request)
+    mode = _save_mode(flags, is_local=is_local, is_release=is_release)
+    with run.turn():
+        job.number_layers(objects.chunks)
+        base = left_out.base_to_rely_on(job.base, flags)
+        if base and not run.can_rely_on(locate(base.place), iteration):
+            base = None
+        with job.coordinator.sharing_errors():
+            devices.synchronize(devices.current())  # counters are read here, ahead of the large tensors
+            local_model = job.local_state(objects)
+            training_state = StoredState.of(_training_state(iteration, objects, local_model, flags)).with_fields(
+                flops=encode(num_floating_point_operations_so_far, "the FLOP count"),
+                rerun_state=loop_state.capture_rerun(data_iterator),
+            )
+            state = RankState(
+                model=local_model,
+                optimizer=optimizer,
+                training_state=training_state,
+                save_optimizer=flags.save_optim,
+                frozen=left_out.tensors_to_leave_out(local_model, base, job.frozen_in_saves),
+            )
+        request = SaveRequest(iteration, metadata, mode, is_release, is_local, locate(base.place) if base else None)
+        if mode is SaveMode.BLOCKING:
+            run.save(state, request)
+        else:
+            job.in_flight = SaveInFlight(run.start_save(state, request), on_durable, is_local, time.monotonic())
+    if mode is SaveMode.BLOCKING:
         on_durable()
     job.last_saved_iteration = iteration
     versions.notify("ft_integration.on_checkpointing_end", is_async_finalization=False)
@@ -189,12 +171,20 @@ def _save_durably_before_exit(job: Job) -> None:
         last.save_durably()
 
 
-def _choose_saver(job: Job, flags: CheckpointFlags, call: Call) -> Saver:
+def _save_mode(flags: CheckpointFlags, *, is_local: bool, is_release: bool) -> SaveMode:
+    if is_release or not (flags.async_save or is_local):
+        return SaveMode.BLOCKING
+    if getattr(versions.get_args(), "layerzero_overlap_copy", False):
+        return SaveMode.OVERLAPPED
+    return SaveMode.BACKGROUND
+
+
+def _choose_run(job: Job, flags: CheckpointFlags, call: Call) -> Run:
     is_non_persistent = call.get("non_persistent_ckpt") and not flags.local_folder  # a local tier belongs to its root
     root = flags.non_persistent_root(flags.save) if is_non_persistent else flags.save
     if not root:
         raise UsageError("There is nowhere to save: pass --save.")
-    return job.saver(root, flags)
+    return job.run_in(root, flags)
 
 
 def _training_state(

@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 
-from layerzero_ckpt.engine.save.snapshot import ignored_by_wrapper, take_snapshot
+from layerzero_ckpt.engine.save.snapshot import SnapshotBuilder, ignored_by_wrapper
 from layerzero_ckpt.errors import Mismatch, Unsupported
 from layerzero_ckpt.formats.hf.forecast import export_obstacle
-from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.megatron import (
     data_loaders,
@@ -38,6 +37,7 @@ from layerzero_ckpt.serialization.values import plain_args
 from layerzero_ckpt.sharding.assignment import LocalPlan, assign
 from layerzero_ckpt.sharding.index import MODEL, TensorIndex
 from layerzero_ckpt.state import rng, unsaved_buffers
+from layerzero_ckpt.state.rank_state import RankState
 
 
 def around_get_model(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -138,9 +138,9 @@ def around_data_iterators(original: Callable[..., Any], *arguments: Any, **named
 
 def _check_start(job: Job, flags: versions.CheckpointFlags) -> None:
     refusals.refuse_at_start(versions.get_args(), flags)
-    for root, saver in zip(own_roots(flags), job.own_savers(flags)):
-        saver.prepare()
-        saver.lineage.note_look(job.finder.seen_in(locate(root)))
+    for root, run in zip(own_roots(flags), job.own_runs(flags)):
+        run.probe()
+        run.lineage.note_look(job.finder.seen_in(locate(root)))
 
 
 def _note_first_values(job: Job, objects: TrainingObjects, flags: versions.CheckpointFlags) -> None:
@@ -151,8 +151,8 @@ def _note_first_values(job: Job, objects: TrainingObjects, flags: versions.Check
         unsaved_buffers.observe(objects.chunks)
         local_model = job.local_state(objects)
         names = left_out.tensors_to_leave_out(local_model, base, job.frozen_in_saves)
-        for saver in job.own_savers(flags):
-            saver.frozen.note_values([tensor for tensor in local_model.tensors if tensor.name in names])
+        for run in job.own_runs(flags):
+            run.saver.frozen.note_values([tensor for tensor in local_model.tensors if tensor.name in names])
         return bool(ignored_by_wrapper(local_model))
 
     def pin(ignores_any: list[bool]) -> None:
@@ -172,9 +172,8 @@ def _check_save_plan(job: Job, objects: TrainingObjects, *, will_save: bool) -> 
     def plan() -> LocalPlan:
         local_model = job.local_state(objects)
         arguments.update(recorded_arguments(objects.chunks, local_model))
-        leave_out = ignored_by_wrapper(local_model)
-        snapshot = take_snapshot(local_model, objects.optimizer, StoredState(), leave_out=leave_out)
-        return snapshot.schema.local_plan()
+        state = RankState(model=local_model, optimizer=objects.optimizer, frozen=ignored_by_wrapper(local_model))
+        return SnapshotBuilder(state, must_save=set()).finish().schema.local_plan()
 
     def check(plans: list[LocalPlan]) -> None:
         index, _ = assign(plans, disks=[0] * len(plans))

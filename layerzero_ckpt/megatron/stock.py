@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
-from layerzero_ckpt.engine.load.choice import with_recovery_hint
+from layerzero_ckpt.engine.load.opening import with_recovery_hint
 from layerzero_ckpt.errors import CorruptCheckpoint, Mismatch, Unsupported
 from layerzero_ckpt.formats import discovery, registry, tracker
 from layerzero_ckpt.formats.checkpoint import Checkpoint

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.engine.load.base_check import check_bases
-from layerzero_ckpt.engine.load.choice import open_together
 from layerzero_ckpt.engine.load.experts import with_experts_of_job
 from layerzero_ckpt.engine.load.library_base import as_the_library_loads
 from layerzero_ckpt.engine.load.matcher import Matcher
+from layerzero_ckpt.engine.load.opening import open_together
 from layerzero_ckpt.engine.load.options import FlagNames, LoadOptions
 from layerzero_ckpt.engine.load.quantised_base import with_weights_for_job
 from layerzero_ckpt.errors import CheckpointError

@@ -14,10 +14,13 @@ from torch import nn
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.engine.background import PendingSave
+from layerzero_ckpt.engine.save.frozen import FrozenWeights
 from layerzero_ckpt.engine.save.overlap import wait_for_copies
 from layerzero_ckpt.engine.save.replication import Replication
+from layerzero_ckpt.engine.save.saver import SaveMode
 from layerzero_ckpt.errors import CheckpointError, InternalError, StorageError, UsageError
 from layerzero_ckpt.formats import discovery, local_record
+from layerzero_ckpt.formats.metadata import CheckpointMetadata, ParallelLayout
 from layerzero_ckpt.formats.tracker import RELEASE
 from layerzero_ckpt.io.locations import Location, PathLike
 from layerzero_ckpt.io.stores import locate
@@ -25,13 +28,14 @@ from layerzero_ckpt.messages import log
 from layerzero_ckpt.pytorch import models
 from layerzero_ckpt.pytorch.base import FLAGS, NO_ORIGIN, WeightsOrigin
 from layerzero_ckpt.pytorch.load import PlainLoadRequest, PlainLoadResult, load_plain_job
-from layerzero_ckpt.pytorch.save import plain_save_request
+from layerzero_ckpt.pytorch.save import collect_state
 from layerzero_ckpt.run.finder import Finder
 from layerzero_ckpt.run.local_tier import locate_local
 from layerzero_ckpt.run.retention import Policy
-from layerzero_ckpt.run.saver import Saver, SaveRequest
+from layerzero_ckpt.run.run import Run, SaveRequest
 from layerzero_ckpt.state import unsaved_buffers
 from layerzero_ckpt.state.plain import Models, Names, chunks_of
+from layerzero_ckpt.state.rank_state import RankState
 from optim_state.protocols import OptimizerLike
 
 Tier = Literal["durable", "local"]
@@ -95,11 +99,11 @@ class Checkpointer:
         self._root = self._coordinator.run_on_all(lambda: locate(root, storage_options))
         self._local = None if local is None else self._coordinator.run_on_all(lambda: locate_local(local))
         self._finder = Finder(self._coordinator)
-        self._saver = Saver(
+        self._run = Run(
             self._root, self._coordinator, policies, remedy=_WAYS_TO_GO_ON, local=self._local, replication=replication
         )
         try:
-            self._saver.prepare()
+            self._run.probe()
         except StorageError as error:
             if not self._coordinator.run_on_rank_0(self._holds_a_checkpoint):
                 raise
@@ -126,9 +130,9 @@ class Checkpointer:
         self._is_closed = True
         models.forget_trained(self)
         try:
-            self._saver.close()
+            self._run.close()
         finally:
-            if not self._saver.is_busy:  # after Ctrl-C the save goes on, and needs the other ranks
+            if not self._run.saver.is_busy:  # after Ctrl-C the save goes on, and needs the other ranks
                 self._coordinator.close()
 
     def save(
@@ -166,8 +170,10 @@ class Checkpointer:
             RootInUse: The job has not resumed the root's run, and would write over it. It is a `UsageError`.
             UsageError: An argument cannot work.
         """
-        request = self._save_request(iteration, model, optimizer, ema, state, names, only_trainable, tier)
-        return self._saver.save(request)
+        self._require_tier(tier)
+        with self._run.turn():
+            collected, request = self._collect(iteration, model, optimizer, ema, state, names, only_trainable, tier)
+            return self._run.save(collected, request)
 
     def save_async(
         self,
@@ -196,8 +202,11 @@ class Checkpointer:
         Raises:
             CheckpointError: As for `save`. An error of the write comes from `result()`, the next call or `close()`.
         """
-        request = self._save_request(iteration, model, optimizer, ema, state, names, only_trainable, tier)
-        return self._saver.save_async(request, overlap=overlap)
+        self._require_tier(tier)
+        with self._run.turn():
+            collected, request = self._collect(iteration, model, optimizer, ema, state, names, only_trainable, tier)
+            mode = SaveMode.OVERLAPPED if overlap else SaveMode.BACKGROUND
+            return self._run.start_save(collected, request._replace(mode=mode))
 
     def load(
         self,
@@ -242,7 +251,7 @@ class Checkpointer:
             UsageError: An argument cannot work.
         """
         self._require_open()
-        self._saver.settle()
+        self._run.settle()
         wait_for_copies()  # another Checkpointer may be saving the same model
         if isinstance(iteration, SupportsIndex):
             iteration = operator.index(iteration)
@@ -257,7 +266,7 @@ class Checkpointer:
             if (optimizer is not None or state) and (base is not None or not weights_only):
                 self._finder.require_no_lost_local_save(own, FLAGS.iteration, "local=FOLDER")
             if not base_only and not (is_second_model and optimizer is None):
-                self._saver.lineage.note_look(self._finder.seen_in(self._root))
+                self._run.lineage.note_look(self._finder.seen_in(self._root))
             if optimizer is not None:
                 self._coordinator.run_on_all(lambda: models.require_no_moved_reference(self._root, model))
                 models.note_trained(self, self._root, model)
@@ -303,12 +312,19 @@ class Checkpointer:
             is_same_run=result.has_all,
             modules=None if request.is_resume else modules,
         )
-        self._saver.lineage.note_load(ancestor, is_resume=request.is_resume)
-        self._saver.lineage.note_model(modules)
+        self._run.lineage.note_load(ancestor, is_resume=request.is_resume)
+        self._run.lineage.note_model(modules)
         if request.locate_base and not (request.has_run_state or request.is_beside_run or chosen is not None):
             models.note_given_trained_weights(self._root, request.model)
 
-    def _save_request(
+    def _require_tier(self, tier: Tier) -> None:
+        self._require_open()
+        if tier not in ("durable", "local"):
+            raise UsageError(f'tier must be "durable" or "local", not {tier!r}.')
+        if tier == "local" and self._local is None:
+            raise UsageError("This Checkpointer has no local tier.", remedy="Make it with local=FOLDER.")
+
+    def _collect(
         self,
         iteration: int,
         model: Models,
@@ -318,49 +334,47 @@ class Checkpointer:
         names: Names,
         only_trainable: bool,
         tier: Tier,
-    ) -> SaveRequest:
-        self._require_open()
-        if tier not in ("durable", "local"):
-            raise UsageError(f'tier must be "durable" or "local", not {tier!r}.')
-        if tier == "local" and self._local is None:
-            raise UsageError("This Checkpointer has no local tier.", remedy="Make it with local=FOLDER.")
+    ) -> tuple[RankState, SaveRequest]:
+        coordinator = self._coordinator
         if isinstance(iteration, SupportsIndex):  # such as NumPy's integers; the save refuses any other kind
             iteration = operator.index(iteration)
         origin = self._reliable_origin(model, iteration) if only_trainable else None
-        find_supplied = None
-        if origin:
-            find_supplied = functools.partial(origin.find_supplied, self._coordinator, None if names else model)
-        request = plain_save_request(
-            self._coordinator,
-            iteration,
-            model,
-            optimizer,
-            ema=ema,
-            state=state,
-            names=names,
-            only_trainable=only_trainable,
-            pretrained=self._pretrained,
-            find_supplied=find_supplied,
-            once_trainable=() if origin else models.once_trainable(self._root),
-        )
+        with coordinator.sharing_errors():
+            collected = collect_state(
+                coordinator,
+                iteration,
+                model,
+                optimizer,
+                ema=ema,
+                state=state,
+                names=names,
+                only_trainable=only_trainable,
+                pretrained=self._pretrained,
+                once_trainable=() if origin else models.once_trainable(self._root),
+            )
         models.note_trained(self, self._root, model)
-        self._saver.lineage.note_model(models.modules_of(model))
-        return request._replace(is_local=tier == "local", base=origin.base.location if origin and origin.base else None)
+        self._run.lineage.note_model(models.modules_of(model))
+        metadata = CheckpointMetadata(layout=ParallelLayout(coordinator.size))
+        request = SaveRequest(iteration, metadata, is_local=tier == "local")
+        if origin:
+            find = functools.partial(origin.find_supplied, coordinator, None if names else model, collected.model)
+            request = request._replace(base=origin.base.location if origin.base else None, find_supplied=find)
+        return collected, request
 
     def _reliable_origin(self, model: Models, iteration: int) -> WeightsOrigin | None:
         """Return where a resume can get the model's frozen weights. None if only the script has ever set them."""
         origin = models.origin_of(model)
         base = origin.base.location if origin and origin.base else None
-        if base and type(iteration) is int and not self._saver.can_rely_on(base, iteration):
+        if base and type(iteration) is int and not self._run.can_rely_on(base, iteration):
             origin = NO_ORIGIN
         if origin is not self._origin:
             self._origin = origin
-            self._saver.forget_frozen()
+            self._run.saver.frozen = FrozenWeights()
         return origin
 
     def _holds_a_checkpoint(self) -> bool:
         has_local_save = (self._root / local_record.NAME).stat() is not None
-        return has_local_save or discovery.find(self._root, None, FLAGS.iteration, warn=False) is not None
+        return has_local_save or discovery.find(self._root, None, FLAGS.iteration) is not None
 
     def _locate_base(self, base: PathLike) -> Location:
         """The root's storage options serve the base too, unless the root is in another kind of store."""

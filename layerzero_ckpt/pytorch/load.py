@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
-from layerzero_ckpt.engine.load.choice import find_recorded, find_together, open_together, with_recovery_hint
 from layerzero_ckpt.engine.load.loader import Load, LoadTarget, OptimizerScope
 from layerzero_ckpt.engine.load.matcher import Matcher
+from layerzero_ckpt.engine.load.opening import open_together, with_recovery_hint
 from layerzero_ckpt.engine.load.options import LoadOptions
 from layerzero_ckpt.engine.load.unsaved_buffers import recorded_buffers
 from layerzero_ckpt.errors import CheckpointError, Mismatch, UsageError
@@ -26,6 +26,7 @@ from layerzero_ckpt.models.wrapper_names import is_adapter
 from layerzero_ckpt.pytorch.base import BASE_ITERATION, FLAGS, WeightsOrigin, open_base
 from layerzero_ckpt.pytorch.model_settings import require_same_settings
 from layerzero_ckpt.pytorch.run_state import RunStateLoad
+from layerzero_ckpt.run.finder import find_base, find_recorded
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.state import job_files, user_state
 from layerzero_ckpt.state.library_buffers import buffers_by_config
@@ -291,7 +292,7 @@ def _open_sources(
 def _find_base(coordinator: Coordinator, request: PlainLoadRequest) -> CheckpointRef:
     assert request.locate_base
     location = coordinator.run_on_all(request.locate_base)
-    ref = find_together(coordinator, location, None, BASE_ITERATION)
+    ref = find_base(coordinator, location, None, BASE_ITERATION)
     if ref is None:
         raise Mismatch(f"The base {location} does not exist or holds no checkpoint.")
     return ref

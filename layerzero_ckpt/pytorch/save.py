@@ -1,28 +1,26 @@
-"""The snapshot of a plain PyTorch job, with its random streams and `state=`. `load.plain_job` puts it back."""
+"""What `Checkpointer.save` collects from a plain PyTorch job, with its RNG states and `state=`."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Container, Mapping, Set
+from collections.abc import Container, Mapping
 
 import torch
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
-from layerzero_ckpt.engine.save.snapshot import Snapshot, Watcher, ignored_by_wrapper, take_snapshot
-from layerzero_ckpt.formats.caveats import LeftOut
-from layerzero_ckpt.formats.metadata import CheckpointMetadata, ParallelLayout
+from layerzero_ckpt.engine.save.snapshot import ignored_by_wrapper
 from layerzero_ckpt.formats.training_state import RngState, StoredState, TrainingState
 from layerzero_ckpt.models import lora
-from layerzero_ckpt.run.saver import SaveRequest
 from layerzero_ckpt.state import job_files, library_model, rng, unsaved_buffers, user_state
 from layerzero_ckpt.state.local_tensor import LocalModelState
 from layerzero_ckpt.state.optimizers import with_stepped_as_trainable
 from layerzero_ckpt.state.plain import Models, Names, averaged_counts, chunks_of, collect_plain_state
+from layerzero_ckpt.state.rank_state import RankState
 from layerzero_ckpt.tensors import devices
 from optim_state.protocols import OptimizerLike
 
 
-def plain_save_request(
+def collect_state(
     coordinator: Coordinator,
     iteration: int,
     model: Models,
@@ -33,55 +31,51 @@ def plain_save_request(
     names: Names,
     only_trainable: bool,
     pretrained: str | None,
-    find_supplied: Callable[[LocalModelState, Mapping[str, LeftOut]], Set[str]] | None,
     once_trainable: Container[object],
-) -> SaveRequest:
-    """Make the request for the arguments of `Checkpointer.save`.
+) -> RankState:
+    """Collect what this rank holds, from the arguments of `Checkpointer.save`.
 
-    `pretrained` is the model's folder that was its base. `find_supplied` is a `FindSupplied` that also takes what
-    this rank holds of the model. The parameters in `once_trainable` are saved though they are frozen by now.
+    `pretrained` is the model's folder that was its base. The parameters in `once_trainable` are saved though they are
+    frozen by now.
     """
-    captured: list[LocalModelState] = []
+    local_model = collect_plain_state(model, names, optimizer)
+    local_ema = None if ema is None else collect_plain_state(ema, names, is_ema=True)
+    frozen = ignored_by_wrapper(local_model)
+    if only_trainable:  # a parameter that was stepped and then frozen no longer equals the base's
+        local_model = with_stepped_as_trainable(local_model, optimizer)
+        for tensor in local_model.tensors:
+            is_of_base = tensor.param is not None and not lora.is_of_peft(tensor.name)  # LoRA-FA freezes some
+            if is_of_base and not tensor.trainable and tensor.param not in once_trainable:
+                frozen[tensor.name] = tensor.data.dtype
+    model_devices = devices.working_on(tensor.data for tensor in local_model.tensors)
+    devices.synchronize(model_devices)  # counters are read here, ahead of the large tensors
+    training_state = dataclasses.replace(
+        _training_state(coordinator, iteration, state, ema, model_devices),
+        unsaved_buffers=unsaved_buffers.stored_form(chunks_of(model), local_model),
+    )
+    if coordinator.is_rank_0 and not names:
+        training_state = with_model_description(training_state, model, local_model, pretrained)
+    entries = user_state.unwrapped(state).values()
+    return RankState(
+        model=local_model,
+        optimizer=optimizer,
+        training_state=StoredState.of(training_state),
+        ema=local_ema,
+        frozen=frozen,
+        other_optimizers=[each for each in entries if isinstance(each, torch.optim.Optimizer)],
+    )
 
-    def capture(watch: Watcher, saved_frozen: Set[str]) -> Snapshot:
-        local_model = collect_plain_state(model, names, optimizer)
-        local_ema = None if ema is None else collect_plain_state(ema, names, is_ema=True)
-        frozen = ignored_by_wrapper(local_model)
-        if only_trainable:  # a parameter that was stepped and then frozen no longer equals the base's
-            local_model = with_stepped_as_trainable(local_model, optimizer)
-            for tensor in local_model.tensors:
-                is_of_base = tensor.param is not None and not lora.is_of_peft(tensor.name)  # LoRA-FA freezes some
-                if is_of_base and not tensor.trainable and tensor.param not in once_trainable:
-                    frozen[tensor.name] = tensor.data.dtype
-        captured[:] = [local_model]
-        model_devices = devices.working_on(tensor.data for tensor in local_model.tensors)
-        devices.synchronize(model_devices)  # counters are read here, ahead of the large tensors
-        training_state = dataclasses.replace(
-            _training_state(coordinator, iteration, state, ema, model_devices),
-            unsaved_buffers=unsaved_buffers.stored_form(chunks_of(model), local_model),
-        )
-        if coordinator.is_rank_0 and not names:  # with these, an export needs no other description of the model
-            training_state = dataclasses.replace(
-                training_state,
-                hf_config=library_model.config_text(model),
-                model_files=job_files.of_plain_job(model),
-                adapter_configs=library_model.adapter_config_text(model, local_model, pretrained),
-            )
-        entries = user_state.unwrapped(state).values()
-        return take_snapshot(
-            local_model,
-            optimizer,
-            StoredState.of(training_state),
-            ema=local_ema,
-            leave_out={name: dtype for name, dtype in frozen.items() if name not in saved_frozen},
-            watch=watch,
-            other_optimizers=[each for each in entries if isinstance(each, torch.optim.Optimizer)],
-        )
 
-    request = SaveRequest(iteration, capture, CheckpointMetadata(layout=ParallelLayout(coordinator.size)))
-    if find_supplied is None:
-        return request
-    return request._replace(find_supplied=lambda records: find_supplied(captured[0], records))
+def with_model_description(
+    training_state: TrainingState, model: Models, local_model: LocalModelState, pretrained: str | None
+) -> TrainingState:
+    """Add the config and the tokenizer of a model of transformers, Diffusers or peft, which an export needs."""
+    return dataclasses.replace(
+        training_state,
+        hf_config=library_model.config_text(model),
+        model_files=job_files.of_plain_job(model),
+        adapter_configs=library_model.adapter_config_text(model, local_model, pretrained),
+    )
 
 
 def _training_state(

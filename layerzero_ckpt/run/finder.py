@@ -1,35 +1,26 @@
-"""The search for a run's own checkpoint: in the local tier, then in the root, on whichever nodes have its files."""
+"""A job's search for a checkpoint: the nodes report, `catalogue.choose` decides, and the files are gathered."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.cluster.peer_files import Exchange
-from layerzero_ckpt.cluster.topology import Nodes
-from layerzero_ckpt.engine.load.choice import find_together
+from layerzero_ckpt.cluster.topology import Nodes, nodes_for_reading
 from layerzero_ckpt.engine.load.sources import gather
 from layerzero_ckpt.errors import CorruptCheckpoint, Pruned, RootInUse
-from layerzero_ckpt.formats import discovery, local_record
+from layerzero_ckpt.formats import catalogue, discovery, local_record, tracker
+from layerzero_ckpt.formats.catalogue import Choice, Head, Query, RootReport
 from layerzero_ckpt.formats.discovery import CheckpointRef
-from layerzero_ckpt.formats.local_record import Head, LocalRecord, Sighting, judge
-from layerzero_ckpt.formats.metadata import SaveIdentity, run_of
-from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.formats.metadata import SaveIdentity
+from layerzero_ckpt.io.locations import Location, is_in_another_store, is_url
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.run.lineage import Ancestor
-from layerzero_ckpt.run.spread_root import SpreadSave, choose_spread
 
 _LOOKS_AT_LIVE_ROOT = 5
-
-
-class _Look(NamedTuple):
-    """What the nodes find in a root together."""
-
-    record: LocalRecord | None  # the one that a resume goes by
-    objection: str  # why it does not go by one that is there
-    heads: frozenset[Head]
 
 
 class Finder:
@@ -45,7 +36,7 @@ class Finder:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """What `find` gives can be read until the outermost of these blocks ends."""
+        """Keep what `find` gives readable until the outermost of these blocks ends."""
         self._depth += 1
         try:
             yield
@@ -59,28 +50,28 @@ class Finder:
     def find(
         self, root: Location, iteration: int | None, flag: str, local: Location | None = None
     ) -> CheckpointRef | None:
-        """As `find_together`. Steps of all ranks, inside `reading`.
+        """Inside `reading`: find the checkpoint to resume from, on whichever nodes have its files.
 
         Args:
-            root, iteration, flag: As for `discovery.find`.
+            root, iteration, flag: As in `catalogue.Query`.
             local: This node's folder of the local tier, if the job has one.
 
-        Raises:
-            CorruptCheckpoint: The root's record names a local save that cannot be had, and there is no other.
+        Returns:
+            The checkpoint, or None for a new run.
         """
-        nodes = Nodes(self._coordinator, root)
+        nodes = nodes_for_reading(self._coordinator, root)
+        query = Query(root, iteration, flag, has_tier=local is not None)
+        choice = self._choose(nodes, query)
         for _ in range(_LOOKS_AT_LIVE_ROOT):
-            look = self._look(nodes, root)
-            record = look.record if local else None
-            if local is None or record is None:
-                return self._find_durable(nodes, root, iteration, flag, look, lost=None, has_tier=local is not None)
+            if local is None or choice.local is None:
+                return self._gather_durable(nodes, query, choice)
             try:
-                ref = self._find_local(root, local, record, iteration)
+                return self._gather_local(root, local, choice)
             except CorruptCheckpoint as error:
-                if self._look(nodes, root).record != record:  # a job that is still alive has replaced it
-                    continue
-                return self._find_durable(nodes, root, iteration, flag, look, lost=error, has_tier=True)
-            return ref or self._find_durable(nodes, root, iteration, flag, look, lost=None, has_tier=True)
+                again = self._choose(nodes, query)
+                if again.record == choice.record:  # or else a job that is still alive has replaced the save
+                    again = self._choose(nodes, query._replace(local_loss=" ".join(error.lines)))
+                choice = again
         raise Pruned(f"Each local save of {root} was replaced before it could be read.", remedy="Try again.")
 
     def passed_over_for(self, ref: CheckpointRef | None) -> SaveIdentity | None:
@@ -109,9 +100,10 @@ class Finder:
         )
 
     def seen_in(self, root: Location) -> frozenset[Head]:
-        """Return the root's newest saves as the last `find` saw them. Without one, this is a step of all ranks."""
+        """Return the root's newest saves as the last `find` saw them. Without one, this takes collectives."""
         if str(root) not in self._seen:
-            self._look(Nodes(self._coordinator, root), root)
+            nodes = nodes_for_reading(self._coordinator, root)
+            self._seen[str(root)] = nodes.ask(lambda: RootReport.of(root), _heads_in)
         return self._seen[str(root)]
 
     def ancestor(self, iteration: int, identity: SaveIdentity | None, *, chosen: int | None) -> Ancestor:
@@ -119,81 +111,50 @@ class Finder:
         durable = self._durable_parents.get(identity.save_id, identity) if identity else None
         return Ancestor(iteration, identity, durable, chosen=chosen)
 
-    def _look(self, nodes: Nodes, root: Location) -> _Look:
-        look = nodes.ask(lambda: Sighting.of(root), _combine)
-        self._seen[str(root)] = look.heads
-        return look
+    def _choose(self, nodes: Nodes, query: Query) -> Choice:
+        def plan_second_look(reports: dict[int, RootReport]) -> tuple[int | None, bool]:
+            return catalogue.durable_iteration(reports, query), catalogue.needs_history(reports, query)
 
-    def _find_durable(
-        self,
-        nodes: Nodes,
-        root: Location,
-        iteration: int | None,
-        flag: str,
-        look: _Look,
-        *,
-        lost: CorruptCheckpoint | None,
-        has_tier: bool,
-    ) -> CheckpointRef | None:
-        record = look.record
-        lacks_tier = not has_tier and iteration is None
-        # After a rewind that only local saves have followed, the tracker still names the abandoned line.
-        if iteration is None and record and record.parent and record.parent.save_id != record.root.save_id:
-            iteration = record.parent.iteration
-        spread = choose_spread(nodes, root, iteration, flag)
-        if spread is None:
-            ref = find_together(self._coordinator, root, iteration, flag)
-        else:
-            ref = self._find_spread(nodes, root, spread, flag)
+        def choose(reports: dict[int, RootReport]) -> tuple[Choice, frozenset[Head]]:
+            return catalogue.choose(reports, query), _heads_in(reports)
 
-        is_in_root = record is None or (ref is not None and ref.save_id == record.save.save_id)
-        passed_over = record.save if record and lacks_tier and not is_in_root else None
-        if ref:
-            self._passed_over[str(ref.location)] = passed_over
+        report = functools.partial(RootReport.of, query.source, query.iteration, query.flag)
+        if len(nodes) > 1:
+            iteration, with_history = nodes.ask(report, plan_second_look)
+            report = functools.partial(RootReport.of, query.source, iteration, query.flag, with_history=with_history)
+        choice, self._seen[str(query.source)] = nodes.ask(report, choose)
+        return choice
 
-        why = look.objection
-        if lost:
-            why = f"The local save is lost. {' '.join(lost.lines)}"
-        elif passed_over:
-            why = f"This job has no local tier, so the local save of iteration {passed_over.iteration} is passed over."
-        if why and not _stands_in(ref, record):
-            raise CorruptCheckpoint(
-                f"{why} {root} has no other checkpoint of that run.",
-                remedy="Start the job with its local tier, on nodes that have the save and with their disks mounted. "
-                f"To give that run up, delete {root / local_record.NAME}.",
-            )
-        if why and self._coordinator.is_rank_0:
-            log.warning("%s Falling back to %s.", why, root)
-        return ref
-
-    def _find_local(
-        self, root: Location, local: Location, record: LocalRecord, iteration: int | None
-    ) -> CheckpointRef | None:
-        """Return None if the record names no such iteration. Raise `CorruptCheckpoint` if its files are gone."""
-        save = record.save
-        if iteration is not None and record.last_finite and record.last_finite.iteration == iteration:
-            save = record.last_finite
-        if iteration not in (None, save.iteration):
-            return None
-        folder = local_record.folder_on_node(local, record, save)
-        folder = self._gather(Nodes(self._coordinator, local), folder, save, has_fallback=True)
+    def _gather_local(self, root: Location, local: Location, choice: Choice) -> CheckpointRef:
+        save = choice.local
+        assert save and choice.record
+        folder = local_record.folder_on_node(local, choice.record, save)
+        folder = self._gather(nodes_for_reading(self._coordinator, local), folder, save, has_fallback=True)
         if self._coordinator.is_rank_0:
             log.info("Taking iteration %d from the local tier.", save.iteration)
-        self._durable_parents[save.save_id] = record.parent
+        self._durable_parents[save.save_id] = choice.record.parent
         return CheckpointRef(folder, discovery.OURS, save.iteration, root, save.save_id)
 
-    def _find_spread(self, nodes: Nodes, source: Location, save: SpreadSave, flag: str) -> CheckpointRef:
-        identity, tag, is_in_root = save
-        folder = discovery.folder_of_save(source, tag, identity.save_id) if is_in_root and tag is not None else source
-        try:
-            folder = self._gather(nodes, folder, identity, has_fallback=False)
-        except CorruptCheckpoint as error:
-            remedy = (
-                "Each node has a disk of its own. Start the job on the nodes that have those files, "
-                f"or choose an earlier save with {flag.format('N')}."
-            )
-            raise error.with_remedy(remedy) from None
-        return CheckpointRef(folder, discovery.OURS, tag, source if is_in_root else None, identity.save_id)
+    def _gather_durable(self, nodes: Nodes, query: Query, choice: Choice) -> CheckpointRef | None:
+        self._coordinator.run_on_rank_0(lambda: catalogue.log_warnings(choice, query))
+        if choice.durable is None:
+            return None
+        ref = choice.durable.within(query.source)
+        save = choice.durable.identity
+        if save:  # the nodes hold its files between them
+            folder = ref.location
+            if ref.root and ref.tag is not None:
+                folder = discovery.folder_of_save(ref.root, ref.tag, save.save_id)
+            try:
+                ref = ref._replace(location=self._gather(nodes, folder, save, has_fallback=False))
+            except CorruptCheckpoint as error:
+                remedy = (
+                    "Each node has a disk of its own. Start the job on the nodes that have those files, "
+                    f"or choose an earlier save with {query.flag.format('N')}."
+                )
+                raise error.with_remedy(remedy) from None
+        self._passed_over[str(ref.location)] = choice.passed_over
+        return ref
 
     def _gather(self, nodes: Nodes, folder: Location, save: SaveIdentity, *, has_fallback: bool) -> Location:
         assert self._depth, "reading() comes first"
@@ -203,17 +164,46 @@ class Finder:
         return gathered.folder
 
 
-def _combine(by_node: dict[int, Sighting]) -> _Look:
+def find_base(
+    coordinator: Coordinator, source: Location, iteration: int | None, flag: str, *, warn: bool = True
+) -> CheckpointRef | None:
+    """Find a checkpoint that a job starts from, and that every node sees whole. None if there is none.
+
+    Another run's local tier does not last, so no base is taken from there.
+    """
+    query = Query(source, iteration, flag)
+
+    def choose(reports: dict[int, RootReport]) -> Choice:
+        choice = catalogue.choose(reports, query)
+        if warn:
+            catalogue.log_warnings(choice, query)
+        return choice
+
+    nodes = nodes_for_reading(coordinator, source)
+    found = nodes.ask(lambda: RootReport.of(source, iteration, flag), choose).durable
+    return found.within(source) if found else None
+
+
+def find_recorded(coordinator: Coordinator, place: str | None, seen_from: Location) -> CheckpointRef | None:
+    """Find the checkpoint at a place that the save in `seen_from` has recorded. Steps of all ranks.
+
+    Returns:
+        None if it is gone, or is in another kind of store: a file cannot send us there.
+    """
+    if place is None or is_in_another_store(place, seen_from):
+        return None
+    # In the same store, the save's own credentials serve.
+    location = seen_from.at(place.partition("://")[2]) if is_url(place) else locate(place)
+    if not coordinator.run_on_rank_0(lambda: location.stat() is not None):
+        return None
+    ref = find_base(coordinator, location, None, "{}", warn=False)
+    if ref and ref.root is None and ref.tag is not None and location.name == tracker.folder_name(ref.tag):
+        return ref._replace(root=location.parent)  # Megatron's loader takes only a root
+    return ref
+
+
+def _heads_in(reports: dict[int, RootReport]) -> frozenset[Head]:
     heads: frozenset[Head] = frozenset()
-    for sighting in by_node.values():
-        heads |= sighting.heads()
-    return _Look(*judge(list(by_node.values())), heads)
-
-
-def _stands_in(ref: CheckpointRef | None, record: LocalRecord | None) -> bool:
-    """Tell whether the root's checkpoint is of the run whose local save is not taken."""
-    if ref is None:
-        return False
-    if record is None or record.parent or ref.save_id is None:
-        return True
-    return run_of(ref.save_id) == run_of(record.save)
+    for report in reports.values():
+        heads |= report.heads()
+    return heads

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from layerzero_ckpt.errors import CheckpointError
 from layerzero_ckpt.formats import local_record, tracker
+from layerzero_ckpt.formats.catalogue import RootReport
 from layerzero_ckpt.formats.caveats import decode_non_finite
-from layerzero_ckpt.formats.local_record import Sighting
 from layerzero_ckpt.formats.metadata import SaveIdentity, run_of
 from layerzero_ckpt.formats.native import commit, manifest
 from layerzero_ckpt.formats.native.manifest import Manifest, SaveSummary
@@ -101,7 +101,7 @@ class History:
         """Return the name of the folder that a resume takes if the local save is lost."""
         if (self.root / local_record.NAME).stat() is None:
             return set()
-        record = Sighting.of(self.root).valid_record()
+        record = RootReport.of(self.root).valid_record()
         return {tracker.folder_name(record.parent.iteration)} if record and record.parent else set()
 
     def _keys_by_folder(self) -> dict[int, str]:

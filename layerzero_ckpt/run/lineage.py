@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from layerzero_ckpt.formats.local_record import Head
+from layerzero_ckpt.formats.catalogue import Head
 from layerzero_ckpt.formats.metadata import SaveIdentity, run_of
 from layerzero_ckpt.io.locations import Location
 

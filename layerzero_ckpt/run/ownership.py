@@ -30,6 +30,7 @@ class Ownership:
         pending: The last background save.
         cleanup: The pruning after the last save.
         may_have_leftovers: Whether a save may have been killed, or has failed, since the last pruning.
+        highest_sequence: The number of the latest save in the root, or of one that this process has begun.
         is_scratch: Whether the root is in a local tier, where it is made anew however it has gone.
     """
 
@@ -44,12 +45,8 @@ class Ownership:
         self._fence: Fence | None = None
         self._writers: weakref.WeakKeyDictionary[object, Fence] = weakref.WeakKeyDictionary()
         self._known_saves: set[str] = set()  # by id: those that were there when the fence was taken, and our own
-        self._highest_sequence = 0
+        self.highest_sequence = 0
         self._mount = MountPoint(root, _is_in_use)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """An object that holds a Checkpointer may be sent to a spawned process, which has its own part."""
-        return Ownership.of, (self._root,)
 
     @classmethod
     def of(cls, root: Location) -> Ownership:
@@ -107,18 +104,8 @@ class Ownership:
             self._take_back(self._writers[writer])
         return self._writers[writer]
 
-    @property
-    def highest_sequence(self) -> int:
-        """The number of the latest save in the root, or of one that this process has begun."""
-        return self._highest_sequence
-
-    def note_save(self, save_id: str, sequence: int) -> None:
-        """Take note of a save that this process begins."""
-        self._known_saves.add(save_id)
-        self._highest_sequence = sequence
-
-    def note_local_save(self, save_id: str) -> None:
-        """Take note of a save of this process that the root's record is about to name."""
+    def note_save(self, save_id: str) -> None:
+        """Remember a save of this process, which it is about to begin or to name in the root's record."""
         self._known_saves.add(save_id)
 
     def wait_for_pending(self) -> None:
@@ -155,7 +142,7 @@ class Ownership:
             weakref.finalize(self, _release, fence, os.getpid())
         saves = self.history.saves()
         self._known_saves = {save.identity.save_id for save in saves} | self._local_saves()
-        self._highest_sequence = max((save.identity.sequence for save in saves), default=0)
+        self.highest_sequence = max((save.identity.sequence for save in saves), default=0)
         self.may_have_leftovers = True
         return fence
 

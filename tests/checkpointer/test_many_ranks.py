@@ -13,8 +13,8 @@ from benchmarks import many_ranks
 from layerzero_ckpt import Checkpointer, CheckpointError, KeepLast
 from layerzero_ckpt.cluster import rendezvous
 from layerzero_ckpt.cluster.coordinator import Coordinator, Membership
-from layerzero_ckpt.cluster.filesystems import find_disks
 from layerzero_ckpt.cluster.link import Link
+from layerzero_ckpt.cluster.topology import nodes_for_writing
 from layerzero_ckpt.io.stores import locate
 from optim_state import torch_private
 from tests.rigs.ranks import run_ranks
@@ -42,7 +42,7 @@ def test_32_real_ranks_save_prune_and_resume_with_one_socket_each(tmp_path):
             added = sockets() - before
             dist.barrier()
         save(tmp_path / "run", 1, 2, keep=KeepLast(1))
-        disks = find_disks(Coordinator(), locate(tmp_path / f"node{rank() % 20}"))
+        disks = list(nodes_for_writing(Coordinator(), locate(tmp_path / f"node{rank() % 20}")).of_rank)
         return added, load(tmp_path / "run"), disks
 
     disks = [each % 20 for each in range(32)]

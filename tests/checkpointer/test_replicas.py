@@ -12,7 +12,6 @@ from torch.distributed.fsdp import fully_shard
 
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError
-from layerzero_ckpt.run import committer
 from tests.rigs.plain import assert_same, cli
 from tests.rigs.ranks import run_ranks
 
@@ -183,9 +182,7 @@ def test_other_optimizer_state_that_differs_is_refused_on_another_layout(key, tm
         saver.load(*make(layers()))
 
 
-def test_a_difference_between_nodes_is_found(tmp_path, monkeypatch):
-    monkeypatch.setattr(committer, "find_disks", lambda coordinator, root: [0, 0, 2, 2])
-
+def test_a_difference_between_nodes_is_found(tmp_path):
     def run():
         logging.disable()
         model = nn.parallel.DistributedDataParallel(layers(512))

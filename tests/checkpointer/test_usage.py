@@ -1,6 +1,7 @@
 """Less common uses of PyTorch, in which something could be lost without a word."""
 
 import copy
+import time
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,6 @@ from torch.optim.swa_utils import AveragedModel
 
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError
-from layerzero_ckpt.formats.native import commit
 from layerzero_ckpt.pytorch.checkpointer import Restored
 from tests.optim_state.test_by_name import GroupStep
 from tests.rigs.plain import assert_same, job, train
@@ -235,7 +235,7 @@ def test_checkpointers_that_are_never_closed_do_not_disturb_each_other(tmp_path,
 
 
 def test_tidying_spares_the_marks_of_a_starting_job_and_clears_old_ones(tmp_path):
-    starting, abandoned = tmp_path / commit.probe_name(), tmp_path / f".probe.1700000000.{'a' * 32}"
+    starting, abandoned = tmp_path / f".probe.{int(time.time())}.{'b' * 32}", tmp_path / f".probe.1700000000.{'a' * 32}"
     for folder in (starting, abandoned):
         folder.mkdir()
         (folder / "0").touch()

@@ -150,10 +150,10 @@ def test_replicas_are_written_once_and_spread_over_the_ranks(unbroken):
 
 def evaluate_then_load(rank, root, input_ids):
     def load():
-        from layerzero_ckpt.megatron import load_layerzero_checkpoint
+        from layerzero_ckpt.megatron.load import in_place_of_layerzero_load
 
         rank.record.notes["before"] = job.logits(rank.model, input_ids)
-        load_layerzero_checkpoint(rank.model, str(root), rank.optimizer, rank.scheduler)
+        in_place_of_layerzero_load(None, rank.model, str(root), rank.optimizer, rank.scheduler)
         rank.record.notes["after"] = job.logits(rank.model, input_ids)
         raise SystemExit
 

@@ -77,7 +77,7 @@ def test_a_job_that_stalls_after_its_check_undoes_nothing(
 
     with Checkpointer(bucket, keep=KeepLast(1)) as older:
         save_stamp(older, 1, 1)
-        older._saver.settle()
+        older._run.settle()
         monkeypatch.setattr(s3, "request", request)
         is_in_pruning = stalled.startswith("delete")
         with contextlib.nullcontext() if is_in_pruning else pytest.raises(Superseded):
@@ -90,7 +90,7 @@ def test_a_store_without_conditions_is_named_and_still_fenced(mode, bucket, serv
     with server.mode(mode), Checkpointer(bucket, keep=KeepLast(1)) as older:
         save_stamp(older, 1, 1)
         save_stamp(older, 2, 2)
-        older._saver.settle()
+        older._run.settle()
         save(bucket, 3, **ANOTHER_JOB)
         with pytest.raises(Superseded):
             save_stamp(older, 3, 50)

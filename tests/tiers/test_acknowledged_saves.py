@@ -11,8 +11,8 @@ import torch
 
 from layerzero_ckpt import Checkpointer, CheckpointError
 from layerzero_ckpt.engine.load import sources
+from layerzero_ckpt.engine.save.plan import FilePlan
 from layerzero_ckpt.errors import CorruptCheckpoint, RootInUse, RootVanished, StorageError, Superseded
-from layerzero_ckpt.run import committer
 from tests.rigs.plain import cli
 from tests.rigs.ranks import run_ranks
 from tests.rigs.stamped import iterations, load, rank, stamped
@@ -127,7 +127,7 @@ def test_a_local_folder_that_is_deleted_in_mid_run_is_made_anew(root, local):
 
 
 def test_a_local_folder_that_is_deleted_during_a_save_costs_only_its_local_copy(root, local, monkeypatch, caplog):
-    real = committer.write_file
+    real = FilePlan.write
 
     def after_a_cleaner(*arguments):
         monkeypatch.undo()
@@ -136,7 +136,7 @@ def test_a_local_folder_that_is_deleted_during_a_save_costs_only_its_local_copy(
 
     with Checkpointer(root, local=local) as saver:
         put(saver, "1L")
-        monkeypatch.setattr(committer, "write_file", after_a_cleaner)
+        monkeypatch.setattr(FilePlan, "write", after_a_cleaner)
         put(saver, 2)
         assert "was deleted during the save" in caplog.text
         put(saver, "3L")

@@ -14,11 +14,11 @@ import torch
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.engine.load.base_check import check_bases
 from layerzero_ckpt.engine.load.buffer_shapes import with_stored_shapes
-from layerzero_ckpt.engine.load.choice import with_recovery_hint
 from layerzero_ckpt.engine.load.experts import with_experts_of_job
 from layerzero_ckpt.engine.load.matcher import Matcher, PlannedRead, stored_aliases
 from layerzero_ckpt.engine.load.module_state import ModuleStateLoad, read_module_state
 from layerzero_ckpt.engine.load.new_adapters import check_new_adapters
+from layerzero_ckpt.engine.load.opening import with_recovery_hint
 from layerzero_ckpt.engine.load.optimizer.planner import OptimizerPlanner
 from layerzero_ckpt.engine.load.optimizer.restore import OptimizerLoad
 from layerzero_ckpt.engine.load.options import LoadOptions, matches_any

@@ -133,16 +133,16 @@ def _largest(values: np.ndarray) -> int:
     return int(values[values.argmax()])  # faster than `max`, by enough to show in the time of a save
 
 
-class Verdict:
+class DivergenceCheck:
     """On rank 0: tells a diverged run from trained tensors that are masked with minus infinity from the start."""
 
     def __init__(self) -> None:
         self._masked: set[str] | None = None
 
-    def judge(
+    def conclude(
         self, found_by_rank: Iterable[dict[NameAndPart, Found]], find_parent: Callable[[], Location | None]
     ) -> NonFinite:
-        """What the manifest is to say of the ranks' results. `find_parent` gives the save that this one follows."""
+        """Return what the manifest says of the ranks' results. `find_parent` gives the save before this one."""
         worst: dict[NameAndPart, Found] = {}
         for found_by_tensor in found_by_rank:
             for tensor, found in found_by_tensor.items():

@@ -10,8 +10,9 @@ from typing import NamedTuple, cast
 import torch
 
 from layerzero_ckpt.engine.background import BackgroundThread
+from layerzero_ckpt.engine.save.plan import TensorBytes
 from layerzero_ckpt.engine.save.schema import SchemaEntry
-from layerzero_ckpt.engine.save.staging import StagingCopy
+from layerzero_ckpt.engine.save.staging import StagedTensors, StagingCopy
 from layerzero_ckpt.errors import UsageError
 from layerzero_ckpt.state.local_tensor import LocalModelState
 from layerzero_ckpt.state.optimizers import ParamGroup
@@ -92,23 +93,22 @@ def _obstacle_in(model: LocalModelState, groups: Sequence[ParamGroup]) -> str | 
     return None
 
 
-class LateCopy:
-    """The rest of a save's host copy. The optimizers' next steps wait for it.
+class LateCopy(StagedTensors):
+    """The `TensorSource` of a save whose host copy goes on after the call. The optimizers' next steps wait for it.
 
     Only a device copies after the call. On the host, the fingerprint that shows a later change would take about as
     long as the copy, and freeing a storage under the copy would crash the process.
 
     Args:
-        copy: The save's copy, whose memory is laid out.
-        tensors: What it still lacks, by number.
-        optimizers: The only ones that may change those.
+        copy: The save's copy.
+        own: All tensors that this rank writes, by number.
+        stepped: Those that may be copied late, and the only optimizers that may change them.
     """
 
-    def __init__(
-        self, copy: StagingCopy, tensors: Mapping[int, SavedTensor], optimizers: Iterable[torch.optim.Optimizer]
-    ) -> None:
+    def __init__(self, copy: StagingCopy, own: Mapping[int, SavedTensor], stepped: SteppedTensors) -> None:
+        tensors = {number: own[number] for number in stepped.numbers & own.keys()}
+        super().__init__(copy, own, later=tensors.keys())
         self._copy = copy
-        self._error: Exception | None = None
         self._fingerprints: dict[int, int] = {}
         # Detached, so that `weight.data = ...` and `model.to(...)` do not free them. None is derived.
         self._on_devices: dict[int, torch.Tensor] = {}
@@ -119,9 +119,9 @@ class LateCopy:
             self._fingerprints = dict(zip(self._on_devices, fingerprints.fingerprints(self._on_devices.values())))
             copy.start(tensors)
         except Exception as error:  # kept for the write, where the other ranks hear of it
-            self._error = error
+            self._error = self._error or error
         if self._on_devices:
-            for optimizer in optimizers:
+            for optimizer in stepped.optimizers:
                 _add_step_hook(optimizer)
         self._thread = BackgroundThread("layerzero-copy", self._run)
         _copying.add(self._thread)
@@ -131,22 +131,22 @@ class LateCopy:
         self._thread.wait()
         _copying.discard(self._thread)
 
-    def require(self) -> None:
+    def open(self) -> TensorBytes:
         """Wait for the copy, and compare every byte of it with the values of the call.
 
         Raises:
             UsageError: A tensor was changed or freed before it was copied.
         """
         self.wait()
-        if self._error:
-            raise self._error
+        tensor_bytes = super().open()
         for number, fingerprint in self._fingerprints.items():
-            if fingerprints.crc_of(self._copy.staged_bytes(number)) != fingerprint:
+            if fingerprints.crc_of(tensor_bytes(number)) != fingerprint:
                 raise UsageError(
                     "Weights or optimizer state were changed or freed outside the optimizer's step, while a save was "
                     "still copying them. That save is given up, and earlier ones are intact.",
                     remedy="Save without the overlap.",
                 )
+        return tensor_bytes
 
     def _run(self) -> None:
         try:

@@ -22,25 +22,28 @@ from layerzero_ckpt.sharding.assignment import LocalPlan, WriteAssignment, assig
 TensorBytes = Callable[[int], Iterable[memoryview]]  # an entry's bytes, by its number
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class SavePlan:
-    """One rank's plan. It holds until the schema of any rank changes.
+NodeOfRank = tuple[int, ...]  # a destination's `Nodes.of_rank`
+
+
+@dataclass(eq=False, kw_only=True)
+class FilePlan:
+    """What one rank writes into one destination. Each of its nodes gets a copy of the replicated tensors.
 
     Attributes:
         own_entries: The numbers of the entries that this rank writes.
         compared_entries: The numbers of those that other ranks write too.
-        replicas: Checks the entries that not all their holders write.
         comparison: On rank 0: checks the entries that several ranks write.
         encoded_index: On rank 0: the manifest's list of tensors and shards.
+        is_index_checked: On rank 0: whether that list is known to be within the reader's limits.
     """
 
     rank: int
     schema: SnapshotSchema
     own_entries: Sequence[int]
     compared_entries: Sequence[int]
-    replicas: ReplicaCheck
     comparison: CopyComparison
     encoded_index: bytes
+    is_index_checked: bool = False
 
     def write(
         self, folder: Location, save_id: str, values: Mapping[int, object], tensor_bytes: TensorBytes
@@ -67,46 +70,78 @@ class SavePlan:
         return writer, [number_of.get(stream) for stream in writer.streams]
 
 
+@dataclass(frozen=True, eq=False)
+class SavePlan:
+    """One rank's plan for all destinations of a save. It holds until the schema of any rank changes.
+
+    Attributes:
+        files: The plan of this rank's file, by the nodes of a destination.
+        replicas: Checks the entries that not all their holders write.
+    """
+
+    schema: SnapshotSchema
+    files: Mapping[NodeOfRank, FilePlan]
+    replicas: ReplicaCheck
+
+    @functools.cached_property
+    def own_entries(self) -> list[int]:
+        """List the numbers of the entries that this rank writes into any destination."""
+        return sorted(set().union(*(file.own_entries for file in self.files.values())))
+
+
 def make_plan(
-    coordinator: Coordinator, schema: SnapshotSchema, disks: Sequence[int], unequal: frozenset[NameAndPart]
+    coordinator: Coordinator,
+    schema: SnapshotSchema,
+    destinations: Iterable[NodeOfRank],
+    unequal: frozenset[NameAndPart],
 ) -> SavePlan:
-    """Two steps of all ranks, in which rank 0 checks that the shards form whole tensors and chooses their writers.
+    """Check that the ranks' shards form whole tensors, and choose their writers. This takes collectives.
 
     Args:
         coordinator: The ranks that save together.
         schema: This rank's.
-        disks: For each rank, the number of its file system.
+        destinations: The nodes of each place that the save goes to.
         unequal: Tensors of which each rank writes its own copy, though a wrapper declares them replicas.
     """
-    encoded_index = b""
-    all_groups: dict[int, list[NameAndPart]] = {}
-    comparison = CopyComparison([])
-
-    def share_out(local_plans: list[LocalPlan]) -> list[WriteAssignment]:
-        nonlocal encoded_index
-        index, assignments = assign(local_plans, disks)
-        encoded_index = to_json(encode_index(index))
-        for assignment in assignments:
-            all_groups.update(assignment.replicas)
-        return assignments
-
-    def note_copies(copies_by_rank: list[list[WrittenCopy]]) -> None:
-        nonlocal comparison
-        comparison = CopyComparison(copies_by_rank)
-
     local_plan = schema.local_plan(unequal)
-    assignment = coordinator.reduce_scatter(lambda: local_plan, share_out)
-    share = _own_share(schema, unequal, local_plan, assignment)
-    coordinator.all_reduce(lambda: list(share.copies.values()), note_copies)
-    return SavePlan(
-        rank=coordinator.rank,
-        schema=schema,
-        own_entries=share.entries,
-        compared_entries=list(share.copies),
-        replicas=ReplicaCheck(share.replica_groups, all_groups),
-        comparison=comparison,
-        encoded_index=encoded_index,
-    )
+    files = {}
+    replicas = ReplicaCheck()
+    for position, nodes in enumerate(dict.fromkeys(destinations)):
+        assignment, index, all_groups = coordinator.reduce_scatter(
+            lambda: local_plan, functools.partial(_assign_writers, nodes)
+        )
+        share = _own_share(schema, unequal, local_plan, assignment)
+        copies = list(share.copies.values())
+        files[nodes] = FilePlan(
+            rank=coordinator.rank,
+            schema=schema,
+            own_entries=share.entries,
+            compared_entries=list(share.copies),
+            comparison=CopyComparison(coordinator.gather(copies)),
+            encoded_index=index,
+        )
+        for group, numbers in share.replica_groups.items():
+            replicas.own_groups[position, group] = numbers
+        for group, tensors in all_groups.items():
+            replicas.all_groups[position, group] = tensors
+    return SavePlan(schema, files, replicas)
+
+
+class _Assigned(NamedTuple):
+    """Rank 0's answer to a rank. Only its answer to itself has the index and all groups of replicas."""
+
+    assignment: WriteAssignment
+    encoded_index: bytes
+    all_groups: dict[int, list[NameAndPart]]
+
+
+def _assign_writers(nodes: NodeOfRank, local_plans: list[LocalPlan]) -> list[_Assigned]:
+    index, assignments = assign(local_plans, nodes)
+    all_groups = {}
+    for assignment in assignments:
+        all_groups.update(assignment.replicas)
+    others = [_Assigned(assignment, b"", {}) for assignment in assignments[1:]]
+    return [_Assigned(assignments[0], to_json(encode_index(index)), all_groups), *others]
 
 
 class _Share(NamedTuple):

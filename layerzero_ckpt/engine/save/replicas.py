@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
@@ -39,46 +39,51 @@ class ReplicaCheck:
     """Compares the replicas of a plan.
 
     A group is the ranks that hold the same shards of some tensors. Its members list those in the same order.
+
+    Attributes:
+        own_groups: For each of this rank's groups, the numbers of its tensors in the snapshot.
+        all_groups: On rank 0: the tensors of every group.
     """
 
-    def __init__(self, own_groups: Mapping[int, list[int]], all_groups: Mapping[int, list[NameAndPart]]) -> None:
-        """`own_groups` has the tensors' numbers in this rank's snapshot. Only rank 0 has `all_groups`."""
-        self._own_groups = own_groups
-        self._all_groups = all_groups
+    def __init__(self) -> None:
+        self.own_groups: dict[Hashable, list[int]] = {}
+        self.all_groups: dict[Hashable, list[NameAndPart]] = {}
 
-    def summarize(self, tensors: Sequence[SavedTensor]) -> dict[int, int]:
+    def summarize(self, tensors: Sequence[SavedTensor]) -> dict[Hashable, int]:
         """Return one fingerprint of every byte for each of this rank's groups, which keeps the message short."""
         return {group: zlib.crc32(array("I", checksums)) for group, checksums in self._checksums(tensors).items()}
 
     def compare_all(self, coordinator: Coordinator, tensors: Sequence[SavedTensor]) -> frozenset[NameAndPart]:
-        """Return the replicas that differ. This is a step of all ranks."""
+        """Return the replicas that differ. This is a collective."""
         return coordinator.all_reduce(lambda: self._checksums(tensors), self._differing)
 
-    def _checksums(self, tensors: Sequence[SavedTensor]) -> dict[int, list[int]]:
-        if self._own_groups:
+    def _checksums(self, tensors: Sequence[SavedTensor]) -> dict[Hashable, list[int]]:
+        numbers = sorted(set().union(*self.own_groups.values()))
+        if numbers:
             devices.synchronize(devices.working_on(tensors))
+        checksum_of = dict(zip(numbers, fingerprints.fingerprints(tensors[number] for number in numbers)))
         checksums = {}
-        for group, numbers in self._own_groups.items():
-            checksums[group] = fingerprints.fingerprints(tensors[number] for number in numbers)
+        for group, members in self.own_groups.items():
+            checksums[group] = [checksum_of[number] for number in members]
         return checksums
 
-    def _differing(self, by_rank: list[dict[int, list[int]]]) -> frozenset[NameAndPart]:
-        first_by_group: dict[int, list[int]] = {}
+    def _differing(self, by_rank: list[dict[Hashable, list[int]]]) -> frozenset[NameAndPart]:
+        first_by_group: dict[Hashable, list[int]] = {}
         differing = set()
         for by_group in by_rank:
             for group, checksums in by_group.items():
                 first = first_by_group.setdefault(group, checksums)
                 if checksums == first:
                     continue
-                for tensor, checksum, expected in zip(self._all_groups[group], checksums, first):
+                for tensor, checksum, expected in zip(self.all_groups[group], checksums, first):
                     if checksum != expected:
                         differing.add(tensor)
         return frozenset(differing)
 
 
-def summaries_agree(by_rank: Iterable[Mapping[int, int]]) -> bool:
+def summaries_agree(by_rank: Iterable[Mapping[Hashable, int]]) -> bool:
     """Tell whether the members of each group got the same from `ReplicaCheck.summarize`."""
-    first_by_group: dict[int, int] = {}
+    first_by_group: dict[Hashable, int] = {}
     for summaries in by_rank:
         for group, summary in summaries.items():
             if first_by_group.setdefault(group, summary) != summary:

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from layerzero_ckpt.cluster.channels import Channel, run_watched
-from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.cluster.failures import Interrupted
+from layerzero_ckpt.cluster.topology import Nodes
 from layerzero_ckpt.errors import StorageError
 from layerzero_ckpt.formats.native import manifest
 from layerzero_ckpt.formats.native.manifest import FileEntry, Manifest
@@ -72,7 +72,9 @@ def keepers_of_files(disks: Sequence[int], replication: Replication) -> list[lis
 class Replicator:
     """Copies the files of one root's saves. All ranks make one, and call it together. Its connections are reused."""
 
-    def __init__(self, coordinator: Coordinator, disks: Sequence[int], replication: Replication) -> None:
+    def __init__(self, nodes: Nodes, replication: Replication) -> None:
+        coordinator = nodes.coordinator
+        disks = nodes.of_rank
         keepers = keepers_of_files(disks, replication)
         self._coordinator = coordinator
         self._disks = disks

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
+import functools
+from collections.abc import Callable, Container, Mapping, Sequence, Set
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import TypeGuard
 
 import torch
@@ -24,16 +24,13 @@ from layerzero_ckpt.serialization.values import encode, holds_arrays, is_dense
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.state.local_tensor import LocalModelState, LocalTensor
 from layerzero_ckpt.state.optimizers import ParamGroup, TrainedParam, groups_of, is_elementwise, share_of
+from layerzero_ckpt.state.rank_state import RankState
 from layerzero_ckpt.tensors import composite_state
 from layerzero_ckpt.tensors.composite_state import Form
 from layerzero_ckpt.tensors.memory import has_memory
 from optim_state import extras
 from optim_state.adapter import OptimizerAdapter, SavedTensor
-from optim_state.protocols import OptimizerLike
 from optim_state.state_spec import EMA_KEY, kind_of
-
-# Is shown the snapshot's tensors so far, which are only ever added to. A background save starts to copy them.
-Watcher = Callable[[Sequence[SavedTensor]], None]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -67,91 +64,84 @@ def ignored_by_wrapper(model: LocalModelState) -> dict[str, torch.dtype]:
     return {tensor.name: tensor.data.dtype for tensor in model.tensors if tensor.ignored}
 
 
-def take_snapshot(
-    model: LocalModelState,
-    optimizer: OptimizerLike | None,
-    state: StoredState,
-    *,
-    ema: LocalModelState | None = None,
-    save_optimizer: bool = True,
-    leave_out: Mapping[str, torch.dtype] = MappingProxyType({}),
-    watch: Watcher = lambda tensors: None,
-    other_optimizers: Sequence[torch.optim.Optimizer] = (),
-) -> Snapshot:
-    """Take this rank's snapshot. No large tensor is read or copied.
+class SnapshotBuilder:
+    """Numbers the tensors and the other values of a rank's state. No large tensor is read or copied.
+
+    Making one takes the weights, and `finish` takes the rest. A device can start to copy the weights in between.
 
     Args:
-        model: What this rank holds of the model.
-        optimizer: The job's optimizer, or None.
-        state: The rest of the job's state.
-        ema: What this rank holds of a separate average of the model.
-        save_optimizer: If false, only EMA weights are taken from the optimizer.
-        leave_out: The names of the tensors to leave to a base, each with the dtype to take its digest in.
-        watch: Is shown the tensors as they become known.
-        other_optimizers: Those that `state` has the state of. They may train the same weights.
+        state: What the rank holds.
+        must_save: The names of frozen weights that no base can supply.
+
+    Attributes:
+        tensors: Those that have a number so far.
 
     Raises:
         Unsupported: A tensor has no memory, or a value could not be read back.
-        UsageError: `ema` does not fit the model or the optimizer.
     """
-    builder = _SnapshotBuilder(save_optimizer=save_optimizer and optimizer is not None)
-    left_out = builder.add_weights(model, leave_out)
-    extra_state = _encode_extra_state(model)
-    watch(builder.tensors)
 
-    groups = list(groups_of(model, optimizer))
-    optimizer_schema = builder.add_optimizer(groups)
-    entries_before_ema = len(builder.entries)
-    for group in groups:
-        if hasattr(group.optimizer, "num_updates"):
-            state = state.with_fields(ema_updates=int(group.optimizer.num_updates))
-    ema_extra_state = None
-    if ema is not None:
-        builder.add_ema(model, ema)
-        ema_extra_state = builder.placeholder(_encode_extra_state(ema))
-    watch(builder.tensors)
-
-    has_unique_wrapped_names = len({tensor.wrapped_name for tensor in model.tensors}) == len(model.tensors)
-    schema = SnapshotSchema(
-        uses_wrapped_names=model.is_layerzero and has_unique_wrapped_names,
-        entries=builder.entries,
-        optimizer=optimizer_schema,
-        extra_state_keys=[owner.wrapped_name for owner in model.extra_state.values()],
-        extra_state_names=list(extra_state),
-        extra_state=builder.placeholder(extra_state),
-        ema_extra_state=ema_extra_state,
-        training_state=StoredState({name: builder.placeholder(value) for name, value in state.fields.items()}),
-    )
-    return Snapshot(
-        schema=schema,
-        tensors=builder.tensors,
-        values=builder.values,
-        left_out=left_out,
-        digest_dtypes=leave_out,
-        shared_values=builder.shared_values,
-        ema_in_optimizer=builder.ema_in_optimizer,
-        find_stepped=lambda: stepped_tensors(model, groups, schema.entries[:entries_before_ema], other_optimizers),
-    )
-
-
-class _SnapshotBuilder:
-    """Numbers the tensors and the other values as they are added."""
-
-    def __init__(self, *, save_optimizer: bool) -> None:
-        self.entries: list[SchemaEntry] = []
+    def __init__(self, state: RankState, must_save: Set[str]) -> None:
         self.tensors: list[SavedTensor] = []
-        self.values: dict[int, object] = {}
-        self.shared_values: list[SharedValue] = []
-        self.ema_in_optimizer = False
-        self._save_optimizer = save_optimizer
+        self._state = state
+        self._entries: list[SchemaEntry] = []
+        self._values: dict[int, object] = {}
+        self._shared_values: list[SharedValue] = []
+        self._ema_in_optimizer = False
+        self._save_optimizer = state.save_optimizer and state.optimizer is not None
         self._saved_weights: dict[str, TensorSpec] = {}
+        self._left_out = self._add_weights(state.model, state.frozen.keys() - must_save)
 
-    def placeholder(self, value: object) -> Placeholder:
-        number = len(self.values)
-        self.values[number] = value
+    def finish(self) -> Snapshot:
+        """Add the optimizer, the EMA and the small values, and return the snapshot.
+
+        Raises:
+            UsageError: The EMA does not fit the model or the optimizer.
+        """
+        state = self._state
+        model = state.model
+        extra_state = _encode_extra_state(model)
+        groups = list(groups_of(model, state.optimizer))
+        optimizer_schema = self._add_optimizer(groups)
+        entries_before_ema = self._entries.copy()
+        training_state = state.training_state
+        for group in groups:
+            if hasattr(group.optimizer, "num_updates"):
+                training_state = training_state.with_fields(ema_updates=int(group.optimizer.num_updates))
+        ema_extra_state = None
+        if state.ema is not None:
+            self._add_ema(model, state.ema)
+            ema_extra_state = self._placeholder(_encode_extra_state(state.ema))
+
+        has_unique_wrapped_names = len({tensor.wrapped_name for tensor in model.tensors}) == len(model.tensors)
+        extra_state_placeholder = self._placeholder(extra_state)
+        placeholders = {name: self._placeholder(value) for name, value in training_state.fields.items()}
+        schema = SnapshotSchema(
+            uses_wrapped_names=model.is_layerzero and has_unique_wrapped_names,
+            entries=self._entries,
+            optimizer=optimizer_schema,
+            extra_state_keys=[owner.wrapped_name for owner in model.extra_state.values()],
+            extra_state_names=list(extra_state),
+            extra_state=extra_state_placeholder,
+            ema_extra_state=ema_extra_state,
+            training_state=StoredState(placeholders),
+        )
+        return Snapshot(
+            schema=schema,
+            tensors=self.tensors,
+            values=self._values,
+            left_out=self._left_out,
+            digest_dtypes=state.frozen,
+            shared_values=self._shared_values,
+            ema_in_optimizer=self._ema_in_optimizer,
+            find_stepped=functools.partial(stepped_tensors, model, groups, entries_before_ema, state.other_optimizers),
+        )
+
+    def _placeholder(self, value: object) -> Placeholder:
+        number = len(self._values)
+        self._values[number] = value
         return Placeholder(number)
 
-    def add_weights(self, model: LocalModelState, leave_out: Container[str]) -> list[LocalTensor]:
+    def _add_weights(self, model: LocalModelState, leave_out: Container[str]) -> list[LocalTensor]:
         """Returns the tensors that are left to a base."""
         left_out = []
         for tensor in model.tensors:
@@ -167,7 +157,7 @@ class _SnapshotBuilder:
             self._add(owner, MODEL, tensor.true_values())
         return left_out
 
-    def add_optimizer(self, groups: Sequence[ParamGroup]) -> OptimizerSchema | None:
+    def _add_optimizer(self, groups: Sequence[ParamGroup]) -> OptimizerSchema | None:
         """Returns None if the optimizer is not saved. EMA weights in its state are saved even so."""
         trained: list[list[TensorSpec]] = []
         state = {}
@@ -184,19 +174,19 @@ class _SnapshotBuilder:
                 state[key], forms_of_param = self._add_param_state(group.adapter, TrainedParam(param, saved))
                 if forms_of_param:
                     forms[key] = forms_of_param
-        self.ema_in_optimizer = any(EMA_KEY in refs for refs in state.values())
+        self._ema_in_optimizer = any(EMA_KEY in refs for refs in state.values())
         if not self._save_optimizer:
             return None
         return OptimizerSchema(
             trained=trained,
             state=state,
             param_groups=[self._add_options(group, keys) for group, keys in zip(groups, keys_by_group)],
-            group_owners=self.placeholder(self._describe_owners(groups)),
-            state_forms=self.placeholder(forms),
+            group_owners=self._placeholder(self._describe_owners(groups)),
+            state_forms=self._placeholder(forms),
         )
 
-    def add_ema(self, model: LocalModelState, ema: LocalModelState) -> None:
-        if self.ema_in_optimizer:
+    def _add_ema(self, model: LocalModelState, ema: LocalModelState) -> None:
+        if self._ema_in_optimizer:
             raise UsageError(
                 "Both the optimizer and ema= hold EMA weights.", remedy="Pass the module in state= instead."
             )
@@ -219,7 +209,7 @@ class _SnapshotBuilder:
     def _add(self, owner: TensorSpec, part: str | None, tensor: SavedTensor) -> int:
         if isinstance(tensor, torch.Tensor):
             _require_memory(tensor, owner.spec.name, part)
-        self.entries.append(SchemaEntry(owner, part, tensor.dtype, tensor.shape))
+        self._entries.append(SchemaEntry(owner, part, tensor.dtype, tensor.shape))
         self.tensors.append(tensor)
         return len(self.tensors) - 1
 
@@ -243,9 +233,9 @@ class _SnapshotBuilder:
                 refs[key] = self._add(self._saved_weights[first.name], None, value)
             else:
                 encoded = encode(composite_state.pack(value, param), f"the optimizer's {key} of {first.name}")
-                refs[key] = self.placeholder(encoded)
+                refs[key] = self._placeholder(encoded)
                 if first.shard.numel and holds_arrays(encoded):
-                    self.shared_values.append(SharedValue(SharedKey(part_of(key), first.name, first.shard), encoded))
+                    self._shared_values.append(SharedValue(SharedKey(part_of(key), first.name, first.shard), encoded))
         return refs, forms
 
     def _add_elementwise(
@@ -260,7 +250,7 @@ class _SnapshotBuilder:
 
     def _add_options(self, group: ParamGroup, keys: list[int]) -> dict[str, Placeholder | list[int]]:
         encoded = encode(group.adapter.options(group.options), "the optimizer's param_groups")
-        placeholders = {name: self.placeholder(value) for name, value in encoded.items()}
+        placeholders = {name: self._placeholder(value) for name, value in encoded.items()}
         return {**placeholders, "params": keys}
 
     def _describe_owners(self, groups: Sequence[ParamGroup]) -> list[object]:
@@ -276,7 +266,7 @@ class _SnapshotBuilder:
             description = encode(describe_optimizer(kind, attributes, shared_state, wrapper_state), "the optimizer")
             by_optimizer[id(group.optimizer)] = description
             if attributes or shared_state or wrapper_state is not None:
-                self.shared_values.append(SharedValue(SharedKey(OPTIMIZER, kind, None), description))
+                self._shared_values.append(SharedValue(SharedKey(OPTIMIZER, kind, None), description))
         return [by_optimizer[id(group.optimizer)] for group in groups]
 
 

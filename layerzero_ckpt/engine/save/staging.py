@@ -1,12 +1,14 @@
-"""The host copy that a background save writes from. Its memory is allocated once and reused."""
+"""Where a save takes its bytes from: the live tensors, or a host copy whose memory is allocated once and reused."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Set
-from typing import NamedTuple
+from contextlib import suppress
+from typing import NamedTuple, Protocol
 
 import torch
 
+from layerzero_ckpt.engine.save.plan import TensorBytes
 from layerzero_ckpt.tensors import devices
 from layerzero_ckpt.tensors.reader import as_bytes
 from optim_state.adapter import DerivedTensor, SavedTensor
@@ -114,9 +116,43 @@ class StagingCopy:
         """Wait for the copies that have been started."""
         self._streams.wait()
 
-    def staged_bytes(self, number: int) -> list[memoryview]:
-        """Return the copy of the tensor with this number."""
-        return self._staging.memory[number]
+
+class TensorSource(Protocol):
+    """The bytes of a snapshot's tensors."""
+
+    def open(self) -> TensorBytes:
+        """Wait until the bytes can be read. The write calls this, so that the other ranks hear of an error."""
+
+
+class LiveTensors:
+    """The `TensorSource` of a blocking save."""
+
+    def __init__(self, tensors: Mapping[int, SavedTensor]) -> None:
+        self._tensors = tensors
+        self._reader = devices.HostReader()
+
+    def open(self) -> TensorBytes:
+        devices.synchronize(devices.working_on(self._tensors.values()))
+        return lambda number: self._reader.chunks(self._tensors[number])
+
+
+class StagedTensors:
+    """The `TensorSource` of a background save. Making one finishes the copy, but for the tensors in `later`."""
+
+    def __init__(self, copy: StagingCopy, tensors: Mapping[int, SavedTensor], later: Set[int] = frozenset()) -> None:
+        self._memory: dict[int, list[memoryview]] = {}
+        self._error: Exception | None = None
+        try:
+            self._memory = copy.finish(tensors, later)
+        except Exception as error:
+            self._error = error
+            with suppress(Exception):
+                copy.wait()
+
+    def open(self) -> TensorBytes:
+        if self._error:
+            raise self._error
+        return self._memory.__getitem__
 
 
 def _form(tensor: SavedTensor) -> Hashable:

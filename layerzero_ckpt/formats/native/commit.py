@@ -1,15 +1,15 @@
 """Publishing a save so that a kill at any moment leaves a whole checkpoint, and clearing what kills leave behind.
 
-File system: write into a sibling folder, move the old one aside, rename the new one in.
-Object store: write in place, or under a new prefix if the place is taken; the manifest switches to it.
+`RenameCommit` serves the iterations of a root on a file system. `InPlaceCommit` serves object stores, and a path that
+the caller has chosen.
 """
 
 from __future__ import annotations
 
+import posixpath
 import re
-import time
-import uuid
-from collections.abc import Collection, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -37,20 +37,8 @@ REPLACED = "replaced"  # by a later save of the same iteration
 
 _SAVE_ID = re.compile(r"[0-9a-f]{32}")
 _SIBLING = re.compile(rf"\.(?P<folder>iter_[0-9]+|release)\.[0-9a-f]{{32}}\.(?P<state>{SAVING}|{REPLACED})")
-_TEMPORARY_TRACKER = re.compile(rf"\.{re.escape(TRACKER)}\.[0-9a-f]{{16}}\.tmp")
-_PROBE = re.compile(r"\.probe\.(?P<time>[0-9]{1,12})\.[0-9a-f]{32}")
-_PROBE_SECONDS = 24 * 3600  # a younger one may belong to a job that is starting, on a node with another clock
+_TEMPORARY = re.compile(rf"\.({re.escape(TRACKER)}|{re.escape(manifests.NAME)})\.[0-9a-f]{{16}}\.tmp")
 _stuck_entries: set[str] = set()  # those that have been warned of
-
-
-def probe_name() -> str:
-    """A new name for the folder in which a starting job's ranks leave marks, to find who shares a file system."""
-    return f".probe.{int(time.time())}.{uuid.uuid4().hex}"
-
-
-def _is_abandoned_probe(name: str) -> bool:
-    match = _PROBE.fullmatch(name)
-    return match is not None and int(match["time"]) < time.time() - _PROBE_SECONDS
 
 
 def siblings(root: Location, state: str) -> list[tuple[Tag, Location]]:
@@ -81,125 +69,147 @@ def survey(root: Location) -> dict[str, str] | None:
     return root.survey(tracker.FOLDER_PREFIX, skipping="model_")
 
 
-class Commit:
-    """The publishing of one save.
+class Commit(ABC):
+    """The publishing of one save on one node.
 
-    One rank on each file system calls `begin`, `seal`, `swap`, `point_tracker` and `finish`; or, after an error,
-    `abandon`. No rank may take a step before all have taken the one before. The steps raise StorageError. They change
-    the root only through the fence, so none has any effect once a newer job has taken that.
+    The node's leader calls `begin`, `seal`, `publish` and `clear_replaced`; or, after an error, `abandon`. No node may
+    take a step before all have taken the one before. The steps raise StorageError. They make changes only through the
+    fence, so none has any effect once a newer job has taken that.
 
-    Attributes:
-        root: The save root, behind the fence.
-        folder: The iteration's folder, which readers look for.
+    Args:
+        fence: That of the checkpoint's folder, or of the root that holds it.
+        name: The name of the checkpoint's folder in that root. It is empty if the fence is the folder's own.
+        save_id: The save's.
     """
 
-    def __init__(self, fence: Fence, tag: Tag, save_id: str) -> None:
-        self.root = fence.guarded_root
-        self.folder = self.root / folder_name(tag)
-        self.save_id = save_id
+    def __init__(self, fence: Fence, name: str, save_id: str) -> None:
         self._fence = fence
-        self._tag = tag
+        self._name = name
+        self._save_id = save_id
+        self._root = fence.guarded_root
+        self._folder = self._root / name if name else self._root
         self._work_folder: Location | None = None
-        self._mark = UNFINISHED
         self._may_be_visible = False
 
+    @abstractmethod
     def begin(self) -> str:
-        """Creates the folder that the ranks write their files into, and returns its path relative to the root."""
-        relative_path = self._begin_beside() if self.root.renames else self._begin_in_place()
-        self._work_folder = self.root / relative_path
-        self._work_folder.make_folder()
-        return relative_path
+        """Create the folder that the ranks write their files into, and return its path from the fenced folder."""
 
-    def _begin_beside(self) -> str:
-        for _, folder in siblings(self.root, SAVING):  # a killed save may be what fills the disk
-            with suppress(StorageError):  # `finish` tries again, and warns
+    @abstractmethod
+    def seal(self, manifest: Manifest) -> None:
+        """Make the save complete without showing it yet, once all rank files are written."""
+
+    @abstractmethod
+    def publish(self) -> None:
+        """Show the sealed save under the checkpoint's name."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """Give back the space of a failed save, unless a reader may already count on it."""
+
+    @abstractmethod
+    def clear_replaced(self) -> None:
+        """Delete the files in the checkpoint's folder that this save has replaced. Warn if that fails."""
+
+
+class RenameCommit(Commit):
+    """Writes into a hidden folder beside the checkpoint's, moves an earlier save aside, and renames the new one in."""
+
+    def begin(self) -> str:
+        for _, folder in siblings(self._root, SAVING):  # a killed save may be what fills the disk
+            with suppress(StorageError):  # `clear_leftovers` tries again, and warns
                 if (folder / manifests.NAME).stat() is None:
                     folder.remove()
-        return self._sibling_name(SAVING)
-
-    def _begin_in_place(self) -> str:
-        self.folder.make_folder()
-        # A mark takes the place too: the job that put it may be alive, and still uploading.
-        is_taken = any(map(_is_ours, self.folder.names()))
-        if is_taken:
-            self._mark = f"{UNFINISHED}.{self.save_id}"
-        (self.folder / self._mark).replace_with(self.save_id.encode())
-        return f"{self.folder.name}/{self.save_id}" if is_taken else self.folder.name
+        self._work_folder = self._sibling(SAVING)
+        self._work_folder.make_folder()
+        return self._work_folder.name
 
     def seal(self, manifest: Manifest) -> None:
-        """Writes the manifest, once all rank files are durable. In an object store this publishes the save."""
-        work_folder = self._work_folder
-        assert work_folder is not None, "begin() comes first"
-        if self.root.renames:
-            data = manifest.dumps()
-            with (work_folder / manifests.NAME).create(len(data)) as sink:
-                sink.write(data)
-            work_folder.sync_folder()
-        else:
-            prefix = "" if work_folder.path == self.folder.path else f"{self.save_id}/"
-            files = [entry._replace(path=prefix + entry.path) for entry in manifest.files]
-            data = replace(manifest, files=files).dumps()
-            self._may_be_visible = True
-            (self.folder / manifests.NAME).replace_with(data)
+        data = manifest.dumps()
+        with (self._sibling(SAVING) / manifests.NAME).create(len(data)) as sink:
+            sink.write(data)
+        self._sibling(SAVING).sync_folder()
 
-    def swap(self) -> None:
-        """Gives the sealed folder the iteration's name, and moves an earlier save of that iteration aside."""
-        assert self._work_folder is not None, "begin() comes first"
-        if not self.root.renames:
-            return
+    def publish(self) -> None:
         self._may_be_visible = True
         self._fence.require()
-        if self.folder.is_link() or self.folder.stat():
-            self.folder.rename(self.root / self._sibling_name(REPLACED))
-        self._work_folder.rename(self.folder)
-        self.root.sync_folder()
-
-    def point_tracker(self) -> None:
-        """Makes the save the one that a resume takes."""
-        if self.root.renames:
-            self._fence.require()
-        tracker.write_tracker(self.root, self._tag)
+        if self._folder.is_link() or self._folder.stat():
+            self._folder.rename(self._sibling(REPLACED))
+        self._sibling(SAVING).rename(self._folder)
+        self._root.sync_folder()
 
     def abandon(self) -> None:
-        """Gives back the space of a failed save, unless a reader may already count on it."""
-        if self._may_be_visible or self._work_folder is None:
-            return
-        if self.root.renames:
+        if self._work_folder and not self._may_be_visible:
             self._work_folder.remove()
+
+    def clear_replaced(self) -> None:
+        """Leave the earlier save to `clear_leftovers`, which finds it beside the checkpoint's folder."""
+
+    def _sibling(self, state: str) -> Location:
+        return self._root / f".{self._name}.{self._save_id}.{state}"
+
+
+class InPlaceCommit(Commit):
+    """Writes into the checkpoint's own folder, or into a subfolder if that is taken. The manifest switches to it."""
+
+    _mark = UNFINISHED
+    _subfolder = ""
+    _manifest = b""
+
+    def begin(self) -> str:
+        self._folder.make_folder()
+        # A mark takes the place too: the job that put it may be alive, and still uploading.
+        if any(map(_is_ours, self._folder.names())):
+            self._mark = f"{UNFINISHED}.{self._save_id}"
+            self._subfolder = self._save_id
+        (self._folder / self._mark).replace_with(self._save_id.encode())
+        self._work_folder = self._folder / self._subfolder if self._subfolder else self._folder
+        self._work_folder.make_folder()
+        return posixpath.join(self._name, self._subfolder).rstrip("/")
+
+    def seal(self, manifest: Manifest) -> None:
+        assert self._work_folder is not None, "begin() comes first"
+        self._work_folder.sync_folder()
+        files = [entry._replace(path=posixpath.join(self._subfolder, entry.path)) for entry in manifest.files]
+        self._manifest = replace(manifest, files=files).dumps()
+
+    def publish(self) -> None:
+        self._may_be_visible = True
+        (self._folder / manifests.NAME).replace_with(self._manifest)
+
+    def abandon(self) -> None:
+        if self._may_be_visible or self._work_folder is None:
             return
         try:
             self._fence.require()
-            _clear_marked_folder(self.folder, self._mark)
+            _clear_marked_folder(self._folder, self._mark)
         except Superseded:  # the newer job may have cleared the mark before the last upload ended
-            (self._fence.root / self.folder.name / self._mark).replace_with(self.save_id.encode())
+            (self._fence.root / self._name / self._mark).replace_with(self._save_id.encode())
 
-    def finish(self, *, search_folders: bool) -> None:
-        """Clears what this save has replaced, and what killed or failed ones have left. It warns of what it cannot.
+    def clear_replaced(self) -> None:
+        with warning_if_stuck(self._folder):
+            _clear_marked_folder(self._folder, self._mark)
 
-        Args:
-            search_folders: Whether to look into the other iterations' folders, where that takes a request for each.
-        """
-        with warning_if_stuck(self.folder):
-            _clear_marked_folder(self.folder, self._mark)
-        _clear_leftovers(self.root)
-        for name in _folders_to_search(self.root, search_all=search_folders):
-            with warning_if_stuck(self.root / name):
-                _clear_marked_folder(self.root / name, own_mark=None)
 
-    def prune(self, name: str, identity: SaveIdentity) -> None:
-        """Deletes an earlier save from the folder of this name."""
-        self._fence.require()
-        delete_checkpoint(self.root / name, identity)
+def clear_leftovers(root: Location, *, search_folders: bool) -> None:
+    """Clear what replaced, killed and failed saves have left in a root. Only its writer may do so, between saves.
 
-    def clear_all_but(self, save_ids: Collection[str]) -> None:
-        """Deletes every other iteration's folder, damaged ones too. It is for a root in which all is ours."""
-        for name in self.root.names():
-            if tag_of(name) is not None and manifests.save_id_in(self.root / name) not in save_ids:
-                with warning_if_stuck(self.root / name):
-                    (self.root / name).remove()
-
-    def _sibling_name(self, state: str) -> str:
-        return f".{self.folder.name}.{self.save_id}.{state}"
+    Args:
+        root: The root, behind its fence.
+        search_folders: Whether to look into the iterations' folders, where that takes a request for each.
+    """
+    for tag, replaced in reversed(siblings(root, REPLACED)):
+        with warning_if_stuck(replaced):
+            _settle_replaced(replaced, root / folder_name(tag))
+    for _, work_folder in siblings(root, SAVING):
+        with warning_if_stuck(work_folder):
+            work_folder.remove()
+    for name in filter(_TEMPORARY.fullmatch, root.names()):
+        with warning_if_stuck(root / name):
+            (root / name).remove()
+    for name in _folders_to_search(root, search_all=search_folders):
+        with warning_if_stuck(root / name):
+            _clear_marked_folder(root / name, own_mark=None)
 
 
 @contextmanager
@@ -255,20 +265,6 @@ def _withdraw_manifest(folder: Location, identity: SaveIdentity) -> None:
     folder.sync_folder()
 
 
-def _clear_leftovers(root: Location) -> None:
-    """Only the root's writer may call this, between its saves."""
-    for tag, replaced in reversed(siblings(root, REPLACED)):
-        with warning_if_stuck(replaced):
-            _settle_replaced(replaced, root / folder_name(tag))
-    for _, work_folder in siblings(root, SAVING):
-        with warning_if_stuck(work_folder):
-            work_folder.remove()
-    for name in root.names():
-        if _TEMPORARY_TRACKER.fullmatch(name) or _is_abandoned_probe(name):
-            with warning_if_stuck(root / name):
-                (root / name).remove()
-
-
 def _settle_replaced(replaced: Location, folder: Location) -> None:
     if folder.stat() is None:  # the save that was to replace it was killed between the two renames
         replaced.rename(folder)
@@ -311,7 +307,7 @@ def _clear_marked_folder(folder: Location, own_mark: str | None) -> None:
             return  # no telling what is left over
     # Otherwise a save under a prefix of its own has failed, and the rank files are those of another tool.
     rank_files_are_ours = bool(listed) or UNFINISHED in marks
-    leftovers = [name for name in names - listed if _SAVE_ID.fullmatch(name)]
+    leftovers = [name for name in names - listed if _SAVE_ID.fullmatch(name) or _TEMPORARY.fullmatch(name)]
     if rank_files_are_ours:
         leftovers += [name for name in names - listed if RANK_FILE.fullmatch(name)]
     if isinstance(folder, RemotePath):

@@ -1,14 +1,13 @@
-"""All ranks find and open the same checkpoint, also where each node sees only its own files."""
+"""All ranks open the same checkpoint, also where each node sees only its own files."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, Pruned
-from layerzero_ckpt.formats import discovery, registry, tracker
+from layerzero_ckpt.formats import discovery, registry
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.mindspeed import reader as mindspeed
@@ -19,61 +18,13 @@ from layerzero_ckpt.formats.native import manifest
 from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.formats.native.reader import NativeCheckpoint, open_native
 from layerzero_ckpt.formats.registry import OpenedCheckpoint
-from layerzero_ckpt.io.locations import Location, is_in_another_store, is_url
-from layerzero_ckpt.io.stores import locate
-
-
-class _Choice(NamedTuple):
-    """Rank 0's choice, without its path: other nodes may see the same root under another."""
-
-    folder_name: str | None  # within the save root; None if the path names the checkpoint itself
-    format: str
-    tag: int | str | None
-    save_id: str | None
-
-
-def find_together(
-    coordinator: Coordinator, source: Location, iteration: int | None, flag: str, *, warn: bool = True
-) -> CheckpointRef | None:
-    """A step of all ranks, in which rank 0 runs `discovery.find` for all. None if there is no checkpoint."""
-
-    def choose() -> _Choice | None:
-        ref = discovery.find(source, iteration, flag, warn=warn)
-        if ref is None:
-            return None
-        return _Choice(ref.location.name if ref.root else None, ref.format, ref.tag, ref.save_id)
-
-    choice = coordinator.run_on_rank_0(choose)
-    if choice is None:
-        coordinator.run_on_all(lambda: _refuse_if_only_here(coordinator, source))
-        return None
-    if choice.folder_name is None:
-        return CheckpointRef(source, choice.format, choice.tag, save_id=choice.save_id)
-    return CheckpointRef(source / choice.folder_name, choice.format, choice.tag, source, choice.save_id)
-
-
-def find_recorded(coordinator: Coordinator, place: str | None, seen_from: Location) -> CheckpointRef | None:
-    """Find the checkpoint at a place that the save in `seen_from` has recorded. Steps of all ranks.
-
-    Returns:
-        None if it is gone, or is in another kind of store: a file cannot send us there.
-    """
-    if place is None or is_in_another_store(place, seen_from):
-        return None
-    # In the same store, the save's own credentials serve.
-    location = seen_from.at(place.partition("://")[2]) if is_url(place) else locate(place)
-    if not coordinator.run_on_rank_0(lambda: location.stat() is not None):
-        return None
-    ref = find_together(coordinator, location, None, "{}", warn=False)
-    if ref and ref.root is None and ref.tag is not None and location.name == tracker.folder_name(ref.tag):
-        return ref._replace(root=location.parent)  # Megatron's loader takes only a root
-    return ref
+from layerzero_ckpt.io.locations import Location
 
 
 def open_together(
     coordinator: Coordinator, ref: CheckpointRef, iteration: int | None, flag: str, *, will_train: bool = False
 ) -> OpenedCheckpoint:
-    """Open what `find_together` has found. Steps of all ranks, which share the work of checking its files.
+    """Open a checkpoint on all ranks, which share the work of checking its files.
 
     Raises:
         Mismatch: The job `will_train` from it, it has NaN or infinity, and the user has not named its iteration.
@@ -105,14 +56,6 @@ def with_recovery_hint(coordinator: Coordinator, ref: CheckpointRef, flag: str) 
     except CorruptCheckpoint as error:
         hint = coordinator.run_on_rank_0(lambda: registry.recovery_hint(ref, flag))
         raise error.with_remedy(hint) from error
-
-
-def _refuse_if_only_here(coordinator: Coordinator, source: Location) -> None:
-    if not coordinator.is_rank_0 and (source / tracker.NAME).stat():
-        raise CorruptCheckpoint(
-            f"{source} holds a checkpoint on this rank's disk, but none on rank 0's.",
-            remedy="Start the ranks on the nodes that saved it, or copy all its files into one folder.",
-        )
 
 
 def _open_native(coordinator: Coordinator, ref: CheckpointRef) -> NativeCheckpoint:
