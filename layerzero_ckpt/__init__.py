@@ -6,11 +6,24 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint
     from layerzero_ckpt.formats.registry import open_checkpoint as open
+    from layerzero_ckpt.pytorch.api import close, load, save, save_async
     from layerzero_ckpt.pytorch.checkpointer import Checkpointer
     from layerzero_ckpt.run.retention import KeepEvery, KeepLast
     from layerzero_ckpt.state.user_state import PerRank
 
-__all__ = ["CheckpointError", "Checkpointer", "CorruptCheckpoint", "KeepEvery", "KeepLast", "PerRank", "open"]
+__all__ = [
+    "CheckpointError",
+    "Checkpointer",
+    "CorruptCheckpoint",
+    "KeepEvery",
+    "KeepLast",
+    "PerRank",
+    "close",
+    "load",
+    "open",
+    "save",
+    "save_async",
+]
 
 # Lazy, so that `import patches` and `--help` do not import torch.
 _HOMES = {
@@ -20,6 +33,10 @@ _HOMES = {
     "KeepEvery": ("run.retention", "KeepEvery"),
     "KeepLast": ("run.retention", "KeepLast"),
     "PerRank": ("state.user_state", "PerRank"),
+    "close": ("pytorch.api", "close"),
+    "load": ("pytorch.api", "load"),
+    "save": ("pytorch.api", "save"),
+    "save_async": ("pytorch.api", "save_async"),
     "open": ("formats.registry", "open_checkpoint"),
 }
 

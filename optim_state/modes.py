@@ -9,12 +9,14 @@ from optim_state.offloaded import OffloadedAdapter
 from optim_state.packed import PackedAdapter
 from optim_state.protocols import OptimizerLike
 from optim_state.scaled import ScaledAdapter
+from optim_state.state_dict import StateDictAdapter
 from optim_state.swapped import SwappedAdapter
 from optim_state.virtual import PackedVirtualAdapter, VirtualAdapter
 from optim_state.wrappers import inner_optimizers, members, stepper_of
 
 # The first that serves an optimizer is taken. The last serves any.
 MODES: tuple[type[OptimizerAdapter], ...] = (
+    StateDictAdapter,
     PackedVirtualAdapter,
     PackedAdapter,
     SwappedAdapter,

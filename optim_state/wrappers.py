@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, ValuesView
+from collections.abc import Iterable, Iterator, Mapping, ValuesView
 from typing import Any, NamedTuple
 
 import torch
@@ -44,8 +44,9 @@ def members(optimizer: OptimizerLike | None) -> Iterator[Any]:
         return
     if isinstance(optimizer, Mapping):
         optimizer = optimizer.values()
-    is_collection = isinstance(optimizer, list | tuple | ValuesView)
-    items: Any = optimizer if is_collection else getattr(optimizer, "chained_optimizers", None)
+    items: Any = optimizer
+    if not isinstance(optimizer, list | tuple | ValuesView):
+        items = _parts_of(optimizer)
     if items is not None:
         for item in items:
             yield from members(item)
@@ -53,6 +54,22 @@ def members(optimizer: OptimizerLike | None) -> Iterator[Any]:
         if not hasattr(optimizer, "__dict__"):
             raise UsageError(f"The optimizer must be one, or a list or dict of them, not a {type(optimizer).__name__}.")
         yield optimizer
+
+
+def is_optimizer(value: object) -> bool:
+    """Tell whether a value is an optimizer, wrapped or chained. A scheduler has one inside, but no groups."""
+    if isinstance(value, torch.optim.Optimizer) or _parts_of(value) is not None:
+        return True
+    return hasattr(value, "step") and hasattr(value, "param_groups")
+
+
+def _parts_of(optimizer: object) -> Iterable[Any] | None:
+    """Return the optimizers that are stepped as this one, or None if it is a single optimizer."""
+    if is_a(optimizer, "MultiOptimizer"):  # of MindSpeed's FSDP2 trainers, under expert parallelism
+        return list(vars(optimizer)["optimizers_dict"].values())
+    if is_a(optimizer, "OptimizersContainer"):  # torchtitan's
+        return list(vars(optimizer)["optimizers"])
+    return getattr(optimizer, "chained_optimizers", None)
 
 
 def inner_optimizers(optimizer: OptimizerLike | None) -> list[torch.optim.Optimizer]:

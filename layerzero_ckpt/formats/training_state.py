@@ -62,6 +62,7 @@ class TrainingState:
         user_values: The entries of `state=`. An object is stored as its state dict.
         user_objects: The keys of those entries that a load changes in place.
         per_rank_keys: The keys of those entries that are marked `PerRank`.
+        tensor_prefixes: Of `layerzero_ckpt.save`: the paths in its state that are the start of tensors' names.
         seed: torch's initial seed, from which new streams are derived on another layout.
         device_type: The kind of accelerator that the job used, or "cpu".
         ema_counts: `n_averaged` of each of torch's `AveragedModel`s in `ema=`.
@@ -85,6 +86,7 @@ class TrainingState:
     user_values: dict[str, Any] | None = None
     user_objects: list[str] | None = None
     per_rank_keys: list[str] | None = None
+    tensor_prefixes: list[str] | None = None
     seed: int | None = None
     device_type: str | None = None
     ema_counts: list[int] | None = None
@@ -117,6 +119,7 @@ _KEYS = {
     "user_values": _Key("state", SECTION, "state"),
     "user_objects": _Key("objects", SECTION),
     "per_rank_keys": _Key("per_rank", SECTION),
+    "tensor_prefixes": _Key("tensor_prefixes", SECTION),
     "seed": _Key("seed", SECTION),
     "device_type": _Key("device", SECTION),
     "ema_counts": _Key("ema_counts", SECTION),

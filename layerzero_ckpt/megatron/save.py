@@ -174,9 +174,7 @@ def _save_durably_before_exit(job: Job) -> None:
 def _save_mode(flags: CheckpointFlags, *, is_local: bool, is_release: bool) -> SaveMode:
     if is_release or not (flags.async_save or is_local):
         return SaveMode.BLOCKING
-    if getattr(versions.get_args(), "layerzero_overlap_copy", False):
-        return SaveMode.OVERLAPPED
-    return SaveMode.BACKGROUND
+    return SaveMode.in_background(overlap=getattr(versions.get_args(), "layerzero_overlap_copy", False))
 
 
 def _choose_run(job: Job, flags: CheckpointFlags, call: Call) -> Run:

@@ -48,15 +48,22 @@ def open_base(
         will_train: As for `open_together`.
     """
     checkpoint = open_together(coordinator, ref, None, BASE_ITERATION, will_train=will_train).checkpoint
+    return OpenedCheckpoint(with_names_of_job(coordinator, checkpoint, model, matcher), ref)
+
+
+def with_names_of_job(
+    coordinator: Coordinator, checkpoint: Checkpoint, model: Models | None, matcher: Matcher
+) -> Checkpoint:
+    """Return a checkpoint with its weights named and stored as the job's model has them. This takes collectives."""
     checkpoint = with_weights_for_job(coordinator, checkpoint, matcher.model)
     # A Hugging Face folder has two sets of names: Megatron's, and its own.
     as_stored = checkpoint.under_own_names
     library_model = None if model is None else transformers_model(model)
     if as_stored and coordinator.all_true(library_model is not None):
-        return OpenedCheckpoint(as_the_library_loads(coordinator, as_stored, library_model, matcher.model), ref)
+        return as_the_library_loads(coordinator, as_stored, library_model, matcher.model)
     if as_stored and coordinator.all_true(matcher.count_matches(as_stored) >= matcher.count_matches(checkpoint)):
-        return OpenedCheckpoint(as_stored, ref)
-    return OpenedCheckpoint(checkpoint, ref)
+        return as_stored
+    return checkpoint
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from torch import nn
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.engine.background import PendingSave
+from layerzero_ckpt.engine.load.options import globs_of
 from layerzero_ckpt.engine.save.frozen import FrozenWeights
 from layerzero_ckpt.engine.save.overlap import wait_for_copies
 from layerzero_ckpt.engine.save.replication import Replication
@@ -205,8 +206,7 @@ class Checkpointer:
         self._require_tier(tier)
         with self._run.turn():
             collected, request = self._collect(iteration, model, optimizer, ema, state, names, only_trainable, tier)
-            mode = SaveMode.OVERLAPPED if overlap else SaveMode.BACKGROUND
-            return self._run.start_save(collected, request._replace(mode=mode))
+            return self._run.start_save(collected, request._replace(mode=SaveMode.in_background(overlap=overlap)))
 
     def load(
         self,
@@ -285,10 +285,10 @@ class Checkpointer:
                 own=own,
                 locate_base=None if base is None else functools.partial(self._locate_base, base),
                 weights_only=weights_only or base_only,
-                allow_missing=_globs(allow_missing),
-                take_first_copy=_globs(take_first_copy),
+                allow_missing=globs_of(allow_missing),
+                take_first_copy=globs_of(take_first_copy),
                 allow_other_base=allow_other_base,
-                allow_change=_globs(allow_change),
+                allow_change=globs_of(allow_change),
                 is_second_model=is_second_model,
                 is_beside_run=is_beside_run,
             )
@@ -408,7 +408,3 @@ def _replication(replicas: int | None, *, has_local: bool) -> Replication:
     if type(replicas) is not int or replicas < 0:
         raise UsageError(f"replicas must be a whole number of at least 0, not {replicas!r}.")
     return Replication(replicas)
-
-
-def _globs(given: str | Iterable[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)

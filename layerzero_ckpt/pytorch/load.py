@@ -124,9 +124,10 @@ def load_plain_job(coordinator: Coordinator, request: PlainLoadRequest) -> Plain
         main = main.for_rank(coordinator.rank)
 
     only_weights = request.takes_only_weights
+    module = None if request.names else request.model
     with with_recovery_hint(coordinator, ref, FLAGS.iteration):
         require_same_settings(coordinator, request.model, main, request.allow_change)
-        unsaved_buffers = _expected_buffers(coordinator, request, main, model, same_layout=same_layout)
+        unsaved_buffers = expected_buffers(coordinator, module, model, main, options, same_layout=same_layout)
     target = LoadTarget(
         model=model,
         optimizer=request.optimizer,
@@ -208,8 +209,14 @@ def _wants_base_alone(
     return False
 
 
-def _expected_buffers(
-    coordinator: Coordinator, request: PlainLoadRequest, main: Checkpoint, model: LocalModelState, *, same_layout: bool
+def expected_buffers(
+    coordinator: Coordinator,
+    module: Models | None,
+    model: LocalModelState,
+    main: Checkpoint,
+    options: LoadOptions,
+    *,
+    same_layout: bool,
 ) -> dict[str, BufferRecord]:
     """Find what the non-persistent buffers should hold: by the save, or by the config of a transformers model."""
     if coordinator.all_true(not model.unsaved_buffers):
@@ -220,9 +227,9 @@ def _expected_buffers(
         recorded = coordinator.run_on_rank_0(lambda: recorded_buffers(main, None))
 
     def complete() -> dict[str, BufferRecord]:
-        if request.names or (recorded and not request.allow_change):
+        if module is None or (recorded and not options.allow_change):
             return recorded
-        computed = buffers_by_config(request.model)
+        computed = buffers_by_config(module)
         return {name: BufferRecord.of(buffer, step=1) for name, buffer in computed.items()} or recorded
 
     return coordinator.run_on_all(complete)

@@ -9,13 +9,11 @@ from collections.abc import Iterable
 from layerzero_ckpt.errors import CheckpointError, RootInUse, StorageError
 from layerzero_ckpt.formats import local_record
 from layerzero_ckpt.formats.native import manifest
-from layerzero_ckpt.formats.native.commit import OWN_PIN
+from layerzero_ckpt.formats.native.commit import OWN_PIN, PIN_PREFIX
 from layerzero_ckpt.formats.native.fence import Fence
 from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.formats.tracker import tag_of
 from layerzero_ckpt.io.locations import Location
-
-_PREFIX = ".needed_by."
 
 
 def is_in_root(base: Location, root: Location) -> bool:
@@ -37,7 +35,7 @@ def pin(base: Location, root: Location, *, for_good: bool = False) -> bool:
         return True
     name = OWN_PIN
     if for_good or not is_in_root(base, root):
-        name = _PREFIX + hashlib.sha256(os.fsencode(str(root))).hexdigest()[:16]
+        name = PIN_PREFIX + hashlib.sha256(os.fsencode(str(root))).hexdigest()[:16]
     try:
         if (base / name).stat() is None:
             (base / name).replace_with(os.fsencode(f"{root}\n"))
@@ -48,7 +46,7 @@ def pin(base: Location, root: Location, *, for_good: bool = False) -> bool:
 
 def require_not_needed(folder: Location) -> None:
     """Raise `RootInUse` if replacing this save would take the base, or the reference model, from other saves."""
-    marks = sorted(name for name in folder.names() if name.startswith(_PREFIX) and name != OWN_PIN)
+    marks = sorted(name for name in folder.names() if name.startswith(PIN_PREFIX) and name != OWN_PIN)
     if marks:
         raise RootInUse(
             f"{folder} has weights that other saves depend on, and this save would replace it.",
@@ -59,7 +57,7 @@ def require_not_needed(folder: Location) -> None:
 
 def is_needed(folder: Location, staying: Iterable[Location]) -> bool:
     """Tell whether a save is the base of another root's saves, or of one of those that are staying in its own."""
-    pins = {name for name in folder.names() if name.startswith(_PREFIX)}
+    pins = {name for name in folder.names() if name.startswith(PIN_PREFIX)}
     if pins != {OWN_PIN}:
         return bool(pins)
     if (folder.parent / local_record.NAME).stat():  # what a local save needs is known only on the nodes

@@ -67,7 +67,7 @@ def collect_local_state(
             raise UsageError(f"{what} must be a torch.nn.Module or a list of them, not a {type(chunk).__name__}.")
         walker.visit(chunk, resolver)
     model = walker.result()
-    _refuse_equal_names(model)
+    refuse_equal_names(model)
     return with_optimizer(model, optimizer)
 
 
@@ -199,7 +199,7 @@ class _Walker:
             param = source
             flat_offset = None
         shard, wrapper_replicas = self._shard_of(source, spec, local_name)
-        _refuse_unsavable(spec.name, data)
+        refuse_unsavable(spec.name, data)
         replicas, replica_policy = self._replicas_of(spec, wrapper_replicas, is_buffer=buffer_of is not None)
         self._tensors[id(source)] = LocalTensor(
             spec=spec,
@@ -251,7 +251,8 @@ def _range_of_stacked(spec: GlobalTensorSpec, local_shape: Shape, box: Box) -> S
     return spec.region.narrow(start, start + box.numel)
 
 
-def _refuse_equal_names(model: LocalModelState) -> None:
+def refuse_equal_names(model: LocalModelState) -> None:
+    """Raise `UsageError` if two of a rank's tensors have one name."""
     names = [name for tensor in model.tensors for name in tensor.all_names]
     if len(set(names)) == len(names):
         return
@@ -263,7 +264,8 @@ def _refuse_equal_names(model: LocalModelState) -> None:
     )
 
 
-def _refuse_unsavable(name: str, data: torch.Tensor) -> None:
+def refuse_unsavable(name: str, data: torch.Tensor) -> None:
+    """Raise `Unsupported` unless a tensor is dense and has memory."""
     if data.is_meta:
         raise Unsupported(
             f"{name} is on the meta device.",

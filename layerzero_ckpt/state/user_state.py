@@ -127,7 +127,7 @@ def why_unloadable(entry: object, saved: object) -> str | None:
 
 def with_keys_of(entry: object, saved: object) -> object:
     """The saved state with the entry's own kind of keys. DCP makes strings of them, even of milestones."""
-    return _with_keys_like(state_of(entry), saved)
+    return with_keys_like(state_of(entry), saved)
 
 
 def _why_generator_refuses(generator: Generator, saved: object) -> str | None:
@@ -173,7 +173,8 @@ def _loads_plainly(module: torch.nn.Module) -> bool:
     return not torch_private.customises_loading(module)
 
 
-def _with_keys_like(template: object, saved: object) -> object:
+def with_keys_like(template: object, saved: object) -> object:
+    """Return a stored dict with numbers for keys where the template has them."""
     if not isinstance(template, Mapping) or not isinstance(saved, Mapping):
         return saved
     has_number_keys = bool(template) and all(type(key) is int for key in template)
@@ -181,5 +182,5 @@ def _with_keys_like(template: object, saved: object) -> object:
     for key, value in saved.items():
         if has_number_keys and str(key).isdecimal():
             key = int(key)
-        restored[key] = _with_keys_like(template.get(key), value)
+        restored[key] = with_keys_like(template.get(key), value)
     return restored

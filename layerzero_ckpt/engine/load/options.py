@@ -66,3 +66,8 @@ class LoadOptions:
 def matches_any(name: str, globs: Iterable[str]) -> bool:
     """Whether any of the globs matches the whole name."""
     return any(fnmatch.fnmatchcase(name, glob) for glob in globs)
+
+
+def globs_of(given: str | Iterable[str]) -> list[str]:
+    """Return an argument that is one glob or several as a list."""
+    return [given] if isinstance(given, str) else list(given)

@@ -41,6 +41,11 @@ class SaveMode(enum.Enum):
     BACKGROUND = enum.auto()  # until the tensors are copied to the host
     OVERLAPPED = enum.auto()  # the same, but the optimizer's next step waits for the copy of its own tensors
 
+    @classmethod
+    def in_background(cls, *, overlap: bool) -> SaveMode:
+        """Return the mode of a background save."""
+        return cls.OVERLAPPED if overlap else cls.BACKGROUND
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PreparedSave:

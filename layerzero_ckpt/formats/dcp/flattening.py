@@ -11,6 +11,10 @@ import torch
 # The steps from the top of a state dict to a value. Only list positions are ints: a dict's keys become strings.
 KeyPath = tuple[str | int, ...]
 
+# The keys under which people keep a model and its average, the likeliest first.
+MODEL_KEYS = ("model", "model_state_dict", "model_state", "state_dict", "module")
+EMA_KEYS = ("ema", "ema_model", "model_ema")
+
 
 def dotted(path: KeyPath) -> str:
     """The key under which DCP stores the value at this path."""

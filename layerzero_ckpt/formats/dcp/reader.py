@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from layerzero_ckpt.errors import CorruptCheckpoint, treat_as_corrupt
 from layerzero_ckpt.formats.dcp.files import METADATA, DcpFiles
-from layerzero_ckpt.formats.dcp.flattening import KeyPath, dotted, unflatten
+from layerzero_ckpt.formats.dcp.flattening import EMA_KEYS, MODEL_KEYS, KeyPath, dotted, unflatten
 from layerzero_ckpt.formats.discovery import DCP
 from layerzero_ckpt.formats.foreign import ForeignCheckpoint
 from layerzero_ckpt.formats.metadata import CheckpointMetadata
@@ -29,8 +29,6 @@ from optim_state.groups import SavedParam
 
 _Entries = dict[KeyPath, Any]  # each `_take` function removes from them what it returns
 _Table = dict[str, dict[str, Any]]  # by a parameter's name or a group's number, then by field
-_MODEL_KEYS = ("model", "model_state_dict", "model_state", "state_dict", "module")
-_EMA_KEYS = ("ema", "ema_model", "model_ema")
 
 
 class _OptimizerState(NamedTuple):
@@ -52,7 +50,7 @@ def open_dcp(folder: Location) -> ForeignCheckpoint:
     with treat_as_corrupt(folder / METADATA):
         entries = _entries_of(files)
         optimizers = [_take(entries, root) for root in _optimizer_roots(entries)]
-        ema_root = _root_named(entries, _EMA_KEYS)
+        ema_root = _root_named(entries, EMA_KEYS)
         ema = _take(entries, ema_root) if ema_root else None
         weights, extra_state = _weights_and_extra_state(_take_model(entries))
         if not weights:
@@ -99,7 +97,7 @@ def _take(entries: _Entries, root: KeyPath) -> _Entries:
 
 def _take_model(entries: _Entries) -> _Entries:
     """The model is under a usual key, or at the top, or the only dict with tensors. Otherwise it is all tensors."""
-    named_root = _root_named(entries, _MODEL_KEYS)
+    named_root = _root_named(entries, MODEL_KEYS)
     if named_root is not None:
         return _take(entries, named_root)
     tensor_paths = [path for path, value in entries.items() if isinstance(value, LazyTensor)]

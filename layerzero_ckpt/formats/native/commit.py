@@ -29,15 +29,17 @@ from layerzero_ckpt.serialization import limits
 RANK_FILE = re.compile(r"model_(0|[1-9][0-9]{0,8})\.pt")
 # A folder with this mark is being filled or emptied: rank files there that no manifest lists are leftovers.
 UNFINISHED = ".unfinished"
-# The save in a folder with this mark is the base of later ones in its root.
-OWN_PIN = ".needed_by.this_root"
+# The save in a folder with such a mark is the base of other saves.
+PIN_PREFIX = ".needed_by."
+OWN_PIN = f"{PIN_PREFIX}this_root"
 # The states of a hidden folder beside an iteration's own.
 SAVING = "saving"
 REPLACED = "replaced"  # by a later save of the same iteration
 
 _SAVE_ID = re.compile(r"[0-9a-f]{32}")
 _SIBLING = re.compile(rf"\.(?P<folder>iter_[0-9]+|release)\.[0-9a-f]{{32}}\.(?P<state>{SAVING}|{REPLACED})")
-_TEMPORARY = re.compile(rf"\.({re.escape(TRACKER)}|{re.escape(manifests.NAME)})\.[0-9a-f]{{16}}\.tmp")
+_REPLACED_IN_ONE_STEP = f"{re.escape(TRACKER)}|{re.escape(manifests.NAME)}|{re.escape(UNFINISHED)}.*"
+_TEMPORARY = re.compile(rf"\.({_REPLACED_IN_ONE_STEP})\.[0-9a-f]{{16}}\.tmp")
 _stuck_entries: set[str] = set()  # those that have been warned of
 
 

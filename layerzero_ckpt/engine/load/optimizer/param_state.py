@@ -22,6 +22,7 @@ from layerzero_ckpt.tensors import composite_state, dtensor
 from layerzero_ckpt.tensors.composite_state import Form
 from optim_state import torch_private
 from optim_state.groups import SavedParam
+from optim_state.state_dict import STATE_DICT_KIND
 from optim_state.state_spec import EMA_KEY, StateSpec, in_form_of, infer_state_spec, is_portable, kind_of
 
 
@@ -73,7 +74,8 @@ class ParamPlanner:
         first = stored.entries[0]
         spec = self.state_spec(group, options, trained.param, first)
         has_had_gradient = bool(stored.dtypes.keys() - {EMA_KEY} or first.values)
-        may_need_other_state = spec is not None and first.kind is not None and not stored.is_same_kind
+        is_known_kind = first.kind not in (None, STATE_DICT_KIND)
+        may_need_other_state = spec is not None and is_known_kind and not stored.is_same_kind
         if not has_had_gradient and not may_need_other_state:
             return no_state
 
