@@ -68,7 +68,7 @@ def gather(nodes: Nodes, folder: Location, save_id: str, *, has_fallback: bool) 
     neighbour = with_manifest[list(nodes.ranks).index(nodes.own) % len(with_manifest)]
     manifest_node = nodes.own if nodes.own in with_manifest else neighbour
     files[manifest.NAME] = PeerFile(manifest_node, holdings[manifest_node].manifest_size)
-    served = {name: folder / name for name, file in files.items() if file.server == coordinator.rank}
+    served = {(folder / name).name: folder / name for name, file in files.items() if file.server == coordinator.rank}
     exchange = Exchange(coordinator, coordinator.run_on_rank_0(lambda: uuid.uuid4().hex), served)
     elsewhere = {(folder / name).path: file for name, file in files.items() if nodes.of_rank[file.server] != nodes.own}
     return Gathered(SpreadPath(folder.path, exchange, elsewhere), exchange)
@@ -79,10 +79,12 @@ def _look(folder: Location, save_id: str) -> _Holding:
     try:
         names = folder.names()
         files = frozenset(filter(commit.RANK_FILE.fullmatch, names))
+        own_files = frozenset(f"{save_id}/{name}" for name in (folder / save_id).names()) if save_id in names else None
+        files = own_files or files  # a save that replaces another in place has a subfolder
         if manifest.NAME not in names:
             return _Holding(files)
         if Manifest.read(folder).identity.save_id != save_id:
-            return _Holding()
+            return _Holding(own_files or frozenset())
         return _Holding(files, (folder / manifest.NAME).size())
     except (CorruptCheckpoint, StorageError, Unsupported) as error:  # the damage may be in the version's number
         return _Holding(files, problem=str(error))
