@@ -52,3 +52,17 @@ def test_the_patches_and_the_conversion_work(kind, sources, tmp_path):
     assert load_file(tmp_path / "out.safetensors")[name].equal(
         load_file(SAMPLE / "expected.safetensors")[f"model.{name}"]
     )
+
+
+def test_a_plain_job_loads_no_model_family_and_nothing_of_megatrons(tmp_path):
+    script = f"""
+import sys, torch
+from layerzero_ckpt import Checkpointer
+with Checkpointer({str(tmp_path)!r}) as checkpointer:
+    checkpointer.save(1, torch.nn.Linear(2, 2))
+    checkpointer.load(torch.nn.Linear(2, 2))
+print(*(name for name in sys.modules if name.startswith("layerzero_ckpt.")))
+"""
+    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "layerzero_ckpt.engine.save.commit" in modules
+    assert not [name for name in modules if {"families", "mapping", "megatron", "mindspeed"} & set(name.split("."))]

@@ -17,7 +17,6 @@ from layerzero_ckpt.formats.metadata import CheckpointMetadata
 from layerzero_ckpt.formats.training_state import StoredState, TrainingState
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log, natural_sort_key
-from layerzero_ckpt.models.megatron import packed_experts
 from layerzero_ckpt.models.quantisation import Quantisation
 from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
 from layerzero_ckpt.sharding.index import EMA, MODEL
@@ -160,6 +159,8 @@ class Checkpoint:
         """The tensor of this name, still unread. Raises `Mismatch` if there is none."""
         tensor = self._part(part).get(name)
         if tensor is None and self.was_packed:
+            from layerzero_ckpt.models.megatron import packed_experts
+
             tensor = packed_experts.pack(self._part(part)).get(name)
         if tensor is None and self.under_own_names:
             tensor = self.under_own_names.tensors.get(part, {}).get(name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,32 +13,24 @@ from layerzero_ckpt.formats import catalogue, discovery
 from layerzero_ckpt.formats.catalogue import RootReport
 from layerzero_ckpt.formats.caveats import decode_non_finite
 from layerzero_ckpt.formats.checkpoint import Checkpoint
-from layerzero_ckpt.formats.dcp.reader import open_dcp
 from layerzero_ckpt.formats.discovery import CheckpointRef
-from layerzero_ckpt.formats.expert_forms import with_separate_experts
-from layerzero_ckpt.formats.full.reader import open_full
-from layerzero_ckpt.formats.hf.adapter_reader import open_adapter
-from layerzero_ckpt.formats.hf.reader import open_hf
-from layerzero_ckpt.formats.megatron.reader import open_megatron
-from layerzero_ckpt.formats.mindspeed.reader import open_mindspeed
 from layerzero_ckpt.formats.native import pruned
 from layerzero_ckpt.formats.native.manifest import Manifest
-from layerzero_ckpt.formats.native.reader import NativeCheckpoint, open_native
-from layerzero_ckpt.formats.sections import with_sections_for
-from layerzero_ckpt.formats.torch_dist.reader import open_torch_dist
+from layerzero_ckpt.formats.native.reader import NativeCheckpoint
 from layerzero_ckpt.io.locations import Location, PathLike
 from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.messages import log
 
-_READERS: dict[str, Callable[[Location], Checkpoint]] = {
-    discovery.OURS: open_native,
-    discovery.MINDSPEED: open_mindspeed,
-    discovery.MEGATRON: open_megatron,
-    discovery.TORCH_DIST: open_torch_dist,
-    discovery.DCP: open_dcp,
-    discovery.HF: open_hf,
-    discovery.PEFT: open_adapter,
-    discovery.FULL: open_full,
+# Each reader is imported when it is first needed, so that a job loads no code for formats that it does not meet.
+_READERS = {
+    discovery.OURS: "native.reader:open_native",
+    discovery.MINDSPEED: "mindspeed.reader:open_mindspeed",
+    discovery.MEGATRON: "megatron.reader:open_megatron",
+    discovery.TORCH_DIST: "torch_dist.reader:open_torch_dist",
+    discovery.DCP: "dcp.reader:open_dcp",
+    discovery.HF: "hf.reader:open_hf",
+    discovery.PEFT: "hf.adapter_reader:open_adapter",
+    discovery.FULL: "full.reader:open_full",
 }
 _SEARCH_SECONDS = 10  # an error should come soon, even if the earlier checkpoints are terabytes
 _BYTES_PER_SECOND = 500e6  # a modest disk's, to tell beforehand whether a checkpoint can be verified in time
@@ -69,11 +62,15 @@ def open_checkpoint(
         Unsupported: It is of another tool, or of a later format version.
         StorageError: The file system or the object store refused.
     """
+    from layerzero_ckpt.formats.sections import with_sections_for
+
     return with_sections_for(open_offline(locate(source, storage_options), iteration, "iteration={}").checkpoint)
 
 
 def open_offline(source: Location, iteration: int | None, flag: str) -> OpenedCheckpoint:
     """`open_checkpoint` for the command line. `flag` spells the choice of an iteration in advice."""
+    from layerzero_ckpt.formats.expert_forms import with_separate_experts
+
     ref = require(source, iteration, flag)
     with with_recovery_hint(ref, flag):
         checkpoint = open_ref(ref)
@@ -88,7 +85,8 @@ def open_offline(source: Location, iteration: int | None, flag: str) -> OpenedCh
 def open_ref(ref: CheckpointRef) -> Checkpoint:
     """Open a checkpoint that `discovery` has found, with the reader of its format."""
     discovery.require_readable(ref)
-    return _READERS[ref.format](ref.location)
+    read: Callable[[Location], Checkpoint] = pkgutil.resolve_name(f"{__package__}.{_READERS[ref.format]}")
+    return read(ref.location)
 
 
 def require(source: Location, iteration: int | None, flag: str) -> CheckpointRef:

@@ -23,10 +23,10 @@ from layerzero_ckpt.megatron import (
 )
 from layerzero_ckpt.megatron.flags import STEP_FLAG, local_tier_of
 from layerzero_ckpt.megatron.job import Job, current_job
-from layerzero_ckpt.megatron.load_by_name import load_by_name
+from layerzero_ckpt.megatron.load_by_name import load_by_name, load_weights_by_name
 from layerzero_ckpt.megatron.objects import Progress, Scheduler, TrainingObjects
 from layerzero_ckpt.megatron.request import LoadRequest, Supplies
-from layerzero_ckpt.megatron.stock import Loader
+from layerzero_ckpt.megatron.stock import Loader, MegatronReads
 from layerzero_ckpt.megatron.versions import Call
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS
@@ -145,9 +145,10 @@ def _is_resume(job: Job, call: Call, objects: TrainingObjects) -> bool:
 
 
 def _load_now(job: Job, original: Loader, request: LoadRequest, objects: TrainingObjects) -> Progress:
-    if stock.megatron_should_load(job, request, objects.chunks):
-        return _load_with_megatron(job, original, request, objects)
-    return _load_with_our_reader(job, request, objects)
+    share = stock.megatron_reads(job, request, objects.chunks)
+    if share is MegatronReads.NOTHING:
+        return _load_with_our_reader(job, request, objects)
+    return _load_with_megatron(job, original, request, objects, share)
 
 
 def _load_with_our_reader(job: Job, request: LoadRequest, objects: TrainingObjects) -> Progress:
@@ -169,8 +170,9 @@ def _load_before_layerzero_wraps(job: Job, original: Loader, call: Call, objects
 
     progress = Progress()
     for request in requests:
-        if stock.megatron_should_load(job, request, objects.chunks, too_early=True):
-            progress = _load_with_megatron(job, original, request, objects)
+        share = stock.megatron_reads(job, request, objects.chunks, too_early=True)
+        if share is not MegatronReads.NOTHING:
+            progress = _load_with_megatron(job, original, request, objects, share)
         elif request.supplies is Supplies.BASE:
             progress = load_by_name(job, request, objects)
         else:
@@ -182,29 +184,40 @@ def _load_before_layerzero_wraps(job: Job, original: Loader, call: Call, objects
     return progress
 
 
-def _load_with_megatron(job: Job, original: Loader, request: LoadRequest, objects: TrainingObjects) -> Progress:
-    progress, outcome = load_watch.watch(objects.chunks, lambda: stock.load(original, request, objects))
-    args = versions.get_args()
-    optimizer: Any = objects.optimizer
-    masters_were_copied = optimizer is not None and not request.wants_optimizer and (args.fp16 or args.bf16)
-    if masters_were_copied and any(tensor.trainable for tensor in outcome.unfilled):
-        optimizer.reload_model_params()  # Megatron copied them while they still bore our marks
-    if not request.wants_optimizer:
-        for adapter in adapters_for(optimizer):
-            adapter.after_foreign_load()
-
-    try:
-        load_proof.judge(job.coordinator, request, outcome)
-    except Mismatch as gaps:
-        # The tensors may be there under another wrapper's spelling, which only our own reader resolves.
-        with contextlib.suppress(Mismatch, Unsupported):
-            return _load_with_our_reader(job, request, objects)
-        raise gaps from None
+def _load_with_megatron(
+    job: Job, original: Loader, request: LoadRequest, objects: TrainingObjects, share: MegatronReads
+) -> Progress:
+    if share is MegatronReads.TRAINING_STATE:
+        load_weights_by_name(job, request, objects.chunks)
+        progress = stock.load(original, request, objects)
+        _update_masters(request, objects, were_marked=False)
+    else:
+        progress, outcome = load_watch.watch(objects.chunks, lambda: stock.load(original, request, objects))
+        _update_masters(request, objects, were_marked=any(tensor.trainable for tensor in outcome.unfilled))
+        try:
+            load_proof.require_all_filled(job.coordinator, request, outcome)
+        except Mismatch as gaps:
+            # The tensors may be there under another wrapper's spelling, which only our own reader resolves.
+            with contextlib.suppress(Mismatch, Unsupported):
+                return _load_with_our_reader(job, request, objects)
+            raise gaps from None
     if request.is_resume:
         job.note_start(request, progress.iteration)
         if progress.iteration and request.flags.load_rng:
             job.note_resumed_streams(rng.capture_host())
     return progress
+
+
+def _update_masters(request: LoadRequest, objects: TrainingObjects, *, were_marked: bool) -> None:
+    """Finish a load of Megatron's that has not restored the optimizer."""
+    if request.wants_optimizer:
+        return
+    args = versions.get_args()
+    optimizer: Any = objects.optimizer
+    if were_marked and optimizer is not None and (args.fp16 or args.bf16):
+        optimizer.reload_model_params()  # Megatron copied them while they still bore our marks
+    for adapter in adapters_for(optimizer):
+        adapter.after_foreign_load()
 
 
 def _check_resume(job: Job, requests: Sequence[LoadRequest]) -> None:

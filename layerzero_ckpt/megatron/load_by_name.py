@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
+from torch import nn
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.engine.load.experts import with_experts_of_job
@@ -56,26 +57,50 @@ def load_by_name(job: Job, request: LoadRequest, objects: TrainingObjects) -> Pr
         CorruptCheckpoint: A file is missing or damaged.
     """
     with job.coordinator.call("A load"):
-        return _load(job, request, objects)
+        source, same_layout = _open(job, request)
+        if source.checkpoint.iteration is None:  # an exported model has no run to resume
+            request = request.as_finetune()
+        with with_recovery_hint(job.coordinator, source.ref, STEP_FLAG):
+            run_state = MegatronStateLoad(job, request, source, objects, same_layout=same_layout)
+        _load_tensors(job, request, source, objects, run_state.saved.args, same_layout=same_layout)
+        return run_state.restore()
 
 
-def _load(job: Job, request: LoadRequest, objects: TrainingObjects) -> Progress:
+def load_weights_by_name(job: Job, request: LoadRequest, chunks: Sequence[nn.Module]) -> None:
+    """Load the weights alone, for a request whose training state Megatron's loader restores."""
+    with job.coordinator.call("A load"):
+        source, same_layout = _open(job, request)
+        saved_args = job.coordinator.run_on_rank_0(lambda: source.checkpoint.args)
+        _load_tensors(job, request, source, TrainingObjects.of(chunks), saved_args, same_layout=same_layout)
+
+
+def _open(job: Job, request: LoadRequest) -> tuple[OpenedCheckpoint, bool]:
+    """Open the checkpoint as this rank is to see it, and tell whether the job has the layout of the save."""
     coordinator = job.coordinator
     will_train = request.is_resume and not getattr(versions.get_args(), "skip_train", False)
     checkpoint, ref = open_together(coordinator, request.ref, request.flags.ckpt_step, STEP_FLAG, will_train=will_train)
     checkpoint.require_plain_weights()  # all ranks have opened the same
     checkpoint = mindspeed_mm.with_sections_of_job(checkpoint)
-    if checkpoint.iteration is None:  # an exported model has no run to resume
-        request = request.as_finetune()
     same_layout = job.layout().has_same_ranks_as(checkpoint.metadata.layout)
     if same_layout:
         checkpoint = checkpoint.for_rank(coordinator.rank)
-    with with_recovery_hint(coordinator, ref, STEP_FLAG):
-        run_state = MegatronStateLoad(job, request, OpenedCheckpoint(checkpoint, ref), objects, same_layout=same_layout)
+    return OpenedCheckpoint(checkpoint, ref), same_layout
 
+
+def _load_tensors(
+    job: Job,
+    request: LoadRequest,
+    source: OpenedCheckpoint,
+    objects: TrainingObjects,
+    saved_args: argparse.Namespace | None,
+    *,
+    same_layout: bool,
+) -> None:
+    coordinator = job.coordinator
+    checkpoint, ref = source
     job.number_layers(objects.chunks)
     model = coordinator.run_on_all(lambda: _without_video_encoders(job.local_state(objects, loading=True)))
-    options = _options(request, model, run_state.saved.args, objects.scheduler)
+    options = _options(request, model, saved_args, objects.scheduler)
     matcher = Matcher(model, options)
     if request.base and checkpoint.metadata.base:
         open_base = functools.partial(_open_base, coordinator, request.base, model)
@@ -96,7 +121,6 @@ def _load(job: Job, request: LoadRequest, objects: TrainingObjects) -> Progress:
     if resumes:
         ignored = (tensor for tensor in model.tensors if tensor.ignored)
         job.frozen_in_saves = frozenset(tensor.name for tensor in ignored if matcher.find(tensor, [checkpoint]))
-    return run_state.restore()
 
 
 def _without_video_encoders(model: LocalModelState) -> LocalModelState:

@@ -25,7 +25,7 @@ from layerzero_ckpt.megatron.start import metadata_in
 from layerzero_ckpt.megatron.versions import Call, CheckpointFlags
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.wrapper_names import bare_name
-from layerzero_ckpt.run.finder import find_base, find_recorded
+from layerzero_ckpt.run.finder import find_base, find_base_of, find_recorded
 from layerzero_ckpt.sharding.index import MODEL
 
 _SELECTORS = ("ckpt_step", "pretrained_checkpoint", "non_persistent_ckpt_type")
@@ -139,14 +139,11 @@ def _find_base_of_adapters(job: Job, adapters: CheckpointRef, flags: CheckpointF
     place = _recorded_base(coordinator, adapters)
     if place is None:
         return None
-    named = flags.pretrained_checkpoint
-    # A base that is named by its root may have gone on since, while the save needs the iteration that it had.
-    is_root_of_recorded = bool(named) and str(locate(named or "")) == place.rpartition("/")[0]
     recorded = find_recorded(coordinator, place, adapters.location)
-    if recorded is None or not (is_root_of_recorded or job.is_requeued):
-        pretrained = _find(coordinator, named)
-        if pretrained and _recorded_base(coordinator, pretrained) is None:
-            return pretrained
+    if flags.pretrained_checkpoint and not (recorded and job.is_requeued):
+        named = find_base_of(coordinator, adapters.location, place, locate(flags.pretrained_checkpoint), STEP_FLAG)
+        if named and _recorded_base(coordinator, named) is None:
+            return named
 
     summary = f"{adapters.location} holds only adapters, and its base was in {place}"
     remedy = "Name the base in --pretrained-checkpoint."

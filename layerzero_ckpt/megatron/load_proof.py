@@ -26,8 +26,8 @@ _MISSING = f"Missing from the checkpoint (to go on without them: {FLAG_NAMES.all
 _UNEXPECTED = f"In the checkpoint, but not in the model (to leave them out: {FLAG_NAMES.allow_missing})"
 
 
-def judge(coordinator: Coordinator, request: LoadRequest, outcome: Outcome) -> None:
-    """Judge what the load did on all ranks. A step of all ranks.
+def require_all_filled(coordinator: Coordinator, request: LoadRequest, outcome: Outcome) -> None:
+    """Check what the load did on all ranks. This is a collective.
 
     Raises:
         Mismatch: A tensor was not filled, or a stored one has no place, and nothing excuses it.

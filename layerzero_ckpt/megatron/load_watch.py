@@ -92,8 +92,18 @@ def watch(chunks: Sequence[nn.Module], load: Callable[[], _Result]) -> tuple[_Re
                 unfilled.append(watched._replace(name=rename(watched.name)))
             else:
                 filled.append(watched._replace(name=rename(watched.name)))
-    has_own_loader = any(type(model).load_state_dict is not nn.Module.load_state_dict for model in models)
+    has_own_loader = any(map(_overrides_loading, models))
     return result, Outcome(filled=filled, unfilled=unfilled, unplaced=unplaced, has_own_loader=has_own_loader)
+
+
+def loads_in_its_own_way(chunk: nn.Module) -> bool:
+    """Tell whether a model overrides load_state_dict, or has quantised weights, which make themselves at a load."""
+    model = _without_ddp(chunk)
+    return _overrides_loading(model) or not all(param.is_floating_point() for param in model.parameters())
+
+
+def _overrides_loading(model: nn.Module) -> bool:
+    return type(model).load_state_dict is not nn.Module.load_state_dict
 
 
 def _is_tensor(key: str) -> bool:

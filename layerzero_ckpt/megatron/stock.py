@@ -1,11 +1,12 @@
-"""Stock Megatron checkpoints go to Megatron's own loader wherever that works.
+"""What Megatron's own loader does with a stock checkpoint on the layout of its save.
 
-It alone reads optimizer state that has no names, and it honours a model's own load_state_dict. We verify the
-checksums first, and keep the files' pickles from running code.
+Our reader fills the weights wherever it can. Megatron's loader then restores the rest of a run, since it alone reads
+optimizer state that has no names. We verify the checksums first, and keep the files' pickles from running code.
 """
 
 from __future__ import annotations
 
+import enum
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -27,6 +28,7 @@ from layerzero_ckpt.megatron import hooks, mindspeed_llm, mindspeed_mm, safe_pic
 from layerzero_ckpt.megatron.flags import STEP_FLAG
 from layerzero_ckpt.megatron.hooks import overriding
 from layerzero_ckpt.megatron.job import Job
+from layerzero_ckpt.megatron.load_watch import loads_in_its_own_way
 from layerzero_ckpt.megatron.model_settings import SavedModel, require_same_settings
 from layerzero_ckpt.megatron.objects import Progress, TrainingObjects
 from layerzero_ckpt.megatron.request import LoadRequest
@@ -41,6 +43,14 @@ Loader = Callable[..., tuple[int, float]]  # Megatron's load_checkpoint, with wh
 
 _TRACKER_BYTES = 4096
 _delegating = False
+
+
+class MegatronReads(enum.Enum):
+    """How much of a checkpoint goes through Megatron's loader."""
+
+    NOTHING = enum.auto()
+    TRAINING_STATE = enum.auto()  # after our reader has filled the weights
+    EVERYTHING = enum.auto()  # our reader cannot open the files, or the model has a loader of its own
 
 
 def is_delegating() -> bool:
@@ -59,10 +69,10 @@ def delegating() -> Iterator[None]:
         _delegating = False
 
 
-def megatron_should_load(
+def megatron_reads(
     job: Job, request: LoadRequest, chunks: Sequence[nn.Module], *, too_early: bool = False
-) -> bool:
-    """Whether to hand this checkpoint to Megatron's loader. If so, its checksums are verified. A step of all ranks.
+) -> MegatronReads:
+    """Decide what Megatron's loader reads of a checkpoint, and verify that beforehand. This takes collectives.
 
     `too_early` is for a job that has no optimizer yet, so that only a load of ours, deferred, could restore it.
 
@@ -74,41 +84,35 @@ def megatron_should_load(
     coordinator = job.coordinator
     is_stock = ref.format in (discovery.MEGATRON, discovery.TORCH_DIST)
     if not is_stock or ref.root is None or not ref.root.renames or any(map(is_flattened, chunks)):
-        return False
+        return MegatronReads.NOTHING
     root = ref.root
     layout = job.layout()
     would_lose_optimizer = too_early and request.flags.load_optim and not request.is_fresh
+    has_own_loader = not coordinator.all_true(not any(map(loads_in_its_own_way, chunks)))
 
-    def suits_megatron() -> bool:
+    def decide() -> MegatronReads:
         if not _has_tidy_tracker(root):
-            return False
+            return MegatronReads.NOTHING
         try:
             checkpoint = registry.open_ref(ref)
-        except (Unsupported, Mismatch) as reason:  # only Megatron can read it
-            _verify(coordinator, ref, None)
-            saved_args = _arguments_in_first_file(ref)
-            if is_from_training(saved_args) and not stock_fit.has_same_layout(saved_args, layout):
-                raise Mismatch(
-                    f"{ref.location} was saved on another layout, and only Megatron's loader reads it. {reason}",
-                    remedy="Resume once on the layout of the save: what the patches then save loads on any.",
-                ) from reason
-            if request.wants_optimizer:
-                stock_fit.require_same_packing(ref.location, saved_args)
-            if coordinator.is_rank_0:
-                require_same_settings(_saved_model(ref, saved_args), request, chunks)
-            return True
-        if ref.format == discovery.MEGATRON and not _has_same_files(checkpoint, layout):
-            return False
-        if ref.format == discovery.TORCH_DIST and mindspeed_mm.with_sections_of_job(checkpoint) is not checkpoint:
-            return False  # Megatron would cut fused queries, keys and values as one
-        if would_lose_optimizer and checkpoint.metadata.has_optimizer:
-            return False
+        except (Unsupported, Mismatch) as reason:
+            _check_unreadable(job, request, chunks, reason)
+            return MegatronReads.EVERYTHING
+        if not _suits_megatron(checkpoint, layout) or (would_lose_optimizer and checkpoint.metadata.has_optimizer):
+            return MegatronReads.NOTHING
+        # Where the ranks' copies differ, only Megatron's loader gives each rank its own.
+        needs_megatron = has_own_loader or bool(checkpoint.caveats.diverged)
+        if not needs_megatron and not request.wants_training_state:
+            return MegatronReads.NOTHING
         if request.wants_optimizer and checkpoint.args:
             stock_fit.require_same_packing(ref.location, vars(checkpoint.args))
         if coordinator.is_rank_0:
             require_same_settings(SavedModel.of(checkpoint), request, chunks)
         _verify(coordinator, ref, checkpoint)
-        return True
+        return MegatronReads.EVERYTHING if needs_megatron else MegatronReads.TRAINING_STATE
+
+    def combine(by_rank: list[MegatronReads]) -> MegatronReads:
+        return MegatronReads.NOTHING if MegatronReads.NOTHING in by_rank else by_rank[0]
 
     with with_recovery_hint(coordinator, ref, STEP_FLAG):
         if spread_files.is_spread(coordinator, ref):  # only Megatron's loader makes do with one file for each rank
@@ -117,12 +121,35 @@ def megatron_should_load(
             coordinator.run_on_rank_0(
                 lambda: require_same_settings(_saved_model(ref, _arguments_in_first_file(ref)), request, chunks)
             )
-            suits = True
+            share = MegatronReads.EVERYTHING
         else:
-            suits = coordinator.all_reduce(suits_megatron, all)
-    if suits and would_lose_optimizer:
+            share = coordinator.all_reduce(decide, combine)
+    if share is not MegatronReads.NOTHING and would_lose_optimizer:
         coordinator.run_on_rank_0(lambda: _refuse_to_lose_optimizer(ref))
-    return suits
+    return share
+
+
+def _suits_megatron(checkpoint: Checkpoint, layout: ParallelLayout) -> bool:
+    if checkpoint.format == discovery.MEGATRON:
+        return _has_same_files(checkpoint, layout)
+    # Megatron would cut fused queries, keys and values as one.
+    return mindspeed_mm.with_sections_of_job(checkpoint) is checkpoint
+
+
+def _check_unreadable(job: Job, request: LoadRequest, chunks: Sequence[nn.Module], reason: Exception) -> None:
+    """Check a checkpoint that our reader cannot open, as far as its checksums and its arguments allow."""
+    ref = request.ref
+    _verify(job.coordinator, ref, None)
+    saved_args = _arguments_in_first_file(ref)
+    if is_from_training(saved_args) and not stock_fit.has_same_layout(saved_args, job.layout()):
+        raise Mismatch(
+            f"{ref.location} was saved on another layout, and only Megatron's loader reads it. {reason}",
+            remedy="Resume once on the layout of the save: what the patches then save loads on any.",
+        ) from reason
+    if request.wants_optimizer:
+        stock_fit.require_same_packing(ref.location, saved_args)
+    if job.coordinator.is_rank_0:
+        require_same_settings(_saved_model(ref, saved_args), request, chunks)
 
 
 def _refuse_to_lose_optimizer(ref: CheckpointRef) -> None:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 
 from layerzero_ckpt.errors import Unsupported
-from layerzero_ckpt.models.mapping.operations import Config
 from layerzero_ckpt.tensors.dequantised import FP8, from_fp8, from_mxfp4
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
@@ -51,7 +50,7 @@ class Quantisation(NamedTuple):
 
 
 def quantisation_of(
-    config: Config, tensors: Mapping[str, LazyTensor], file_names: Collection[str] = ()
+    config: Mapping[str, Any], tensors: Mapping[str, LazyTensor], file_names: Collection[str] = ()
 ) -> Quantisation | None:
     """Find how a model is quantised. The result is None if its tensors are plain, whatever its config says.
 
@@ -80,7 +79,7 @@ def quantisation_of(
     return Quantisation(tensors, plain)
 
 
-def without_quantisation(config: Config) -> dict[str, Any]:
+def without_quantisation(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return a config for plain weights. A multimodal model may have the settings in each tower's section too."""
     plain = {}
     for key, value in config.items():
@@ -106,7 +105,7 @@ def _is_narrow(tensor: LazyTensor) -> bool:
     return tensor.dtype in FP8 or (tensor.dtype in _PACKED and len(tensor.shape) > 1)
 
 
-def _settings(config: Config) -> Config:
+def _settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
     for section in (config, config.get("text_config") or {}):
         for key in _SETTINGS:
             if section.get(key):
@@ -114,7 +113,7 @@ def _settings(config: Config) -> Config:
     return {}
 
 
-def _method(config: Config, file_names: Collection[str]) -> str | None:
+def _method(config: Mapping[str, Any], file_names: Collection[str]) -> str | None:
     for name in filter(_ASCEND_DESCRIPTION.fullmatch, file_names):
         return f"that of {name}"
     settings = _settings(config)
@@ -125,7 +124,7 @@ def _method(config: Config, file_names: Collection[str]) -> str | None:
     return None
 
 
-def _block_sizes(config: Config) -> list[list[int]]:
+def _block_sizes(config: Mapping[str, Any]) -> list[list[int]]:
     settings = _settings(config)
     named = [settings.get("weight_block_size")]
     for group in (settings.get("config_groups") or {}).values():

@@ -26,7 +26,7 @@ from layerzero_ckpt.models.wrapper_names import is_adapter
 from layerzero_ckpt.pytorch.base import BASE_ITERATION, FLAGS, WeightsOrigin, open_base
 from layerzero_ckpt.pytorch.model_settings import require_same_settings
 from layerzero_ckpt.pytorch.run_state import RunStateLoad
-from layerzero_ckpt.run.finder import find_base, find_recorded
+from layerzero_ckpt.run.finder import find_base, find_base_of
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.state import job_files, user_state
 from layerzero_ckpt.state.library_buffers import buffers_by_config
@@ -288,12 +288,14 @@ def _open_sources(
     if coordinator.all_true(matcher.count_matches(own.checkpoint) == len(matcher.model.tensors)):
         return [own]
     given = coordinator.run_on_all(request.locate_base) if request.locate_base else None
-    # A base that is named by its root may have gone on since, while the save needs the iteration that it had.
-    is_root_of_recorded = place is not None and str(given) == place.rpartition("/")[0]
-    ref = find_recorded(coordinator, place, own.ref.location) if given is None or is_root_of_recorded else None
+    ref = find_base_of(coordinator, own.ref.location, place, given, BASE_ITERATION)
     if ref is None and given is not None:
-        ref = _find_base(coordinator, request)
+        raise _no_base_in(given)
     return [own] if ref is None else [own, open_base(coordinator, ref, model, matcher)]
+
+
+def _no_base_in(location: Location) -> Mismatch:
+    return Mismatch(f"The base {location} does not exist or holds no checkpoint.")
 
 
 def _find_base(coordinator: Coordinator, request: PlainLoadRequest) -> CheckpointRef:
@@ -301,5 +303,5 @@ def _find_base(coordinator: Coordinator, request: PlainLoadRequest) -> Checkpoin
     location = coordinator.run_on_all(request.locate_base)
     ref = find_base(coordinator, location, None, BASE_ITERATION)
     if ref is None:
-        raise Mismatch(f"The base {location} does not exist or holds no checkpoint.")
+        raise _no_base_in(location)
     return ref

@@ -9,7 +9,6 @@ from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.errors import treat_as_corrupt
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.models.settings.changes import Change, require_allowed
-from layerzero_ckpt.models.settings.configs import adapter_changes, config_changes
 from layerzero_ckpt.state import library_model
 from layerzero_ckpt.state.plain import Models
 
@@ -32,6 +31,10 @@ def require_same_settings(
 
 def _changes(model: Models, checkpoint: Checkpoint) -> list[Change]:
     saved = checkpoint.training_state("hf_config", "adapter_configs")
+    if not saved.hf_config and not saved.adapter_configs:
+        return []
+    from layerzero_ckpt.models.settings.configs import adapter_changes, config_changes
+
     changes = []
     with treat_as_corrupt(checkpoint.location):
         if saved.hf_config:

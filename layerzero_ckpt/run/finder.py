@@ -202,6 +202,27 @@ def find_recorded(coordinator: Coordinator, place: str | None, seen_from: Locati
     return ref
 
 
+def find_base_of(
+    coordinator: Coordinator, save: Location, place: str | None, named: Location | None, flag: str
+) -> CheckpointRef | None:
+    """Find the base that a save has left its frozen weights to: the one that the job names, or else the recorded one.
+
+    Args:
+        coordinator: The ranks.
+        save: The save's folder.
+        place: Where the save says that its base was.
+        named: The base that the job names.
+        flag: How messages tell the user to name an iteration of that.
+    """
+    # A base that is named by its root may have gone on since, while the save needs the iteration that it had.
+    is_root_of_recorded = place is not None and str(named) == place.rpartition("/")[0]
+    if named is None or is_root_of_recorded:
+        recorded = find_recorded(coordinator, place, save)
+        if recorded or named is None:
+            return recorded
+    return find_base(coordinator, named, None, flag)
+
+
 def _heads_in(reports: dict[int, RootReport]) -> frozenset[Head]:
     heads: frozenset[Head] = frozenset()
     for report in reports.values():

@@ -143,7 +143,7 @@ def test_only_strict_false_lets_a_stored_tensor_go(megatron, weights, tmp_path, 
 
 def test_a_stock_file_that_matches_nothing_is_an_error_whatever_is_excused(megatron, weights, tmp_path):
     flags = as_a_stock_file(tmp_path, {f"other.{name}": value for name, value in weights.items()})
-    assert "nothing was loaded" in refusal(megatron, f"{flags} --layerzero-allow-missing '*'", 1)
+    assert "nothing would be loaded" in refusal(megatron, f"{flags} --layerzero-allow-missing '*'", 1)
 
 
 @pytest.mark.parametrize("prefix", ["_orig_mod.", "predictor.", "base_model.model."])

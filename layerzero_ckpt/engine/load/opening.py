@@ -10,10 +10,6 @@ from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, Pruned
 from layerzero_ckpt.formats import discovery, registry
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import CheckpointRef
-from layerzero_ckpt.formats.mindspeed import reader as mindspeed
-from layerzero_ckpt.formats.mindspeed.files import MindSpeedFile
-from layerzero_ckpt.formats.mindspeed.layout import RecoveredLayout
-from layerzero_ckpt.formats.mindspeed.summary import RankSummary
 from layerzero_ckpt.formats.native import manifest
 from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.formats.native.reader import NativeCheckpoint, open_native
@@ -34,7 +30,9 @@ def open_together(
         if ref.format == discovery.OURS:
             checkpoint = _open_native(coordinator, ref)
         elif ref.format == discovery.MINDSPEED:
-            checkpoint = _open_mindspeed(coordinator, ref.location)
+            from layerzero_ckpt.engine.load.opening_mindspeed import open_mindspeed_together
+
+            checkpoint = open_mindspeed_together(coordinator, ref.location)
         else:
             checkpoint = coordinator.run_on_all(lambda: registry.open_ref(ref))
     registry.check_iteration(checkpoint, ref, iteration)
@@ -85,29 +83,3 @@ def _folder_of_save(ref: CheckpointRef, save_id: str) -> Location:
         if folder.path != ref.location.path:
             return folder
     raise CorruptCheckpoint(problem)
-
-
-def _open_mindspeed(coordinator: Coordinator, folder: Location) -> mindspeed.MindSpeedCheckpoint:
-    """These files have no manifest, so the ranks share the work of reading what is in them."""
-    files: dict[int, MindSpeedFile] = {}
-
-    def share_out(_: object) -> list[list[int]]:
-        shares: list[list[int]] = [[] for _ in range(coordinator.size)]
-        for rank in mindspeed.ranks_in(folder):
-            shares[rank % coordinator.size].append(rank)
-        return shares
-
-    own_share = coordinator.reduce_scatter(lambda: None, share_out)
-
-    def summarise() -> dict[int, RankSummary]:
-        files.update(mindspeed.open_files(folder, own_share))
-        return {rank: file.summary for rank, file in files.items()}
-
-    def combine(shares: list[dict[int, RankSummary]]) -> RecoveredLayout:
-        summaries: dict[int, RankSummary] = {}
-        for share in shares:
-            summaries.update(share)
-        return mindspeed.recover_layout(folder, summaries)
-
-    layout = coordinator.all_reduce(summarise, combine)
-    return coordinator.run_on_all(lambda: mindspeed.checkpoint_of(folder, layout, files))

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -19,7 +19,6 @@ from layerzero_ckpt.formats.metadata import CheckpointMetadata
 from layerzero_ckpt.formats.native import FORMAT_NAME
 from layerzero_ckpt.formats.native import manifest as manifests
 from layerzero_ckpt.formats.native.manifest import Manifest, decode_index
-from layerzero_ckpt.formats.native.old_layers import Repair, repair_layers
 from layerzero_ckpt.formats.native.pruned import unless_pruned
 from layerzero_ckpt.formats.native.rank_file import RankFile, check_size
 from layerzero_ckpt.formats.native.ranked import RankedCheckpoint, RankFiles
@@ -29,6 +28,9 @@ from layerzero_ckpt.serialization.builders import DTYPES
 from layerzero_ckpt.sharding.index import MODEL, TensorIndex
 from layerzero_ckpt.sharding.shards import Shard
 from layerzero_ckpt.tensors.garbage import without_garbage_collection
+
+if TYPE_CHECKING:
+    from layerzero_ckpt.formats.native.old_layers import Repair
 
 _SEVERAL_DISKS = (
     "It was saved on a separate disk for each node, and this process cannot see those files. "
@@ -50,6 +52,8 @@ def open_native(folder: Location) -> NativeCheckpoint:
     index = decode_index(manifest.contents, len(manifest.files), manifest_file)
     repair = None
     if manifest.version == 1:
+        from layerzero_ckpt.formats.native.old_layers import repair_layers
+
         repair = repair_layers(folder, manifest, metadata.layout, index)
     if repair:
         index = repair.tensor_index
