@@ -1,1 +1,1 @@
-"""How the ranks of a job work together: collectives, their transport, and which ranks share a disk."""
+"""Let the ranks of a job work together: collectives, their transport, and which ranks share a disk."""

@@ -1,155 +1,201 @@
-"""Connections for a checkpoint's bytes: a gloo group of two ranks for each, apart from all of the training's groups."""
+"""Move a checkpoint's bytes between two ranks, over connections of the transport.
+
+A channel blocks the thread that uses it. One system call then moves megabytes, without a copy and without the GIL,
+which the training thread may hold for milliseconds at a time.
+"""
 
 from __future__ import annotations
 
-import datetime
 import json
-import queue
+import socket
+import struct
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from contextlib import contextmanager, suppress
-from typing import Any
-
-import torch
-from torch.distributed import ProcessGroupGloo, Store  # type: ignore[attr-defined]  # not in __all__
+from typing import Any, TypeVar
 
 from layerzero_ckpt.cluster import rendezvous
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.cluster.failures import Interrupted
 
+Result = TypeVar("Result")
+
+_LENGTH = struct.Struct("<I")
 _CONNECT_SECONDS = 300
-_NOTE_BYTES = 4096
-_TAG = 0
+_LONGEST_TIMEOUT = 1e9  # the kernel takes no infinity
 _WATCH_SECONDS = 0.1
 _WIND_DOWN_SECONDS = 2
-_REMEDY = "If both ranks are alive, set GLOO_SOCKET_IFNAME to a network interface on which the nodes reach each other."
 
 
 class Channel:
-    """One end of a connection between two ranks. Both make theirs at about the same time. One thread uses each.
-
-    Args:
-        coordinator: The ranks of the job.
-        name: The same at both ends, and never used before.
-        peer: The rank at the other end.
-        cancelled: Ends the wait for the peer.
+    """Send and receive on one connection to a peer. One thread at a time uses it, and any thread may close it.
 
     Raises:
-        Interrupted: The peer cannot be reached, in any method. The peer's own error, if it has one, says more.
+        Interrupted: The connection has failed, in any method. The peer's own error, if it has one, says more.
     """
 
-    def __init__(self, coordinator: Coordinator, name: str, peer: int, cancelled: threading.Event) -> None:
-        assert coordinator.store is not None, "a single process has no peers"
+    def __init__(self, connection: socket.socket, peer: int, timeout: float) -> None:
+        self._socket = connection
         self._peer = peer
-        self._other_end = int(peer > coordinator.rank)
-        self._timeout = datetime.timedelta(seconds=coordinator.timeout)
-        self._store = _PollingStore(coordinator.store, name, cancelled)  # gloo does not keep the Python object alive
-        with self._naming_the_peer():
-            limit = datetime.timedelta(seconds=_CONNECT_SECONDS)
-            self._group: Any = ProcessGroupGloo(self._store, 1 - self._other_end, 2, limit)
+        self._in_use = threading.RLock()
+        # With Python's own timeout, each call would move only what fits into the socket's buffer.
+        connection.setblocking(True)
+        seconds, fraction = divmod(min(timeout, _LONGEST_TIMEOUT), 1)
+        limit = struct.pack("ll", int(seconds), int(fraction * 1e6))
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
 
-    def send(self, data: memoryview) -> None:
-        """Send these bytes, which lie in writable memory."""
-        with self._naming_the_peer():
-            self._group.send([torch.frombuffer(data, dtype=torch.uint8)], self._other_end, _TAG).wait(self._timeout)
+    def send(self, data: bytes | memoryview) -> None:
+        """Send these bytes."""
+        with self._in_use, _naming_the_peer(self._peer):
+            self._socket.sendall(data, socket.MSG_NOSIGNAL)
 
     def receive_into(self, buffer: memoryview) -> None:
-        """Fill the buffer with what one `send` of the same size has sent."""
-        with self._naming_the_peer():
-            self._group.recv([torch.frombuffer(buffer, dtype=torch.uint8)], self._other_end, _TAG).wait(self._timeout)
+        """Fill the buffer with the next bytes."""
+        with self._in_use, _naming_the_peer(self._peer):
+            while buffer:
+                count = self._socket.recv_into(buffer, 0, socket.MSG_WAITALL)
+                if not count:
+                    raise ConnectionError("it was closed")
+                buffer = buffer[count:]
 
-    def send_note(self, value: object) -> None:
-        """Send a small JSON value."""
+    def send_json(self, value: object) -> None:
+        """Send a small value."""
         text = json.dumps(value).encode()
-        assert len(text) <= _NOTE_BYTES
-        self.send(memoryview(bytearray(text.ljust(_NOTE_BYTES))))
+        self.send(_LENGTH.pack(len(text)) + text)
 
-    def receive_note(self) -> Any:
-        """What `send_note` has sent."""
-        text = bytearray(_NOTE_BYTES)
+    def receive_json(self) -> Any:
+        """Return the value that the peer has passed to `send_json`."""
+        header = bytearray(_LENGTH.size)
+        self.receive_into(memoryview(header))
+        text = bytearray(_LENGTH.unpack(header)[0])
         self.receive_into(memoryview(text))
         return json.loads(text)
 
-    @contextmanager
-    def _naming_the_peer(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
-            raise Interrupted(f"the connection to rank {self._peer} has failed: {cause}", remedy=_REMEDY) from None
+    def close(self) -> None:
+        """End the connection, and wake a thread that is blocked on it."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        with self._in_use:  # or that thread might use the descriptor after it has gone to another file
+            self._socket.close()
 
 
-class _PollingStore(Store):
-    """A part of the job's store, for gloo. It never blocks in that store, which would stop all other threads there."""
+class ChannelGroup:
+    """Open the channels of one task, such as the copies of one save, and close them together.
 
-    def __init__(self, store: rendezvous.Store, prefix: str, cancelled: threading.Event) -> None:
-        super().__init__()
-        self._store = store
-        self._prefix = prefix
-        self._cancelled = cancelled
+    All ranks make their group in or after the same collective. A channel joins only groups that were made so.
 
-    def set(self, key: str, value: str | bytes) -> None:
-        data = value.encode() if isinstance(value, str) else value
-        self._store.set(f"{self._prefix}/{key}", data.hex())
-        self._store.add(f"{self._prefix}/{key}/ready", 1)
-
-    def get(self, key: str) -> bytes:
-        self.wait([key])
-        return bytes.fromhex(self._store.get(f"{self._prefix}/{key}").decode())
-
-    def add(self, key: str, value: int) -> int:
-        return self._store.add(f"{self._prefix}/{key}", value)
-
-    def check(self, keys: list[str]) -> bool:
-        return all(self._store.add(f"{self._prefix}/{key}/ready", 0) for key in keys)
-
-    def wait(self, keys: list[str], timeout: datetime.timedelta | None = None) -> None:
-        deadline = time.monotonic() + _CONNECT_SECONDS
-        pause = 0.001
-        while not self.check(keys):
-            if self._cancelled.wait(pause) or time.monotonic() > deadline:
-                raise RuntimeError("it does not answer")
-            pause = min(1.5 * pause, 0.25)
-
-
-def run_watched(coordinator: Coordinator, tasks: Sequence[Callable[[], None]], cancelled: threading.Event) -> None:
-    """Within a step: run each task in a thread, while this one shows the other ranks that it is alive.
-
-    On an error, here or on another rank, `cancelled` is set. A task that waits for a frozen peer is left behind.
+    Args:
+        coordinator: The ranks of the job.
+        accepts: Whether peers will connect to this rank. Only then does it listen on a port.
     """
-    outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
 
-    def run(task: Callable[[], None]) -> None:
-        try:
-            task()
-        except Exception as error:
-            outcomes.put(error.with_traceback(None))  # its frames would keep the channel open, and the peer waiting
-        else:
-            outcomes.put(None)
+    def __init__(self, coordinator: Coordinator, *, accepts: bool) -> None:
+        self._transport = coordinator.transport
+        self._timeout = coordinator.timeout
+        self._topic = coordinator.collective_id
+        self._callers = self._transport.callers(self._topic)
+        self._channels: list[Channel] = []
+        self._is_closed = False
+        rendezvous.raise_descriptor_limit(coordinator.size)
+        if accepts:
+            self._transport.listen_for_peers()
 
-    threads = [threading.Thread(target=run, args=(task,), name="layerzero-peer", daemon=True) for task in tasks]
+    def connect(self, peer: int) -> Channel:
+        """Open a channel to a rank that accepts. Raise `Interrupted` if it cannot be reached."""
+        deadline = time.monotonic() + min(_CONNECT_SECONDS, self._timeout)
+        problem = "it does not answer"
+        pause = 0.001
+        with _naming_the_peer(peer):
+            while not self._is_closed and time.monotonic() < deadline:
+                try:
+                    if connection := self._transport.call_peer(peer, self._topic):
+                        return self._add(connection, peer)
+                except TimeoutError as error:  # the peer may only be busy
+                    problem = str(error)
+                time.sleep(pause)
+                pause = min(1.5 * pause, 0.25)
+            raise ConnectionError(problem)
+
+    def accept(self) -> Channel:
+        """Wait for the next channel that a peer opens. Raise `Interrupted` once the group is closed."""
+        caller = self._callers.get()
+        if caller is None:
+            self._callers.put(None)  # for the next thread that waits here
+            raise Interrupted("another rank has reported a failure")
+        peer, connection = caller
+        return self._add(connection, peer)
+
+    def close(self) -> None:
+        """End all channels, and so wake each thread that waits for a peer."""
+        self._is_closed = True
+        self._transport.end_topic(self._topic)
+        for channel in self._channels:
+            channel.close()
+
+    def _add(self, connection: socket.socket, peer: int) -> Channel:
+        channel = Channel(connection, peer, self._timeout)
+        self._channels.append(channel)
+        if self._is_closed:
+            channel.close()
+        return channel
+
+
+@contextmanager
+def _naming_the_peer(peer: int) -> Iterator[None]:
     try:
-        for thread in threads:
-            thread.start()
-        running = len(threads)
+        yield
+    except (OSError, RuntimeError) as error:  # the job's store raises the second
+        cause = str(error).partition("\n")[0]
+        if isinstance(error, BlockingIOError):
+            cause = "timed out"
+        remedy = f"If both ranks are alive, check the network. {rendezvous.REMEDY}"
+        raise Interrupted(f"the connection to rank {peer} has failed: {cause}", remedy=remedy) from None
+
+
+def run_watched(
+    coordinator: Coordinator, tasks: Sequence[Callable[[], Result]], channels: ChannelGroup | None = None
+) -> list[Result]:
+    """Run each task in a thread and return their results, while this thread shows the other ranks that it is alive.
+
+    Call it within a collective. The channels are closed at the end, or at the first error here or on another rank.
+    """
+    started = []
+    try:
+        for task in tasks:
+            started.append(start_thread(task))
+        running = set(started)
         while running:
             coordinator.check()
-            with suppress(queue.Empty):
-                error = outcomes.get(timeout=_WATCH_SECONDS)
-                if error:
-                    raise error
-                running -= 1
-    except BaseException:
-        cancelled.set()
-        raise
+            done, running = futures.wait(running, _WATCH_SECONDS, futures.FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+        return [future.result() for future in started]
     finally:
-        wind_down(threads)
+        if channels:
+            channels.close()
+        wind_down(started)
 
 
-def wind_down(threads: Sequence[threading.Thread]) -> None:
-    """Wait for threads that are about to end, unless a peer holds them up."""
-    deadline = time.monotonic() + _WIND_DOWN_SECONDS
-    for thread in threads:
-        if thread.is_alive():
-            thread.join(max(deadline - time.monotonic(), 0))
+def start_thread(task: Callable[[], Result]) -> futures.Future[Result]:
+    """Run a task in a daemon thread.
+
+    A `ThreadPoolExecutor` would keep the process from ending while a disk hangs, and takes no task during the exit.
+    """
+    future: futures.Future[Result] = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(task())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="layerzero-peer", daemon=True).start()
+    return future
+
+
+def wind_down(tasks: Sequence[futures.Future[Any]]) -> None:
+    """Wait for tasks that are about to end, but leave behind one that hangs."""
+    futures.wait(tasks, _WIND_DOWN_SECONDS)

@@ -1,4 +1,4 @@
-"""Steps that all ranks take together, so that one rank's failure is every rank's error and nobody hangs.
+"""Run collectives, so that one rank's failure is every rank's error and nobody hangs.
 
 A coordinator has connections of its own, from each rank to rank 0, and no process group. So it works beside HCCL or
 NCCL, from a background thread, and after the job's groups are destroyed. No rank is sent all the others' metadata.
@@ -21,9 +21,8 @@ from torch.distributed import PrefixStore  # type: ignore[attr-defined]  # docum
 
 from layerzero_ckpt.cluster import failures, rendezvous
 from layerzero_ckpt.cluster.failures import Failure, Interrupted
-from layerzero_ckpt.cluster.link import Link
-from layerzero_ckpt.cluster.mailbox import Kind, Mailbox, Position
-from layerzero_ckpt.cluster.patience import Patience
+from layerzero_ckpt.cluster.mailbox import Kind, Mailbox, Position, Watchdog
+from layerzero_ckpt.cluster.transport import Transport
 from layerzero_ckpt.errors import UsageError
 from optim_state import torch_private
 
@@ -36,7 +35,7 @@ _coordinators_made: Counter[str] = Counter()
 
 
 class Membership(NamedTuple):
-    """A rank's place among those that take steps together."""
+    """Give a rank's place among those that run collectives together."""
 
     rank: int = 0
     size: int = 1
@@ -45,7 +44,7 @@ class Membership(NamedTuple):
 
 
 def membership_of(group: dist.ProcessGroup | None) -> Membership:
-    """This process's place in a process group. All ranks of the group call this together."""
+    """Return this process's place in a process group. All ranks of the group call this together."""
     if not dist.is_available() or not dist.is_initialized():
         return Membership()
     rank = dist.get_rank(group)
@@ -63,57 +62,78 @@ def membership_of(group: dist.ProcessGroup | None) -> Membership:
 
 
 class Coordinator:
-    """The ranks of one process group. All of them make one, and call each of its steps together.
+    """Run collectives on the ranks of one process group. All of them make one, and call each collective together.
 
-    If the work of a step raises on any rank, the step raises the same `CheckpointError` on all, or `InternalError`
-    for a bug of ours.
+    If the work of a collective raises on any rank, the collective raises the same `CheckpointError` on all, or
+    `InternalError` for a bug of ours.
 
     Args:
         group: The ranks. By default all, or this process alone without torch.distributed.
-        timeout: The seconds for which a step waits for a rank that shows no progress.
+        timeout: The seconds for which a collective waits for a rank that shows no progress.
 
     Attributes:
         rank: This process's, within the group.
         size: The number of ranks.
-        store: A part of the job's store that only this coordinator's ranks use. None for a single process.
     """
 
     def __init__(self, group: dist.ProcessGroup | Membership | None = None, timeout: float | None = None) -> None:
         self.rank, self.size, store, job_timeout = group if isinstance(group, Membership) else membership_of(group)
-        self._patience = Patience(timeout, job_timeout)
-        self.store = store
-        self._position = Position(call=0, step=0)
+        self._watchdog = Watchdog(timeout, job_timeout)
+        self._job_timeout = job_timeout
+        self._position = Position(call=0, collective=0)
         self._activity = _BETWEEN_CALLS
         self._peers = range(1, self.size) if self.is_rank_0 else range(1)
         self._overdue: set[int] = set()
         self._has_sent_stop = False
-        self._is_in_step = False
+        self._is_in_collective = False
         self._last_poll = 0.0
         self._mailbox: Mailbox | None = None
         if store is not None:
-            self._mailbox = Mailbox(self._connect(store))
-            weakref.finalize(self, self._mailbox.link.close).atexit = False
+            transport = Transport(store, self.rank, self.size, self._await_host)
+            self._mailbox = Mailbox(transport, lane=0)
+            weakref.finalize(self, transport.close).atexit = False
             self.barrier()  # if rank 0 ended before all had connected, the others would go on looking for it
 
     @property
     def is_rank_0(self) -> bool:
-        """Whether this is rank 0, which combines the ranks' results and speaks for all."""
+        """Tell whether this is rank 0, which combines the ranks' results and speaks for all."""
         return self.rank == 0
 
     @property
     def timeout(self) -> float:
-        """The seconds for which a step waits for a rank that shows no progress."""
-        return self._patience.timeout
+        """Return the seconds for which a collective waits for a rank that shows no progress."""
+        return self._watchdog.timeout
+
+    @property
+    def transport(self) -> Transport:
+        """Return the connections to the other ranks. A single process has none."""
+        if self._mailbox is None:
+            raise UsageError("The connections to the other ranks are closed.")
+        return self._mailbox.transport
+
+    @property
+    def collective_id(self) -> bytes:
+        """Return a name for the current or the last collective, which is the same on all ranks."""
+        lane = self._mailbox.lane if self._mailbox else 0
+        return f"{lane}/{self._position.call}/{self._position.collective}".encode()
+
+    @functools.cached_property
+    def second_lane(self) -> Coordinator:
+        """Return a coordinator on the same connections, which one thread can use while another uses this one."""
+        other = Coordinator(Membership(self.rank, self.size, None, self._job_timeout), self.timeout)
+        if self._mailbox:
+            other._mailbox = Mailbox(self._mailbox.transport, lane=1)
+        return other
 
     def close(self) -> None:
-        """Drop the connections."""
+        """Drop the connections, of both lanes."""
         if self._mailbox:
-            self._mailbox.link.close()
+            self._mailbox.transport.close()
         self._mailbox = None
 
     @contextmanager
     def call(self, activity: str) -> Iterator[None]:
-        """Enclose the steps of one save or load. If a rank breaks off, the others fail, and all meet in the next call.
+        """Enclose the collectives of a save or load. If a rank breaks off, the others fail, and all meet in the next.
 
         Another thread may end the call than the one that began it.
 
@@ -123,17 +143,17 @@ class Coordinator:
         Raises:
             UsageError: Another call is under way.
         """
-        if self._activity != _BETWEEN_CALLS or self._is_in_step:
+        if self._activity != _BETWEEN_CALLS or self._is_in_collective:
             raise self._already_busy()
         try:
             self._activity = activity
-            self._position = Position(self._position.call + 1, step=0)
+            self._position = Position(self._position.call + 1, collective=0)
             yield
         finally:
-            self._position = Position(self._position.call + 1, step=0)
+            self._position = Position(self._position.call + 1, collective=0)
             self._activity = _BETWEEN_CALLS
             if self._mailbox:
-                self._mailbox.send(self._position, Kind.ALIVE, b"", self._peers)
+                self._mailbox.send(self._position, Kind.HEARTBEAT, b"", self._peers)
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
@@ -144,13 +164,13 @@ class Coordinator:
             self.run_on_all(functools.partial(_raise, error))
 
     def run_on_all(self, work: Callable[[], Result]) -> Result:
-        """Every rank works and keeps its result."""
-        results: list[Result] = []
+        """Run `work` on every rank, and return this rank's own result."""
+        results: list[Result] = []  # they stay here, since they may be large or not pickle
         self.all_reduce(lambda: results.append(work()), lambda _: None)
         return results[0]
 
     def run_on_rank_0(self, work: Callable[[], Answer]) -> Answer:
-        """Rank 0 works, and every rank gets its result."""
+        """Run `work` on rank 0, and return its result on every rank."""
         return self.all_reduce(lambda: None, lambda _: work())
 
     def barrier(self) -> None:
@@ -163,42 +183,44 @@ class Coordinator:
         return self.reduce_scatter(lambda: value, lambda values: [values] + [nothing] * (self.size - 1))
 
     def all_true(self, flag: bool) -> bool:
-        """Whether the flag is true on every rank."""
+        """Tell whether the flag is true on every rank."""
         return self.all_reduce(lambda: flag, all)
 
     def all_reduce(self, work: Callable[[], Result], combine: Callable[[list[Result]], Answer]) -> Answer:
-        """Every rank works; rank 0 combines the results into one answer for all."""
+        """Run `work` on every rank, and have rank 0 combine the results into one answer for all."""
         return self.reduce_scatter(work, lambda results: [combine(results)] * self.size)
 
     def reduce_scatter(self, work: Callable[[], Result], combine: Callable[[list[Result]], Sequence[Answer]]) -> Answer:
-        """Every rank works; rank 0 combines the results into an answer for each."""
-        if self._is_in_step:
+        """Run `work` on every rank, and have rank 0 combine the results into an answer for each."""
+        if self._is_in_collective:
             raise self._already_busy()
         try:
-            self._is_in_step = True
-            return self._take_step(work, combine)
+            self._is_in_collective = True
+            return self._run_collective(work, combine)
         finally:
-            self._is_in_step = False
+            self._is_in_collective = False
 
     def check(self) -> None:
-        """Call this during long work. It tells the others of the progress, and raises soon after one has failed."""
+        """Send a heartbeat if one is due, and raise if another rank has failed. Call this during long work."""
         if self._mailbox is None or time.monotonic() - self._last_poll <= _POLL_SECONDS:
             return
         self._last_poll = time.monotonic()
-        self._keep_watch(self._mailbox)
-        if self._overdue or self._mailbox.is_doomed(self._position):
+        self._poll(self._mailbox)
+        if self._overdue or self._mailbox.must_fail(self._position):
             raise Interrupted("another rank has reported a failure")
 
-    def _take_step(self, work: Callable[[], Result], combine: Callable[[list[Result]], Sequence[Answer]]) -> Answer:
-        self._begin_step()
-        causes: list[Exception] = []  # what this rank itself has met in the step
+    def _run_collective(
+        self, work: Callable[[], Result], combine: Callable[[list[Result]], Sequence[Answer]]
+    ) -> Answer:
+        self._begin_collective()
+        causes: list[Exception] = []  # what this rank itself has met in the collective
         result: Result | Failure
         try:
             result = work()
         except Exception as error:
             causes.append(error)
             result = failures.failure_of(error)
-        answer = self._answer_all(result, combine, causes) if self.is_rank_0 else self._ask_root(result)
+        answer = self._answer_all(result, combine, causes) if self.is_rank_0 else self._ask_rank_0(result)
         if isinstance(answer, Failure):
             raise answer.error from (causes[0] if causes else None)
         return cast(Answer, answer)
@@ -209,18 +231,18 @@ class Coordinator:
             remedy="Let a signal handler only set a flag, and save at the end of the training step.",
         )
 
-    def _begin_step(self) -> None:
+    def _begin_collective(self) -> None:
         if self.size > 1 and self._mailbox is None:
             raise UsageError("The connections to the other ranks are closed.")
-        self._position = self._position._replace(step=self._position.step + 1)
+        self._position = self._position._replace(collective=self._position.collective + 1)
         self._last_poll = time.monotonic()
         self._has_sent_stop = False
         self._overdue = set()
-        self._patience.restart()
+        self._watchdog.restart()
         if self._mailbox:
             self._mailbox.discard_before(self._position)
 
-    def _ask_root(self, result: object) -> object:
+    def _ask_rank_0(self, result: object) -> object:
         self._send(result, [0])
         return self._receive_from(0)
 
@@ -259,17 +281,17 @@ class Coordinator:
         self._has_sent_stop = True
 
     def _flush(self) -> None:
-        """The process may end right after a step. A rank that does not read its answer is named in the next."""
-        deadline = time.monotonic() + self._patience.interval
-        while self._mailbox and self._mailbox.link.is_sending and time.monotonic() < deadline:
-            self._mailbox.link.wait(_POLL_SECONDS)
+        """Wait until the answers have left, since the process may end next. A rank that reads none is named later."""
+        deadline = time.monotonic() + self._watchdog.interval
+        while self._mailbox and self._mailbox.transport.is_sending and time.monotonic() < deadline:
+            self._mailbox.inbox.wait(_POLL_SECONDS)
 
     def _receive_from(self, rank: int) -> object:
-        """What a rank sends in this step, or a `Failure` that says why nothing comes."""
+        """Return what a rank sends in this collective, or a `Failure` that says why nothing comes."""
         mailbox = self._mailbox
         assert mailbox is not None
         while True:
-            self._keep_watch(mailbox)
+            self._poll(mailbox)
             body = mailbox.bodies(self._position).get(rank)
             if body is not None:
                 activity, value = pickle.loads(body)  # from a rank of this job, never from a file
@@ -280,29 +302,24 @@ class Coordinator:
             if mailbox.has_left(rank, self._position):
                 return failures.broke_off(rank)
             if rank in self._overdue:
-                return failures.timed_out(rank, self._patience.timeout)
-            mailbox.link.wait(self._patience.interval)
+                return failures.timed_out(rank, self._watchdog.timeout)
+            mailbox.inbox.wait(self._watchdog.interval)
 
-    def _keep_watch(self, mailbox: Mailbox) -> None:
+    def _poll(self, mailbox: Mailbox) -> None:
         mailbox.collect()
-        if self._patience.is_due():
-            mailbox.send(self._position, Kind.ALIVE, b"", self._peers)
-            self._overdue |= self._patience.overdue(self._awaited(mailbox), mailbox.heard_at, self._activity)
-        if self.is_rank_0 and (self._overdue or mailbox.is_doomed(self._position)):
+        if self._watchdog.is_due():
+            mailbox.send(self._position, Kind.HEARTBEAT, b"", self._peers)
+            self._overdue |= self._watchdog.overdue(self._awaited(mailbox), mailbox.heard_at, self._activity)
+        if self.is_rank_0 and (self._overdue or mailbox.must_fail(self._position)):
             self._send_stop()
 
     def _awaited(self, mailbox: Mailbox) -> list[int]:
         done = mailbox.bodies(self._position).keys() | mailbox.lost
         return [rank for rank in self._peers if rank not in done and not mailbox.has_left(rank, self._position)]
 
-    def _connect(self, store: rendezvous.Store) -> Link:
-        if self.is_rank_0:
-            return Link(rendezvous.host(store, self.size), self.size)
-        return Link(rendezvous.join(store, self.rank, self._await_host), self.size)
-
     def _await_host(self) -> None:
-        if self._patience.is_due() and self._patience.overdue([0], {}, "The set-up of the checkpointer"):
-            raise failures.timed_out(0, self._patience.timeout).error
+        if self._watchdog.is_due() and self._watchdog.overdue([0], {}, "The set-up of the checkpointer"):
+            raise failures.timed_out(0, self._watchdog.timeout).error
 
 
 def _raise(error: Exception) -> None:

@@ -1,4 +1,4 @@
-"""One rank's exception as a message to the others, and the one exception that all ranks make of such messages."""
+"""Turn one rank's exception into a message, and all ranks' messages into the one exception that they raise."""
 
 from __future__ import annotations
 
@@ -17,18 +17,18 @@ _SIGNS_OF_A_BUG = (ArithmeticError, AssertionError, AttributeError, LookupError,
 
 
 class Interrupted(CheckpointError):
-    """This rank stopped because another has failed."""
+    """Say that this rank stopped because another has failed."""
 
 
 class Failure(NamedTuple):
-    """An exception in a form that can be sent to another rank. It holds no frames, and so none of the job's objects."""
+    """Carry an exception to another rank. It holds no frames, and so none of the job's objects."""
 
     error: CheckpointError | InternalError
     traceback: str = ""
 
 
 def failure_of(error: Exception) -> Failure:
-    """What the other ranks are told of an exception that was just caught."""
+    """Describe an exception that was just caught, for the other ranks."""
     text = "".join(traceback.format_exception(error))
     if isinstance(error, CheckpointError | InternalError):
         return Failure(_sendable(error), text)
@@ -39,29 +39,29 @@ def failure_of(error: Exception) -> Failure:
 
 
 def lost_contact(rank: int) -> Failure:
-    """The failure of a rank whose connection has ended."""
+    """Return the failure of a rank whose connection has ended."""
     return Failure(CheckpointError(f"lost contact with rank {rank}: it has died, or skipped this call"))
 
 
 def broke_off(rank: int) -> Failure:
-    """The failure of a rank that has left a call before its end."""
+    """Return the failure of a rank that has left a call before its end."""
     return Failure(CheckpointError(f"rank {rank} has broken off this call: it was interrupted, or gave up waiting"))
 
 
 def timed_out(rank: int, seconds: float) -> Failure:
-    """The failure of a rank that shows no progress."""
+    """Return the failure of a rank that shows no progress."""
     summary = f"rank {rank} has shown no progress for {seconds:g} s: it is frozen or stuck, or has skipped this call."
     return Failure(CheckpointError(summary, remedy="Look at its node, or raise the checkpointer's timeout."))
 
 
 def other_call(rank: int, its_activity: str, own_activity: str) -> Failure:
-    """The failure of a rank that is doing something else."""
+    """Return the failure of a rank that is doing something else."""
     summary = f"rank {rank} is in {its_activity.lower()}, and rank 0 in {own_activity.lower()}."
     return Failure(UsageError(summary, remedy="All ranks must make the same calls, in the same order."))
 
 
 def merge(failures: Mapping[int, Failure], *, name_ranks: bool) -> CheckpointError | InternalError:
-    """One exception for the failures of these ranks. Its class is that of the first, unless any is a bug of ours."""
+    """Merge the ranks' failures into one exception. Its class is that of the first, unless any is a bug of ours."""
     causes = {rank: failure for rank, failure in failures.items() if not isinstance(failure.error, Interrupted)}
     if not causes:
         symptoms = [failure.error for failure in failures.values()]
@@ -87,7 +87,7 @@ def merge(failures: Mapping[int, Failure], *, name_ranks: bool) -> CheckpointErr
 
 
 def _sendable(error: CheckpointError | InternalError) -> CheckpointError | InternalError:
-    """A copy without frames. A user's own subclass might not pickle, so it becomes the nearest class of ours."""
+    """Copy an error without its frames. A user's subclass might not pickle, so it becomes the nearest of ours."""
     ours = next(kind for kind in type(error).__mro__ if kind.__module__.partition(".")[0] in _OUR_PACKAGES)
     return copy.copy(error) if type(error) is ours else ours(str(error))
 
@@ -98,7 +98,7 @@ def _prefix(ranks: Sequence[int]) -> str:
 
 
 def _is_our_bug(error: Exception) -> bool:
-    """Whether it is a programming error, and the innermost code outside the standard library is ours."""
+    """Tell whether this is a programming error, and the innermost code outside the standard library is ours."""
     if not isinstance(error, _SIGNS_OF_A_BUG):
         return False
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

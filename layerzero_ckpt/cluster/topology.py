@@ -1,4 +1,4 @@
-"""Which ranks see the same files under a path. Each such group of ranks is a node."""
+"""Find out which ranks see the same files under a path. Each such group of ranks is a node."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _probed: weakref.WeakKeyDictionary[Coordinator, dict[str, int]] = weakref.WeakKe
 
 
 class Nodes:
-    """The ranks, grouped by the files that they see. A node is named by its lowest rank, which is its leader.
+    """Group the ranks by the files that they see. A node is named by its lowest rank, which is its leader.
 
     On a shared file system or an object store there is one node.
 

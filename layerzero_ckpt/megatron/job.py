@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -126,11 +125,6 @@ class Job:
         self._trained_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._resolvers: weakref.WeakKeyDictionary[nn.Module, SpecResolver] = weakref.WeakKeyDictionary()
 
-    @functools.cached_property
-    def _poll_coordinator(self) -> Coordinator:
-        """For the training thread, while a background save uses the other."""
-        return Coordinator(timeout=_timeout())
-
     def layout(self) -> ParallelLayout:
         """How the job divides its ranks."""
         return parallelism.layout(self.coordinator.size)
@@ -225,7 +219,7 @@ class Job:
 
     def finish_save_if_done(self) -> None:
         """A step of all ranks. They agree first, so that all raise an error in the same training step."""
-        if self.in_flight and self._poll_coordinator.all_true(self.in_flight.pending.done()):
+        if self.in_flight and self.coordinator.second_lane.all_true(self.in_flight.pending.done()):
             self.finish_save()
 
     def is_held_up_by_root(self) -> bool:

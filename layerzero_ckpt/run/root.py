@@ -110,7 +110,6 @@ class Root:
         """Leave the root, once its pruning has ended."""
         self.ownership.wait_for_cleanup()
         self.ownership.leave(self)
-        self.replicator.close()
 
     def _start_cleanup(self, delete_saves: Callable[[Fence], None]) -> None:
         fence = self.fence

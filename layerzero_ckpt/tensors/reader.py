@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
@@ -44,8 +44,9 @@ def fill(requests: Iterable[Request], on_progress: Callable[[int], None] | None 
     with torch.inference_mode():
         jobs = plan_jobs(requests)
     accelerator = next((request.target.device for request in requests if request.target.device.type != "cpu"), None)
+    size = sum(map(job_bytes, jobs))
+    further_threads = min(len(jobs), _THREADS) - 1  # the caller's thread works too
     pending = iter(jobs)
-    errors: list[BaseException] = []
 
     def work(device: torch.device | None = None) -> None:
         try:
@@ -54,26 +55,21 @@ def fill(requests: Iterable[Request], on_progress: Callable[[int], None] | None 
             # The mode is each thread's own, and only in it can a tensor that was made in it be written.
             with torch.inference_mode(), scratch_buffer() as scratch:
                 for job in pending:
-                    if errors:
-                        break
                     _run(job, scratch)
                     if on_progress:
                         on_progress(job_bytes(job))
-        except BaseException as error:
-            errors.append(error)
+        finally:
+            jobs.clear()  # after an error or Ctrl-C, the other threads find no next job
 
-    further_threads = min(len(jobs), _THREADS) - 1  # the caller's thread works too
-    threads = [
-        threading.Thread(target=work, args=(accelerator,), name="layerzero-read") for _ in range(further_threads)
-    ]
-    for thread in threads:
-        thread.start()
-    work()
-    for thread in threads:
-        thread.join()
-    if errors:
-        raise errors[0]
-    return sum(map(job_bytes, jobs))
+    with ThreadPoolExecutor(_THREADS, thread_name_prefix="layerzero-read") as pool:
+        workers = []
+        with suppress(RuntimeError):  # a pool takes no work while the process exits, so this thread does it all
+            for _ in range(further_threads):
+                workers.append(pool.submit(work, accelerator))
+        work()
+    for worker in workers:
+        worker.result()
+    return size
 
 
 def read(label: str, stored: LazyTensor) -> torch.Tensor:

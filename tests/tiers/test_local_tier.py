@@ -275,6 +275,29 @@ def test_replicas_go_to_other_nodes(disks, replication, keepers):
     assert keepers_of_files(disks, replication) == keepers
 
 
+def test_a_local_tier_with_a_replica_adds_at_most_two_collectives_to_a_later_durable_save(tmp_path):
+    def count_collectives(root, **options):
+        real = coordinator.Coordinator.reduce_scatter
+        collectives = []
+
+        def counted(*arguments):
+            collectives.append(arguments)
+            return real(*arguments)
+
+        with Checkpointer(root, **options) as saver, pytest.MonkeyPatch.context() as patch:
+            saver.save(1, stamped(1))
+            patch.setattr(coordinator.Coordinator, "reduce_scatter", counted)
+            saver.save(2, stamped(2))
+        return len(collectives)
+
+    def run():
+        return count_collectives(tmp_path / "a"), count_collectives(tmp_path / "b", local=tmp_path / f"node{rank()}")
+
+    without_tier, with_tier = run_ranks(2, run, timeout=60)[0]
+    assert without_tier < with_tier <= without_tier + 2
+    assert len(list((tmp_path / "node0").rglob("model_*.pt"))) == 2
+
+
 def test_ranks_meet_again_in_a_store_that_has_outlived_a_restart_though_a_new_node_counts_from_0():
     def run():
         coordinator.Coordinator().close()

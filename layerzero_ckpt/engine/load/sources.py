@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-import uuid
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -69,7 +67,7 @@ def gather(nodes: Nodes, folder: Location, save_id: str, *, has_fallback: bool) 
     manifest_node = nodes.own if nodes.own in with_manifest else neighbour
     files[manifest.NAME] = PeerFile(manifest_node, holdings[manifest_node].manifest_size)
     served = {(folder / name).name: folder / name for name, file in files.items() if file.server == coordinator.rank}
-    exchange = Exchange(coordinator, coordinator.run_on_rank_0(lambda: uuid.uuid4().hex), served)
+    exchange = Exchange(coordinator, served)
     elsewhere = {(folder / name).path: file for name, file in files.items() if nodes.of_rank[file.server] != nodes.own}
     return Gathered(SpreadPath(folder.path, exchange, elsewhere), exchange)
 
@@ -149,16 +147,16 @@ class _Search:
         """The first problem of each of these files' present copies that has one."""
         coordinator = self._nodes.coordinator
         share = [number for number in numbers if self._server_of(number) == coordinator.rank]
-        problems = {}
 
-        def check_share() -> None:
+        def check_share() -> dict[int, str]:
+            problems = {}
             for number in share:
                 if problem := self._problem_of(number):
                     problems[number] = problem
+            return problems
 
         def check() -> dict[int, str]:
-            run_watched(coordinator, [check_share], threading.Event())
-            return problems
+            return run_watched(coordinator, [check_share])[0]
 
         return coordinator.all_reduce(check, lambda by_rank: dict(item for each in by_rank for item in each.items()))
 

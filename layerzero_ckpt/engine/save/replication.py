@@ -1,16 +1,13 @@
-"""Copies of each rank's file on other nodes' disks, made before the save is published."""
+"""Copy each rank's file to other nodes' disks, before the save is published."""
 
 from __future__ import annotations
 
 import functools
-import threading
-import uuid
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from layerzero_ckpt.cluster.channels import Channel, run_watched
-from layerzero_ckpt.cluster.failures import Interrupted
+from layerzero_ckpt.cluster.channels import ChannelGroup, run_watched
 from layerzero_ckpt.cluster.topology import Nodes
 from layerzero_ckpt.errors import StorageError
 from layerzero_ckpt.formats.native import manifest
@@ -22,7 +19,7 @@ from layerzero_ckpt.tensors.reader import scratch_buffer
 
 
 class Replication(NamedTuple):
-    """How many other nodes keep a copy of each file, and which.
+    """Say how many other nodes keep a copy of each file, and which.
 
     Attributes:
         jump: The distance in ranks from a file to its next copy. Within one node it means the next node.
@@ -36,22 +33,22 @@ NO_REPLICAS = Replication()
 
 
 class _Transfer(NamedTuple):
-    """One copy of one file, by ranks."""
+    """Name the ranks that take part in one copy of one file."""
 
     owner: int  # whose file it is
     sender: int
     keeper: int
 
 
-class _Holding(NamedTuple):
-    """What one node has of a save."""
+class _NodeFiles(NamedTuple):
+    """List what one node has of a save."""
 
     manifest: Manifest
     names: frozenset[str]
 
 
 def keepers_of_files(disks: Sequence[int], replication: Replication) -> list[list[int]]:
-    """For each rank, the ranks that keep a copy of its file. Each is on another disk."""
+    """List for each rank the ranks that keep a copy of its file. Each is on another disk."""
     ranks_by_disk = defaultdict(list)
     for rank, disk in enumerate(disks):
         ranks_by_disk[disk].append(rank)
@@ -70,7 +67,7 @@ def keepers_of_files(disks: Sequence[int], replication: Replication) -> list[lis
 
 
 class Replicator:
-    """Copies the files of one root's saves. All ranks make one, and call it together. Its connections are reused."""
+    """Copy the files of one root's saves to other nodes. All ranks make one, and call it together."""
 
     def __init__(self, nodes: Nodes, replication: Replication) -> None:
         coordinator = nodes.coordinator
@@ -82,10 +79,9 @@ class Replicator:
         self._has_work = any(keepers)
         self._keepers = keepers[coordinator.rank]
         self._owners = [rank for rank, of_rank in enumerate(keepers) if coordinator.rank in of_rank]
-        self._channels: dict[_Transfer, Channel] = {}
 
     def copy(self, folder: Location, entry: FileEntry, save_id: str) -> None:
-        """Send this rank's file in `folder` to its keepers, and put the files that it keeps there. Steps of all ranks.
+        """Send this rank's file in `folder` to its keepers, and put the files that it keeps there. One collective.
 
         Raises:
             CheckpointError: A copy could not be sent or written, or does not match its checksums.
@@ -98,7 +94,7 @@ class Replicator:
         self._transfer(transfers, folder, folder, {rank: entry}, save_id)
 
     def mend(self, source: Location, target: Location, save_id: str) -> None:
-        """Bring each file of an earlier save back to its number of copies. Steps of all ranks.
+        """Bring each file of an earlier save back to its number of copies. This takes up to three collectives.
 
         Args:
             source: Where this node has the save, if it has it.
@@ -110,12 +106,12 @@ class Replicator:
         coordinator = self._coordinator
         is_leading = self._disks[coordinator.rank] == coordinator.rank
 
-        def look() -> _Holding | None:
+        def look() -> _NodeFiles | None:
             if not is_leading or manifest.save_id_in(source) != save_id:
                 return None
-            return _Holding(Manifest.read(source), frozenset(source.names()))
+            return _NodeFiles(Manifest.read(source), frozenset(source.names()))
 
-        def plan(holdings: list[_Holding | None]) -> tuple[Manifest | None, list[_Transfer]]:
+        def plan(holdings: list[_NodeFiles | None]) -> tuple[Manifest | None, list[_Transfer]]:
             stored = next((holding.manifest for holding in holdings if holding), None)
             return stored, _missing_copies(stored, holdings, self._disks, self._replicas) if stored else []
 
@@ -126,7 +122,7 @@ class Replicator:
         is_new_here = bool(own) and manifest.save_id_in(source) != save_id
         folder = target if is_new_here else source
         coordinator.run_on_all(lambda: _start_folder(folder, stored) if is_new_here else None)
-        self._transfer(own, source, folder, dict(enumerate(stored.files)), save_id, keeps_channels=False)
+        self._transfer(own, source, folder, dict(enumerate(stored.files)), save_id)
 
     def _transfer(
         self,
@@ -135,43 +131,26 @@ class Replicator:
         target: Location,
         entries: Mapping[int, FileEntry],
         save_id: str,
-        *,
-        keeps_channels: bool = True,
     ) -> None:
+        """Send and receive this rank's share of the transfers, each on a new connection. This is a collective."""
         coordinator = self._coordinator
-        # The channels come back only after a success: one that broke off may be in the middle of a file.
-        idle, self._channels = self._channels, {}
-        name = ""
-        if not coordinator.all_true(bool(idle) and keeps_channels):
-            idle.clear()
-            name = coordinator.run_on_rank_0(lambda: uuid.uuid4().hex)  # not the save's id, which both tiers have
-        used = {}
-        cancelled = threading.Event()
 
-        def run(transfer: _Transfer) -> None:
-            owner, sender, keeper = transfer
-            is_sending = sender == coordinator.rank
-            peer = keeper if is_sending else sender
-            channel = idle.pop(transfer, None)
-            channel = channel or Channel(coordinator, f"copies/{name}/{owner}/{keeper}", peer, cancelled)
-            if is_sending:
-                _send(channel, source, entries[owner], cancelled)
-            else:
-                _receive(channel, target, save_id, owner, cancelled)
-            used[transfer] = channel
+        def move_files() -> None:
+            is_keeper = any(transfer.keeper == coordinator.rank for transfer in transfers)
+            channels = ChannelGroup(coordinator, accepts=is_keeper)
+            tasks = []
+            for transfer in transfers:
+                if transfer.sender == coordinator.rank:
+                    tasks.append(functools.partial(_send, channels, transfer, source, entries[transfer.owner]))
+                else:
+                    tasks.append(functools.partial(_receive, channels, target, save_id))
+            run_watched(coordinator, tasks, channels)
 
-        tasks = [functools.partial(run, transfer) for transfer in transfers]
-        coordinator.run_on_all(lambda: run_watched(coordinator, tasks, cancelled))
-        if keeps_channels:
-            self._channels = used
-
-    def close(self) -> None:
-        """Drop the connections."""
-        self._channels = {}
+        coordinator.run_on_all(move_files)
 
 
 def _missing_copies(
-    stored: Manifest, holdings: Sequence[_Holding | None], disks: Sequence[int], replicas: int
+    stored: Manifest, holdings: Sequence[_NodeFiles | None], disks: Sequence[int], replicas: int
 ) -> list[_Transfer]:
     """Choose, for each file with too few copies, a node that has it and the next ones that have not."""
     nodes = sorted(set(disks))
@@ -194,31 +173,30 @@ def _start_folder(folder: Location, stored: Manifest) -> None:
     (folder / manifest.NAME).replace_with(stored.dumps())
 
 
-def _send(channel: Channel, folder: Location, entry: FileEntry, cancelled: threading.Event) -> None:
-    channel.send_note(entry)
+def _send(channels: ChannelGroup, transfer: _Transfer, folder: Location, entry: FileEntry) -> None:
+    channel = channels.connect(transfer.keeper)
+    channel.send_json([transfer.owner, entry])
     with scratch_buffer() as scratch:
         for start in range(0, entry.size, MAX_JOB_BYTES):
-            _stop_if(cancelled)
             channel.send((folder / entry.path).read(start, min(MAX_JOB_BYTES, entry.size - start), scratch))
+    channel.receive_json()  # once the socket is closed, the kernel would not wait long for a slow keeper
 
 
-def _receive(channel: Channel, folder: Location, save_id: str, owner: int, cancelled: threading.Event) -> None:
-    entry = FileEntry(*channel.receive_note())
-    file = folder / entry.path
+def _receive(channels: ChannelGroup, folder: Location, save_id: str) -> None:
+    """Write the file of the next rank that connects, and verify it."""
+    channel = channels.accept()
+    owner, fields = channel.receive_json()
+    entry = FileEntry(*fields)
+    file = folder.inside(entry.path, f"The copy of rank {owner}'s file")
     with scratch_buffer() as scratch, file.create(entry.size, is_new=True) as sink:
         for start in range(0, entry.size, MAX_JOB_BYTES):
             chunk = scratch[: min(MAX_JOB_BYTES, entry.size - start)]
             channel.receive_into(chunk)
-            _stop_if(cancelled)
             sink.write(chunk)
+    channel.send_json("received")
     problem = next(RankFile(file, entry, save_id, owner).problems(), None)
     if problem:
         raise StorageError(
             f"The copy of rank {owner}'s file has arrived damaged: {problem}",
             remedy="Check the disks and the network of both nodes.",
         )
-
-
-def _stop_if(cancelled: threading.Event) -> None:
-    if cancelled.is_set():
-        raise Interrupted("another rank has reported a failure")
