@@ -30,7 +30,7 @@ Result = TypeVar("Result")  # of one rank's work
 Answer = TypeVar("Answer")  # what rank 0 makes of all ranks' results
 
 _POLL_SECONDS = 0.25
-_BETWEEN_CALLS = "A step of the checkpointer"
+_BETWEEN_CALLS = "A collective of the checkpointer"
 _coordinators_made: Counter[str] = Counter()
 
 

@@ -86,7 +86,7 @@ class Transport:
         self._store = store
         self._rank = rank
         self._size = size
-        self._outbox: deque[tuple[int, Sequence[int], bytes]] = deque()
+        self._outbox: deque[tuple[Sequence[int], bytes]] = deque()
         self._notices: dict[int, Notice] = {}  # of the peers that this rank has called
         self._callers: dict[bytes, queue.SimpleQueue[tuple[int, socket.socket] | None]] = {}  # by topic
         self._peer_listener: Listener | None = None
@@ -121,7 +121,7 @@ class Transport:
 
     def send(self, lane: int, ranks: Sequence[int], message: bytes) -> None:
         """Queue a message for each of these ranks. One for a rank that is not connected is dropped."""
-        self._outbox.append((lane, ranks, _HEADER.pack(len(message), lane) + message))
+        self._outbox.append((ranks, _HEADER.pack(len(message), lane) + message))
         self._call_in_loop(self._send_queued)
 
     def listen_for_peers(self) -> None:
@@ -187,7 +187,8 @@ class Transport:
                 each.close()
             for topic in list(self._callers):
                 self.end_topic(topic)
-            for rank in range(1, self._size) if self._rank == 0 else [0]:
+            peers = range(1, self._size) if self._rank == 0 else [0]
+            for rank in peers:
                 self._report_end(rank)
 
     def _start_accepting(self, listener: Listener) -> None:
@@ -271,14 +272,13 @@ class Transport:
 
     def _send_queued(self) -> None:
         while self._outbox:
-            lane, ranks, message = self._outbox[0]
+            ranks, message = self._outbox[0]
             for rank in ranks:
                 if connection := self._connections.get(rank):
                     connection.unsent.append(memoryview(message))
                     self._write(connection)
             self._outbox.popleft()  # only now, or `is_sending` would be false in between
-            if self._rank == 0:  # no other rank waits for its messages to leave
-                self.inboxes[lane].wake()
+        self._report_sent()
 
     def _write(self, connection: _Connection) -> None:
         unsent = connection.unsent
@@ -298,13 +298,17 @@ class Transport:
         elif not unsent and connection in self._backlogged:
             self._backlogged.remove(connection)
             self._loop.remove_writer(connection.socket)
-            for inbox in self.inboxes:
-                inbox.wake()
+            self._report_sent()
 
     def _close_socket(self, old: socket.socket) -> None:
         self._loop.remove_reader(old)
         self._loop.remove_writer(old)
         old.close()
+
+    def _report_sent(self) -> None:
+        if self._rank == 0:  # no other rank waits for its messages to leave
+            for inbox in self.inboxes:
+                inbox.wake()
 
     def _report_end(self, rank: int) -> None:
         for inbox in self.inboxes:

@@ -51,3 +51,10 @@ def test_a_rank_that_fills_strided_tensors_does_not_pass_for_frozen(tmp_path):
             return saver.load(model).iteration
 
     assert run_ranks(2, run, timeout=60) == [1, 1]
+
+
+def test_a_load_works_while_the_process_exits_and_pools_take_no_work(tmp_path, monkeypatch):
+    size = 3_000_000
+    save(tmp_path, 1, size=size)
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    assert load(tmp_path, size) == 1

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from layerzero_ckpt import Checkpointer, CheckpointError
 from layerzero_ckpt.cluster.coordinator import Coordinator
+from layerzero_ckpt.engine.save import replication
 from layerzero_ckpt.errors import UsageError
 from tests.rigs.ranks import RanksFailed, run_ranks
 from tests.rigs.stamped import iterations, load, rank, stamped
@@ -179,6 +180,26 @@ def test_a_frozen_rank_is_named_and_then_given_up(victim, tmp_path):
     assert f"rank {victim} has shown no progress for 4 s" in error
     assert f"A save is waiting for rank {victim}, silent" in seen[0]
     assert iterations(tmp_path / "run") == [1, 3]
+
+
+def test_a_rank_that_freezes_while_it_receives_a_replica_is_named(tmp_path):
+    def run():
+        local = tmp_path / f"node{rank()}"
+        with Checkpointer(tmp_path / "run", local=local) as saver:  # the first save is slow, on a busy machine
+            save_stamp(saver, 1)
+        with Checkpointer(tmp_path / "run", local=local, timeout=4) as saver, pytest.MonkeyPatch.context() as patch:
+            if rank() == 1:
+                patch.setattr(replication, "_receive", lambda *_: freeze_until(tmp_path / "thaw"))
+            with pytest.raises(CheckpointError) as caught:
+                saver.save(2, stamped(2), tier="local")
+            (tmp_path / "thaw").touch()
+            patch.undo()
+            dist.barrier()
+            saver.save(3, stamped(3), tier="local")
+        return str(caught.value)
+
+    assert "rank 1 has shown no progress for 4 s" in run_ranks(2, run, timeout=90)[0]
+    assert [file.parent.name[-1] for file in (tmp_path / "node1").rglob("model_0.pt")] == ["3"]
 
 
 def test_warnings_repeat_and_come_before_the_jobs_own_timeout_and_spare_a_rank_that_works():
