@@ -195,6 +195,11 @@ def is_of_peft(name: str) -> bool:
     return is_adapter(name) or TRAINED_COPY in name
 
 
+def is_adapted(name: str) -> bool:
+    """Tell whether a tensor belongs to a layer that peft has put an adapter on."""
+    return "base_layer" in name.split(".")
+
+
 def without_peft(name: str) -> str:
     """The name without the pieces that peft adds inside a module."""
     return _PEFT_PIECES.sub("", name)

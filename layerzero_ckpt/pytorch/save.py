@@ -43,7 +43,10 @@ def collect_state(
     frozen = ignored_by_wrapper(local_model)
     if only_trainable:  # a parameter that was stepped and then frozen no longer equals the base's
         local_model = with_stepped_as_trainable(local_model, optimizer)
+        has_changed_base = library_model.has_changed_base(model)
         for tensor in local_model.tensors:
+            if has_changed_base and lora.is_adapted(tensor.name):
+                continue
             is_of_base = tensor.param is not None and not lora.is_of_peft(tensor.name)  # LoRA-FA freezes some
             if is_of_base and not tensor.trainable and tensor.param not in once_trainable:
                 frozen[tensor.name] = tensor.data.dtype

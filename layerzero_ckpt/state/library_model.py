@@ -97,6 +97,19 @@ def _unless_it_fails(describe: Callable[[], object]) -> str | None:
         return None
 
 
+def has_changed_base(model: Models) -> bool:
+    """Tell whether some adapter's first values were taken out of the weights that it adapts, as PiSSA's are."""
+    for chunk in chunks_of(model):
+        if not isinstance(chunk, nn.Module):
+            continue
+        for module in chunk.modules():
+            if "peft_config" not in vars(module) or not _has_peft_configs(module):
+                continue
+            if not all(lora.keeps_base(vars(config)) for config in vars(module)["peft_config"].values()):
+                return True
+    return False
+
+
 def _warn_of(error: Exception) -> None:
     consequence = "The model's config cannot be recorded, so an export will need --like."
     warn_once(f"{consequence} {type(error).__name__}: {error}")

@@ -103,7 +103,7 @@ def test_adapters_are_neither_dropped_nor_made_anew_at_a_resume(tmp_path):
 
 
 @pytest.mark.parametrize("initialisation", ["pissa", "olora"])
-def test_frozen_weights_that_an_adapter_has_changed_resume_right_or_are_refused(initialisation, base, tmp_path):
+def test_frozen_weights_that_an_adapter_has_changed_are_saved(initialisation, base, tmp_path):
     model, again = (with_lora(network(), init_lora_weights=initialisation) for _ in range(2))
     with Checkpointer(tmp_path / "run") as saver:
         with pytest.raises(CheckpointError, match="load the base before adding them"):
@@ -111,10 +111,8 @@ def test_frozen_weights_that_an_adapter_has_changed_resume_right_or_are_refused(
         saver.save(1, trained(model), only_trainable=True)
         saver.load(again, base=base)
         assert_same(again.state_dict(), model.state_dict())
-        with pytest.raises(
-            CheckpointError, match=r"other values than the run was trained with.*\n.*0.base_layer.weight$"
-        ):
-            saver.load(with_lora(network(1)), base=base)
+        saver.load(other := with_lora(network(1)), base=base)
+        assert_same(other.state_dict(), model.state_dict())
 
 
 def test_dora_starts_only_on_the_weights_that_it_took_its_norms_from(base, tmp_path):

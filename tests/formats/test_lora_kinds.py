@@ -58,9 +58,6 @@ def test_the_merged_weights_are_pefts(kind, tmp_path):
     assert torch.equal(
         logits(peft.PeftModel.from_pretrained(loaded(tmp_path / "base"), tmp_path / "ours")), logits(model)
     )
-    if kind.startswith(("pissa", "olora")):  # the save has left out weights that the start has changed
-        assert "--to peft" in refused(tmp_path / "run", tmp_path / "run.merged", "--to hf")
-        saved(model, tmp_path / "run")
     for source in ("run", "pefts", "ours"):
         convert(tmp_path / source, tmp_path / f"{source}.merged", "--to hf")
         torch.testing.assert_close(loaded(tmp_path / f"{source}.merged").state_dict(), expected)
@@ -129,7 +126,7 @@ def test_a_start_that_cannot_be_repeated_merges_only_from_a_save(lora, method, t
     model = adapted(tmp_path, "llama", {}, lora)
     model.save_pretrained(tmp_path / "pefts")
     assert f"began with {method}" in refused(tmp_path / "pefts", tmp_path / "out", "--to hf")
-    saved(model, tmp_path / "run")
+    saved(model, tmp_path / "run", only_trainable=True)
     if method == "kasa":
         convert(tmp_path / "run", tmp_path / "ours", "--to peft")
         served = peft.PeftModel.from_pretrained(loaded(tmp_path / "base"), tmp_path / "ours")
@@ -137,6 +134,16 @@ def test_a_start_that_cannot_be_repeated_merges_only_from_a_save(lora, method, t
     else:
         assert "--to hf" in refused(tmp_path / "run", tmp_path / "ours", "--to peft")
     convert(tmp_path / "run", tmp_path / "out", "--to hf")
+    torch.testing.assert_close(loaded(tmp_path / "out").state_dict(), model.merge_and_unload().state_dict())
+
+
+def test_an_earlier_save_without_the_weights_that_pissa_changed_merges_through_pefts_folder(tmp_path, monkeypatch):
+    model = adapted(tmp_path, *KINDS["pissa"])
+    monkeypatch.setattr("layerzero_ckpt.state.library_model.has_changed_base", lambda model: False)
+    saved(model, tmp_path / "run", only_trainable=True)
+    assert "--to peft" in refused(tmp_path / "run", tmp_path / "out", "--to hf")
+    convert(tmp_path / "run", tmp_path / "adapter", "--to peft")
+    convert(tmp_path / "adapter", tmp_path / "out", "--to hf")
     torch.testing.assert_close(loaded(tmp_path / "out").state_dict(), model.merge_and_unload().state_dict())
 
 
