@@ -302,6 +302,17 @@ class RankFile:
             return False
         return self._shards[columns.shards[columns.positions[name]]] == shard
 
+    def move_shard(self, name: str, part: str, move: Callable[[Shard], Shard]) -> None:
+        """Correct the place of the shard that the file holds of a tensor, if it holds one. No byte is written."""
+        columns = self._parts.get(part)
+        if columns is None or name not in columns.positions:
+            return
+        position = columns.positions[name]
+        numbers = array("I", columns.shards)
+        self._shards = [*self._shards, move(self._shards[numbers[position]])]
+        numbers[position] = len(self._shards) - 1
+        self._parts[part] = columns._replace(shards=numbers)
+
     def extent(self, name: str, part: str, shard: Shard, dtype: torch.dtype) -> Extent:
         """Where a shard that the manifest lists for this file is. Raises CorruptCheckpoint if the file lacks it."""
         if self.holds(name, part, shard):

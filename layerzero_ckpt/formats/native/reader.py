@@ -19,6 +19,7 @@ from layerzero_ckpt.formats.metadata import CheckpointMetadata
 from layerzero_ckpt.formats.native import FORMAT_NAME
 from layerzero_ckpt.formats.native import manifest as manifests
 from layerzero_ckpt.formats.native.manifest import Manifest, decode_index
+from layerzero_ckpt.formats.native.old_sinks import JoinedSinks, join_sinks
 from layerzero_ckpt.formats.native.pruned import unless_pruned
 from layerzero_ckpt.formats.native.rank_file import RankFile, check_size
 from layerzero_ckpt.formats.native.ranked import RankedCheckpoint, RankFiles
@@ -59,7 +60,12 @@ def open_native(folder: Location) -> NativeCheckpoint:
         index = repair.tensor_index
     if repair and repair.warning:
         metadata = dataclasses.replace(metadata, warnings=(repair.warning,))
-    files = NativeFiles(folder, manifest, index, repair)
+    caveats = Caveats.decode(manifest.caveats, manifest_file)
+    sinks = join_sinks(metadata.layout, index)
+    if sinks:
+        index = sinks.tensor_index
+        caveats = sinks.corrected(caveats)
+    files = NativeFiles(folder, manifest, index, repair, sinks)
     return NativeCheckpoint(
         location=folder,
         format=FORMAT_NAME,
@@ -67,7 +73,7 @@ def open_native(folder: Location) -> NativeCheckpoint:
         metadata=metadata,
         ties=index.ties,
         buffers=index.buffers,
-        caveats=Caveats.decode(manifest.caveats, manifest_file),
+        caveats=caveats,
         files=files,
     )
 
@@ -86,17 +92,24 @@ def metadata_of(manifest: Manifest, folder: Location) -> CheckpointMetadata:
 class NativeFiles(RankFiles):
     """The rank files that a manifest lists."""
 
-    def __init__(self, folder: Location, manifest: Manifest, index: TensorIndex, repair: Repair | None) -> None:
+    def __init__(
+        self, folder: Location, manifest: Manifest, index: TensorIndex, repair: Repair | None, sinks: JoinedSinks | None
+    ) -> None:
         super().__init__(index, [entry.disk for entry in manifest.files])
         self.manifest = manifest
         self._folder = folder
         self._repair = repair
+        self._sinks = sinks
 
     def open(self, rank: int) -> RankFile:
         self.check([rank])
         entry = self.manifest.files[rank]
         file = RankFile(self._folder / entry.path, entry, self.manifest.identity.save_id, rank)
-        return self._repair.apply(file, rank) if self._repair else file
+        if self._repair:
+            file = self._repair.apply(file, rank)
+        if self._sinks:
+            self._sinks.place_in(file, rank)
+        return file
 
     def check(self, ranks: Iterable[int]) -> None:
         """Raise `CorruptCheckpoint` with all of these ranks' files that are missing or of another size."""
