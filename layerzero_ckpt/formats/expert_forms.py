@@ -62,7 +62,7 @@ def with_packed_experts(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint with its separate experts in the matrices that a single rank's grouped GEMM has."""
     groups = packed_experts.group_by_matrix(checkpoint.tensors[MODEL])
     origins = {packed.name: tuple(names) for packed, names in groups.items()}
-    return _rearranged(checkpoint, packed_experts.pack, origins) if groups else checkpoint
+    return rearranged(checkpoint, packed_experts.pack, origins) if groups else checkpoint
 
 
 def in_forms(checkpoint: Checkpoint, wanted: ExpertForms) -> Checkpoint:
@@ -90,7 +90,7 @@ def _unpacked(checkpoint: Checkpoint, wanted: ExpertForms) -> Checkpoint:
     origins = {}
     for packed, names in packed_experts.names_unpacked(shapes).items():
         origins.update(dict.fromkeys(names, (packed.name,)))
-    unpacked = _rearranged(checkpoint, lambda part: packed_experts.unpack(part, shapes), origins)
+    unpacked = rearranged(checkpoint, lambda part: packed_experts.unpack(part, shapes), origins)
     return dataclasses.replace(unpacked, was_packed=True)
 
 
@@ -115,7 +115,7 @@ def _packed(checkpoint: Checkpoint, wanted: ExpertForms) -> Checkpoint:
                 in_megatrons_shapes.update(weights)
         return tensors | packed_experts.pack(in_megatrons_shapes)
 
-    return _rearranged(checkpoint, pack, {packed.name: tuple(names) for packed, names in groups.items()})
+    return rearranged(checkpoint, pack, {packed.name: tuple(names) for packed, names in groups.items()})
 
 
 def _stack(checkpoint: Checkpoint, packed: PackedName, weights: Part, shape: Shape, experts: int) -> LazyTensor:
@@ -133,7 +133,7 @@ def _stack(checkpoint: Checkpoint, packed: PackedName, weights: Part, shape: Sha
     return packed.matrix.stack_of([weights[name] for name in names[:kept]], packed.matrix.sections_in(shape))
 
 
-def _rearranged(
+def rearranged(
     checkpoint: Checkpoint, rearrange: Callable[[Part], Part], origins: Mapping[str, tuple[str, ...]]
 ) -> Checkpoint:
     """The checkpoint with each part rearranged. `origins` has, for each new name, those that it is made of."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -20,7 +21,7 @@ from layerzero_ckpt.engine.load.opening import open_together, with_recovery_hint
 from layerzero_ckpt.engine.load.options import LoadOptions, matches_any
 from layerzero_ckpt.engine.load.unsaved_buffers import recorded_buffers
 from layerzero_ckpt.errors import CheckpointError, Mismatch, Unsupported
-from layerzero_ckpt.formats import discovery
+from layerzero_ckpt.formats import discovery, projections
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.registry import OpenedCheckpoint
@@ -36,7 +37,7 @@ from layerzero_ckpt.megatron.versions import CheckpointFlags
 from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models.megatron.names import spellings
 from layerzero_ckpt.models.megatron.vocabulary import RECORDED_SIZE, real_vocabulary
-from layerzero_ckpt.models.wrapper_names import is_adapter
+from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
 from layerzero_ckpt.run.finder import find_base, find_recorded
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.state.local_tensor import LocalModelState, LocalTensor
@@ -100,6 +101,7 @@ def _load_tensors(
     checkpoint, ref = source
     job.number_layers(objects.chunks)
     model = coordinator.run_on_all(lambda: _without_video_encoders(job.local_state(objects, loading=True)))
+    checkpoint = _with_projections_of_job(coordinator, checkpoint, model)
     options = _options(request, model, saved_args, objects.scheduler)
     matcher = Matcher(model, options)
     if request.base and checkpoint.metadata.base:
@@ -133,7 +135,22 @@ def _open_base(coordinator: Coordinator, ref: CheckpointRef, model: LocalModelSt
         base, _ = open_together(coordinator, ref, None, STEP_FLAG)
     except CheckpointError:  # it has been loaded, so Megatron can read what we cannot
         return []
-    return with_experts_of_job(coordinator, [base], model)
+    return with_experts_of_job(coordinator, [_with_projections_of_job(coordinator, base, model)], model)
+
+
+def _with_projections_of_job(coordinator: Coordinator, checkpoint: Checkpoint, model: LocalModelState) -> Checkpoint:
+    """Cut whole projections for --mla-mm-split. Steps of all ranks, since each sees only its own pipeline stage."""
+    args = versions.get_args()
+    if not getattr(args, "mla_mm_split", False):
+        return checkpoint
+    shapes = {bare_name(tensor.name): tensor.spec.shape for tensor in model.tensors}
+    heads = args.num_attention_heads
+
+    def merge(by_rank: list[dict[str, projections.Half]]) -> dict[str, projections.Half]:
+        return dict(ChainMap(*by_rank))
+
+    halves = coordinator.all_reduce(lambda: projections.halves_in(shapes, heads), merge)
+    return projections.with_halves(checkpoint, halves, heads)
 
 
 def _with_downcast(matcher: Matcher, checkpoint: Checkpoint) -> LocalModelState:

@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 import layerzero_ckpt
+from layerzero_ckpt.formats.native.manifest import Manifest
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.recipes import arguments
 from tests.ascend.test_llm_families import DEEPSEEK3, INDEXER, LONG_ROPE, newest_logits, without
 from tests.ascend.test_llm_forecasts import assert_shapes_are_foreseen
@@ -16,7 +18,7 @@ from tests.rigs import llm_inputs
 from tests.rigs.exhaustive import cases
 from tests.rigs.llm_groups import GROUPS
 from tests.rigs.llm_recipes import EP2, GROUPED_GEMM, LORA, MTP, PP2, SFT, TP2
-from tests.rigs.program import WEIGHTS_ONLY
+from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume
 
 
 def in_fp32(group):
@@ -72,7 +74,7 @@ RUNS = {
     "deepseek_v4": (f"{UNLIMITED_V4} {GROUPED_GEMM} --swiglu-limit 0.5", allow_grouped_experts_in_fp32),
 }
 WHOLE_GLM52 = without(GLM52, "--mla-mm-split", "--enable-mla-absorb", "--use-sparse-flash-attn")
-IMPORTED = {family: RUNS[family] for family in ("phimoe", "minimax_m2", "longcat_flash", "deepseek_v4")}
+IMPORTED = {family: RUNS[family] for family in ("phimoe", "minimax_m2", "longcat_flash", "glm_moe_dsa", "deepseek_v4")}
 
 
 @functools.cache
@@ -173,6 +175,30 @@ def test_deepseek_v4_under_tp_has_all_its_sinks_and_names_what_mindspeed_lets_dr
     convert(base.root, tmp_path / "hf", "--to hf " + " ".join(f"--take-first-copy {glob}" for glob in DRIFTING))
     sinks = [rank.last_weights["0:decoder.layers.1.self_attention.attn_sink"] for rank in base.run.ranks]
     assert torch.equal(load_file(tmp_path / "hf/model.safetensors")["layers.1.attn.attn_sink"], torch.cat(sinks))
+
+
+def take_sinks_for_copies(record):
+    """Save as the releases did that knew nothing of the sinks."""
+    from layerzero_ckpt.megatron import resolver
+
+    resolver.ATTENTION_SINK = "no such tensor"
+
+
+def test_sinks_that_an_earlier_release_took_for_copies_resume_and_convert(llm, tmp_path):
+    flags = f"{UNLIMITED_V4} {TP2} {EP2}"
+    old = llm.trained(flags, 2, hook=take_sinks_for_copies)
+    name = "decoder.layers.1.self_attention.attn_sink"
+    assert name in Manifest.read(locate(old.root / "iter_0000004")).caveats["diverged"]["model"]
+    new = llm.trained(flags, 2)
+    from_old, from_new = (llm.run(f"{flags} --load {base.halfway}", 2) for base in (old, new))
+    assert_exact_resume(from_old, from_new)
+
+    convert(old.root, tmp_path / "copy", "--to layerzero " + " ".join(f"--take-first-copy {glob}" for glob in DRIFTING))
+    expected = layerzero_ckpt.open(new.root)
+    for found in map(layerzero_ckpt.open, (old.root, tmp_path / "copy")):
+        assert found.find_diverged() == expected.find_diverged()
+        for part in ("model", "exp_avg", "exp_avg_sq"):
+            assert torch.equal(found.read(name, part), expected.read(name, part))
 
 
 @pytest.mark.exhaustive

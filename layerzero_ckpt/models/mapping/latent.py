@@ -72,16 +72,25 @@ def with_whole_projections(tensors: Mapping[str, LazyTensor], heads: int) -> dic
     """The tensors as MindSpeed-LLM has them without --mla-mm-split."""
     joined = core_forms.from_core(tensors)
     for name in tensors:
-        match = _IN_ATTENTION.fullmatch(name)
-        if match is None or match["leaf"] not in _HALVES:
+        others = whole_projection_of(name)
+        if others is None:
             continue
-        second_name, whole_name = (match["attention"] + other for other in _HALVES[match["leaf"]])
+        second_name, whole_name = others
         if second_name in tensors:
             halves = (joined.pop(name), joined.pop(second_name))
             rows = [half.shape[0] // heads for half in halves]
             pieces = [half.narrow(0, head * n, n) for head in range(heads) for half, n in zip(halves, rows)]
             joined[whole_name] = concatenate(pieces)
     return joined
+
+
+def whole_projection_of(name: str) -> tuple[str, str] | None:
+    """Name the second half and the whole projection, if this tensor is a first half under --mla-mm-split."""
+    match = _IN_ATTENTION.fullmatch(name)
+    if match is None or match["leaf"] not in _HALVES:
+        return None
+    second, whole = _HALVES[match["leaf"]]
+    return match["attention"] + second, match["attention"] + whole
 
 
 def measure(run: Run, *, published_epsilon: float = _NORM_EPSILON) -> Config:
@@ -102,8 +111,8 @@ def measure(run: Run, *, published_epsilon: float = _NORM_EPSILON) -> Config:
         raise run.inexpressible("norm_epsilon")
     if epsilon != _NORM_EPSILON and is_from_training(args):
         log.warning(
-            "config.json has the run's epsilon, %g, but transformers takes %g in the two norms inside latent "
-            "attention, as it does for the published model. So its logits differ slightly from the training's.",
+            "config.json has the run's epsilon, %g, and vLLM follows it. But transformers takes %g in the two norms "
+            "inside latent attention, as for the published model, so its logits differ slightly from the training's.",
             epsilon,
             _NORM_EPSILON,
         )
