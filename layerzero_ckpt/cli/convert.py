@@ -49,8 +49,10 @@ class ExpertForm(str, enum.Enum):
     TP_EXTEND_EP = "tp-extend-ep"
 
 
-def _parallel_size_option(kind: str, targets: str = "megatron and torch-dist") -> object:
-    return typer.Option(min=1, metavar="N", help=f"For {targets}: the {kind}-parallel size; by default the source's.")
+def _parallel_size_option(kind: str) -> object:
+    return typer.Option(
+        min=1, metavar="N", help=f"For megatron and torch-dist: the {kind}-parallel size; by default the source's."
+    )
 
 
 def run(
@@ -67,7 +69,7 @@ def run(
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Overwrite an earlier output.")] = False,
     tp: Annotated[int | None, _parallel_size_option("tensor")] = None,
-    pp: Annotated[int | None, _parallel_size_option("pipeline", "megatron")] = None,
+    pp: Annotated[int | None, _parallel_size_option("pipeline")] = None,
     ep: Annotated[int | None, _parallel_size_option("expert")] = None,
     expert_tp: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="For megatron: the experts' TP size; by default --tp.")

@@ -85,7 +85,7 @@ _ALL = (
     Target(
         name=discovery.TORCH_DIST,
         export=export_torch_dist,
-        options=(*_MEGATRON_OPTIONS, "tp", "ep", "megatron_core", "ignore_argument"),
+        options=(*_MEGATRON_OPTIONS, "tp", "pp", "ep", "megatron_core", "ignore_argument"),
         is_save_root=True,
         has_all_parts=True,
     ),

@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.formats.support import assert_same, convert, refused
-from tests.rigs.llm_recipes import EP2, GROUPED_GEMM, LLAMA_FP32, PP2, QWEN3, QWEN3_FP32, QWEN3_MOE, TP2
+from tests.rigs.llm_recipes import DEEPSEEK, EP2, GROUPED_GEMM, LLAMA_FP32, MTP, PP2, QWEN3, QWEN3_FP32, QWEN3_MOE, TP2
 from tests.rigs.program import assert_same_training
 
 LLAMA3 = """
@@ -83,7 +83,21 @@ def test_the_stock_program_resumes_from_torch_dist_with_the_optimizer(llm, flags
 def test_stages_that_would_decay_the_wrong_weights_are_refused(llm, tmp_path):
     base = llm.trained(f"{QWEN3_MOE} {PP2}")
     assert "without pipeline stages" in refused(base.halfway, tmp_path / "out", "--to torch-dist")
-    convert(base.halfway, tmp_path / "out", "--to torch-dist --ignore-argument weight_decay")
+    convert(base.halfway, tmp_path / "out", "--to torch-dist --pp 1")
     flags = f"{QWEN3_MOE} --no-load-rng "
     resumed = llm.run(f"{flags} --ckpt-format torch_dist --load {tmp_path / 'out'}", 1, stock=True)
     assert_same_training(resumed, llm.run(f"{flags} --load {base.halfway}", 1))
+
+
+def test_stages_whose_groups_are_in_one_order_resume_from_torch_dist(llm, tmp_path):
+    """With MTP, the last stage begins with the embedding, as the first does."""
+    flags = f"{DEEPSEEK} {MTP} {PP2} --first-k-dense-replace 0"
+    base = llm.trained(flags)
+    convert(base.halfway, tmp_path / "out", "--to torch-dist")
+    resumed = llm.run(f"{flags} --ckpt-format torch_dist --load {tmp_path / 'out'}", stock=True)
+    assert resumed.losses == {step: base.run.losses[step] for step in (3, 4)}
+
+
+def test_stages_that_would_swap_learning_rates_are_refused_without_any_decay(llm, tmp_path):
+    base = llm.trained(f"{QWEN3} {PP2} --weight-decay 0 --decoupled-lr 1e-4 --decoupled-min-lr 1e-5")
+    assert "--pp 1" in refused(base.halfway, tmp_path / "out", "--to torch-dist")

@@ -53,7 +53,7 @@ def test_json_describes_the_result(tmp_path):
 
 def flags_for(name):
     """Sample e has pipeline stages of Megatron 0.12, which would mix up the optimizer's groups."""
-    return f"--to {HOOKS[name]}" + " --ignore-argument weight_decay" * (name == "torch-dist")
+    return f"--to {HOOKS[name]}" + " --pp 1" * (name == "torch-dist")
 
 
 @pytest.mark.parametrize("name", HOOKS)

@@ -69,7 +69,7 @@ def plain():
 
 
 def test_megatron_0_12_loads_our_torch_dist_output(plain, tmp_path):
-    convert(sample("e"), tmp_path, "--to torch-dist --ignore-argument weight_decay")
+    convert(sample("e"), tmp_path, "--to torch-dist --pp 1")
     flags = f"{sample_flags(sample('e').name)} {TORCH_DIST_TP2} --load {tmp_path} {WEIGHTS_ONLY}"
     run = plain.pretrain(flags, hook=functools.partial(without_layerzero, then=only_setup))
     assert_same(run.state(3)["model"], truth("e"))

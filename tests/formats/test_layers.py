@@ -80,7 +80,7 @@ def test_a_node_with_only_its_own_files_reads_its_own_layers_and_no_others(tmp_p
 def test_an_old_run_with_noop_layers_exports_as_the_plain_model(tmp_path):
     source = OLD / "noop_dualpipev"
     assert layerzero_ckpt.open(source).args.noop_layers == [0, 3, 4, 7]
-    for target, flags in (("megatron", ""), ("torch-dist", "--ignore-argument weight_decay")):
+    for target, flags in (("megatron", ""), ("torch-dist", "--pp 1")):
         convert(source, tmp_path / target, f"--to {target} {flags}")
         args = layerzero_ckpt.open(tmp_path / target).args
         assert (args.num_layers, args.noop_layers, args.schedules_method) == (4, None, None)

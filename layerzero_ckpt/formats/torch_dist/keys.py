@@ -59,9 +59,12 @@ class KeyScheme:
         """The scheme that Megatron uses for a model with these tensors and arguments, and this implementation."""
         patterns = [args.get(name) for name in ("moe_layer_freq", "linear_attention_freq")]
         has_one_kind_of_layer = all(pattern in (None, 1, -1) for pattern in patterns)  # MindSpeed-LLM's recipes say -1
+        fuses_norms = impl == LOCAL
+        if has_latent_attention(tensors):  # MindSpeed-LLM's spec for it renames the norms, and Megatron Core's does not
+            fuses_norms = not any("linear_kv_down_proj" in name for name in tensors)
         return cls(
             stacks_layers=has_one_kind_of_layer and _layers_are_alike(tensors),
-            fuses_norms=impl == LOCAL and not has_latent_attention(tensors),
+            fuses_norms=fuses_norms,
             layer_counts=stages.count_layers(tensors),
             expert_count=experts.count_experts(tensors),
         )

@@ -14,11 +14,14 @@ from typing import Any
 
 import torch
 
-from layerzero_ckpt.errors import Mismatch, Unsupported
+from layerzero_ckpt.errors import Mismatch, Unsupported, treat_as_corrupt
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.export_plan import ExportOptions, unprefixed
 from layerzero_ckpt.formats.megatron.model import MegatronModel
+from layerzero_ckpt.formats.megatron.state import position_of
 from layerzero_ckpt.formats.metadata import ParallelLayout
+from layerzero_ckpt.formats.native.document import torch_optimizer_in
+from layerzero_ckpt.formats.native.reader import NativeCheckpoint
 from layerzero_ckpt.formats.parts import WEIGHT_PARTS
 from layerzero_ckpt.formats.tracker import RELEASE
 from layerzero_ckpt.formats.training_state import StateDict, TrainingState
@@ -27,7 +30,8 @@ from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models.megatron.arguments import PACKED_MASTERS, Arguments
 from layerzero_ckpt.models.megatron.experts import is_routed
 from layerzero_ckpt.models.megatron.known_arguments import IGNORE_FLAG
-from layerzero_ckpt.models.megatron.names import EMBEDDING, has_weight_decay, plain_name
+from layerzero_ckpt.models.megatron.names import EMBEDDING, has_weight_decay, impl_of, plain_name
+from layerzero_ckpt.serialization.values import decode
 from layerzero_ckpt.sharding.boxes import Shape
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.tensors.lazy import LazyTensor, zeros
@@ -38,6 +42,7 @@ _SINCE_0_14 = "dist_ckpt_optim_fully_reshardable"  # this argument came with the
 _OWN_STORAGE = (PACKED_MASTERS, "swap_optimizer")  # MindSpeed's modes that keep the state in another form
 _EXPERT_PARALLEL = "is_expert_parallel"
 _DECAY = "wd_mult"
+_DECOUPLED = "is_decoupled_lr"
 _DECAY_ARGUMENT = "weight_decay"
 _DECAY_SCHEDULE = ("start_wd", "end_wd")
 
@@ -168,24 +173,54 @@ def resumable_run(checkpoint: Checkpoint, options: ExportOptions, model: Megatro
     modes = ["--" + name.replace("_", "-") for name in _OWN_STORAGE if model.args.get(name)]
     if modes:
         log.warning("Resume from the output without %s, under which this format does not work.", " and ".join(modes))
-    if _DECAY_ARGUMENT not in options.ignore_argument:
-        _refuse_swapped_groups(run, model)
+    is_by_position = _SINCE_0_14 not in run.args and run.layout.pp > 1
+    if is_by_position and _DECAY_ARGUMENT not in options.ignore_argument and _swaps_groups(checkpoint, run, model):
+        raise Mismatch(
+            "Megatron 0.12 gives each pipeline stage the first one's parameter groups by position, also from its own "
+            "torch_dist files. This run's later stages have them in another order, so their weights would get each "
+            "other's decay or learning rate. No file can prevent that.",
+            remedy="Pass --pp 1, and resume without pipeline stages. Or pass --part model for the weights alone.",
+        )
     return run
 
 
-def _refuse_swapped_groups(run: ResumableRun, model: MegatronModel) -> None:
-    """Raise `Mismatch` if Megatron 0.12 would decay other weights than the run did. No file can prevent that."""
-    if _SINCE_0_14 in run.args or run.layout.pp == 1 or not _decays(run.state) or len(run.groups[0]) == 1:
-        return
-    # Transformer Engine's layers have that norm inside a later module.
-    if model.impl is None or any(name.endswith("input_layernorm.weight") for name in model.tensors):
-        raise Mismatch(
-            "Megatron 0.12 gives each pipeline stage the first one's parameter groups by position, also from its own "
-            "torch_dist files. This run's later stages begin with a norm, so they would decay their vectors in place "
-            "of their matrices.",
-            remedy=f"Resume without pipeline stages, and pass {IGNORE_FLAG} {_DECAY_ARGUMENT} here. Or pass --part "
-            "model for the weights alone.",
-        )
+def _swaps_groups(checkpoint: Checkpoint, run: ResumableRun, model: MegatronModel) -> bool:
+    """Tell whether a stage that takes the output's groups by position would train otherwise than the run did."""
+    decays = _decays(run.state)
+    written = _effects(run.groups[0], decays=decays)
+    if len(set(written)) == 1:
+        return False
+    by_stage = [_effects(groups, decays=decays) for groups in _recorded_groups(checkpoint, run, model)]
+    if by_stage and by_stage[0] == written:
+        return any(effects != written for effects in by_stage)
+    if any(group.get(_DECOUPLED) for group in run.groups[0]):  # the embedding's group is first, and the head's last
+        return True
+    # A stage begins with a norm, unless that is inside a later module, as in Transformer Engine's layers.
+    return model.impl is None or any(name.endswith("input_layernorm.weight") for name in model.tensors)
+
+
+def _effects(groups: list[Group], *, decays: bool) -> list[tuple[object, ...]]:
+    """List what each group does to its weights that another might not."""
+    return [(decays and group.get(_DECAY), group.get("lr_mult"), group.get(_DECOUPLED)) for group in groups]
+
+
+def _recorded_groups(checkpoint: Checkpoint, run: ResumableRun, model: MegatronModel) -> list[list[Group]]:
+    """Read each stage's groups of dense weights, in order. There are none unless the output has the run's stages."""
+    layout = checkpoint.metadata.layout
+    if not isinstance(checkpoint, NativeCheckpoint) or layout is None or layout.pp != run.layout.pp:
+        return []
+    if run.args.get("layerzero") or model.impl != impl_of(checkpoint.tensors[MODEL]):
+        return []
+    first_ranks: dict[int, int] = {}
+    for rank in range(len(checkpoint.files)):
+        first_ranks.setdefault(position_of(layout, rank).pp, rank)
+    by_stage = []
+    for rank in first_ranks.values():
+        file = checkpoint.files[rank]
+        with treat_as_corrupt(file.file):
+            groups = decode(torch_optimizer_in(file.state_document)["param_groups"], "the optimizer's groups")
+            by_stage.append([group for group in groups if not group.get(_EXPERT_PARALLEL)])
+    return by_stage
 
 
 def _decays(state: TrainingState) -> bool:
@@ -241,7 +276,9 @@ def _resumable_run(checkpoint: Checkpoint, options: ExportOptions, args: Argumen
         state = _as_decayed(state, trained, group_of)
     return ResumableRun(
         args=args,
-        layout=dataclasses.replace(layout, tp=options.tp or layout.tp, ep=options.ep or layout.ep),
+        layout=dataclasses.replace(
+            layout, tp=options.tp or layout.tp, pp=options.pp or layout.pp, ep=options.ep or layout.ep
+        ),
         tensors=tensors,
         groups=_by_optimizer(group_of),
         chain_index={name: int(group[_EXPERT_PARALLEL]) for name, group in group_of.items()},
