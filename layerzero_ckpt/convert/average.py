@@ -65,7 +65,7 @@ class AveragedCheckpoint(Checkpoint):
     first: Checkpoint
 
     def stored_state(self, rank: int) -> StoredState:
-        return self.first.stored_state(0).only("args", "hf_config", "iteration", "checkpoint_version")
+        return self.first.stored_state(0).only("args", "hf_config", "model_files", "iteration", "checkpoint_version")
 
     @property
     def extra_state_names(self) -> Collection[str]:

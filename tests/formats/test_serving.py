@@ -70,6 +70,14 @@ def test_the_files_travel_through_other_formats(target, tmp_path):
     assert_served(tmp_path / "out")
 
 
+def test_an_average_of_saves_has_their_files(tmp_path):
+    model = loaded(write_base(tmp_path / "base"))
+    first, second = (saved(model, tmp_path / name) for name in ("first", "second"))
+    shutil.rmtree(tmp_path / "base")
+    convert(first, tmp_path / "out", f"--to hf --average-with {second}")
+    assert_served(tmp_path / "out")
+
+
 def test_the_bases_tokenizer_is_not_given_to_a_run_that_added_tokens(tmp_path):
     model = loaded(write_base(tmp_path / "base"))
     model.resize_token_embeddings(100, mean_resizing=False)
