@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from layerzero_ckpt.errors import Unsupported
-from layerzero_ckpt.tensors.dequantised import FP8, from_fp8, from_mxfp4
+from layerzero_ckpt.tensors.dequantised import FP8, from_fp8, from_mxfp4, from_mxfp4_matrix, is_mxfp4_matrix
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
 _SETTING = "quantization_config"
@@ -138,11 +138,15 @@ def _block_sizes(config: Mapping[str, Any]) -> list[list[int]]:
 
 
 def _scales_of(name: str, tensors: Mapping[str, LazyTensor]) -> str | None:
-    if tensors[name].dtype not in FP8:
+    weight = tensors[name]
+    if weight.dtype not in (*FP8, torch.int8):
         return None
     module = name.removesuffix(".weight")
     spellings = (f"{name}_scale_inv", f"{name}_scale", f"{module}.scale", f"{module}.scale_weight")
-    return next((spelling for spelling in spellings if spelling in tensors), None)
+    for spelling in spellings:
+        if spelling in tensors and (weight.dtype in FP8 or is_mxfp4_matrix(weight, tensors[spelling])):
+            return spelling
+    return None
 
 
 def _multiplied_out(
@@ -153,7 +157,10 @@ def _multiplied_out(
     for name, tensor in tensors.items():
         stem = name.removesuffix("_blocks")
         scales = _scales_of(name, tensors)
-        if scales:
+        weight: LazyTensor | None
+        if scales and tensor.dtype not in FP8:
+            weight = from_mxfp4_matrix(name, tensor, tensors[scales], dtype)
+        elif scales:
             weight = from_fp8(name, tensor, tensors[scales], blocks, dtype)
         elif stem != name and f"{stem}_scales" in tensors:
             scales = f"{stem}_scales"

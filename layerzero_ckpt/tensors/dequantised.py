@@ -10,12 +10,14 @@ import torch
 
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.computed import computed
+from layerzero_ckpt.tensors.dtypes import dtype_name
 from layerzero_ckpt.tensors.lazy import LazyTensor, stack
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # by the three low bits; the fourth is the sign
 _EXPONENT_BIAS = 127
+_POWERS_OF_TWO = "float8_e8m0fnu"  # by name, since older releases of torch lack it
 _BYTES_PER_GROUP = 16  # 32 values of four bits share a scale
 
 
@@ -69,6 +71,20 @@ def from_mxfp4(name: str, blocks: LazyTensor, scales: LazyTensor, dtype: torch.d
     return stack(experts)
 
 
+def is_mxfp4_matrix(weight: LazyTensor, scales: LazyTensor) -> bool:
+    """Tell whether a matrix has two values in each byte and a power of two for every 32, as DeepSeek-V4's experts."""
+    if weight.dtype != torch.int8 or dtype_name(scales.dtype) != _POWERS_OF_TWO or len(scales.shape) != 2:
+        return False
+    return weight.shape == (scales.shape[0], scales.shape[1] * _BYTES_PER_GROUP)
+
+
+def from_mxfp4_matrix(name: str, weight: LazyTensor, scales: LazyTensor, dtype: torch.dtype) -> LazyTensor:
+    """Return the values of a matrix for which `is_mxfp4_matrix` holds."""
+    blocks = weight.reshaped((*scales.shape, _BYTES_PER_GROUP))
+    rows, columns = weight.shape
+    return computed(name, dtype, (rows, 2 * columns), functools.partial(_unpacked_rows, name, blocks, scales))
+
+
 def _scaled(name: str, weight: LazyTensor, scales: LazyTensor, block: Sequence[int], dtype: torch.dtype) -> LazyTensor:
     return computed(name, dtype, weight.shape, functools.partial(_scaled_rows, name, weight, scales, block))
 
@@ -86,8 +102,9 @@ def _scaled_rows(
 
 
 def _unpacked_rows(name: str, blocks: LazyTensor, scales: LazyTensor, first: int, count: int) -> torch.Tensor:
-    packed = reader.read(name, blocks.narrow(0, first, count))
-    exponents = reader.read(f"the scales of {name}", scales.narrow(0, first, count)).int() - _EXPONENT_BIAS
+    packed = reader.read(name, blocks.narrow(0, first, count)).view(torch.uint8)
+    biased = reader.read(f"the scales of {name}", scales.narrow(0, first, count)).view(torch.uint8)
+    exponents = biased.int() - _EXPONENT_BIAS
     codes = torch.stack([packed & 0x0F, packed >> 4], dim=-1).flatten(2)
     magnitudes = torch.tensor(_FP4_MAGNITUDES, dtype=torch.float32, device="cpu")
     values = torch.cat([magnitudes, -magnitudes])[codes.int()]

@@ -112,6 +112,27 @@ def test_mxfp4_has_the_values_that_transformers_gives_it(tmp_path):
     assert_same(loaded(tmp_path / "out", dtype="auto").state_dict(), expected)
 
 
+@needs_transformers_5
+def test_mxfp4_matrices_beside_fp8_as_deepseek_v4_has_them(tmp_path):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    folder = tmp_path / "mixed"
+    small("qwen3").bfloat16().save_pretrained(folder)
+    stored = tensors_in(folder)
+    expected = dict(stored)
+    for module, is_packed in (("model.layers.0.mlp.up_proj", True), ("model.layers.0.mlp.gate_proj", False)):
+        rows, columns = stored[f"{module}.weight"].shape
+        weight, grid = torch.randn(rows, columns).to(torch.float8_e4m3fn), (rows // 16, columns // 16)
+        if is_packed:
+            weight, grid = torch.randint(-128, 128, (rows, columns // 2), dtype=torch.int8), (rows, columns // 32)
+        scales = torch.randint(119, 124, grid, dtype=torch.uint8).view(torch.float8_e8m0fnu)
+        stored |= {f"{module}.weight": weight, f"{module}.scale": scales}
+        expected[f"{module}.weight"] = Fp8Dequantize(None)._dequantize_one(weight, scales)
+    rewrite(folder, stored, quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]})
+    convert(folder, tmp_path / "out", "--to hf")
+    assert_same(tensors_in(tmp_path / "out"), expected)
+
+
 @pytest.mark.parametrize("method", ["w8a8", "gptq", "unnamed"])
 def test_other_methods_are_refused_as_quantised(method, tmp_path):
     folder = tmp_path / method
