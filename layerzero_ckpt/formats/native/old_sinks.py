@@ -10,7 +10,6 @@ import functools
 from typing import NamedTuple
 
 from layerzero_ckpt.formats.caveats import Caveats
-from layerzero_ckpt.formats.metadata import ParallelLayout
 from layerzero_ckpt.formats.native.rank_file import RankFile
 from layerzero_ckpt.models.megatron.names import ATTENTION_SINK
 from layerzero_ckpt.sharding.boxes import Shape
@@ -47,10 +46,8 @@ class JoinedSinks(NamedTuple):
         return dataclasses.replace(caveats, diverged=diverged)
 
 
-def join_sinks(layout: ParallelLayout | None, index: TensorIndex) -> JoinedSinks | None:
-    """Find the sinks that are stored as copies. The result is None if there are none."""
-    if layout is None or layout.tp == 1:
-        return None
+def join_sinks(index: TensorIndex, tp: int) -> JoinedSinks | None:
+    """Find the sinks that a save at a TP size above 1 has stored as copies. The result is None if there are none."""
     names = [name for name in index.tensors.get(MODEL, ()) if name.endswith(ATTENTION_SINK)]
     if not names:
         return None
@@ -61,13 +58,13 @@ def join_sinks(layout: ParallelLayout | None, index: TensorIndex) -> JoinedSinks
         for part, listing in tensors.items():
             if name not in listing or listing[name].locations.sharding.shape != shape:
                 continue
-            locations = _joined(listing[name].locations, layout.tp)
+            locations = _joined(listing[name].locations, tp)
             if locations:
                 listing[name] = TensorMetadata(listing[name].dtype, locations)
                 stored_shapes[name, part] = shape
     if not stored_shapes:
         return None
-    return JoinedSinks(dataclasses.replace(index, tensors=tensors), stored_shapes, layout.tp)
+    return JoinedSinks(dataclasses.replace(index, tensors=tensors), stored_shapes, tp)
 
 
 def _joined(stored: ShardLocations, tp: int) -> ShardLocations | None:

@@ -19,7 +19,6 @@ from layerzero_ckpt.formats.metadata import CheckpointMetadata
 from layerzero_ckpt.formats.native import FORMAT_NAME
 from layerzero_ckpt.formats.native import manifest as manifests
 from layerzero_ckpt.formats.native.manifest import Manifest, decode_index
-from layerzero_ckpt.formats.native.old_sinks import JoinedSinks, join_sinks
 from layerzero_ckpt.formats.native.pruned import unless_pruned
 from layerzero_ckpt.formats.native.rank_file import RankFile, check_size
 from layerzero_ckpt.formats.native.ranked import RankedCheckpoint, RankFiles
@@ -32,6 +31,7 @@ from layerzero_ckpt.tensors.garbage import without_garbage_collection
 
 if TYPE_CHECKING:
     from layerzero_ckpt.formats.native.old_layers import Repair
+    from layerzero_ckpt.formats.native.old_sinks import JoinedSinks
 
 _SEVERAL_DISKS = (
     "It was saved on a separate disk for each node, and this process cannot see those files. "
@@ -61,7 +61,11 @@ def open_native(folder: Location) -> NativeCheckpoint:
     if repair and repair.warning:
         metadata = dataclasses.replace(metadata, warnings=(repair.warning,))
     caveats = Caveats.decode(manifest.caveats, manifest_file)
-    sinks = join_sinks(metadata.layout, index)
+    sinks = None
+    if metadata.layout and metadata.layout.tp > 1:
+        from layerzero_ckpt.formats.native.old_sinks import join_sinks
+
+        sinks = join_sinks(index, metadata.layout.tp)
     if sinks:
         index = sinks.tensor_index
         caveats = sinks.corrected(caveats)
