@@ -3,7 +3,7 @@
 protocols      what may be passed as an optimizer
 wrappers       from that to the torch optimizers inside, and the masters that they train
 names          parameter names without wrapper pieces, and `key_to_fqn`
-adapter        where masters and state are between steps: the seam for a new optimizer mode
+mode           where masters and state are between steps: the seam for a new optimizer mode
 modes          the list of modes; packed, swapped, virtual, offloaded, scaled and state_dict are one each
 state_spec     which state an optimizer keeps, before it has taken a step
 groups         the groups' options at a load

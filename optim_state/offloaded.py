@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from layerzero_ckpt.errors import Unsupported
-from optim_state.adapter import OptimizerAdapter
+from optim_state.mode import OptimizerMode
 from optim_state.state_spec import StateSpec, in_form_of, infer_state_spec
 from optim_state.wrappers import is_offloading
 
@@ -40,7 +40,7 @@ class _Place(NamedTuple):
     outer_group: dict[str, Any]
 
 
-class OffloadedAdapter(OptimizerAdapter):
+class OffloadedMode(OptimizerMode):
     """Masters and moments are read and filled where they are. Each parameter's state gets its step, as an integer."""
 
     @staticmethod

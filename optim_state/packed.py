@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from layerzero_ckpt.errors import Unsupported
-from optim_state.adapter import DerivedTensor, OptimizerAdapter, SavedTensor
+from optim_state.mode import DerivedTensor, OptimizerMode, SavedTensor
 
 _ROUNDING = 0x8000
 _REMEDY = "Drop --reuse-fp32-param."
@@ -27,7 +27,7 @@ class _Halves(NamedTuple):
     weight: torch.Tensor
 
 
-class PackedAdapter(OptimizerAdapter):
+class PackedMode(OptimizerMode):
     """A save computes the masters from their halves. A load has MindSpeed unpack them in place, and pack them again."""
 
     @staticmethod

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from layerzero_ckpt.errors import Unsupported
-from optim_state.adapter import OptimizerAdapter, SavedTensor
+from optim_state.mode import OptimizerMode, SavedTensor
 from optim_state.state_spec import StateSpec
 
 _WHY = "The precision-aware optimizer keeps its masters and moments in a form that cannot be saved or loaded."
 
 
-class ScaledAdapter(OptimizerAdapter):
+class ScaledMode(OptimizerMode):
     """Refuses whatever needs more than the 16-bit weights."""
 
     @staticmethod

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from optim_state.adapter import OptimizerAdapter
+from optim_state.mode import OptimizerMode
 from optim_state.state_spec import StateSpec
 
 STATE_DICT_KIND = f"{__name__}.StateDictOptimizer"  # what a save records for the class, which is not known
@@ -92,7 +92,7 @@ class StateDictOptimizer(torch.optim.Optimizer):
                     value.zero_()
 
 
-class StateDictAdapter(OptimizerAdapter):
+class StateDictMode(OptimizerMode):
     """The mode of a `StateDictOptimizer`, which needs the state that its state dict already has."""
 
     @staticmethod

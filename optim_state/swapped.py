@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from layerzero_ckpt.errors import Unsupported
-from optim_state.adapter import OptimizerAdapter
+from optim_state.mode import OptimizerMode
 from optim_state.state_spec import StateSpec, adam_state_spec
 
 
-class SwappedAdapter(OptimizerAdapter):
+class SwappedMode(OptimizerMode):
     """The device tensors keep their shapes and have no storage. Saves and loads use the host's, as MindSpeed's do."""
 
     @staticmethod

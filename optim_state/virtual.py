@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from optim_state.adapter import DerivedTensor, OptimizerAdapter, SavedTensor
-from optim_state.packed import PackedAdapter
+from optim_state.mode import DerivedTensor, OptimizerMode, SavedTensor
+from optim_state.packed import PackedMode
 from optim_state.state_spec import StateSpec, adam_state_spec
 
 _FEATURE = "mindspeed.core.optimizer.virtual_optimizer.adaptor"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-class VirtualAdapter(OptimizerAdapter):
+class VirtualMode(OptimizerMode):
     """Neither a save nor a load has more than one moment of one parameter in the device's own memory."""
 
     @staticmethod
@@ -65,12 +65,12 @@ class VirtualAdapter(OptimizerAdapter):
         super().set_state(param, state)
 
 
-class PackedVirtualAdapter(VirtualAdapter, PackedAdapter):
+class PackedVirtualMode(VirtualMode, PackedMode):
     """Together with --reuse-fp32-param."""
 
     @staticmethod
     def serves(wrapper: object) -> bool:
-        return VirtualAdapter.serves(wrapper) and PackedAdapter.serves(wrapper)
+        return VirtualMode.serves(wrapper) and PackedMode.serves(wrapper)
 
 
 def _maps_as_it_steps(optimizer: torch.optim.Optimizer) -> bool:

@@ -17,8 +17,7 @@ from torch import nn
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.errors import Unsupported
-from layerzero_ckpt.megatron import resolver as adapter
-from layerzero_ckpt.megatron import versions
+from layerzero_ckpt.megatron import resolver, versions
 from layerzero_ckpt.megatron.regions import ParallelPosition
 from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models.megatron import pipeline, stages
@@ -43,7 +42,7 @@ class _Chunk(NamedTuple):
 
 def make_resolvers(
     chunks: Sequence[nn.Module], here: ParallelPosition, coordinator: Coordinator
-) -> list[adapter.MegatronSpecResolver]:
+) -> list[resolver.MegatronSpecResolver]:
     """The resolver of each chunk. A step of all ranks, since a stage's layer numbers depend on the stages before it.
 
     Raises:
@@ -57,14 +56,14 @@ def make_resolvers(
         if here.cuts_tensors:
             for number, chunk in enumerate(chunks):
                 with _virtual_stage(number if len(chunks) > 1 else None):
-                    adapter.note_regions(chunk)
+                    resolver.note_regions(chunk)
         if not speaks_for_stage:
             return {}
         return {(pp_rank, number): _describe(chunk) for number, chunk in enumerate(chunks)}
 
     numbered = coordinator.all_reduce(survey, functools.partial(_number_layers, args=vars(versions.get_args())))
     return [
-        adapter.MegatronSpecResolver(chunk, here, *numbered[pp_rank, number]) for number, chunk in enumerate(chunks)
+        resolver.MegatronSpecResolver(chunk, here, *numbered[pp_rank, number]) for number, chunk in enumerate(chunks)
     ]
 
 
@@ -97,7 +96,7 @@ def _describe(chunk: nn.Module) -> _Chunk:
                 ends.add(stack)
             if stack == DECODER:
                 configured_layers = getattr(module.config, "num_layers", None)
-    names = [name for name, _ in adapter.parameters(chunk)]
+    names = [name for name, _ in resolver.parameters(chunk)]
     return _Chunk(names, dict(noops), starts, ends, configured_layers)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from layerzero_ckpt.engine.load.options import FlagNames
-from layerzero_ckpt.engine.save.replication import NO_REPLICAS, Replication
+from layerzero_ckpt.engine.save.file_copies import NO_FILE_COPIES, FileCopies
 from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.formats import discovery, registry
 from layerzero_ckpt.formats.discovery import CheckpointRef
@@ -143,9 +143,11 @@ def retention_policies(flags: CheckpointFlags) -> list[Policy]:
     return policies
 
 
-def replication_of(flags: CheckpointFlags) -> Replication:
+def replication_of(flags: CheckpointFlags) -> FileCopies:
     """What --replication asks for. Its factor counts the file itself."""
-    return Replication(flags.replication_factor - 1, flags.replication_jump or 0) if flags.replication else NO_REPLICAS
+    return (
+        FileCopies(flags.replication_factor - 1, flags.replication_jump or 0) if flags.replication else NO_FILE_COPIES
+    )
 
 
 def local_tier_of(flags: CheckpointFlags) -> Location | None:

@@ -73,11 +73,11 @@ class LocalOnlySave(NamedTuple):
     save_durably: Callable[[], None]
 
 
-class ResumedStreams(NamedTuple):
-    """The RNG streams that a resume restored, and the number of samples that had then been consumed."""
+class ResumedRng(NamedTuple):
+    """The RNG state that a resume restored, and the number of samples that had then been consumed."""
 
     samples: int
-    streams: RngState
+    rng_state: RngState
 
 
 class Job:
@@ -113,7 +113,7 @@ class Job:
         self.first_chosen: int | None = None
         self.reference: str | None = None
         self.frozen_in_saves: frozenset[str] = frozenset()
-        self.resumed_streams: ResumedStreams | None = None
+        self.resumed_rng: ResumedRng | None = None
         self.finetune_is_implied = False
         self.base: LoadedBase | None = None
         self.stock_save: Callable[[], object] | None = None
@@ -174,16 +174,16 @@ class Job:
             run.lineage.note_look(self.finder.seen_in(locate(root)))
             run.lineage.note_load(self.finder.ancestor(iteration, identity, chosen=chosen), is_resume=True)
 
-    def note_resumed_streams(self, streams: RngState) -> None:
-        """Remember the streams that were just restored, for `streams_if_just_resumed`."""
-        self.resumed_streams = ResumedStreams(versions.progress().consumed_train_samples, streams)
+    def note_resumed_rng(self, rng_state: RngState) -> None:
+        """Remember the rng_state that were just restored, for `rng_if_just_resumed`."""
+        self.resumed_rng = ResumedRng(versions.progress().consumed_train_samples, rng_state)
 
-    def streams_if_just_resumed(self) -> RngState | None:
-        """The restored RNG streams, if no step has run since they were."""
-        resumed = self.resumed_streams
+    def rng_if_just_resumed(self) -> RngState | None:
+        """The restored RNG state, if no step has run since they were."""
+        resumed = self.resumed_rng
         if resumed is None or resumed.samples != versions.progress().consumed_train_samples:
             return None
-        return resumed.streams
+        return resumed.rng_state
 
     def run_in(self, path: str, flags: versions.CheckpointFlags) -> Run:
         """Return the run of this root. The first call for a root decides what it keeps, and where."""

@@ -25,14 +25,14 @@ from layerzero_ckpt.megatron.flags import STEP_FLAG, local_tier_of
 from layerzero_ckpt.megatron.job import Job, current_job
 from layerzero_ckpt.megatron.load_by_name import load_by_name, load_weights_by_name
 from layerzero_ckpt.megatron.objects import Progress, Scheduler, TrainingObjects
-from layerzero_ckpt.megatron.request import LoadRequest, Supplies
+from layerzero_ckpt.megatron.request import LoadRequest, Provides
 from layerzero_ckpt.megatron.stock import Loader, MegatronReads
 from layerzero_ckpt.megatron.versions import Call
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS
 from layerzero_ckpt.state import rng
 from layerzero_ckpt.state.plain import Models
-from optim_state.modes import adapters_for
+from optim_state.modes import modes_for
 from optim_state.protocols import OptimizerLike
 
 
@@ -173,14 +173,14 @@ def _load_before_layerzero_wraps(job: Job, original: Loader, call: Call, objects
         share = stock.megatron_reads(job, request, objects.chunks, too_early=True)
         if share is not MegatronReads.NOTHING:
             progress = _load_with_megatron(job, original, request, objects, share)
-        elif request.supplies is Supplies.BASE:
+        elif request.provides is Provides.BASE:
             progress = load_by_name(job, request, objects)
         else:
             job.deferred_load = None if resume_path else functools.partial(_load_with_our_reader, job, request)
             progress = Progress()
     if resume_path:  # --load has only supplied ignored modules, as under MindSpeed alone
         versions.set_progress(0, 0, dict.fromkeys(SAMPLE_COUNTERS, 0))
-        job.resumed_streams = None
+        job.resumed_rng = None
     return progress
 
 
@@ -204,7 +204,7 @@ def _load_with_megatron(
     if request.is_resume:
         job.note_start(request, progress.iteration)
         if progress.iteration and request.flags.load_rng:
-            job.note_resumed_streams(rng.capture_host())
+            job.note_resumed_rng(rng.capture_host())
     return progress
 
 
@@ -216,8 +216,8 @@ def _update_masters(request: LoadRequest, objects: TrainingObjects, *, were_mark
     optimizer: Any = objects.optimizer
     if were_marked and optimizer is not None and (args.fp16 or args.bf16):
         optimizer.reload_model_params()  # Megatron copied them while they still bore our marks
-    for adapter in adapters_for(optimizer):
-        adapter.after_foreign_load()
+    for mode in modes_for(optimizer):
+        mode.after_foreign_load()
 
 
 def _check_resume(job: Job, requests: Sequence[LoadRequest]) -> None:

@@ -31,7 +31,7 @@ from layerzero_ckpt.megatron import mindspeed_mm, versions
 from layerzero_ckpt.megatron.flags import FLAG_NAMES, STEP_FLAG
 from layerzero_ckpt.megatron.job import Job
 from layerzero_ckpt.megatron.objects import Progress, Scheduler, TrainingObjects
-from layerzero_ckpt.megatron.request import LoadRequest, Supplies
+from layerzero_ckpt.megatron.request import LoadRequest, Provides
 from layerzero_ckpt.megatron.run_state import MegatronStateLoad
 from layerzero_ckpt.megatron.versions import CheckpointFlags
 from layerzero_ckpt.messages import format_list, log
@@ -107,7 +107,7 @@ def _load_tensors(
     if request.base and checkpoint.metadata.base:
         open_base = functools.partial(_open_base, coordinator, request.base, model)
         checkpoint = prove_loaded_base(coordinator, checkpoint, open_base, matcher, options)
-    if request.keep_frozen and request.supplies is Supplies.ADAPTERS:
+    if request.keep_frozen and request.provides is Provides.ADAPTERS:
         checkpoint = _without_frozen_weights(coordinator, checkpoint, request, matcher)
     main = OpenedCheckpoint(checkpoint, ref)
     sources = [main, *_bases_of_ignored(coordinator, main, request.flags, matcher)]
@@ -181,7 +181,7 @@ def _options(
         take_first_copy=getattr(args, "layerzero_take_first_copy", ()),
         allow_other_base=getattr(args, "layerzero_allow_other_base", False),
         allow_change=getattr(args, "layerzero_allow_change", ()),
-        expects_new_adapters=request.supplies is Supplies.ALL,
+        expects_new_adapters=request.provides is Provides.ALL,
         strict_extra_state=False,
         spellings=_spellings,
         vocabulary=_rows_in_use(saved_args),

@@ -20,7 +20,7 @@ from layerzero_ckpt.megatron.flags import REQUEUE, STEP_FLAG, flag_of, local_tie
 from layerzero_ckpt.megatron.job import Job
 from layerzero_ckpt.megatron.left_out import LoadedBase
 from layerzero_ckpt.megatron.reference import choose_reference
-from layerzero_ckpt.megatron.request import LoadRequest, Supplies
+from layerzero_ckpt.megatron.request import LoadRequest, Provides
 from layerzero_ckpt.megatron.start import metadata_in
 from layerzero_ckpt.megatron.versions import Call, CheckpointFlags
 from layerzero_ckpt.messages import log
@@ -116,11 +116,11 @@ def _base_then_adapters(
 ) -> list[LoadRequest]:
     base_request = dataclasses.replace(
         LoadRequest.for_weights(base, strict=adapters.call.get("strict", True)),
-        supplies=Supplies.BASE,
+        provides=Provides.BASE,
         with_adapters=coordinator.run_on_rank_0(lambda: _bare_names(adapters.ref)),
         keep_frozen=keep_frozen,
     )
-    return [base_request, dataclasses.replace(adapters, supplies=Supplies.ADAPTERS, keep_frozen=keep_frozen, base=base)]
+    return [base_request, dataclasses.replace(adapters, provides=Provides.ADAPTERS, keep_frozen=keep_frozen, base=base)]
 
 
 def _is_loaded_by_bridge(coordinator: Coordinator, flags: CheckpointFlags) -> bool:

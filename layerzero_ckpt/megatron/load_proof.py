@@ -14,7 +14,7 @@ from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.megatron import mindspeed_mm, versions
 from layerzero_ckpt.megatron.flags import FLAG_NAMES
 from layerzero_ckpt.megatron.load_watch import Outcome, WatchedTensor
-from layerzero_ckpt.megatron.request import LoadRequest, Supplies
+from layerzero_ckpt.megatron.request import LoadRequest, Provides
 from layerzero_ckpt.messages import format_list, natural_sort_key
 from layerzero_ckpt.models.megatron import experts, stages
 from layerzero_ckpt.models.megatron.names import spellings
@@ -53,7 +53,7 @@ def _report(request: LoadRequest, outcome: Outcome) -> LoadReport:
 
 def _report_unfilled(request: LoadRequest, outcome: Outcome, report: LoadReport, *, is_lenient: bool) -> None:
     stored_names = [*outcome.unplaced, *(tensor.name for tensor in outcome.filled)]
-    adapters_are_new = request.supplies is Supplies.ALL and not any(map(is_adapter, stored_names))
+    adapters_are_new = request.provides is Provides.ALL and not any(map(is_adapter, stored_names))
     unplaced_bare = set(map(bare_name, outcome.unplaced))
     for tensor in sorted(outcome.unfilled, key=lambda tensor: natural_sort_key(tensor.name)):
         name = tensor.name

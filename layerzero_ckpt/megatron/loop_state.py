@@ -1,4 +1,4 @@
-"""What a Megatron job has besides tensors: RNG streams, the scheduler, the grad scaler and the rerun state."""
+"""What a Megatron job has besides tensors: RNG state, the scheduler, the grad scaler and the rerun state."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ _KIND = "rerun_state_machine_type"
 
 
 # Megatron's own calls, torch.cuda.*, are used here: transfer_to_npu points them at the NPU, as for Megatron itself.
-def capture_streams() -> list[RngState]:
-    """This rank's RNG streams, as the list that a rank file has."""
+def capture_rng() -> list[RngState]:
+    """This rank's RNG state, as the list that a rank file has."""
     own = dataclasses.replace(
         rng.capture_host(), current_device=torch.cuda.get_rng_state(), tracker=versions.tracker_states()
     )
@@ -36,23 +36,23 @@ def capture_streams() -> list[RngState]:
     return [own]
 
 
-def own_streams(saved: list[RngState]) -> RngState | None:
+def own_rng(saved: list[RngState]) -> RngState | None:
     """This rank's item of a stored list. None if it is from another kind of device."""
     own = saved[mpu.get_data_parallel_rank()] if len(saved) > 1 else saved[0]
     fits = getattr(own.current_device, "shape", None) == torch.cuda.get_rng_state().shape
     return own if fits and own.tracker else None
 
 
-def restore_streams(own: RngState) -> None:
-    """Set the streams of the host, the device and the tracker."""
+def restore_rng(own: RngState) -> None:
+    """Set the rng_state of the host, the device and the tracker."""
     rng.restore_host(own)
     assert own.current_device is not None
     torch.cuda.set_rng_state(own.current_device)
     versions.set_tracker_states(dict(own.tracker))
 
 
-def derive_streams(iteration: int) -> None:
-    """Start new streams, which follow from the seed, the iteration and this rank's place.
+def derive_rng(iteration: int) -> None:
+    """Start new rng_state, which follow from the seed, the iteration and this rank's place.
 
     They are distinct for all ranks, except that TP ranks must draw alike outside the tensor-parallel regions.
     """

@@ -33,7 +33,7 @@ from layerzero_ckpt.models.settings import converted, flags, multimodal
 from layerzero_ckpt.models.settings.changes import Change, require_allowed
 from layerzero_ckpt.models.settings.configs import config_changes
 from layerzero_ckpt.serialization.values import plain_args
-from layerzero_ckpt.state import library_model
+from layerzero_ckpt.state import hf_model
 
 # What must agree for the folder that MindSpeed-LLM's converter names to be still the one that it read.
 _IDENTIFYING_KEYS = ("model_type", "hidden_size", "num_hidden_layers", "rope_theta", "rms_norm_eps")
@@ -65,7 +65,7 @@ def recorded_settings(chunks: Sequence[nn.Module]) -> dict[str, object]:
     recorded: dict[str, object] = {rope.RECORD: rotary_embedding(chunks[0])}
     if mindspeed_mm.is_running():
         recorded[multimodal.RECORD] = multimodal.model_sections(getattr(versions.get_args().mm, "model", None))
-        recorded[multimodal.LIBRARY_RECORD] = library_model.config_text(_library_module(chunks) or [])
+        recorded[multimodal.LIBRARY_RECORD] = hf_model.config_text(_transformers_module(chunks) or [])
     return recorded
 
 
@@ -129,10 +129,10 @@ def _config_that_was_converted(args: Arguments) -> Config:
 def _multimodal_changes(
     saved: SavedModel, job: Arguments, chunks: Sequence[nn.Module], *, is_same_run: bool
 ) -> list[Change]:
-    module = _library_module(chunks)
+    module = _transformers_module(chunks)
     if module is not None:  # transformers builds it from a config.json, and does not read the sizes in model.json
         stored = json.loads(saved.args.get(multimodal.LIBRARY_RECORD) or "{}") or saved.config
-        configs = library_model.comparable_configs(module, dict(stored)) if stored else None
+        configs = hf_model.comparable_configs(module, dict(stored)) if stored else None
         return config_changes(*configs) if configs else []
     sections = multimodal.recorded_sections(saved.args)
     if sections:
@@ -143,10 +143,10 @@ def _multimodal_changes(
     return multimodal.changes_from_config(family, family.complete(saved.config), job[multimodal.RECORD])
 
 
-def _library_module(chunks: Sequence[nn.Module]) -> nn.Module | None:
+def _transformers_module(chunks: Sequence[nn.Module]) -> nn.Module | None:
     """Return the model of transformers that MindSpeed-MM's pretrain_transformers.py trains, if the job is that."""
     inner = getattr(unwrapped(chunks[0]), "model", None)
-    return library_model.transformers_model(inner) if isinstance(inner, nn.Module) else None
+    return hf_model.transformers_model(inner) if isinstance(inner, nn.Module) else None
 
 
 def _run_changes(saved: SavedModel, job: Arguments, *, is_same_run: bool) -> list[Change]:

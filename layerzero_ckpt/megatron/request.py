@@ -15,7 +15,7 @@ from layerzero_ckpt.megatron.versions import Call, CheckpointFlags
 from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
 
 
-class Supplies(enum.Enum):
+class Provides(enum.Enum):
     """Which of the model's tensors the checkpoint must supply. Under LoRA two checkpoints may share that duty."""
 
     ALL = enum.auto()
@@ -29,7 +29,7 @@ class LoadRequest:
 
     Attributes:
         call: The further arguments of the call of `load_checkpoint`.
-        is_resume: Only the run's own resume sets its iteration, counters, RNG streams and retention.
+        is_resume: Only the run's own resume sets its iteration, counters, RNG state and retention.
         with_adapters: For the base: the bare names in the adapters' checkpoint.
         keep_frozen: Frozen weights stay the base's, even if the adapters' checkpoint has them.
         base: For the adapters: the checkpoint that is loaded before them.
@@ -39,7 +39,7 @@ class LoadRequest:
     flags: CheckpointFlags
     call: Call
     is_resume: bool
-    supplies: Supplies = Supplies.ALL
+    provides: Provides = Provides.ALL
     with_adapters: frozenset[str] = frozenset()
     keep_frozen: bool = False
     base: CheckpointRef | None = None
@@ -61,7 +61,7 @@ class LoadRequest:
 
     @property
     def wants_training_state(self) -> bool:
-        """Whether anything besides weights and RNG streams is to be restored."""
+        """Whether anything besides weights and RNG state is to be restored."""
         return versions.restores_training_state(self.call) and not self.is_fresh
 
     @property
@@ -71,7 +71,7 @@ class LoadRequest:
 
     @property
     def wants_rng(self) -> bool:
-        """Whether the RNG streams are to be restored."""
+        """Whether the RNG state are to be restored."""
         return self.flags.load_rng and not self.is_fresh
 
     @property
@@ -88,9 +88,9 @@ class LoadRequest:
         """Whether the user has let go of this tensor, or the other checkpoint supplies it."""
         if matches_any(name, self.allow_missing):
             return True
-        if self.supplies is Supplies.BASE:
+        if self.provides is Provides.BASE:
             may_be_replaced = trainable or not self.keep_frozen
             return is_adapter(name) or (may_be_replaced and bare_name(name) in self.with_adapters)
         # A resume that took a trained tensor from the base would undo its training.
         was_trained = trainable and self.is_resume and not self.is_fresh
-        return self.supplies is Supplies.ADAPTERS and not is_adapter(name) and not was_trained
+        return self.provides is Provides.ADAPTERS and not is_adapter(name) and not was_trained

@@ -1,4 +1,4 @@
-"""What a load gives a Megatron job besides tensors: its progress, scheduler, loss scale and RNG streams."""
+"""What a load gives a Megatron job besides tensors: its progress, scheduler, loss scale and RNG state."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class MegatronStateLoad:
         self._ref = source.ref
         self._objects = objects
         self._same_layout = same_layout
-        self._is_root = job.coordinator.is_rank_0
+        self._is_rank_0 = job.coordinator.is_rank_0
         run = job.coordinator.run_on_all if same_layout else job.coordinator.run_on_rank_0
         self.saved: TrainingState = run(self._read)
 
@@ -61,7 +61,7 @@ class MegatronStateLoad:
         self._check_nothing_is_absent(saved)
         if self._request.wants_optimizer and self._objects.scheduler is not None:
             loop_state.check_scheduler(self._objects.scheduler, saved.scheduler or {})
-        if self._is_root:
+        if self._is_rank_0:
             require_same_settings(SavedModel.of(self._checkpoint), self._request, self._objects.chunks)
             note_loaded(self._objects.chunks, self._checkpoint)
         return saved
@@ -103,7 +103,7 @@ class MegatronStateLoad:
         if request.is_resume and not request.is_fresh and self._same_layout and self.saved.rerun_state:
             loop_state.restore_rerun(self.saved.rerun_state)
         if request.wants_rng:
-            self._restore_streams(progress.iteration)
+            self._restore_rng(progress.iteration)
 
     def _counters(self) -> dict[str, int]:
         counters = {}
@@ -119,23 +119,23 @@ class MegatronStateLoad:
         for scaler in loop_state.scalers(self._objects.optimizer):
             if self.saved.grad_scaler:
                 loop_state.restore_scaler(scaler, self.saved.grad_scaler)
-            elif scaler.state_dict() and self._is_root:
+            elif scaler.state_dict() and self._is_rank_0:
                 log.warning("The checkpoint was not trained with a dynamic loss scale, so the scale starts afresh.")
 
-    def _restore_streams(self, iteration: int) -> None:
+    def _restore_rng(self, iteration: int) -> None:
         saved = self.saved.rng_states
         # An NPU's state and a GPU's have the same size. Files that do not name their device are trusted.
         is_same_device = self.saved.device_type in (None, devices.in_use())
-        streams = loop_state.own_streams(saved) if saved and self._same_layout and is_same_device else None
-        if streams:
-            loop_state.restore_streams(streams)
-            self._job.note_resumed_streams(streams)
+        rng_state = loop_state.own_rng(saved) if saved and self._same_layout and is_same_device else None
+        if rng_state:
+            loop_state.restore_rng(rng_state)
+            self._job.note_resumed_rng(rng_state)
             return
-        loop_state.derive_streams(iteration)
-        if self._is_root:
+        loop_state.derive_rng(iteration)
+        if self._is_rank_0:
             log.warning(
-                "%s was saved on another layout, kind of device or format, so its RNG streams and per-rank state "
-                "cannot be restored. Each rank gets new streams, which follow from the seed and the iteration.",
+                "%s was saved on another layout, kind of device or format, so its RNG state and per-rank state "
+                "cannot be restored. Each rank gets a new one, which follows from the seed and the iteration.",
                 self._checkpoint.location,
             )
 
@@ -145,7 +145,7 @@ class MegatronStateLoad:
         shuffles_by_rank = mindspeed_mm.is_running() or getattr(args, "dataloader_type", None) == "cyclic"
         then = getattr(self.saved.args, "data_parallel_size", None)
         now = args.data_parallel_size
-        if self._is_root and shuffles_by_rank and not self._request.is_fresh and then not in (None, now):
+        if self._is_rank_0 and shuffles_by_rank and not self._request.is_fresh and then not in (None, now):
             log.warning(
                 "The data-parallel size was %s, and is now %s. The order of the data may change with it, so that "
                 "this epoch repeats some samples and skips others.",

@@ -197,7 +197,7 @@ def _training_state(
         iteration=iteration,
         scheduler=None if scheduler is None else scheduler.state_dict(),
         grad_scaler=scalers[0].state_dict() if scalers else None,
-        rng_states=loop_state.capture_streams() if flags.save_rng else None,
+        rng_states=loop_state.capture_rng() if flags.save_rng else None,
         device_type=devices.in_use(),
         parallel_state=parallelism.parallel_state(),
         dropped_args=dropped_args,

@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import sys
+import weakref
+from collections.abc import Callable, Sequence, Sized
 from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from layerzero_ckpt.engine.save.snapshot import SnapshotBuilder, ignored_by_wrapper
 from layerzero_ckpt.errors import Mismatch, Unsupported
 from layerzero_ckpt.formats.hf.forecast import export_obstacle
 from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.megatron import (
-    data_loaders,
     layerzero,
     left_out,
-    local_saves,
     loop_state,
     mindspeed_mm,
     parallelism,
     refusals,
+    resolver,
     restarts,
     versions,
 )
-from layerzero_ckpt.megatron import resolver as adapter
 from layerzero_ckpt.megatron.hooks import overriding
 from layerzero_ckpt.megatron.job import Job, current_job, existing_job
 from layerzero_ckpt.megatron.objects import TrainingObjects
@@ -39,20 +40,22 @@ from layerzero_ckpt.sharding.index import MODEL, TensorIndex
 from layerzero_ckpt.state import rng, unsaved_buffers
 from layerzero_ckpt.state.rank_state import RankState
 
+_LOOPS = ("mindspeed_llm.training.training", "mindspeed_mm.training")
+
 
 def around_get_model(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     """The hook for `get_model`: looks at each chunk before any wrapper has flattened it."""
     job = existing_job()
-    # An unbroken run built its reference model before the save, so that must not draw from the restored streams.
-    is_second_model = job is not None and not job.in_setup and job.streams_if_just_resumed() is not None
-    streams = loop_state.capture_streams()[0] if is_second_model else None
+    # An unbroken run built its reference model before the save, so that must not draw from the restored RNG state.
+    is_second_model = job is not None and not job.in_setup and job.rng_if_just_resumed() is not None
+    rng_state = loop_state.capture_rng()[0] if is_second_model else None
     if arguments:
         arguments = (_watched_provider(job, arguments[0]), *arguments[1:])
     else:
         named["model_provider_func"] = _watched_provider(job, named["model_provider_func"])
     chunks = original(*arguments, **named)
-    if streams:
-        loop_state.restore_streams(streams)
+    if rng_state:
+        loop_state.restore_rng(rng_state)
     if mindspeed_mm.builds_on_meta_device():
         _zero_new_adapters(chunks)
     return chunks
@@ -74,7 +77,7 @@ def _watched_provider(job: Job | None, provider: Callable[..., Any]) -> Callable
         with while_building:
             chunk = provider(*arguments, **named)
         if parallelism.position().cuts_tensors:
-            adapter.note_regions(chunk)
+            resolver.note_regions(chunk)
         return chunk
 
     return provide
@@ -104,7 +107,7 @@ def _set_up(job: Job, original: Callable[[], Any]) -> Any:
 
     objects = TrainingObjects.of(*result[:3])
     job.note_trained_model(objects.chunks)
-    local_saves.add_to_programs_loops(flags)
+    _add_local_saves_to_loops(flags)
     if flags.save or deferred_load:
         _check_save_plan(job, objects, will_save=bool(flags.save))
     if deferred_load:
@@ -129,10 +132,10 @@ def around_data_iterators(original: Callable[..., Any], *arguments: Any, **named
     """
     result = original(*arguments, **named)
     job = existing_job()
-    streams = job.streams_if_just_resumed() if job else None
-    if job and streams:
-        rng.restore_host(streams)
-        data_loaders.keep_streams_as_loaders_start(job)
+    rng_state = job.rng_if_just_resumed() if job else None
+    if job and rng_state:
+        rng.restore_host(rng_state)
+        _keep_rng_as_loaders_start(job)
     return result
 
 
@@ -203,3 +206,65 @@ def _warn_unless_exportable(index: TensorIndex, arguments: dict[str, object]) ->
             "This job's checkpoints will resume, but `layerzero-ckpt convert --to hf` will stop at them: %s",
             " ".join(obstacle.lines),
         )
+
+
+def _keep_rng_as_loaders_start(job: Job) -> None:
+    """Until the resumed run has taken a step, a loader that starts within an epoch leaves the generator as it is."""
+    loader_class: Any = DataLoader
+    original = loader_class.__iter__
+    job_if_alive = weakref.ref(job)  # a restart within the process must free the old job's copy of the model
+
+    @functools.wraps(original)
+    def start(loader: DataLoader[Any]) -> Any:
+        live_job = job_if_alive()
+        if live_job is None or live_job.rng_if_just_resumed() is None:
+            if loader_class.__iter__ is start:
+                loader_class.__iter__ = original
+            return original(loader)
+        if _begins_epoch(loader):
+            return original(loader)
+        with torch.random.fork_rng(devices=[]):
+            return original(loader)
+
+    loader_class.__iter__ = start
+
+
+def _begins_epoch(loader: DataLoader[Any]) -> bool:
+    """By the rule of the programs' samplers, which drop what is left after the last micro-batch of all ranks."""
+    if not isinstance(loader.dataset, Sized):
+        return False
+    args = versions.get_args()
+    samples_at_once: int = args.micro_batch_size * args.data_parallel_size
+    epoch = len(loader.dataset) // samples_at_once * samples_at_once
+    consumed: int = versions.progress().consumed_train_samples
+    return epoch > 0 and consumed % epoch == 0
+
+
+def _add_local_saves_to_loops(flags: versions.CheckpointFlags) -> None:
+    """After set-up: if the job has a local tier, let each step of those loops begin with the save that is due."""
+    if not (flags.save and flags.local_folder and getattr(versions.get_args(), "non_persistent_save_interval", None)):
+        return
+    for name in _LOOPS:
+        loop: Any = sys.modules.get(name)
+        if loop is not None and not hasattr(loop.train_step, "makes_local_saves"):
+            loop.train_step = _with_local_saves(loop, loop.train_step)
+
+
+def _with_local_saves(loop: Any, train_step: Callable[..., Any]) -> Callable[..., Any]:
+    first_step: list[tuple[int, int, float]] = []  # the iteration, the samples and the FLOP count before it
+
+    @functools.wraps(train_step)
+    def step(forward: object, data: object, model: object, optimizer: object, scheduler: object, *rest: Any) -> Any:
+        args = versions.get_args()
+        iteration = args.curr_iteration  # the number of steps taken
+        if not first_step:
+            first_step.append((iteration, args.consumed_train_samples, args.num_floating_point_operations_so_far))
+        start, samples, flops = first_step[0]
+        is_saved = iteration in (start, current_job().last_saved_iteration)
+        if iteration % args.non_persistent_save_interval == 0 and not is_saved:
+            flops += loop.num_floating_point_operations(args, args.consumed_train_samples - samples)
+            loop.save_checkpoint_and_time(iteration, model, optimizer, scheduler, flops, None, non_persistent_ckpt=True)
+        return train_step(forward, data, model, optimizer, scheduler, *rest)
+
+    vars(step)["makes_local_saves"] = True
+    return step

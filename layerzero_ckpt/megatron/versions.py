@@ -231,7 +231,7 @@ def set_rerun_state(state: dict[str, Any]) -> None:
 
 
 def tracker_states() -> dict[str, Any]:
-    """The RNG tracker's streams as tensors. With CUDA graphs, later versions keep generators."""
+    """The RNG tracker's rng_state as tensors. With CUDA graphs, later versions keep generators."""
     from megatron.core import tensor_parallel
 
     states = tensor_parallel.get_cuda_rng_tracker().get_states()

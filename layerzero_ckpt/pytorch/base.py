@@ -7,19 +7,18 @@ from dataclasses import dataclass, field
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.engine.load.base_check import check_bases
+from layerzero_ckpt.engine.load.base_weights import as_transformers_loads, with_weights_for_job
 from layerzero_ckpt.engine.load.experts import with_experts_of_job
-from layerzero_ckpt.engine.load.library_base import as_the_library_loads
 from layerzero_ckpt.engine.load.matcher import Matcher
 from layerzero_ckpt.engine.load.opening import open_together
 from layerzero_ckpt.engine.load.options import FlagNames, LoadOptions
-from layerzero_ckpt.engine.load.quantised_base import with_weights_for_job
 from layerzero_ckpt.errors import CheckpointError
 from layerzero_ckpt.formats.caveats import Caveats, LeftOut
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import OURS, CheckpointRef
 from layerzero_ckpt.formats.registry import OpenedCheckpoint
 from layerzero_ckpt.sharding.index import MODEL
-from layerzero_ckpt.state.library_model import transformers_model
+from layerzero_ckpt.state.hf_model import transformers_model
 from layerzero_ckpt.state.local_tensor import LocalModelState
 from layerzero_ckpt.state.plain import Models
 
@@ -60,7 +59,7 @@ def with_names_of_job(
     as_stored = checkpoint.under_own_names
     library_model = None if model is None else transformers_model(model)
     if as_stored and coordinator.all_true(library_model is not None):
-        return as_the_library_loads(coordinator, as_stored, library_model, matcher.model)
+        return as_transformers_loads(coordinator, as_stored, library_model, matcher.model)
     if as_stored and coordinator.all_true(matcher.count_matches(as_stored) >= matcher.count_matches(checkpoint)):
         return as_stored
     return checkpoint

@@ -15,9 +15,9 @@ from torch import nn
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.engine.background import PendingSave
 from layerzero_ckpt.engine.load.options import globs_of
+from layerzero_ckpt.engine.save.file_copies import FileCopies
 from layerzero_ckpt.engine.save.frozen import FrozenWeights
 from layerzero_ckpt.engine.save.overlap import wait_for_copies
-from layerzero_ckpt.engine.save.replication import Replication
 from layerzero_ckpt.engine.save.saver import SaveMode
 from layerzero_ckpt.errors import CheckpointError, InternalError, StorageError, UsageError
 from layerzero_ckpt.formats import discovery, local_record
@@ -402,9 +402,9 @@ def _policies(keep: Policy | Iterable[Policy] | None) -> list[Policy]:
     return policies
 
 
-def _replication(replicas: int | None, *, has_local: bool) -> Replication:
+def _replication(replicas: int | None, *, has_local: bool) -> FileCopies:
     if replicas is None:
-        return Replication(replicas=1 if has_local else 0)
+        return FileCopies(copies=1 if has_local else 0)
     if type(replicas) is not int or replicas < 0:
         raise UsageError(f"replicas must be a whole number of at least 0, not {replicas!r}.")
-    return Replication(replicas)
+    return FileCopies(replicas)

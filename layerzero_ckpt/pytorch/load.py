@@ -29,7 +29,7 @@ from layerzero_ckpt.pytorch.run_state import RunStateLoad
 from layerzero_ckpt.run.finder import find_base, find_base_of
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.state import job_files, user_state
-from layerzero_ckpt.state.library_buffers import buffers_by_config
+from layerzero_ckpt.state.hf_model import buffers_by_config
 from layerzero_ckpt.state.local_tensor import LocalModelState
 from layerzero_ckpt.state.plain import Models, Names, averaged_counts, collect_plain_state
 from layerzero_ckpt.state.unsaved_buffers import BufferRecord

@@ -9,7 +9,7 @@ from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.errors import treat_as_corrupt
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.models.settings.changes import Change, require_allowed
-from layerzero_ckpt.state import library_model
+from layerzero_ckpt.state import hf_model
 from layerzero_ckpt.state.plain import Models
 
 
@@ -38,9 +38,9 @@ def _changes(model: Models, checkpoint: Checkpoint) -> list[Change]:
     changes = []
     with treat_as_corrupt(checkpoint.location):
         if saved.hf_config:
-            configs = library_model.comparable_configs(model, json.loads(saved.hf_config))
+            configs = hf_model.comparable_configs(model, json.loads(saved.hf_config))
             if configs:
                 changes += config_changes(*configs)
         if saved.adapter_configs:
-            changes += adapter_changes(json.loads(saved.adapter_configs), library_model.scaled_adapter_configs(model))
+            changes += adapter_changes(json.loads(saved.adapter_configs), hf_model.scaled_adapter_configs(model))
     return changes

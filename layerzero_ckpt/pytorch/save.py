@@ -11,7 +11,7 @@ from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.engine.save.snapshot import ignored_by_wrapper
 from layerzero_ckpt.formats.training_state import RngState, StoredState, TrainingState
 from layerzero_ckpt.models import lora
-from layerzero_ckpt.state import job_files, library_model, rng, unsaved_buffers, user_state
+from layerzero_ckpt.state import hf_model, job_files, rng, unsaved_buffers, user_state
 from layerzero_ckpt.state.local_tensor import LocalModelState
 from layerzero_ckpt.state.optimizers import with_stepped_as_trainable
 from layerzero_ckpt.state.plain import Models, Names, averaged_counts, chunks_of, collect_plain_state
@@ -43,7 +43,7 @@ def collect_state(
     frozen = ignored_by_wrapper(local_model)
     if only_trainable:  # a parameter that was stepped and then frozen no longer equals the base's
         local_model = with_stepped_as_trainable(local_model, optimizer)
-        has_changed_base = library_model.has_changed_base(model)
+        has_changed_base = hf_model.has_changed_base(model)
         for tensor in local_model.tensors:
             if has_changed_base and lora.is_adapted(tensor.name):
                 continue
@@ -75,9 +75,9 @@ def with_model_description(
     """Add the config and the tokenizer of a model of transformers, Diffusers or peft, which an export needs."""
     return dataclasses.replace(
         training_state,
-        hf_config=library_model.config_text(model),
+        hf_config=hf_model.config_text(model),
         model_files=job_files.of_plain_job(model),
-        adapter_configs=library_model.adapter_config_text(model, local_model, pretrained),
+        adapter_configs=hf_model.adapter_config_text(model, local_model, pretrained),
     )
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.cluster.topology import Nodes, nodes_for_writing
 from layerzero_ckpt.engine.save.commit import CommittedSave
-from layerzero_ckpt.engine.save.replication import Replication
+from layerzero_ckpt.engine.save.file_copies import FileCopies
 from layerzero_ckpt.errors import UsageError
 from layerzero_ckpt.formats import local_record, tracker
 from layerzero_ckpt.formats.catalogue import RootReport, current_record
@@ -68,7 +68,7 @@ def tier_state(root: Root, reports: Sequence[RootReport], save_id: str) -> TierS
 class LocalTier:
     """The local tier of one root: a further destination of its saves. All ranks call its methods together."""
 
-    def __init__(self, folder: Location, coordinator: Coordinator, replication: Replication) -> None:
+    def __init__(self, folder: Location, coordinator: Coordinator, replication: FileCopies) -> None:
         self._folder = folder
         self._coordinator = coordinator
         self._replication = replication
@@ -86,13 +86,13 @@ class LocalTier:
             return self._nodes
         self._nodes = nodes_for_writing(self._coordinator, self._folder)
         count = len(self._nodes)
-        if count <= self._replication.replicas and self._coordinator.is_rank_0:
+        if count <= self._replication.copies and self._coordinator.is_rank_0:
             log.warning(
                 "The ranks see %d disk(s) under %s, so each local file gets %d replica(s) and not %d.",
                 count,
                 self._folder,
                 count - 1,
-                self._replication.replicas,
+                self._replication.copies,
             )
         return self._nodes
 
@@ -187,7 +187,7 @@ class LocalTier:
         if save and save != self._mended and self._own_root:
             source = local_record.folder_on_node(self._folder, record, save)
             target = self._own_root.location / tracker.folder_name(save.iteration)
-            self._own_root.replicator.mend(source, target, save.save_id)
+            self._own_root.file_copier.mend(source, target, save.save_id)
             self._mended = save
 
 

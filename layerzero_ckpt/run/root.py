@@ -9,7 +9,7 @@ from layerzero_ckpt.cluster import topology
 from layerzero_ckpt.cluster.topology import Nodes
 from layerzero_ckpt.engine.background import BackgroundThread
 from layerzero_ckpt.engine.save.commit import Destination
-from layerzero_ckpt.engine.save.replication import Replication, Replicator
+from layerzero_ckpt.engine.save.file_copies import FileCopier, FileCopies
 from layerzero_ckpt.errors import CheckpointError, Unsupported
 from layerzero_ckpt.formats import local_record, tracker
 from layerzero_ckpt.formats.caveats import NonFinite
@@ -43,11 +43,11 @@ class Root:
     """
 
     def __init__(
-        self, location: Location, nodes: Nodes, replication: Replication, claim: Claim | None, ownership: Ownership
+        self, location: Location, nodes: Nodes, replication: FileCopies, claim: Claim | None, ownership: Ownership
     ) -> None:
         self.location = location
         self.nodes = nodes
-        self.replicator = Replicator(nodes, replication)
+        self.file_copier = FileCopier(nodes, replication)
         self.ownership = ownership
         self.fence: Fence | None = None
         self.last_commit: Commit | None = None
@@ -151,7 +151,7 @@ class IterationFolder(Destination):
         """Return the destination with this tag in a root."""
         folder = root.location / tracker.folder_name(tag)
         return cls(
-            folder=folder, fenced=root.location, nodes=root.nodes, replicator=root.replicator, root=root, tag=tag
+            folder=folder, fenced=root.location, nodes=root.nodes, file_copier=root.file_copier, root=root, tag=tag
         )
 
     def begin(self, save_id: str) -> tuple[Commit, int]:

@@ -13,8 +13,8 @@ from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.cluster.topology import nodes_for_writing
 from layerzero_ckpt.engine.background import PendingSave
 from layerzero_ckpt.engine.save.commit import CommittedSave, commit, report
+from layerzero_ckpt.engine.save.file_copies import NO_FILE_COPIES, FileCopies
 from layerzero_ckpt.engine.save.frozen import FindSupplied
-from layerzero_ckpt.engine.save.replication import NO_REPLICAS, Replication
 from layerzero_ckpt.engine.save.saver import PreparedSave, SaveMode, Saver
 from layerzero_ckpt.engine.save.staging import Staging
 from layerzero_ckpt.errors import StorageError
@@ -79,7 +79,7 @@ class Run:
         *,
         remedy: str,
         local: Location | None = None,
-        replication: Replication = NO_REPLICAS,
+        replication: FileCopies = NO_FILE_COPIES,
     ) -> None:
         self.lineage = Lineage(root)
         self.saver = Saver(coordinator, staging)

@@ -21,7 +21,7 @@ from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.model_files import ModelFiles
 from layerzero_ckpt.io.local import LocalPath
 from layerzero_ckpt.messages import log, warn_once
-from layerzero_ckpt.state.library_model import transformers_model
+from layerzero_ckpt.state.hf_model import transformers_model
 from layerzero_ckpt.state.plain import Models
 
 Packed = dict[str, torch.Tensor]

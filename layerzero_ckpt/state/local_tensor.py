@@ -16,7 +16,7 @@ from layerzero_ckpt.sharding.boxes import Shape
 from layerzero_ckpt.sharding.shards import Shard
 from layerzero_ckpt.state.module_state import CustomModule
 from layerzero_ckpt.tensors.dtypes import dtype_name
-from optim_state.adapter import OptimizerAdapter, SavedTensor
+from optim_state.mode import OptimizerMode, SavedTensor
 
 
 class GlobalTensorSpec(NamedTuple):
@@ -64,7 +64,7 @@ class LocalTensor(NamedTuple):
     flat_offset: int | None = None  # where the shard starts in `param`, if that is several parameters flattened
     buffer_of: tuple[nn.Module, str] | None = None  # the module that has this buffer, and its name there
     aliases: Mapping[str, str] = MappingProxyType({})  # further names, each with its name as wrapped
-    optimizer_adapter: OptimizerAdapter | None = None  # of the optimizer whose master this is
+    optimizer_mode: OptimizerMode | None = None  # of the optimizer whose master this is
 
     @property
     def name(self) -> str:
@@ -78,9 +78,9 @@ class LocalTensor(NamedTuple):
 
     def true_values(self) -> SavedTensor:
         """What a save stores: `data`, unless the optimizer keeps that packed."""
-        if self.optimizer_adapter is None or self.param is None:
+        if self.optimizer_mode is None or self.param is None:
             return self.data
-        return self.optimizer_adapter.true_values(self.param, None, self.data)
+        return self.optimizer_mode.true_values(self.param, None, self.data)
 
     def write_item(self, part: str) -> WriteItem:
         """What the planner needs to know of this shard."""
@@ -102,7 +102,7 @@ class LocalModelState:
         extra_state: By the name that the entry has in the whole model.
         custom_modules: Those whose state dicts are of their own making.
         unsaved_buffers: The non-persistent ones, by name.
-        optimizer_adapters: One for each torch optimizer inside the job's optimizer.
+        optimizer_modes: One for each torch optimizer inside the job's optimizer.
         after_load: What brings the wrappers' derived copies up to date. These may use collectives.
         forward_changes_weights: Whether it has a layer of torch's that is known to.
     """
@@ -112,7 +112,7 @@ class LocalModelState:
     custom_modules: Sequence[CustomModule]
     unsaved_buffers: Mapping[str, torch.Tensor]
     is_layerzero: bool
-    optimizer_adapters: Sequence[OptimizerAdapter] = ()
+    optimizer_modes: Sequence[OptimizerMode] = ()
     after_load: Sequence[Callable[[], None]] = ()
     forward_changes_weights: bool = False
 

@@ -13,7 +13,7 @@ from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.state.local_tensor import LocalModelState, LocalTensor
 from layerzero_ckpt.tensors import composite_state, dtensor
 from optim_state import torch_private
-from optim_state.adapter import OptimizerAdapter
+from optim_state.mode import OptimizerMode
 from optim_state.protocols import OptimizerLike
 from optim_state.state_spec import has_stepped, is_portable
 from optim_state.wrappers import inner_optimizers
@@ -29,7 +29,7 @@ class TrainedParam(NamedTuple):
 class ParamGroup(NamedTuple):
     """One parameter group of a live optimizer."""
 
-    adapter: OptimizerAdapter
+    mode: OptimizerMode
     options: dict[str, Any]  # the group itself, as torch keeps it
     params: list[TrainedParam]
     wrapped: torch.optim.Optimizer  # what has the groups; `optimizer` is inside it only under ZeroRedundancyOptimizer
@@ -37,12 +37,12 @@ class ParamGroup(NamedTuple):
     @property
     def optimizer(self) -> torch.optim.Optimizer:
         """The optimizer that keeps this group's state."""
-        return self.adapter.optimizer
+        return self.mode.optimizer
 
     @property
     def wrapper(self) -> object:
         """What the job calls step() on."""
-        return self.adapter.wrapper
+        return self.mode.wrapper
 
     def tensors(self) -> Iterator[LocalTensor]:
         """The model's tensors that this group trains."""
@@ -60,7 +60,7 @@ def groups_of(model: LocalModelState, optimizer: OptimizerLike | None) -> Iterat
     for tensor in model.tensors:
         tensors_of[id(tensor.param)].append(tensor)
     in_earlier_groups: set[int] = set()
-    for adapter, inner in zip(model.optimizer_adapters, inner_optimizers(optimizer), strict=True):
+    for mode, inner in zip(model.optimizer_modes, inner_optimizers(optimizer), strict=True):
         for options in inner.param_groups:
             params = options["params"]
             unknown_shapes = [list(param.shape) for param in params if id(param) not in tensors_of]
@@ -77,7 +77,7 @@ def groups_of(model: LocalModelState, optimizer: OptimizerLike | None) -> Iterat
                     remedy="Pass the second as state={...: PerRank(...)}.",
                 )
             in_earlier_groups.update(map(id, params))
-            yield ParamGroup(adapter, options, [TrainedParam(param, tensors_of[id(param)]) for param in params], inner)
+            yield ParamGroup(mode, options, [TrainedParam(param, tensors_of[id(param)]) for param in params], inner)
 
 
 def with_stepped_as_trainable(model: LocalModelState, optimizer: OptimizerLike | None) -> LocalModelState:

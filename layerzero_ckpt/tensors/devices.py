@@ -16,7 +16,7 @@ import torch
 from layerzero_ckpt.io.sink import page_aligned
 from layerzero_ckpt.sharding.boxes import Box, flat_range
 from layerzero_ckpt.tensors.reader import as_bytes
-from optim_state.adapter import DerivedTensor, SavedTensor
+from optim_state.mode import DerivedTensor, SavedTensor
 
 _BUFFER_BYTES = 32 << 20
 # Still in the processor's cache when it is read again for its checksum. A background save takes large slices instead:

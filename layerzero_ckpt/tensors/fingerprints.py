@@ -16,7 +16,7 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 from layerzero_ckpt.tensors import devices
 from layerzero_ckpt.tensors.reader import as_bytes
 from optim_state import torch_private
-from optim_state.adapter import SavedTensor
+from optim_state.mode import SavedTensor
 
 # The exponents of two multiples of CRC-32's polynomial. The first takes fewer XORs, and the second leaves less.
 _MULTIPLES = ((91639, 41678, 0), (300, 155, 117, 89, 0))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from layerzero_ckpt.tensors.fingerprints import fingerprints
-from optim_state.adapter import DerivedTensor
+from optim_state.mode import DerivedTensor
 from tests.rigs.npu import on_npu
 
 

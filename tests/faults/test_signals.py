@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from layerzero_ckpt import Checkpointer, CheckpointError
 from layerzero_ckpt.cluster.coordinator import Coordinator
-from layerzero_ckpt.engine.save import replication
+from layerzero_ckpt.engine.save import file_copies
 from layerzero_ckpt.errors import UsageError
 from tests.rigs.ranks import RanksFailed, run_ranks
 from tests.rigs.stamped import iterations, load, rank, stamped
@@ -189,7 +189,7 @@ def test_a_rank_that_freezes_while_it_receives_a_replica_is_named(tmp_path):
             save_stamp(saver, 1)
         with Checkpointer(tmp_path / "run", local=local, timeout=4) as saver, pytest.MonkeyPatch.context() as patch:
             if rank() == 1:
-                patch.setattr(replication, "_receive", lambda *_: freeze_until(tmp_path / "thaw"))
+                patch.setattr(file_copies, "_receive", lambda *_: freeze_until(tmp_path / "thaw"))
             with pytest.raises(CheckpointError) as caught:
                 saver.save(2, stamped(2), tier="local")
             (tmp_path / "thaw").touch()

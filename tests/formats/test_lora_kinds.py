@@ -139,7 +139,7 @@ def test_a_start_that_cannot_be_repeated_merges_only_from_a_save(lora, method, t
 
 def test_an_earlier_save_without_the_weights_that_pissa_changed_merges_through_pefts_folder(tmp_path, monkeypatch):
     model = adapted(tmp_path, *KINDS["pissa"])
-    monkeypatch.setattr("layerzero_ckpt.state.library_model.has_changed_base", lambda model: False)
+    monkeypatch.setattr("layerzero_ckpt.state.hf_model.has_changed_base", lambda model: False)
     saved(model, tmp_path / "run", only_trainable=True)
     assert "--to peft" in refused(tmp_path / "run", tmp_path / "out", "--to hf")
     convert(tmp_path / "run", tmp_path / "adapter", "--to peft")

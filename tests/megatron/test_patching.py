@@ -54,9 +54,8 @@ def test_a_job_that_never_calls_megatron_is_told_so_once_and_early(script, after
 
 
 def start_loaders_after_a_resume():
-    from torch.utils.data import DataLoader
-
     from layerzero_ckpt.megatron.data_loaders import keep_streams_as_loaders_start
+    from torch.utils.data import DataLoader
 
     class OldJob:
         def streams_if_just_resumed(self):

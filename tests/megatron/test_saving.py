@@ -197,4 +197,4 @@ def claim_to_run_on_an_npu(job):
 
 def test_streams_of_another_kind_of_device_are_not_restored_though_they_fit(megatron, unbroken):
     run = megatron.pretrain(f"--load {unbroken().halfway} --exit-interval 4", hook=claim_to_run_on_an_npu)
-    assert "Each rank gets new streams" in run.log
+    assert "Each rank gets a new one" in run.log

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from layerzero_ckpt import Checkpointer, KeepLast
 from layerzero_ckpt.cluster import coordinator, rendezvous
-from layerzero_ckpt.engine.save.replication import Replication, keepers_of_files
+from layerzero_ckpt.engine.save.file_copies import FileCopies, keepers_of_files
 from layerzero_ckpt.engine.save.staging import Staging
 from layerzero_ckpt.errors import CorruptCheckpoint, StorageError, Superseded, UsageError
 from layerzero_ckpt.formats.registry import open_checkpoint
@@ -265,10 +265,10 @@ def test_both_tiers_share_one_staged_copy_and_no_byte_moves_on_the_trainings_gro
 @pytest.mark.parametrize(
     ("disks", "replication", "keepers"),
     [
-        ([0, 0, 2, 2, 4], Replication(1), [[2], [3], [4], [4], [0]]),
-        ([0, 1, 2, 3], Replication(2, jump=2), [[2, 1], [3, 2], [0, 3], [1, 0]]),
-        ([0, 0, 2, 2], Replication(5, jump=1), [[2], [3], [0], [1]]),
-        ([0, 0], Replication(1), [[], []]),
+        ([0, 0, 2, 2, 4], FileCopies(1), [[2], [3], [4], [4], [0]]),
+        ([0, 1, 2, 3], FileCopies(2, jump=2), [[2, 1], [3, 2], [0, 3], [1, 0]]),
+        ([0, 0, 2, 2], FileCopies(5, jump=1), [[2], [3], [0], [1]]),
+        ([0, 0], FileCopies(1), [[], []]),
     ],
 )
 def test_replicas_go_to_other_nodes(disks, replication, keepers):

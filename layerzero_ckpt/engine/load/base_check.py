@@ -27,7 +27,7 @@ class BaseCheck(NamedTuple):
     right_in_base: frozenset[str] = frozenset()
 
 
-class _Whereabouts(NamedTuple):
+class _BaseLocation(NamedTuple):
     saved_name: str  # in the manifest's list of what was left out
     base: int | None = None  # the number of the base that has it
     name_in_base: str = ""
@@ -51,23 +51,23 @@ def check_bases(
         return BaseCheck()
     left_out: list[LocalTensor] = []
 
-    def locate() -> dict[str, _Whereabouts]:
-        whereabouts = {}
+    def locate() -> dict[str, _BaseLocation]:
+        locations = {}
         for matcher in matchers:
             for tensor, saved_name in left_out_tensors(main, matcher):
                 left_out.append(tensor)
                 match = matcher.find(tensor, bases) if options.bases_give_all or tensor.ignored else None
                 if match:
-                    whereabouts[tensor.name] = _Whereabouts(saved_name, bases.index(match.checkpoint), match.name)
+                    locations[tensor.name] = _BaseLocation(saved_name, bases.index(match.checkpoint), match.name)
                 else:
-                    whereabouts[tensor.name] = _Whereabouts(saved_name)
-        return whereabouts
+                    locations[tensor.name] = _BaseLocation(saved_name)
+        return locations
 
-    whereabouts = coordinator.all_reduce(locate, _union)
-    records = {name: main.caveats.left_out[where.saved_name] for name, where in whereabouts.items()}
-    in_base = {name for name, where in whereabouts.items() if where.base is not None}
+    locations = coordinator.all_reduce(locate, _union)
+    records = {name: main.caveats.left_out[where.saved_name] for name, where in locations.items()}
+    in_base = {name for name, where in locations.items() if where.base is not None}
     right_in_base, _ = coordinator.all_reduce(
-        lambda: _read_bases(coordinator, bases, whereabouts, records),
+        lambda: _read_bases(coordinator, bases, locations, records),
         lambda by_rank: _compare(by_rank, records),
     )
     right_in_model, wrong_in_model = coordinator.all_reduce(
@@ -89,22 +89,22 @@ def left_out_tensors(main: Checkpoint, matcher: Matcher) -> list[tuple[LocalTens
     return pairs
 
 
-def _union(by_rank: list[dict[str, _Whereabouts]]) -> dict[str, _Whereabouts]:
+def _union(by_rank: list[dict[str, _BaseLocation]]) -> dict[str, _BaseLocation]:
     union = {}
-    for whereabouts in by_rank:
-        union.update(whereabouts)
+    for locations in by_rank:
+        union.update(locations)
     return union
 
 
 def _read_bases(
     coordinator: Coordinator,
     bases: Sequence[Checkpoint],
-    whereabouts: Mapping[str, _Whereabouts],
+    locations: Mapping[str, _BaseLocation],
     records: Mapping[str, LeftOut],
 ) -> list[_ShardCrc]:
     """This rank's share of the bases' shards, cut as the saving ranks held them."""
     shards = []
-    for name, where in whereabouts.items():
+    for name, where in locations.items():
         if where.base is None:
             continue
         stored = records[name].as_loaded(bases[where.base].tensors[MODEL][where.name_in_base])

@@ -17,15 +17,14 @@ from layerzero_ckpt.engine.load.buffer_shapes import with_stored_shapes
 from layerzero_ckpt.engine.load.experts import with_experts_of_job
 from layerzero_ckpt.engine.load.matcher import Matcher, PlannedRead, stored_aliases
 from layerzero_ckpt.engine.load.module_state import ModuleStateLoad, read_module_state
-from layerzero_ckpt.engine.load.new_adapters import check_new_adapters
 from layerzero_ckpt.engine.load.opening import with_recovery_hint
 from layerzero_ckpt.engine.load.optimizer.planner import OptimizerPlanner
 from layerzero_ckpt.engine.load.optimizer.restore import OptimizerLoad
 from layerzero_ckpt.engine.load.options import LoadOptions, matches_any
 from layerzero_ckpt.engine.load.report import LoadReport
 from layerzero_ckpt.engine.load.unsaved_buffers import plan_unsaved_buffers
-from layerzero_ckpt.engine.load.verdict import RankFindings, judge
-from layerzero_ckpt.engine.load.weights import WeightsPlanner
+from layerzero_ckpt.engine.load.verdict import RankFindings, require_fit
+from layerzero_ckpt.engine.load.weights import WeightsPlanner, check_new_adapters
 from layerzero_ckpt.errors import CorruptCheckpoint, Pruned, StorageError
 from layerzero_ckpt.formats.caveats import OPTIMIZER
 from layerzero_ckpt.formats.checkpoint import Checkpoint
@@ -111,7 +110,7 @@ class Load:
             matchers = [Matcher(model, options) for model in (target.model, target.ema) if model is not None]
             self._base_check = check_bases(coordinator, self._main, self._checkpoints[1:], matchers, options)
             with without_garbage_collection():
-                coordinator.all_reduce(self._plan, self._judge)
+                coordinator.all_reduce(self._plan, self._check_fit)
 
     def run(self) -> None:
         """Fill the job's tensors. Steps of all ranks.
@@ -161,8 +160,8 @@ class Load:
         self._check_copies(report)
         return RankFindings(report, self._local_plan(model, reads))
 
-    def _judge(self, by_rank: list[RankFindings]) -> None:
-        judge(by_rank, self._main, self._options, same_layout=self._same_layout)
+    def _check_fit(self, by_rank: list[RankFindings]) -> None:
+        require_fit(by_rank, self._main, self._options, same_layout=self._same_layout)
 
     def _weights_planner(self, model: LocalModelState, report: LoadReport) -> tuple[LocalModelState, WeightsPlanner]:
         model = with_stored_shapes(Matcher(model, self._options), self._checkpoints)
@@ -257,8 +256,8 @@ class Load:
         for module_state in self._module_states:
             module_state.before_weights()
         with torch.no_grad():
-            for adapter in self._target.model.optimizer_adapters:
-                adapter.before_load()
+            for mode in self._target.model.optimizer_modes:
+                mode.before_load()
 
     @torch.no_grad()
     def _read(self) -> int:

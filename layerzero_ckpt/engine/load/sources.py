@@ -16,7 +16,7 @@ from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log
 
 
-class _Holding(NamedTuple):
+class _NodeFiles(NamedTuple):
     """What one node has of a save."""
 
     files: frozenset[str] = frozenset()
@@ -44,9 +44,9 @@ def gather(nodes: Nodes, folder: Location, save_id: str, *, has_fallback: bool) 
         CorruptCheckpoint: Of some file, no node has a good copy.
     """
     coordinator = nodes.coordinator
-    holdings = nodes.ask(lambda: _look(folder, save_id), dict)
-    with_manifest = [node for node, holding in holdings.items() if holding.manifest_size]
-    problems = [_on_node(node, holding.problem) for node, holding in holdings.items() if holding.problem]
+    files_by_node = nodes.ask(lambda: _look(folder, save_id), dict)
+    with_manifest = [node for node, on_node in files_by_node.items() if on_node.manifest_size]
+    problems = [_on_node(node, on_node.problem) for node, on_node in files_by_node.items() if on_node.problem]
     if not with_manifest:
         raise CorruptCheckpoint(f"No node has a good {manifest.NAME} of {folder.name}.", problems=problems)
     if coordinator.is_rank_0:
@@ -57,7 +57,7 @@ def gather(nodes: Nodes, folder: Location, save_id: str, *, has_fallback: bool) 
         lambda by_rank: by_rank[with_manifest[0]],
     )
 
-    search = _Search(nodes, folder, save_id, entries, holdings)
+    search = _Search(nodes, folder, save_id, entries, files_by_node)
     servers = search.run(checks_only_copies=has_fallback)
     if len(nodes.ranks) == 1:
         return Gathered(folder, None)
@@ -65,14 +65,14 @@ def gather(nodes: Nodes, folder: Location, save_id: str, *, has_fallback: bool) 
     files = {entry.path: PeerFile(server, entry.size) for entry, server in zip(entries, servers)}
     neighbour = with_manifest[list(nodes.ranks).index(nodes.own) % len(with_manifest)]
     manifest_node = nodes.own if nodes.own in with_manifest else neighbour
-    files[manifest.NAME] = PeerFile(manifest_node, holdings[manifest_node].manifest_size)
+    files[manifest.NAME] = PeerFile(manifest_node, files_by_node[manifest_node].manifest_size)
     served = {(folder / name).name: folder / name for name, file in files.items() if file.server == coordinator.rank}
     exchange = Exchange(coordinator, served)
     elsewhere = {(folder / name).path: file for name, file in files.items() if nodes.of_rank[file.server] != nodes.own}
     return Gathered(SpreadPath(folder.path, exchange, elsewhere), exchange)
 
 
-def _look(folder: Location, save_id: str) -> _Holding:
+def _look(folder: Location, save_id: str) -> _NodeFiles:
     files: frozenset[str] = frozenset()
     try:
         names = folder.names()
@@ -80,12 +80,12 @@ def _look(folder: Location, save_id: str) -> _Holding:
         own_files = frozenset(f"{save_id}/{name}" for name in (folder / save_id).names()) if save_id in names else None
         files = own_files or files  # a save that replaces another in place has a subfolder
         if manifest.NAME not in names:
-            return _Holding(files)
+            return _NodeFiles(files)
         if Manifest.read(folder).identity.save_id != save_id:
-            return _Holding(own_files or frozenset())
-        return _Holding(files, (folder / manifest.NAME).size())
+            return _NodeFiles(own_files or frozenset())
+        return _NodeFiles(files, (folder / manifest.NAME).size())
     except (CorruptCheckpoint, StorageError, Unsupported) as error:  # the damage may be in the version's number
-        return _Holding(files, problem=str(error))
+        return _NodeFiles(files, problem=str(error))
 
 
 def _on_node(node: int, problem: str) -> str:
@@ -96,15 +96,20 @@ class _Search:
     """Tries each file's copies in turn. Every rank works out the same choices, and checks its share of them."""
 
     def __init__(
-        self, nodes: Nodes, folder: Location, save_id: str, entries: Sequence[FileEntry], holdings: dict[int, _Holding]
+        self,
+        nodes: Nodes,
+        folder: Location,
+        save_id: str,
+        entries: Sequence[FileEntry],
+        files_by_node: dict[int, _NodeFiles],
     ) -> None:
         self._nodes = nodes
         self._folder = folder
         self._save_id = save_id
         self._entries = entries
         holders: dict[str, list[int]] = {entry.path: [] for entry in entries}
-        for node, holding in holdings.items():
-            for name in holding.files & holders.keys():
+        for node, on_node in files_by_node.items():
+            for name in on_node.files & holders.keys():
                 holders[name].append(node)
         # For each file, the nodes whose copies are left to try. That of its likeliest reader comes first.
         self._copies = [holders[entry.path] for entry in entries]

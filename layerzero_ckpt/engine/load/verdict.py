@@ -22,7 +22,7 @@ class RankFindings(NamedTuple):
     local_plan: LocalPlan  # its shards of the model; the aliases are all stored names that have a place in them
 
 
-def judge(by_rank: Sequence[RankFindings], main: Checkpoint, options: LoadOptions, *, same_layout: bool) -> None:
+def require_fit(by_rank: Sequence[RankFindings], main: Checkpoint, options: LoadOptions, *, same_layout: bool) -> None:
     """Raise `Mismatch` unless the job's shards form whole tensors that fit the checkpoint and take all of it."""
     job, _ = assign([findings.local_plan for findings in by_rank], disks=[0] * len(by_rank))
     report = LoadReport.merged(findings.report for findings in by_rank)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from layerzero_ckpt.engine.load.base_check import BaseCheck
@@ -13,9 +14,14 @@ from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.wrapper_names import is_adapter, is_video_encoder
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.state.local_tensor import LocalModelState, LocalTensor
-from layerzero_ckpt.tensors import reader
+from layerzero_ckpt.tensors import devices, reader
 from layerzero_ckpt.tensors.lazy import LazyTensor
 from layerzero_ckpt.tensors.memory import why_unwritable
+
+_LORA = re.compile(r"(?P<layer>.*)\.(lora_B|lora_magnitude_vector)(\..*)?")
+_LORA_A = re.compile(r".*\.lora_A(\.[^.]+)?\.weight")
+_UNSET = "new adapters that are all zero or not finite, and could never learn (after to_empty(), initialise them)"
+_CAUSE = "new adapters that were made for other weights than the stored ones; load the base before adding them"
 
 
 class WeightsPlanner:
@@ -178,3 +184,36 @@ class WeightsPlanner:
         flag = self._options.flags.allow_other_base
         remedy = f"name the base that it started from, or to go on with this one: {flag}"
         self._report.problem(f"in the base with other values than the run was trained with ({remedy})", tensor.name)
+
+
+def check_new_adapters(
+    model: LocalModelState, reads: Sequence[PlannedRead], options: LoadOptions, report: LoadReport
+) -> None:
+    """Plain LoRA starts at zero and suits any base. DoRA holds its layer's norms, and PiSSA a part of its weight."""
+    read_by_name = {read.tensor.name: read for read in reads}
+    for tensor in model.tensors:
+        if tensor.name in read_by_name:
+            continue
+        if _LORA_A.fullmatch(tensor.name) and _is_unset(tensor) and not options.excuses(tensor.name):
+            report.problem(_UNSET, tensor.name)
+        lora = _LORA.fullmatch(tensor.name)
+        if lora is None:
+            continue
+        weight = read_by_name.get(f"{lora['layer']}.base_layer.weight")
+        if weight is None or _is_zero(tensor) or weight.match.is_already_in(weight.tensor):
+            continue
+        if options.excuses(tensor.name):
+            report.warning(f"These are {_CAUSE}", tensor.name)
+        else:
+            report.problem(f"{_CAUSE} (to go on all the same: {options.flags.allow_missing})", tensor.name)
+
+
+def _is_unset(tensor: LocalTensor) -> bool:
+    if not tensor.shard.numel or tensor.data.is_meta:
+        return False
+    slices = devices.slices_of(tensor.true_values(), elements=1 << 20)
+    return _is_zero(tensor) or not all(bool(values.isfinite().all()) for values in slices)
+
+
+def _is_zero(tensor: LocalTensor) -> bool:
+    return not any(bool(values.any()) for values in devices.slices_of(tensor.true_values(), elements=1 << 20))

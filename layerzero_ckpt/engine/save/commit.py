@@ -21,8 +21,8 @@ from layerzero_ckpt.cluster import failures
 from layerzero_ckpt.cluster.failures import Failure
 from layerzero_ckpt.cluster.topology import Nodes
 from layerzero_ckpt.engine.save import finiteness
+from layerzero_ckpt.engine.save.file_copies import FileCopier
 from layerzero_ckpt.engine.save.replicas import SharedChecksums, shared_checksums, unequal_shared
-from layerzero_ckpt.engine.save.replication import Replicator
 from layerzero_ckpt.engine.save.saver import PreparedSave
 from layerzero_ckpt.engine.save.schema import NameAndPart
 from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, RootVanished, StorageError, Superseded
@@ -43,7 +43,7 @@ class Destination(ABC):
         folder: The checkpoint's folder.
         fenced: The folder that `begin` takes the fence of: that one, or the root that holds it.
         nodes: The ranks, by the files that they see there.
-        replicator: Copies each file to other nodes.
+        file_copier: Copies each file to other nodes.
         parent: The save that this one follows.
         is_optional: Whether the save goes on without this destination if its storage fails.
     """
@@ -51,7 +51,7 @@ class Destination(ABC):
     folder: Location
     fenced: Location
     nodes: Nodes
-    replicator: Replicator | None = None
+    file_copier: FileCopier | None = None
     parent: SaveIdentity | None = None
     is_optional: bool = False
 
@@ -248,8 +248,8 @@ class _Write:
 
     def replicate(self) -> None:
         """Copy this rank's file to other nodes. This takes collectives of its own."""
-        if self.destination.replicator and self._entry:
-            self.destination.replicator.copy(self._folder(), self._entry, self._save_id)
+        if self.destination.file_copier and self._entry:
+            self.destination.file_copier.copy(self._folder(), self._entry, self._save_id)
 
     def seal(self) -> None:
         if self._commit and self.manifest:

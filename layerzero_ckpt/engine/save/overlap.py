@@ -18,7 +18,7 @@ from layerzero_ckpt.state.local_tensor import LocalModelState
 from layerzero_ckpt.state.optimizers import ParamGroup
 from layerzero_ckpt.tensors import fingerprints
 from optim_state import torch_private
-from optim_state.adapter import OptimizerAdapter, SavedTensor
+from optim_state.mode import OptimizerMode, SavedTensor
 from optim_state.protocols import is_a
 
 # Before their optimizer's step, these touch only gradients.
@@ -80,7 +80,7 @@ def _obstacle_in(model: LocalModelState, groups: Sequence[ParamGroup]) -> str | 
         return "an embedding with a max_norm changes its weight in the forward pass"
     for group in groups:
         kind = type(group.wrapper).__name__
-        if type(group.adapter) is not OptimizerAdapter:
+        if type(group.mode) is not OptimizerMode:
             return f"{kind} packs, scales or moves its state outside the step"
         if group.wrapper is not group.optimizer and not is_a(group.wrapper, *_PLAIN_WRAPPERS):
             return f"it is not known what {kind} does before its optimizer's step"

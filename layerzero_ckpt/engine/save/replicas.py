@@ -14,7 +14,7 @@ from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.serialization.values import content_checksum
 from layerzero_ckpt.sharding.shards import Shard
 from layerzero_ckpt.tensors import devices, fingerprints
-from optim_state.adapter import SavedTensor
+from optim_state.mode import SavedTensor
 
 
 class SharedKey(NamedTuple):

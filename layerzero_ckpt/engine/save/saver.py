@@ -31,7 +31,7 @@ from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.serialization import limits
 from layerzero_ckpt.state.rank_state import RankState
 from layerzero_ckpt.tensors.garbage import without_garbage_collection
-from optim_state.adapter import SavedTensor
+from optim_state.mode import SavedTensor
 
 
 class SaveMode(enum.Enum):

@@ -29,7 +29,7 @@ from layerzero_ckpt.tensors import composite_state
 from layerzero_ckpt.tensors.composite_state import Form
 from layerzero_ckpt.tensors.memory import has_memory
 from optim_state import extras
-from optim_state.adapter import OptimizerAdapter, SavedTensor
+from optim_state.mode import OptimizerMode, SavedTensor
 from optim_state.state_spec import EMA_KEY, kind_of
 
 
@@ -169,9 +169,9 @@ class SnapshotBuilder:
             for key, (param, tensors) in zip(keys, group.params):
                 saved = [tensor for tensor in tensors if tensor.name in self._saved_weights]
                 trained.append([self._saved_weights[tensor.name] for tensor in saved])
-                if not saved or not group.adapter.state(param):
+                if not saved or not group.mode.state(param):
                     continue
-                state[key], forms_of_param = self._add_param_state(group.adapter, TrainedParam(param, saved))
+                state[key], forms_of_param = self._add_param_state(group.mode, TrainedParam(param, saved))
                 if forms_of_param:
                     forms[key] = forms_of_param
         self._ema_in_optimizer = any(EMA_KEY in refs for refs in state.values())
@@ -214,18 +214,18 @@ class SnapshotBuilder:
         return len(self.tensors) - 1
 
     def _add_param_state(
-        self, adapter: OptimizerAdapter, trained: TrainedParam
+        self, mode: OptimizerMode, trained: TrainedParam
     ) -> tuple[dict[str, StateRef], dict[str, Form]]:
         """Returns where each state of one parameter went, and how any elementwise one is unlike the parameter."""
         refs: dict[str, StateRef] = {}
         forms = {}
         param = trained.param
         first = trained.tensors[0]
-        for key, value in adapter.state(param).items():
+        for key, value in mode.state(param).items():
             if not self._save_optimizer and key != EMA_KEY:
                 continue
             if is_elementwise(key, value, param, first):
-                refs[key] = self._add_elementwise(adapter, trained, key, value)
+                refs[key] = self._add_elementwise(mode, trained, key, value)
                 form = composite_state.form_of(value, param)
                 if form:
                     forms[key] = encode(form, f"the optimizer's {key} of {first.name}")
@@ -238,18 +238,16 @@ class SnapshotBuilder:
                     self._shared_values.append(SharedValue(SharedKey(part_of(key), first.name, first.shard), encoded))
         return refs, forms
 
-    def _add_elementwise(
-        self, adapter: OptimizerAdapter, trained: TrainedParam, key: str, state: torch.Tensor
-    ) -> StateRef:
+    def _add_elementwise(self, mode: OptimizerMode, trained: TrainedParam, key: str, state: torch.Tensor) -> StateRef:
         numbers = []
         for tensor in trained.tensors:
-            values = adapter.true_values(trained.param, key, share_of(state, tensor))
+            values = mode.true_values(trained.param, key, share_of(state, tensor))
             numbers.append(self._add(self._saved_weights[tensor.name], part_of(key), values))
         is_flat_parameter = trained.tensors[0].flat_offset is not None
         return numbers if is_flat_parameter else numbers[0]
 
     def _add_options(self, group: ParamGroup, keys: list[int]) -> dict[str, Placeholder | list[int]]:
-        encoded = encode(group.adapter.options(group.options), "the optimizer's param_groups")
+        encoded = encode(group.mode.options(group.options), "the optimizer's param_groups")
         placeholders = {name: self._placeholder(value) for name, value in encoded.items()}
         return {**placeholders, "params": keys}
 

@@ -11,7 +11,7 @@ import torch
 from layerzero_ckpt.engine.save.plan import TensorBytes
 from layerzero_ckpt.tensors import devices
 from layerzero_ckpt.tensors.reader import as_bytes
-from optim_state.adapter import DerivedTensor, SavedTensor
+from optim_state.mode import DerivedTensor, SavedTensor
 
 # Pinned allocators round up to a power of two, so one big buffer could waste nearly as much again.
 _SLAB = 256 << 20

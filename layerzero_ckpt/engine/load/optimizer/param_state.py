@@ -107,7 +107,7 @@ class ParamPlanner:
         kind = kind_of(group.optimizer)
         # A foreign step() may use collectives, so it is not tried where the stored state is its own.
         if saved.kind == kind and not kind.startswith("torch.optim."):
-            return group.adapter.declared_state_spec({**group.options, **options})
+            return group.mode.declared_state_spec({**group.options, **options})
         spec = self._live_spec(group, options, param)
         if spec is None and saved.kind != kind:
             heading = "State is restored as it was stored, without a check that it suits the optimizer"
@@ -116,7 +116,7 @@ class ParamPlanner:
 
     def _live_spec(self, group: ParamGroup, options: Mapping[str, object], param: torch.Tensor) -> StateSpec | None:
         merged = {**group.options, **options}
-        declared = group.adapter.declared_state_spec(merged)
+        declared = group.mode.declared_state_spec(merged)
         if declared:
             return declared
         # Which state an optimizer keeps depends on whether an option is zero, not on its value.
@@ -214,7 +214,7 @@ class ParamPlanner:
             return {key: stored.dtypes[key] for key in chosen}, forms
 
         dtypes = {}
-        existing = group.adapter.state(param)
+        existing = group.mode.state(param)
         for key, dtype in chosen.items():
             if is_elementwise(key, existing.get(key), param, tensor):
                 dtype = existing[key].dtype

@@ -86,7 +86,7 @@ class OptimizerLoad:
     def finish(self) -> None:
         """Give the optimizer its state, once the tensors of `allocate` are filled."""
         for param_plan, state in zip(self._plan.params, self._states, strict=True):
-            param_plan.group.adapter.set_state(param_plan.param, state)
+            param_plan.group.mode.set_state(param_plan.param, state)
         for group, options in self._plan.group_options:
             for key, value in options.items():
                 set_option(group.options, key, value)
@@ -99,7 +99,7 @@ class OptimizerLoad:
 
 def _state_tensor(plan: ParamPlan, key: str) -> torch.Tensor:
     with torch.inference_mode(False):  # training must be able to update it
-        tensor = plan.group.adapter.state_to_fill(plan.param, key, plan.dtypes[key])
+        tensor = plan.group.mode.state_to_fill(plan.param, key, plan.dtypes[key])
         if tensor is None:
             tensor = _reusable_state(plan, key)
         if tensor is None:
@@ -111,7 +111,7 @@ def _state_tensor(plan: ParamPlan, key: str) -> torch.Tensor:
 
 
 def _reusable_state(plan: ParamPlan, key: str) -> torch.Tensor | None:
-    existing = plan.group.adapter.state(plan.param).get(key)
+    existing = plan.group.mode.state(plan.param).get(key)
     if not isinstance(existing, torch.Tensor) or not is_elementwise(key, existing, plan.param, plan.tensors[0]):
         return None
     if existing.is_meta or existing.dtype != plan.dtypes[key]:

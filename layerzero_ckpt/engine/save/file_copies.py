@@ -18,18 +18,18 @@ from layerzero_ckpt.tensors.read_plan import MAX_JOB_BYTES
 from layerzero_ckpt.tensors.reader import scratch_buffer
 
 
-class Replication(NamedTuple):
+class FileCopies(NamedTuple):
     """Say how many other nodes keep a copy of each file, and which.
 
     Attributes:
         jump: The distance in ranks from a file to its next copy. Within one node it means the next node.
     """
 
-    replicas: int = 0
+    copies: int = 0
     jump: int = 0
 
 
-NO_REPLICAS = Replication()
+NO_FILE_COPIES = FileCopies()
 
 
 class _Transfer(NamedTuple):
@@ -47,7 +47,7 @@ class _NodeFiles(NamedTuple):
     names: frozenset[str]
 
 
-def keepers_of_files(disks: Sequence[int], replication: Replication) -> list[list[int]]:
+def keepers_of_files(disks: Sequence[int], replication: FileCopies) -> list[list[int]]:
     """List for each rank the ranks that keep a copy of its file. Each is on another disk."""
     ranks_by_disk = defaultdict(list)
     for rank, disk in enumerate(disks):
@@ -56,7 +56,7 @@ def keepers_of_files(disks: Sequence[int], replication: Replication) -> list[lis
     stride = list(ranks_by_disk).index(disks[replication.jump % len(disks)]) or 1
     strides = (count * stride % len(nodes) for count in range(len(nodes)))
     # A stride that comes back to the start too soon is followed by the nodes that it has passed over.
-    distances = list(dict.fromkeys([*strides, *range(len(nodes))]))[1 : 1 + replication.replicas]
+    distances = list(dict.fromkeys([*strides, *range(len(nodes))]))[1 : 1 + replication.copies]
     keepers: list[list[int]] = [[] for _ in disks]
     for number, ranks in enumerate(nodes):
         for distance in distances:
@@ -66,16 +66,16 @@ def keepers_of_files(disks: Sequence[int], replication: Replication) -> list[lis
     return keepers
 
 
-class Replicator:
+class FileCopier:
     """Copy the files of one root's saves to other nodes. All ranks make one, and call it together."""
 
-    def __init__(self, nodes: Nodes, replication: Replication) -> None:
+    def __init__(self, nodes: Nodes, replication: FileCopies) -> None:
         coordinator = nodes.coordinator
         disks = nodes.of_rank
         keepers = keepers_of_files(disks, replication)
         self._coordinator = coordinator
         self._disks = disks
-        self._replicas = replication.replicas
+        self._copies = replication.copies
         self._has_work = any(keepers)
         self._keepers = keepers[coordinator.rank]
         self._owners = [rank for rank, of_rank in enumerate(keepers) if coordinator.rank in of_rank]
@@ -111,9 +111,9 @@ class Replicator:
                 return None
             return _NodeFiles(Manifest.read(source), frozenset(source.names()))
 
-        def plan(holdings: list[_NodeFiles | None]) -> tuple[Manifest | None, list[_Transfer]]:
-            stored = next((holding.manifest for holding in holdings if holding), None)
-            return stored, _missing_copies(stored, holdings, self._disks, self._replicas) if stored else []
+        def plan(files_by_node: list[_NodeFiles | None]) -> tuple[Manifest | None, list[_Transfer]]:
+            stored = next((on_node.manifest for on_node in files_by_node if on_node), None)
+            return stored, _missing_copies(stored, files_by_node, self._disks, self._copies) if stored else []
 
         stored, transfers = coordinator.all_reduce(look, plan)
         if stored is None or not transfers:
@@ -150,11 +150,11 @@ class Replicator:
 
 
 def _missing_copies(
-    stored: Manifest, holdings: Sequence[_NodeFiles | None], disks: Sequence[int], replicas: int
+    stored: Manifest, files_by_node: Sequence[_NodeFiles | None], disks: Sequence[int], copies: int
 ) -> list[_Transfer]:
     """Choose, for each file with too few copies, a node that has it and the next ones that have not."""
     nodes = sorted(set(disks))
-    names = {node: holding.names for node, holding in enumerate(holdings) if holding}
+    names = {node: on_node.names for node, on_node in enumerate(files_by_node) if on_node}
     transfers = []
     for owner, entry in enumerate(stored.files):
         holders = [node for node in names if entry.path in names[node]]
@@ -162,7 +162,7 @@ def _missing_copies(
             continue
         start = nodes.index(holders[0])
         free = [node for node in nodes[start:] + nodes[:start] if node not in holders]
-        wanted = max(replicas + 1 - len(holders), 0)
+        wanted = max(copies + 1 - len(holders), 0)
         transfers += [_Transfer(owner, holders[0], keeper) for keeper in free[:wanted]]
     return transfers
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models.library_names import LibraryModel, as_loaded
+from layerzero_ckpt.models.quantisation import is_parameter
 from layerzero_ckpt.models.wrapper_names import bare_name
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.state.local_tensor import LocalModelState
 
 
-def as_the_library_loads(
+def as_transformers_loads(
     coordinator: Coordinator, folder: Checkpoint, model: LibraryModel, local_model: LocalModelState
 ) -> Checkpoint:
     """The folder with the tensors that `from_pretrained` would give this model. Steps of all ranks."""
@@ -23,3 +26,18 @@ def as_the_library_loads(
     if other_head and coordinator.is_rank_0:
         log.warning("%s has the head of another class, which is left out: %s", folder.location, format_list(other_head))
     return folder.with_weights(tensors)
+
+
+def with_weights_for_job(coordinator: Coordinator, base: Checkpoint, model: LocalModelState) -> Checkpoint:
+    """Return a base with its weights in the form that the job's model has. Steps of all ranks.
+
+    Raises:
+        Unsupported: The job needs plain weights, and the base's cannot be worked out.
+    """
+    if base.quantisation is None:
+        return base
+    if coordinator.all_true(not any(is_parameter(tensor.name) for tensor in model.tensors)):
+        base.require_plain_weights()
+        return base
+    as_stored = base.with_weights(base.quantisation.stored)
+    return dataclasses.replace(as_stored, under_own_names=as_stored if base.under_own_names else None)

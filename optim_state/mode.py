@@ -2,7 +2,7 @@
 
 Whatever the optimizer's mode, a checkpoint holds ordinary fp32 masters and moments, so any mode can resume any other.
 
-To add a mode that keeps them elsewhere or in another form, subclass `OptimizerAdapter` in a module of its own, and list
+To add a mode that keeps them elsewhere or in another form, subclass `OptimizerMode` in a module of its own, and list
 the class in `modes.MODES`. Override `serves`, and then only what differs: `swapped.py` redirects the tensors, and
 `packed.py` computes their values. No other module needs to know of the mode.
 """
@@ -47,7 +47,7 @@ class DerivedTensor:
 SavedTensor = torch.Tensor | DerivedTensor
 
 
-class OptimizerAdapter:
+class OptimizerMode:
     """Access to one optimizer. This class is the ordinary mode: masters in the groups, state in `optimizer.state`.
 
     A save takes each parameter's `master` and `state`, and stores their `true_values`. It changes nothing.
@@ -55,7 +55,7 @@ class OptimizerAdapter:
     and ends with `after_load`.
 
     In every method, `param` is a member of `optimizer.param_groups`: under mixed precision the fp32 master, and not
-    the model's own parameter. An adapter is made for each save or load, and raises Unsupported if it finds the
+    the model's own parameter. A mode is made for each save or load, and raises Unsupported if it finds the
     optimizer in a form that it does not know.
 
     Attributes:
