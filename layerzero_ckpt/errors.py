@@ -29,7 +29,7 @@ class CheckpointError(Exception):
         summary: What failed, and where. It may be empty if there are `problems`.
         problems: Each thing that is wrong. For an error with one cause, that is the summary alone.
         remedy: What to do about it; empty if the summary says so itself, or nothing is known to help.
-        rank_tracebacks: For a step that several ranks took together, the traceback of each rank that failed.
+        rank_tracebacks: For an error in a collective, the traceback of each rank that failed.
         lines: The message, with one item for the summary, for each problem and for the remedy.
     """
 
@@ -52,7 +52,7 @@ class CheckpointError(Exception):
         super().__init__("\n".join(self.lines))
 
     def with_remedy(self: _Self, remedy: str) -> _Self:
-        """The same error with a further remedy, on a line of its own."""
+        """Return a copy of this error with a further remedy, on a line of its own."""
         remedy = printable(remedy)
         amended = copy.copy(self)
         amended.remedy = f"{self.remedy} {remedy}".lstrip()
@@ -61,7 +61,7 @@ class CheckpointError(Exception):
         return amended
 
     def from_ranks(self: _Self, prefix: str, rank_tracebacks: Mapping[int, str]) -> _Self:
-        """The same error as all ranks raise it. `prefix` goes before the message, and names the ranks that failed."""
+        """Return a copy of this error for all ranks to raise. `prefix` names the ranks that failed."""
         amended = copy.copy(self)
         amended.rank_tracebacks = {**self.rank_tracebacks, **rank_tracebacks}
         amended.args = (f"{prefix}{self}",)
@@ -121,7 +121,7 @@ class InternalError(RuntimeError):
 
 @contextmanager
 def treat_as_corrupt(file: object) -> Iterator[None]:
-    """Report whatever goes wrong while stored metadata is taken apart as damage to that file."""
+    """Turn any error from parsing stored metadata in the block into a `CorruptCheckpoint` that names `file`."""
     try:
         yield
     except CheckpointError:

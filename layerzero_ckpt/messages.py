@@ -40,7 +40,7 @@ def without_log() -> Iterator[None]:
 
 
 def format_list(items: Iterable[object], limit: int = 8) -> str:
-    """A list for a one-line message: the first `limit` items, and the number of the others."""
+    """Format a list for a one-line message: the first `limit` items, and the number of the others."""
     texts = [str(item) for item in items]
     shown = ", ".join(texts[:limit])
     if len(texts) > limit:
@@ -49,7 +49,7 @@ def format_list(items: Iterable[object], limit: int = 8) -> str:
 
 
 def natural_sort_key(name: str) -> list[str | tuple[int, str]]:
-    """A sort key that puts layer 2 before layer 10."""
+    """Return a sort key that puts layer 2 before layer 10."""
     key: list[str | tuple[int, str]] = []
     for position, piece in enumerate(re.split(r"([0-9]+)", name)):
         is_number = position % 2 == 1
@@ -58,7 +58,7 @@ def natural_sort_key(name: str) -> list[str | tuple[int, str]]:
 
 
 def human_size(count: float) -> str:
-    """A number of bytes, in the largest unit that suits it."""
+    """Format a number of bytes in the largest unit that suits it."""
     if count < 1024:
         return f"{count:.0f} B"
     for unit in ("KiB", "MiB", "GiB"):
@@ -69,7 +69,7 @@ def human_size(count: float) -> str:
 
 
 def throughput(size: int, seconds: float) -> str:
-    """A size, the time that it took, and the rate."""
+    """Format a size, the time that it took, and the rate."""
     return f"{human_size(size)} in {seconds:.2f} s ({human_size(size / seconds)}/s)"
 
 

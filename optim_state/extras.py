@@ -25,7 +25,7 @@ _checked_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def attributes_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """What an optimizer's own state_dict() has beyond state and groups, such as a count of EMA updates.
+    """Return what an optimizer's own state_dict() has beyond state and groups, such as a count of EMA updates.
 
     Raises:
         Unsupported: Such an entry is not an attribute of the same name, so a load could not put it back.
@@ -54,12 +54,12 @@ def _find_attribute_names(optimizer: torch.optim.Optimizer) -> list[str]:
 
 
 def shared_state_of(optimizer: torch.optim.Optimizer) -> dict[Any, Any]:
-    """The entries of `optimizer.state` whose key is no parameter, such as MADGRAD's step count."""
+    """Return the entries of `optimizer.state` whose key is no parameter, such as MADGRAD's step count."""
     return {key: value for key, value in optimizer.state.items() if not isinstance(key, torch.Tensor)}
 
 
 def wrapper_state_of(wrapper: Any, inner: torch.optim.Optimizer) -> Any:
-    """The state that a wrapper keeps for itself, such as Lookahead's slow weights.
+    """Return the state that a wrapper keeps for itself, such as Lookahead's slow weights.
 
     Args:
         wrapper: What the job steps.
@@ -97,7 +97,7 @@ def wrapper_state_of(wrapper: Any, inner: torch.optim.Optimizer) -> Any:
 
 
 def restore_wrapper(wrapper: Any, inner: torch.optim.Optimizer, marked: object) -> None:
-    """Has a wrapper load what `wrapper_state_of` returned.
+    """Have a wrapper load what `wrapper_state_of` returned.
 
     The inner optimizer must be restored first. It is left as it is, since its own load_state_dict() is less exact.
     """
@@ -114,12 +114,12 @@ def restore_wrapper(wrapper: Any, inner: torch.optim.Optimizer, marked: object) 
 
 
 def _state_dict_of(inner: torch.optim.Optimizer) -> dict[str, Any]:
-    """A ZeroRedundancyOptimizer gives its own only after gathering all state on one rank, so its local one serves."""
+    """Return the inner optimizer's state dict, or the local one of a ZeroRedundancyOptimizer, which needs no gather."""
     return stepper_of(inner).state_dict()
 
 
 def _has_the_keys_of(value: object, inner_state_dict: Mapping[str, Any]) -> bool:
-    """Whether a value holds the inner optimizer's state and groups, with nothing added to any parameter or group."""
+    """Return whether a value holds the inner optimizer's state and groups, with no key added to either."""
     if not isinstance(value, Mapping) or not isinstance(value.get("state"), Mapping) or "param_groups" not in value:
         return False
     return _keys_in(value) == _keys_in(inner_state_dict)
@@ -152,7 +152,7 @@ def _check_megatron_wrapper(wrapper: Any, inner: torch.optim.Optimizer) -> None:
 
 @contextmanager
 def _method_replaced(owner: object, method: str, stand_in: Callable[..., object]) -> Iterator[None]:
-    """Hides a method of one instance for a while. Its class, and other instances, are not touched."""
+    """Hide a method of one instance for a while. Its class, and other instances, are not touched."""
     attributes = vars(owner)
     original = attributes.get(method)
     attributes[method] = stand_in
@@ -165,7 +165,7 @@ def _method_replaced(owner: object, method: str, stand_in: Callable[..., object]
 
 
 def _replace(value: Any, replacement_for: Callable[[Any], object]) -> object:
-    """A copy of nested containers, in which each part that `replacement_for` has a replacement for is replaced."""
+    """Copy nested containers, replacing each part for which `replacement_for` does not return None."""
     replacement = replacement_for(value)
     if replacement is not None:
         return replacement

@@ -41,12 +41,12 @@ class SavedParam(NamedTuple):
 
     @property
     def has_extras(self) -> bool:
-        """Whether the optimizer had shared state, or a wrapper with state."""
+        """Return whether the optimizer had shared state, or a wrapper with state."""
         return bool(self.shared_state) or self.wrapper_state is not None
 
     @property
     def step(self) -> Any:
-        """The parameter's step count, from its state or its group. None if it was saved without one."""
+        """Return the parameter's step count, from its state or its group, or None if it was saved without one."""
         return self.values.get("step", self.group.get("step"))
 
 
@@ -59,7 +59,7 @@ class LiveGroup(NamedTuple):
 
 
 def same(first: object, second: object) -> bool:
-    """Whether two options are equal, whether each is kept as a number, a tensor, an array, a list or a tuple."""
+    """Return whether two options are equal, whether each is kept as a number, a tensor, an array, a list or a tuple."""
     return bool(_as_lists(first) == _as_lists(second))
 
 
@@ -70,7 +70,7 @@ def _as_lists(value: object) -> object:
 
 
 def saved_options(groups: Sequence[LiveGroup], only: Collection[str] | None) -> tuple[list[dict[str, Any]], set[str]]:
-    """Chooses the options that the job's groups take from the checkpoint.
+    """Choose the options that the job's groups take from the checkpoint.
 
     An option is taken if the group's parameters were all saved with one value, unless the job has split a saved
     group in order to set that very option differently.
@@ -106,7 +106,7 @@ def _one_for_each_saved_group(group: LiveGroup) -> list[SavedParam]:
 def _options_set_apart(
     groups: Sequence[LiveGroup], sources_by_group: Sequence[list[SavedParam]]
 ) -> set[tuple[Hashable, str]]:
-    """Each saved group's id with each option in which the job's groups of its parameters differ."""
+    """Return (saved group's id, option) for each option on which the job has split that group."""
     successors: dict[Hashable, list[LiveGroup]] = defaultdict(list)
     for group, sources in zip(groups, sources_by_group):
         for source in sources:
@@ -120,7 +120,7 @@ def _options_set_apart(
 
 
 def _candidates(group: LiveGroup, sources: list[SavedParam], only: Collection[str] | None) -> dict[str, Any]:
-    """The saved options that may apply to this group."""
+    """Return the saved options that may apply to this group."""
     if not sources:
         return {}
     saved = sources[0]
@@ -133,7 +133,7 @@ def _candidates(group: LiveGroup, sources: list[SavedParam], only: Collection[st
 
 
 def set_option(options: dict[str, Any], key: str, value: object) -> None:
-    """Sets a group's option, and keeps the form that the job gave it: a tensor or a float."""
+    """Set a group's option, and keeps the form that the job gave it: a tensor or a float."""
     current = options.get(key)
     if isinstance(current, torch.Tensor):
         current.copy_(torch.as_tensor(value))  # captured graphs hold its address

@@ -36,11 +36,11 @@ class DerivedTensor:
         self._function = function
 
     def numel(self) -> int:
-        """The number of values."""
+        """Return the number of values."""
         return self.shape.numel()
 
     def flat_slice(self, elements: slice) -> torch.Tensor:
-        """Computes these elements of the values, in row-major order."""
+        """Compute a slice of the values, counted in row-major order."""
         return self._function(*(source[elements] for source in self._sources))
 
 
@@ -69,24 +69,24 @@ class OptimizerMode:
 
     @staticmethod
     def serves(wrapper: object) -> bool:
-        """Whether this wrapper is in the class's mode. Tell that from what it has, and not from the job's flags."""
+        """Return whether a wrapper is in this mode, going by its attributes and not by the job's flags."""
         return True
 
     def master(self, param: torch.Tensor) -> torch.Tensor:
-        """The tensor that holds the parameter's weight between steps. A load fills it in place."""
+        """Return the tensor that holds the parameter's weight between steps. A load fills it in place."""
         return param
 
     def master_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
-        """The dtype of a weight's master, for a rank that holds none of it."""
+        """Return the dtype of a weight's master, for a rank that holds none of it."""
         return torch.float32
 
     def state(self, param: torch.Tensor) -> dict[str, Any]:
-        """The parameter's state by key; empty if it has none yet. A load fills those of its tensors that fit."""
+        """Return the parameter's state by key; empty if it has none yet. A load fills those of its tensors that fit."""
         state: dict[str, Any] = self.optimizer.state.get(param, {})
         return state
 
     def true_values(self, param: torch.Tensor, key: str | None, tensor: torch.Tensor) -> SavedTensor:
-        """What a save stores for one of a parameter's tensors.
+        """Return what a save stores for one of a parameter's tensors.
 
         Args:
             param: The parameter.
@@ -99,31 +99,31 @@ class OptimizerMode:
         return tensor
 
     def options(self, group: dict[str, Any]) -> dict[str, Any]:
-        """What a save stores of one of `optimizer.param_groups`, besides its parameters."""
+        """Return what a save stores of one of `optimizer.param_groups`, besides its parameters."""
         return {name: value for name, value in group.items() if name != "params"}
 
     def declared_state_spec(self, options: dict[str, Any]) -> StateSpec | None:
-        """The state that a group with these options keeps, or None to have `infer_state_spec` try a step."""
+        """Return the state that a group with these options keeps, or None to have `infer_state_spec` try a step."""
         return None
 
     def before_load(self) -> None:
-        """Brings the masters and the state into a form in which they can be filled."""
+        """Bring the masters and the state into a form in which they can be filled."""
 
     def state_to_fill(self, param: torch.Tensor, key: str, dtype: torch.dtype) -> torch.Tensor | None:
-        """The tensor to read an elementwise state into. None means the one in `state`, or a new one beside `param`."""
+        """Return the tensor to read an elementwise state into, or None to use the existing one or make a new one."""
         return None
 
     def set_state(self, param: torch.Tensor, state: dict[str, Any]) -> None:
-        """Makes what a load has read the parameter's state. It is empty for one that was saved before any step."""
+        """Set the parameter's state to what a load has read. `state` is empty if it was saved before any step."""
         if state:
             self.optimizer.state[param] = state
         elif has_stepped(self.optimizer.state.get(param)):
             del self.optimizer.state[param]
 
     def after_load(self) -> None:
-        """Undoes `before_load`, and derives this rank's share of the model's own weights from the masters."""
+        """Undo `before_load`, and derives this rank's share of the model's own weights from the masters."""
         if hasattr(self.wrapper, "_copy_main_params_to_model_params"):
             self.wrapper._copy_main_params_to_model_params()
 
     def after_foreign_load(self) -> None:
-        """Makes up for what Megatron's own loader leaves undone when it loads the weights alone."""
+        """Finish what Megatron's own loader leaves undone when it loads the weights alone."""

@@ -28,7 +28,7 @@ MODES: tuple[type[OptimizerMode], ...] = (
 
 
 def modes_for(optimizer: OptimizerLike | None) -> list[OptimizerMode]:
-    """A mode for each of the optimizer's `members`, in their order.
+    """Return a mode for each of the optimizer's `members`, in their order.
 
     Raises:
         UsageError: The argument is no optimizer.

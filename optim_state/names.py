@@ -18,19 +18,19 @@ _MODULE_WRAPPERS = ("DistributedDataParallel", "DataParallel", "Float16Module", 
 
 
 def clean(name: str) -> str:
-    """A dotted name without the pieces that FSDP1, LayerZeRO3, activation checkpointing and torch.compile add."""
+    """Strip from a dotted name the pieces that FSDP1, LayerZeRO3, activation checkpointing and torch.compile add."""
     return ".".join(piece for piece in name.split(".") if piece not in WRAPPER_PIECES)
 
 
 def is_wrapper_child(parent: nn.Module, child: str, also: Sequence[str] = ()) -> bool:
-    """Whether `child` is the attribute in which a wrapper keeps what it wraps. `also` is as for `walk`."""
+    """Return whether `child` is the attribute in which a wrapper keeps what it wraps. `also` is as for `walk`."""
     return child in WRAPPER_PIECES or (child == "module" and is_a(parent, *_MODULE_WRAPPERS, *also))
 
 
 def walk(
     module: nn.Module, raw_prefix: str = "", prefix: str = "", also: Sequence[str] = ()
 ) -> Iterator[tuple[nn.Module, str, str]]:
-    """Goes through a module and all below it, parents first. A shared module comes once for each path.
+    """Yield a module and all modules below it, parents first. A shared module comes once for each path.
 
     Args:
         module: Where to start.
@@ -49,7 +49,7 @@ def walk(
 
 
 def key_to_fqn(model: nn.Module | Sequence[nn.Module], optimizer: OptimizerLike) -> dict[int, list[str]]:
-    """Names the parameters behind the keys of `optimizer.state_dict()["state"]`.
+    """Return the names of the parameters behind the keys of `optimizer.state_dict()["state"]`.
 
     Args:
         model: The model, wrapped or not, or a list of the modules that the optimizer trains.

@@ -41,7 +41,10 @@ class _Place(NamedTuple):
 
 
 class OffloadedMode(OptimizerMode):
-    """Masters and moments are read and filled where they are. Each parameter's state gets its step, as an integer."""
+    """The mode of --optimizer-cpu-offload.
+
+    Masters and moments are read and filled where they are. Each parameter's state gets its step, as an integer.
+    """
 
     @staticmethod
     def serves(wrapper: object) -> bool:
@@ -103,13 +106,13 @@ class OffloadedMode(OptimizerMode):
         super().after_load()
 
     def after_foreign_load(self) -> None:
-        """Megatron 0.12 leaves these masters as they were, and the next step would undo the load."""
+        """Copy the weights into the masters. Megatron 0.12 does not, so the next step would undo the load."""
         for param, master in self._hybrid.param_to_inner_param.items():
             master.detach().copy_(param.detach())
 
     @functools.cached_property
     def _places(self) -> dict[int, _Place]:
-        """By the id() of each parameter in the outer groups."""
+        """Return where each parameter of the outer groups is trained, by its id()."""
         owners: dict[int, tuple[torch.optim.Optimizer, dict[str, Any]]] = {}
         for optimizer in self._hybrid.sub_optimizers:
             for group in optimizer.param_groups:

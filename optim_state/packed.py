@@ -28,7 +28,10 @@ class _Halves(NamedTuple):
 
 
 class PackedMode(OptimizerMode):
-    """A save computes the masters from their halves. A load has MindSpeed unpack them in place, and pack them again."""
+    """The mode of --reuse-fp32-param.
+
+    A save computes the masters from their halves. A load has MindSpeed unpack them in place, and pack them again.
+    """
 
     @staticmethod
     def serves(wrapper: object) -> bool:
@@ -70,7 +73,7 @@ class PackedMode(OptimizerMode):
         self.wrapper.fp32_tensor_convert_to_fp16_tensor()
 
     def _signs(self, param: torch.Tensor) -> torch.Tensor | None:
-        """The tensor whose signs say which elements of the master were ties, if the optimizer notes that."""
+        """Return the tensor whose signs say which elements of the master were ties, if the optimizer notes that."""
         if not self._is_deterministic:
             return None
         signs: torch.Tensor | None = self.state(param).get("exp_avg_sq")
@@ -83,7 +86,10 @@ class PackedMode(OptimizerMode):
         return signs
 
     def _skips_rounding(self, param: torch.Tensor) -> bool:
-        """The distributed optimizer rounds deterministically only where it has a moment to note the ties in."""
+        """Return whether packing truncates this master instead of rounding it.
+
+        The distributed optimizer rounds deterministically only where it has a moment to note the ties in.
+        """
         return bool(self._is_distributed and self._is_deterministic and "exp_avg_sq" not in self.state(param))
 
     def _plain_halves(self) -> Iterator[tuple[torch.Tensor, _Halves]]:
@@ -99,7 +105,7 @@ class PackedMode(OptimizerMode):
                 yield master, self._halves_of_shard(master, param)
 
     def _halves_of_shard(self, master: torch.Tensor, param: torch.Tensor) -> _Halves:
-        """`master` stands for this rank's range of the model's parameter `param`."""
+        """Return the halves of `master`, which is this rank's range of the model's parameter `param`."""
         wrapper = self.wrapper
         ranges = wrapper._get_model_param_range_map(param)
         weight = param.detach().view(-1)[ranges["param"].start : ranges["param"].end]
@@ -117,7 +123,7 @@ class PackedMode(OptimizerMode):
 
 
 def _checked_halves(master: torch.Tensor, halves: _Halves) -> _Halves:
-    """The halves, once their addresses show that they are the two halves of the master's memory."""
+    """Return `halves`, after checking by their addresses that they make up the master's memory."""
     middle = master.data_ptr() + master.nbytes // 2
     are_in_place = halves.residual.data_ptr() == master.data_ptr() and halves.weight.data_ptr() == middle
     if master.numel() and not are_in_place:
@@ -128,7 +134,7 @@ def _checked_halves(master: torch.Tensor, halves: _Halves) -> _Halves:
 def _join_halves(
     rounding: int, residual: torch.Tensor, weight: torch.Tensor, signs: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """The fp32 values that packing made these halves of."""
+    """Return the fp32 values that were packed into these halves."""
     bits = torch.stack((residual, weight), dim=1).view(torch.int32).view(-1)
     bits -= rounding
     if signs is not None:

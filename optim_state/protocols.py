@@ -13,7 +13,7 @@ class OptimizerWrapper(Protocol):
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | OptimizerWrapper:
-        """What it wraps. This must be an attribute of the instance itself."""
+        """Return the wrapped optimizer. This must be an attribute of the instance itself."""
 
 
 class OptimizerChain(Protocol):
@@ -21,7 +21,7 @@ class OptimizerChain(Protocol):
 
     @property
     def chained_optimizers(self) -> Sequence[OptimizerLike]:
-        """Its members. Each trains other parameters."""
+        """Return the optimizers in the chain. Each trains different parameters."""
 
 
 # One optimizer, wrapped or not, or several in a chain, a list, a tuple or a dict.
@@ -36,5 +36,5 @@ OptimizerLike: TypeAlias = (
 
 
 def is_a(value: object, *class_names: str) -> bool:
-    """`isinstance` by name, for the classes of packages that may be absent."""
+    """Return whether a value is an instance of a class with one of these names, without importing the class."""
     return any(base.__name__ in class_names for base in type(value).__mro__)

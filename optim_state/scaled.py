@@ -18,7 +18,7 @@ _WHY = "The precision-aware optimizer keeps its masters and moments in a form th
 
 
 class ScaledMode(OptimizerMode):
-    """Refuses whatever needs more than the 16-bit weights."""
+    """The mode of the precision-aware optimizer. It refuses whatever needs more than the 16-bit weights."""
 
     @staticmethod
     def serves(wrapper: object) -> bool:

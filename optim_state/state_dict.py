@@ -1,4 +1,4 @@
-"""An optimizer's state dict with parameter names for keys, as PyTorch's `get_state_dict` gives it, as an optimizer.
+"""An optimizer-like view of a state dict that is keyed by parameter name, as PyTorch's `get_state_dict` returns.
 
 So it is stored like a live optimizer's state, and either form loads what the other has saved.
 """
@@ -35,7 +35,7 @@ def trained_names(value: object) -> list[str]:
 
 
 class StateDictOptimizer(torch.optim.Optimizer):
-    """Shows such a state dict, nested or flattened, as an optimizer's groups and state. It cannot step.
+    """A nested or flattened optimizer state dict, shown as an optimizer's groups and state. It cannot step.
 
     Args:
         state_dict: One that `trained_names` recognises.

@@ -25,24 +25,27 @@ class StateSpec(NamedTuple):
 
 
 def kind_of(optimizer: object) -> str:
-    """The full name of an optimizer's class, as a checkpoint records it."""
+    """Return the full name of an optimizer's class, as a checkpoint records it."""
     return f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
 
 
 def is_portable(key: str, value: object) -> bool:
-    """Whether a value of a parameter's state that is not elementwise is the same for every shard of the parameter."""
+    """Return whether a value of a parameter's state, such as a counter, is the same for every shard."""
     return key in _COUNTERS or value is None or isinstance(value, int | str)
 
 
 def has_stepped(state: dict[str, Any] | None) -> bool:
-    """Whether a parameter's state comes from a step. Some optimizers, such as Adagrad, make it before the first."""
+    """Return whether a parameter's state comes from a step.
+
+    Some optimizers, such as Adagrad, make it before the first.
+    """
     if not state:
         return False
     return "step" not in state or bool(state["step"])
 
 
 def adam_state_spec(options: dict[str, Any]) -> StateSpec:
-    """The state of MindSpeed's Adam steps that count in a tensor in each group."""
+    """Return the state of MindSpeed's Adam steps that count in a tensor in each group."""
     keys = ["exp_avg", "exp_avg_sq"]
     if options.get("amsgrad"):
         keys.append("max_exp_avg_sq")
@@ -51,7 +54,7 @@ def adam_state_spec(options: dict[str, Any]) -> StateSpec:
 
 
 def infer_state_spec(optimizer: torch.optim.Optimizer, group: dict[str, Any], like: torch.Tensor) -> StateSpec | None:
-    """Finds out which state an optimizer keeps. The optimizer and the random state stay as they are.
+    """Infer which state an optimizer keeps. The optimizer and the RNG state stay as they are.
 
     Args:
         optimizer: The optimizer.
@@ -82,7 +85,7 @@ def infer_state_spec(optimizer: torch.optim.Optimizer, group: dict[str, Any], li
 
 
 def in_form_of(template: object, value: Any) -> Any:
-    """Converts a saved counter to the form in which the job's optimizer keeps it.
+    """Convert a saved counter to the form in which the job's optimizer keeps it.
 
     Args:
         template: The optimizer's own counter: a Python number, or a tensor whose dtype, shape and device are taken.
@@ -102,7 +105,7 @@ def in_form_of(template: object, value: Any) -> Any:
 def _scratch_optimizer(
     optimizer: torch.optim.Optimizer, group: dict[str, Any], param: torch.Tensor
 ) -> torch.optim.Optimizer:
-    """A copy of the optimizer without hooks and state, which trains `param` with the group's options."""
+    """Return a copy of the optimizer without hooks and state, which trains `param` with the group's options."""
     scratch = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
         if name == "step":  # a scheduler's wrapper, bound to the real optimizer
@@ -118,7 +121,7 @@ def _scratch_optimizer(
 
 
 def _scratch_value(value: object) -> object:
-    """A copy of what a step may change in place: a counter or a container."""
+    """Copy a counter or a container, which a step may change in place. Return any other value as it is."""
     if isinstance(value, torch.Tensor) and value.numel() <= 1:
         return value.clone()
     if isinstance(value, dict | list | set):

@@ -12,7 +12,7 @@ from optim_state.state_spec import StateSpec, adam_state_spec
 
 
 class SwappedMode(OptimizerMode):
-    """The device tensors keep their shapes and have no storage. Saves and loads use the host's, as MindSpeed's do."""
+    """The mode in which device tensors keep their shapes but have no storage. Saves and loads use the host copies."""
 
     @staticmethod
     def serves(wrapper: object) -> bool:
@@ -27,7 +27,7 @@ class SwappedMode(OptimizerMode):
         return {key: self._current(param, key, value) for key, value in on_device.items() if value is not None}
 
     def set_state(self, param: torch.Tensor, state: dict[str, Any]) -> None:
-        """The optimizer has further references to its state dicts and host tensors, so those are only filled."""
+        """Fill the existing state tensors in place, since the optimizer keeps other references to them."""
         for key, current in self.state(param).items():
             if key not in state:
                 current.zero_()
@@ -35,7 +35,10 @@ class SwappedMode(OptimizerMode):
                 current.copy_(state[key])
 
     def declared_state_spec(self, options: dict[str, Any]) -> StateSpec:
-        """Its step() finds its parameters in a table of its own, so a scratch copy would step the real ones."""
+        """Return Adam's state without a trial step.
+
+        This optimizer finds its parameters in a table of its own, so a scratch copy would step the real ones.
+        """
         return adam_state_spec(options)
 
     def after_load(self) -> None:
@@ -44,7 +47,10 @@ class SwappedMode(OptimizerMode):
                 self.wrapper.main_param_to_model_param_map[master].copy_(self.master(master))
 
     def _current(self, param: torch.Tensor, key: str, on_device: Any) -> Any:
-        """The value where it is now. An fp32 weight is never swapped, and one without a gradient may not have been."""
+        """Return the host copy of a swapped-out value, or else `on_device`.
+
+        An fp32 weight is never swapped out, and a weight without a gradient may not have been.
+        """
         if not _is_swapped_out(on_device):
             return on_device
         on_host = self.wrapper.param_to_cpu_states_map.get(param, {}).get(key)

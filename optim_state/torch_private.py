@@ -23,50 +23,50 @@ if TYPE_CHECKING:
 
 
 def own_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
-    """The parameters that are registered on this module itself, by attribute name."""
+    """Return the parameters that are registered on this module itself, by attribute name."""
     return module._parameters
 
 
 def own_buffers(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
-    """The buffers that are registered on this module itself, persistent or not, by attribute name."""
+    """Return the buffers that are registered on this module itself, persistent or not, by attribute name."""
     return module._buffers
 
 
 def child_modules(module: nn.Module) -> Mapping[str, nn.Module | None]:
-    """The module's children by attribute name. A child with two names comes under both."""
+    """Return the module's children by attribute name. A child with two names comes under both."""
     return module._modules
 
 
 def non_persistent_buffer_names(module: nn.Module) -> Set[str]:
-    """The names of the module's own buffers that its state dict leaves out."""
+    """Return the names of the module's own buffers that its state dict leaves out."""
     return module._non_persistent_buffers_set
 
 
 def has_state_dict_hooks(module: nn.Module) -> bool:
-    """Whether a hook may change the module's state dict after it is made."""
+    """Return whether a hook may change the module's state dict after it is made."""
     return bool(module._state_dict_hooks)
 
 
 def overrides_saving(module: nn.Module) -> bool:
-    """Whether the module's class decides for itself what the module puts into a state dict."""
+    """Return whether the module's class decides for itself what the module puts into a state dict."""
     return type(module)._save_to_state_dict is not nn.Module._save_to_state_dict
 
 
 def own_state_dict(module: nn.Module) -> dict[str, Any]:
-    """What the module puts into a state dict for itself, without its children's entries and without its hooks."""
+    """Return the module's own state dict entries, without its children's and without running its hooks."""
     state: dict[str, Any] = {}
     module._save_to_state_dict(state, "", True)
     return state
 
 
 def customises_loading(module: nn.Module) -> bool:
-    """Whether the module's class, or a hook, has a say in how the module takes its own entries from a state dict."""
+    """Return whether the module's class or a hook changes how it loads its own entries from a state dict."""
     overrides = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
     return overrides or bool(module._load_state_dict_pre_hooks)
 
 
 def load_own_state_dict(module: nn.Module, state: dict[str, Any]) -> None:
-    """Has the module, but not its children, load `state`. Entries that are missing or do not fit are passed over."""
+    """Have the module, but not its children, load `state`. Entries that are missing or do not fit are passed over."""
     module._load_from_state_dict(state, "", {"version": module._version}, False, [], [], [])
 
 
@@ -74,23 +74,23 @@ def load_own_state_dict(module: nn.Module, state: dict[str, Any]) -> None:
 
 
 def version_counter(tensor: torch.Tensor) -> int:
-    """A number that grows with each in-place change of the tensor. Always 0 for an inference tensor, which has none."""
+    """Return a number that grows with each in-place change of the tensor, or 0 for an inference tensor."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def flatten_tensors(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The elements of tensors of one dtype and device in one flat tensor, with no Python call for each of them."""
+    """Join tensors of one dtype and device into one flat tensor, with no Python call for each."""
     flat: torch.Tensor = torch._utils._flatten_dense_tensors(tensors)
     return flat
 
 
 def sparse_indices_and_values(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The parts of a sparse COO tensor as they are. The public methods refuse one that is not coalesced."""
+    """Return a sparse COO tensor's indices and values. The public methods refuse an uncoalesced tensor."""
     return tensor._indices(), tensor._values()
 
 
 def tensor_rebuilder(*, takes_dtype: bool) -> Callable[..., torch.Tensor]:
-    """The function that a pickle names for `torch.load` to make a tensor from a storage.
+    """Return the function that a pickle names for `torch.load` to make a tensor from a storage.
 
     Its arguments are the storage, the offset, the shape, the strides, requires_grad and the hooks. With
     `takes_dtype`, for dtypes that have no storage class, the dtype follows.
@@ -102,17 +102,17 @@ def tensor_rebuilder(*, takes_dtype: bool) -> Callable[..., torch.Tensor]:
 
 
 def has_optimizer_state_dict_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a hook may change the optimizer's state dict after it is made."""
+    """Return whether a hook may change the optimizer's state dict after it is made."""
     return bool(getattr(optimizer, "_optimizer_state_dict_post_hooks", None))
 
 
 def is_hook_table(attribute: str) -> bool:
-    """Whether the optimizer's attribute of this name holds hooks."""
+    """Return whether the optimizer's attribute of this name holds hooks."""
     return attribute.endswith("_hooks")
 
 
 def overlaps_with_ddp(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether this is a ZeroRedundancyOptimizer that steps inside DDP's backward pass."""
+    """Return whether an optimizer is a ZeroRedundancyOptimizer that steps inside DDP's backward pass."""
     return bool(vars(optimizer).get("_overlap_with_ddp"))
 
 
@@ -120,14 +120,14 @@ def overlaps_with_ddp(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's shard of a DTensor, or any other tensor itself. Unlike `to_local()`, it bypasses autograd."""
+    """Return this rank's shard of a DTensor, or any other tensor itself. Unlike `to_local()`, it bypasses autograd."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def local_shape_and_offset(
     shape: torch.Size, mesh: DeviceMesh, placements: Sequence[Placement]
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The shape of this rank's shard of a DTensor, and where that shard starts in the whole tensor."""
+    """Return the shape of this rank's shard of a DTensor, and where that shard starts in the whole tensor."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     local_shape, offset = compute_local_shape_and_global_offset(shape, mesh, placements)
@@ -135,24 +135,27 @@ def local_shape_and_offset(
 
 
 def flat_handle(module: nn.Module) -> Any:
-    """The flat-parameter handle of an FSDP1 or LayerZeRO3 unit, or None for any other module."""
+    """Return the flat-parameter handle of an FSDP1 or LayerZeRO3 unit, or None for any other module."""
     handle = vars(module).get("_handle")
     return handle if hasattr(handle, "flat_param") else None
 
 
 def is_flat_parameter(param: torch.Tensor) -> bool:
-    """Whether this is the parameter that FSDP1 or LayerZeRO3 has joined a unit's parameters into."""
+    """Return whether FSDP1 or LayerZeRO3 has joined a unit's parameters into this parameter."""
     return hasattr(param, "_fqns")
 
 
 def flat_parameter_names(flat: Any) -> Sequence[str]:
-    """The names, within their unit, of the parameters that a flat parameter joins."""
+    """Return the names, within their unit, of the parameters that a flat parameter joins."""
     names: Sequence[str] = flat._fqns
     return names
 
 
 def flat_parameter_originals(flat: Any) -> Sequence[nn.Parameter]:
-    """The parameters that a flat parameter joins, in the order of their names. Empty without `use_orig_params`."""
+    """Return the parameters that a flat parameter joins, in the order of their names.
+
+    Empty without `use_orig_params`.
+    """
     return flat._params or ()
 
 
@@ -167,7 +170,7 @@ class FlatMember(NamedTuple):
 
 
 def flat_parameter_members(flat: Any) -> list[FlatMember]:
-    """The parameters that a flat parameter joins, in the order of their names."""
+    """Return the parameters that a flat parameter joins, in the order of their names."""
     members = {}
     for (attribute, owner, _), shape, info in zip(flat._param_infos, flat._shapes, flat._shard_param_infos):
         own_range = (0, 0, 0)
@@ -180,19 +183,19 @@ def flat_parameter_members(flat: Any) -> list[FlatMember]:
 
 
 def fsdp_wraps_dtensors(handle: Any) -> bool:
-    """Whether an FSDP1 unit has flattened parameters that were already cut by tensor parallelism."""
+    """Return whether an FSDP1 unit has flattened parameters that were already cut by tensor parallelism."""
     return any(extension is not None for extension in handle.flat_param._param_extensions)
 
 
 def fsdp_replica_group(unit: nn.Module) -> torch.distributed.ProcessGroup | None:
-    """The ranks that hold the same shard of an FSDP1 unit as this one. None if it is fully sharded."""
+    """Return the ranks that hold the same shard of an FSDP1 unit as this one, or None if it is fully sharded."""
     handle = flat_handle(unit)
     group: torch.distributed.ProcessGroup | None = handle.process_group
     return getattr(unit, "_inter_node_pg", None) if handle.uses_sharded_strategy else group
 
 
 def fsdp_reshard(handle: Any) -> None:
-    """Makes an FSDP1 flat parameter this rank's up-to-date shard. A forward pass alone may leave it gathered."""
+    """Make an FSDP1 flat parameter this rank's up-to-date shard. A forward pass alone may leave it gathered."""
     flat = handle.flat_param
     if hasattr(flat, "_local_shard") and flat.data_ptr() != flat._local_shard.data_ptr():
         handle.reshard(True)
@@ -203,7 +206,7 @@ def fsdp_reshard(handle: Any) -> None:
 
 
 def fsdp_drop_gathered(handle: Any) -> None:
-    """Has an FSDP1 unit gather its parameters again at the next forward pass."""
+    """Have an FSDP1 unit gather its parameters again at the next forward pass."""
     handle._prefetched = False
     for name in ("_full_param_padded", "_full_prec_full_param_padded"):
         gathered = getattr(handle.flat_param, name, None)
@@ -212,17 +215,17 @@ def fsdp_drop_gathered(handle: Any) -> None:
 
 
 def ignored_parameters(module: nn.Module) -> Set[nn.Parameter] | None:
-    """The parameters that an FSDP1 or LayerZeRO3 wrapper leaves unsharded, or None for any other module."""
+    """Return the parameters that an FSDP1 or LayerZeRO3 wrapper leaves unsharded, or None for any other module."""
     return vars(module).get("_ignored_params")
 
 
 def default_store() -> Store:
-    """The key-value store of the default process group."""
+    """Return the key-value store of the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()
 
 
 def timeout_of(group: Any) -> float | None:
-    """The seconds after which a process group gives up a collective. None if its backend does not tell."""
+    """Return the seconds after which a process group gives up a collective, or None if its backend does not tell."""
     for device in getattr(group, "_device_types", ()):
         with suppress(AttributeError, RuntimeError, TypeError):
             return float(group._get_backend(device).options._timeout.total_seconds())
@@ -230,19 +233,19 @@ def timeout_of(group: Any) -> float | None:
 
 
 def dcp_storage_info(relative_path: str, offset: int, length: int) -> object:
-    """The record by which a DCP `.metadata` file says in which file, and where in it, an item lies."""
+    """Return the record by which a DCP `.metadata` file says in which file, and where in it, an item lies."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo(relative_path, offset, length)
 
 
 def is_flattenable(tensor: object) -> bool:
-    """Whether the tensor is of a subclass that can be taken apart into inner tensors, as torchao's are."""
+    """Return whether the tensor is of a subclass that can be taken apart into inner tensors, as torchao's are."""
     return type(tensor) is not torch.Tensor and hasattr(type(tensor), "__tensor_flatten__")
 
 
 def flatten_subclass(tensor: Any) -> tuple[dict[str, torch.Tensor], object]:
-    """The inner tensors of such a tensor by name, and the rest of what makes it."""
+    """Return a flattenable tensor's inner tensors by name, and the context that is needed to rebuild it."""
     names, context = tensor.__tensor_flatten__()
     return {name: getattr(tensor, name) for name in names}, context
 
@@ -250,29 +253,32 @@ def flatten_subclass(tensor: Any) -> tuple[dict[str, torch.Tensor], object]:
 def unflatten_subclass(
     kind: Any, inner: Mapping[str, torch.Tensor], context: object, shape: Sequence[int], stride: Sequence[int]
 ) -> torch.Tensor:
-    """The inverse of `flatten_subclass`, for a tensor of the class `kind`."""
+    """Rebuild a tensor of the class `kind` from what `flatten_subclass` returned."""
     tensor: torch.Tensor = kind.__tensor_unflatten__(inner, context, shape, stride)
     return tensor
 
 
 def tensor_without_data(subclass: type[torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-    """A CPU tensor of a subclass whose `__torch_dispatch__` does all the work."""
+    """Return a CPU tensor of a subclass whose `__torch_dispatch__` does all the work."""
     return torch.Tensor._make_wrapper_subclass(subclass, shape, dtype=dtype, device=torch.device("cpu"))
 
 
 def calls_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """False for an optimizer that was not set up by torch's own class, or whose `step` was replaced since."""
+    """Return whether an optimizer's step calls its hooks.
+
+    It does not if torch's own class did not set it up, or if its `step` has been replaced since.
+    """
     steps = (type(optimizer).step, optimizer.step)  # a scheduler's wrapper of the second keeps the mark
     return hasattr(optimizer, "_optimizer_step_pre_hooks") and all(getattr(step, "hooked", False) for step in steps)
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[object]:
-    """The hooks that this optimizer calls before its step."""
+    """Return the hooks that this optimizer calls before its step."""
     return list(optimizer._optimizer_step_pre_hooks.values())
 
 
 def add_first_step_hook(optimizer: torch.optim.Optimizer, hook: Callable[..., None]) -> None:
-    """Have this called before the step, and before the optimizer's other hooks."""
+    """Add a hook that the optimizer calls before its step, and before its other hooks."""
     handle = optimizer.register_step_pre_hook(hook)
     hooks: Any = optimizer._optimizer_step_pre_hooks
     hooks.move_to_end(handle.id, last=False)

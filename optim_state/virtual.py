@@ -20,7 +20,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class VirtualMode(OptimizerMode):
-    """Neither a save nor a load has more than one moment of one parameter in the device's own memory."""
+    """The mode of --virtual-optimizer. A save or a load puts at most one moment at a time into device memory."""
 
     @staticmethod
     def serves(wrapper: object) -> bool:
@@ -34,7 +34,7 @@ class VirtualMode(OptimizerMode):
         )
 
     def state(self, param: torch.Tensor) -> dict[str, Any]:
-        """Without the marks, which a checkpoint must not hand on to an ordinary optimizer."""
+        """Return the parameter's state without MindSpeed's marks, which must not reach an ordinary optimizer."""
         state = super().state(param)
         return {key: value.view_as(value) if _is_mapped(value) else value for key, value in state.items()}
 
@@ -45,14 +45,14 @@ class VirtualMode(OptimizerMode):
         return values
 
     def declared_state_spec(self, options: dict[str, Any]) -> StateSpec | None:
-        """A trial step would spend some of the flag's budget."""
+        """Return Adam's state without a trial step, which would spend some of the flag's memory budget."""
         return adam_state_spec(options) if _maps_as_it_steps(self.optimizer) else None
 
     def state_to_fill(self, param: torch.Tensor, key: str, dtype: torch.dtype) -> torch.Tensor | None:
         return torch.empty(param.shape, dtype=dtype, device="cpu") if key in _MOMENTS else None
 
     def set_state(self, param: torch.Tensor, state: dict[str, Any]) -> None:
-        """Replaces the entries of `state` itself, so that each copy on the host is freed at once."""
+        """Move the moments into mapped memory. `state` is changed in place, so that each host copy is freed at once."""
         existing = super().state(param)
         for key in _MOMENTS:
             if key not in state:
@@ -66,7 +66,7 @@ class VirtualMode(OptimizerMode):
 
 
 class PackedVirtualMode(VirtualMode, PackedMode):
-    """Together with --reuse-fp32-param."""
+    """The mode of --virtual-optimizer together with --reuse-fp32-param."""
 
     @staticmethod
     def serves(wrapper: object) -> bool:

@@ -35,7 +35,7 @@ _MEGATRON_GROUPS = (
 
 
 def members(optimizer: OptimizerLike | None) -> Iterator[Any]:
-    """The single optimizers in a list, a dict or a chain, still wrapped. Megatron's stubs are left out.
+    """Yield the single optimizers in a list, a dict or a chain, still wrapped. Megatron's stubs are left out.
 
     Raises:
         UsageError: The argument, or an item of it, is plainly no optimizer.
@@ -57,7 +57,7 @@ def members(optimizer: OptimizerLike | None) -> Iterator[Any]:
 
 
 def is_optimizer(value: object) -> bool:
-    """Tell whether a value is an optimizer, wrapped or chained. A scheduler has one inside, but no groups."""
+    """Return whether a value is an optimizer, wrapped or chained. A scheduler has one inside, but no groups."""
     if isinstance(value, torch.optim.Optimizer) or _parts_of(value) is not None:
         return True
     return hasattr(value, "step") and hasattr(value, "param_groups")
@@ -73,7 +73,7 @@ def _parts_of(optimizer: object) -> Iterable[Any] | None:
 
 
 def inner_optimizers(optimizer: OptimizerLike | None) -> list[torch.optim.Optimizer]:
-    """For each of the optimizer's `members`, the torch optimizer inside all its wrappers.
+    """Return the torch optimizer inside each of the optimizer's `members`.
 
     Raises:
         UsageError: The argument is plainly no optimizer.
@@ -83,7 +83,7 @@ def inner_optimizers(optimizer: OptimizerLike | None) -> list[torch.optim.Optimi
 
 
 def is_offloading(wrapper: object) -> bool:
-    """Whether this is Megatron's distributed optimizer with a HybridDeviceOptimizer inside."""
+    """Return whether a wrapper is Megatron's distributed optimizer with a HybridDeviceOptimizer inside."""
     attributes = vars(wrapper)
     return "shard_float16_groups" in attributes and is_a(attributes.get("optimizer"), "HybridDeviceOptimizer")
 
@@ -110,7 +110,7 @@ def _has_second_optimizer(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def stepper_of(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """The optimizer that holds the state: this one, or the one that a ZeroRedundancyOptimizer has for this rank."""
+    """Return the optimizer that holds the state: `optimizer`, or a ZeroRedundancyOptimizer's local one."""
     if is_a(optimizer, "ZeroRedundancyOptimizer"):
         local: torch.optim.Optimizer = vars(optimizer)["optim"]
         return local
@@ -118,7 +118,7 @@ def stepper_of(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
 
 
 def main_params_of(optimizer: OptimizerLike | None) -> dict[int, MainParam]:
-    """The masters of the parameters that Megatron's optimizers train through another tensor, by the parameter's id."""
+    """Return the master copies that Megatron's optimizers train, by the id() of the model's parameter."""
     main_params = {}
     for member in members(optimizer):
         for attributes in _MEGATRON_GROUPS:

@@ -30,7 +30,7 @@ class BackgroundThread:
         threading.Thread(target=self._run, args=(work, devices.current()), name=name).start()
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Wait for the work to end. Returns false if the time ran out."""
+        """Wait for the work to end. Return false if the time ran out."""
         if not self._has_ended:
             with suppress(queue.Empty):
                 self._token.put(self._token.get(timeout=None if timeout is None else max(timeout, 0)))
@@ -65,7 +65,7 @@ class PendingSave:
             raise
 
     def done(self) -> bool:
-        """Whether the save has ended, well or badly."""
+        """Return whether the save has ended, well or badly."""
         return self._thread.wait(0)
 
     def wait(self) -> None:

@@ -22,7 +22,7 @@ _libc = ctypes.CDLL(None)
 
 @contextmanager
 def handlers_held_back() -> Iterator[None]:
-    """Python's handlers of these signals run when the block has ended, well or badly. A second Ctrl-C does not wait.
+    """Defer Python's handlers of the job-ending signals until the block has ended. A second Ctrl-C does not wait.
 
     A signal without such a handler ends the process as ever.
     """

@@ -106,7 +106,7 @@ class LocalPath(Location):
             return file.read(os.fstat(file.fileno()).st_size)
 
     def _read_direct(self, offset: int, size: int, scratch: memoryview) -> memoryview | None:
-        """Reads past the page cache, which is about twice as fast for cold data. None if that does not work."""
+        """Read past the page cache, which is about twice as fast for cold data. Return None if that does not work."""
         start_in_page = offset % PAGE
         stop = start_in_page + size
         try:
@@ -203,7 +203,7 @@ class _Detour(LocalPath):
         return _Detour(path, self._start, self._usual_start)
 
     def make_folder(self) -> None:
-        """Parents are not created: that would restore a way that has been closed."""
+        """Create this folder but not its parents, which would reopen a way that a fence has closed."""
         with self.translate_os_errors("create"), suppress(FileExistsError):
             os.mkdir(self.path)
         self.parent.sync_folder()
@@ -269,7 +269,7 @@ def _round_up_to_page(size: int) -> int:
 
 
 def _is_cached(fd: int, offset: int, size: int) -> bool:
-    """Whether the page cache has the middle of this range. A wrong guess costs only speed."""
+    """Return whether the page cache has the middle of this range. A wrong guess costs only speed."""
     middle = offset + size // 2
     page_start = middle - middle % mmap.PAGESIZE
     address = ctypes.c_void_p(_libc.mmap(None, 1, mmap.PROT_READ, mmap.MAP_SHARED, fd, page_start))

@@ -49,23 +49,26 @@ class Location(ABC):
 
     @abstractmethod
     def at(self: _Self, path: str) -> _Self:
-        """Another path in the same store."""
+        """Return another path in the same store."""
 
     @abstractmethod
     def stat(self) -> DirectoryEntry | None:
-        """What is at this path, or None if nothing is."""
+        """Return what is at this path, or None if nothing is."""
 
     @abstractmethod
     def entries(self) -> dict[str, DirectoryEntry]:
-        """A fresh listing of this folder; empty if there is none. What cannot be looked at counts as an empty file."""
+        """Return a fresh listing of this folder; empty if there is none.
+
+        What cannot be looked at counts as an empty file.
+        """
 
     def names(self) -> list[str]:
-        """The names in this folder. On a file system this is cheaper than `entries`, which looks at each."""
+        """Return the names in this folder. On a file system this is cheaper than `entries`, which looks at each."""
         return list(self.entries())
 
     @abstractmethod
     def read(self, offset: int, size: int, scratch: memoryview | None = None) -> memoryview:
-        """Reads a range of this file.
+        """Read a range of this file.
 
         Args:
             offset: Where the range starts.
@@ -81,7 +84,7 @@ class Location(ABC):
 
     @abstractmethod
     def create(self, size_hint: int, *, is_new: bool = False) -> Sink:
-        """A writer of this file, whose content is durable once it is closed.
+        """Return a writer of this file, whose content is durable once it is closed.
 
         Args:
             size_hint: About its final size.
@@ -90,39 +93,39 @@ class Location(ABC):
 
     @abstractmethod
     def replace_with(self, data: bytes) -> None:
-        """Sets a small file's content atomically and durably."""
+        """Set a small file's content atomically and durably."""
 
     @abstractmethod
     def make_folder(self) -> None:
-        """Creates this folder and its parents, unless they exist."""
+        """Create this folder and its parents, unless they exist."""
 
     @abstractmethod
     def sync_folder(self) -> None:
-        """Makes the names that were added to this folder, or removed from it, durable."""
+        """Make the names that were added to this folder, or removed from it, durable."""
 
     @abstractmethod
     def rename(self, to: Location) -> None:
-        """Moves this file or folder within its store. That is atomic only if `renames` is true."""
+        """Move this file or folder within its store. That is atomic only if `renames` is true."""
 
     @abstractmethod
     def remove(self) -> None:
-        """Deletes this file, link, or folder with all in it. Absence is no error."""
+        """Delete this file, link, or folder with all in it. Absence is no error."""
 
     @abstractmethod
     def remove_if_empty(self) -> None:
-        """Deletes this folder if nothing is in it. It never raises."""
+        """Delete this folder if nothing is in it. It never raises."""
 
     @abstractmethod
     def identity(self) -> str:
-        """A text that is equal for all spellings of one place. It may hold credentials, so it is never shown."""
+        """Return a text that is equal for all spellings of one path. It may hold credentials, so never show it."""
 
     @abstractmethod
     def make_mark(self) -> None:
-        """Creates the entry that `behind_fence` takes as its mark."""
+        """Create the entry that `behind_fence` takes as its mark."""
 
     @abstractmethod
     def behind_fence(self, mark: Location, require_mark: Callable[[], None]) -> Location:
-        """This folder, in a form through which nothing can be changed once `mark` has been removed.
+        """Return this folder, in a form through which nothing can be changed once `mark` has been removed.
 
         Args:
             mark: An entry of this folder.
@@ -131,34 +134,34 @@ class Location(ABC):
 
     @abstractmethod
     def pinned(self) -> AbstractContextManager[Location]:
-        """This folder, in a form through which no file is deleted that later takes the place of one of its files."""
+        """Return a view of this folder that deletes only its present files, and none that replace them later."""
 
     def survey(self, prefix: str, skipping: str) -> dict[str, str] | None:
-        """What `s3.survey` gives. None for any other store."""
+        """Return the ETags that `s3.survey` lists, or None for any other store."""
         return None
 
     def is_link(self) -> bool:
-        """Whether this path is a symbolic link."""
+        """Return whether this path is a symbolic link."""
         return False
 
     def refuse_dead_link(self) -> None:  # noqa: B027
-        """Raises CorruptCheckpoint if this path is absent because a link in it leads to something that is gone."""
+        """Raise CorruptCheckpoint if this path is absent because a link in it leads to something that is gone."""
 
     def __truediv__(self: _Self, name: str) -> _Self:
         return self.at(posixpath.join(self.path, name))
 
     @property
     def name(self) -> str:
-        """The last component of the path."""
+        """Return the last component of the path."""
         return posixpath.basename(self.path)
 
     @property
     def parent(self: _Self) -> _Self:
-        """The folder that holds this path."""
+        """Return the folder that holds this path."""
         return self.at(posixpath.dirname(self.path))
 
     def inside(self: _Self, relative: object, source: object) -> _Self:
-        """The location of a path that a stored file gives, and that therefore is not trusted.
+        """Return the location of a path that a stored file gives, and that therefore is not trusted.
 
         Args:
             relative: The path, relative to this folder.
@@ -172,14 +175,17 @@ class Location(ABC):
         return self / relative
 
     def size(self) -> int:
-        """The size of this file in bytes. Raises CorruptCheckpoint if the file is missing."""
+        """Return the size of this file in bytes. Raise CorruptCheckpoint if the file is missing."""
         entry = self.stat()
         if entry is None or entry.is_folder:
             raise CorruptCheckpoint(f"{self}: the file is missing.")
         return entry.size
 
     def read_all(self, limit: int) -> bytes:
-        """The content of this file. Raises CorruptCheckpoint if the file is missing, or has over `limit` bytes."""
+        """Return the content of this file.
+
+        Raise CorruptCheckpoint if the file is missing, or has over `limit` bytes.
+        """
         size = self.size()
         if size > limit:
             raise CorruptCheckpoint(f"{self}: {size} bytes, over the limit of {limit} for such a file.")
@@ -187,14 +193,14 @@ class Location(ABC):
 
     @abstractmethod
     def _read_whole(self) -> bytes:
-        """Reads the file in one request, so that one which is being replaced comes whole, old or new."""
+        """Read the file in one request, so that one which is being replaced comes whole, old or new."""
 
     def _cut_short(self, end: int) -> CorruptCheckpoint:
         return CorruptCheckpoint(f"{self}: the file is cut short: it ends before byte {end}.")
 
     @contextmanager
     def translate_os_errors(self, verb: str) -> Iterator[None]:
-        """Turns an error of the store into a StorageError that says "cannot <verb> <this path>", with a remedy.
+        """Turn an error of the store into a StorageError that says "cannot <verb> <this path>", with a remedy.
 
         With the verb "read", a missing file is a CorruptCheckpoint.
         """
@@ -212,16 +218,16 @@ class Location(ABC):
 
 
 def redact(text: str) -> str:
-    """The text without the passwords and signatures that a URL in it can carry."""
+    """Return the text without the passwords and signatures that a URL in it can carry."""
     text = _URL_PASSWORD.sub("://", text)
     return _URL_QUERY.sub(r"\1", text)
 
 
 def is_in_another_store(path: str, seen_from: Location) -> bool:
-    """Whether a path that a file names is the URL of another kind of store than the file's own."""
+    """Return whether a path that a file names is the URL of another kind of store than the file's own."""
     return is_url(path) and not str(seen_from).startswith(f"{path.partition('://')[0]}://")
 
 
 def is_url(path: PathLike) -> bool:
-    """Whether a path is the URL of a remote store. A file:// URL is not."""
+    """Return whether a path is the URL of a remote store. A file:// URL is not."""
     return bool(_REMOTE_SCHEME.match(os.fspath(path)))

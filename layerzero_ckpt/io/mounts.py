@@ -32,7 +32,7 @@ class MountPoint:
         self._changed = _change_time(folder) if folder.renames else 0
 
     def has_vanished(self) -> bool:
-        """Tell whether the folder is neither still there, nor has plainly been deleted and perhaps made anew."""
+        """Return whether the folder is neither still there, nor has plainly been deleted and perhaps made anew."""
         if self._own is None:
             return False
         found = _id_of(self._folder)
@@ -54,7 +54,10 @@ class MountPoint:
         )
 
     def _is_uncovered(self, found: _FolderId) -> bool:
-        """A file system that is mounted again may get another device number, but never that of its parent."""
+        """Return whether an unmount has exposed the folder beneath the mount point.
+
+        A file system that is mounted again may get another device number, but never that of its parent.
+        """
         assert self._own is not None
         parent = _id_of(self._folder.parent)
         was_mounted = self._parent is not None and self._parent.device != self._own.device
@@ -72,7 +75,7 @@ class MountPoint:
 
 
 def inode_of(folder: Location) -> int | None:
-    """Return the number that a folder keeps when it is renamed or mounted elsewhere. None if it is absent."""
+    """Return the number that a folder keeps when it is renamed or mounted elsewhere, or None if it is absent."""
     found = _id_of(folder)
     return found.inode if found else None
 

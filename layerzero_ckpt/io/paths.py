@@ -11,7 +11,7 @@ _URL_WITHOUT_A_SLASH = re.compile(r"[A-Za-z][\w+.-]+:/")  # what pathlib makes o
 
 
 def absolute_path(text: str) -> str:
-    """The absolute path that the system takes this text for. Links stay in it, unless a ".." follows them.
+    """Return the absolute path that the system takes this text for. Links stay in it, unless a ".." follows them.
 
     Raises:
         UsageError: The text is a damaged URL, or ".." after a link leaves in doubt which folder is meant.
@@ -36,7 +36,7 @@ def absolute_path(text: str) -> str:
 
 
 def refuse_dead_link(path: str) -> None:
-    """Raises CorruptCheckpoint if an absolute path is, or goes through, a link to something that is gone."""
+    """Raise CorruptCheckpoint if an absolute path is, or goes through, a link to something that is gone."""
     while not os.path.lexists(path):
         path = os.path.dirname(path)
     if not os.path.exists(path):
@@ -44,7 +44,7 @@ def refuse_dead_link(path: str) -> None:
 
 
 def _refuse_damaged_url(path: str) -> None:
-    """Checkpoints in a local folder named "s3:" would vanish with the node."""
+    """Raise `UsageError` for a mangled URL. Checkpoints in a local folder named "s3:" would vanish with the node."""
     remedy = 'Pass a URL as a str, such as "s3://bucket/run": pathlib and os.path drop a slash from it.'
     if "://" in path:
         raise UsageError("The path has :// in it, but does not begin with a URL's scheme.", remedy=remedy)

@@ -35,7 +35,7 @@ class RemotePath(Location):
 
     @classmethod
     def connect(cls, url: str, options: Mapping[str, object]) -> RemotePath:
-        """The location of a URL. `locate` documents the arguments and the errors."""
+        """Return the location of a URL. `locate` documents the arguments and the errors."""
         import fsspec
 
         scheme = url.partition("://")[0]
@@ -63,7 +63,7 @@ class RemotePath(Location):
         return hasattr(self.fs, "call_s3")
 
     def attempt(self, verb: str, operation: Callable[[], T]) -> T:
-        """Runs a request that is safe to repeat. This is on top of the client's own bounded retries."""
+        """Run a request that is safe to repeat. This is on top of the client's own bounded retries."""
         with self.translate_os_errors(verb):
             for attempt in range(1, ATTEMPTS):
                 try:
@@ -76,7 +76,7 @@ class RemotePath(Location):
             return operation()
 
     def _unless_missing(self, verb: str, operation: Callable[[], Any]) -> Any:
-        """As `attempt`, but returns None if the path does not exist."""
+        """Run a request as `attempt` does, but return None if the path does not exist."""
 
         def tolerant() -> Any:
             with suppress(FileNotFoundError):
@@ -120,7 +120,7 @@ class RemotePath(Location):
             self.attempt("create", lambda: self.fs.makedirs(self.path, exist_ok=True))
 
     def sync_folder(self) -> None:
-        """An object is durable once its upload is acknowledged."""
+        """Do nothing, since an object is durable once its upload is acknowledged."""
 
     def rename(self, to: Location) -> None:
         self.attempt("publish", lambda: self.fs.mv(self.path, to.path, recursive=True))
@@ -155,7 +155,7 @@ class RemotePath(Location):
         yield _GuardedPath(self, self._require_right, pinned=self._etags())
 
     def abort_uploads(self) -> None:
-        """Drops the parts that killed uploads left under this folder: they are invisible, and billed."""
+        """Drop the parts that killed uploads left under this folder: they are invisible, and billed."""
         if not self._is_s3:
             return
         try:
@@ -169,10 +169,10 @@ class RemotePath(Location):
             log.warning("Could not clear unfinished uploads in %s (%s). A lifecycle rule can.", self, cause)
 
     def _require_right(self) -> None:
-        """Raises if this path may no longer be changed."""
+        """Raise if this path may no longer be changed."""
 
     def _etags(self) -> dict[str, str]:
-        """The ETag of this file, or of each in this folder, by path. It is empty in a store that has none."""
+        """Return the ETag of this file, or of each in this folder, by path. It is empty in a store that has none."""
         listing = self._unless_missing("list", lambda: self.fs.find(self.path, detail=True)) or {}
         return {path: info.get("ETag", "") for path, info in listing.items()}
 

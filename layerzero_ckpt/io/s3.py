@@ -44,13 +44,13 @@ class S3Path(Protocol):
 
 
 def request(path: S3Path, method: str, **arguments: object) -> Any:
-    """Sends one request about an object, and returns the answer."""
+    """Send one request about an object, and returns the answer."""
     bucket, key, _ = path.fs.split_path(path.path)
     return path.fs.call_s3(method, Bucket=bucket, Key=key, **arguments)
 
 
 def put_if(path: S3Path, data: bytes, etag: str | None) -> bool:
-    """Puts an object if it still has this ETag, or with None if it is still absent. Returns whether it was put."""
+    """Put an object if it still has this ETag, or with None if it is still absent. Return whether it was put."""
     condition = _IF_ABSENT if etag is None else {"IfMatch": etag}
     try:
         return _request_if(path, "write", "put_object", condition, Body=data)
@@ -61,7 +61,7 @@ def put_if(path: S3Path, data: bytes, etag: str | None) -> bool:
 
 
 def delete_if(path: S3Path, etag: str) -> None:
-    """Deletes an object if it still has this ETag."""
+    """Delete an object if it still has this ETag."""
     try:
         _request_if(path, "delete", "delete_object", {"IfMatch": etag})
     except StorageError as error:
@@ -70,7 +70,7 @@ def delete_if(path: S3Path, etag: str) -> None:
 
 
 def try_conditions(scratch: S3Path) -> None:
-    """Warns if the store ignores conditions. `scratch` is an empty object of ours, and still is afterwards."""
+    """Warn if the store ignores conditions. `scratch` is an empty object of ours, and still is afterwards."""
     other_etag = f'"{"0" * 32}"'
     was_overwritten = put_if(scratch, b"", None) or put_if(scratch, b"", other_etag)
     delete_if(scratch, other_etag)
@@ -98,7 +98,7 @@ def _request_if(path: S3Path, verb: str, method: str, condition: Mapping[str, st
 
 
 def _code_of(error: Exception) -> str:
-    """S3's name for an error. s3fs raises an OSError from the client's own."""
+    """Return S3's name for an error. s3fs raises an OSError from the client's own."""
     response = getattr(error.__cause__, "response", None) or {}
     return str(response.get("Error", {}).get("Code", type(error).__name__))
 
@@ -113,7 +113,7 @@ def _warn_of_no_conditions(bucket: str) -> None:
 
 
 def survey(folder: S3Path, prefix: str, skipping: str) -> dict[str, str] | None:
-    """The ETag of each object under a folder, by relative path. None if the store cannot list in this way.
+    """Return the ETag of each object under a folder, by relative path, or None if the store cannot list in this way.
 
     Args:
         folder: The folder.
@@ -147,7 +147,7 @@ def survey(folder: S3Path, prefix: str, skipping: str) -> dict[str, str] | None:
 
 
 def unfinished_uploads(folder: S3Path) -> Iterator[tuple[S3Path, str]]:
-    """The object and the id of each multipart upload under a folder."""
+    """Yield the object and the id of each multipart upload under a folder."""
     bucket, key, _ = folder.fs.split_path(folder.path)
     start = f"{key}/"
     prefix = start
@@ -213,7 +213,7 @@ class Multipart:
             raise StorageError(f"cannot write {self._path}: {size} bytes were sent, but the store shows {entry}.")
 
     def _is_stored(self) -> bool:
-        """Whether the object at the path is the one of this upload."""
+        """Return whether the object at the path is the one of this upload."""
         if self._path.stat() is None:
             return False
         metadata = self._call("head_object").get("Metadata", {})

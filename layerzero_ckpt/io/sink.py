@@ -23,7 +23,7 @@ _idle_buffers: deque[memoryview] = deque(maxlen=DISK_WORKERS + 1)  # fresh pages
 
 
 def page_aligned(size: int) -> memoryview:
-    """A new buffer of at least `size` bytes that direct I/O can use."""
+    """Return a new buffer of at least `size` bytes that direct I/O can use."""
     memory = mmap.mmap(-1, max(size, PAGE), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if sys.platform == "linux":
         # Data loaders fork. Pages shared with a child would be copied at our next write, and are unsafe for direct I/O.
@@ -48,13 +48,13 @@ class ChunkTarget(Protocol):
     workers: int  # how many threads may call `put` at once
 
     def put(self, number: int, buffer: memoryview, size: int) -> None:
-        """Stores the first `size` bytes of `buffer` as chunk `number`. Only the last chunk is short."""
+        """Store the first `size` bytes of `buffer` as chunk `number`. Only the last chunk is short."""
 
     def finish(self, size: int) -> None:
-        """Makes the file, which has `size` bytes, durable."""
+        """Make the file, which has `size` bytes, durable."""
 
     def abandon(self) -> None:
-        """Deletes what was written. It never raises."""
+        """Delete what was written. It never raises."""
 
 
 class Sink:
@@ -75,7 +75,7 @@ class Sink:
         self._error: BaseException | None = None
 
     def write(self, data: bytes | memoryview) -> None:
-        """Appends a copy of `data` to the file. Raises the error, if any, that storing an earlier chunk has met."""
+        """Append a copy of `data` to the file. Raise the error, if any, that storing an earlier chunk has met."""
         chunk_size = self._target.chunk_size
         start = self.position % chunk_size
         size = len(data)
@@ -95,7 +95,7 @@ class Sink:
                 self._hand_over(self.position // chunk_size - 1)
 
     def _hand_over(self, number: int) -> None:
-        """Queues the full buffer as chunk `number`, and takes an empty one."""
+        """Queue the full buffer as chunk `number`, and takes an empty one."""
         if self._error:
             raise self._error
         self._full.put((number, self._buffer))

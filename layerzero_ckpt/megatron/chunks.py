@@ -43,7 +43,9 @@ class _Chunk(NamedTuple):
 def make_resolvers(
     chunks: Sequence[nn.Module], here: ParallelPosition, coordinator: Coordinator
 ) -> list[resolver.MegatronSpecResolver]:
-    """The resolver of each chunk. A step of all ranks, since a stage's layer numbers depend on the stages before it.
+    """Return the resolver of each chunk.
+
+    All ranks must call this, since a stage's layer numbers depend on the stages before it.
 
     Raises:
         Unsupported: The layers cannot be numbered with certainty.
@@ -69,7 +71,7 @@ def make_resolvers(
 
 @contextmanager
 def _virtual_stage(number: int | None) -> Iterator[None]:
-    """0.12 reads the virtual stage from a global."""
+    """Set the global from which Megatron 0.12 reads the virtual stage, for the length of the block."""
     before = mpu._VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK
     mpu._VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK = before if number is None else number
     try:
@@ -101,7 +103,7 @@ def _describe(chunk: nn.Module) -> _Chunk:
 
 
 def _number_layers(reports: list[dict[_ChunkId, _Chunk]], args: Arguments) -> dict[_ChunkId, tuple[int, StageLayers]]:
-    """For each chunk, its place in the schedule's order and the numbers of its layers."""
+    """Return, for each chunk, its place in the schedule's order and the numbers of its layers."""
     by_id = {chunk_id: chunk for report in reports for chunk_id, chunk in report.items()}
     ranks = max(rank for rank, _ in by_id) + 1
     most_chunks = max(number for _, number in by_id) + 1
@@ -132,7 +134,7 @@ def _check_repeated_names(chunks: Sequence[_Chunk]) -> None:
 
 
 def _check_order(chunks: Sequence[_Chunk]) -> None:
-    """No stage may have layers of a stack before the stage that begins it, or after the one that ends it."""
+    """Raise `Unsupported` if a stage has layers of a stack before the stack's first stage, or after its last."""
     holders: dict[str, list[int]] = defaultdict(list)
     for stage, chunk in enumerate(chunks):
         for stack in stages.count_layers(chunk.names):
@@ -149,7 +151,7 @@ def _check_order(chunks: Sequence[_Chunk]) -> None:
 
 
 def _check_count(chunks: Sequence[_Chunk], args: Arguments) -> None:
-    """The stages together must have the decoder's layers, by the arguments or by the model's own config."""
+    """Raise `Unsupported` unless the stages add up to the decoder's layers, by the arguments or the config."""
     held = [len(stages.layer_numbers(chunk.names, DECODER)) for chunk in chunks]
     promised = pipeline.promised_layers(args)
     if not any(held) or promised is None or sum(held) == promised:

@@ -36,15 +36,15 @@ FLAG_NAMES = FlagNames(
 
 
 def flag_of(argument: str) -> str:
-    """The flag that sets this attribute of Megatron's arguments."""
+    """Return the flag that sets this attribute of Megatron's arguments."""
     return "--" + argument.replace("_", "-")
 
 
 def around_add_args(original: Callable[..., Any], parser: argparse.ArgumentParser) -> Any:
-    """The hook for `_add_checkpointing_args`: adds our flags to Megatron's."""
+    """Wrap Megatron's `_add_checkpointing_args`, and add our flags."""
     result = original(parser)
     known = parser._option_string_actions
-    if "--layerzero-keep-last" in known:  # someone has wrapped us, and we them
+    if "--layerzero-keep-last" in known:  # another patch has wrapped this hook, which now runs twice
         return result
     group = parser.add_argument_group("layerzero-ckpt")
     group.add_argument(
@@ -103,7 +103,7 @@ def around_add_args(original: Callable[..., Any], parser: argparse.ArgumentParse
 def _parse_hiding_local_tier(
     parser: argparse.ArgumentParser, parse: Callable[..., Any], *arguments: Any, **named: Any
 ) -> Any:
-    """For a local tier, Megatron would import NVIDIA's resiliency package. So it never sees those flags."""
+    """Parse the arguments, but hide the local tier's flags, or Megatron would import NVIDIA's resiliency package."""
     known = parser._option_string_actions
     for name, default in (("replication", False), ("replication_jump", None)):
         if flag_of(name) in known:
@@ -116,7 +116,7 @@ def _parse_hiding_local_tier(
 
 
 class _HideLocal(argparse.Action):
-    """Stores the value `local` under a name of ours, and any other as usual."""
+    """An argparse action that stores the value `local` under a name of ours, and any other value as usual."""
 
     def __call__(self, parser: object, namespace: argparse.Namespace, value: object, flag: str | None = None) -> None:
         is_local = value == "local"
@@ -131,7 +131,7 @@ def _positive(text: str) -> int:
 
 
 def retention_policies(flags: CheckpointFlags) -> list[Policy]:
-    """What the job's flags say to keep. With none, everything is kept."""
+    """Return the retention policies that the job's flags ask for. With none, everything is kept."""
     args = versions.get_args()
     policies: list[Policy] = []
     last = getattr(args, "layerzero_keep_last", None)
@@ -144,21 +144,21 @@ def retention_policies(flags: CheckpointFlags) -> list[Policy]:
 
 
 def replication_of(flags: CheckpointFlags) -> FileCopies:
-    """What --replication asks for. Its factor counts the file itself."""
+    """Return the file copies that --replication asks for. Its factor counts the original too."""
     return (
         FileCopies(flags.replication_factor - 1, flags.replication_jump or 0) if flags.replication else NO_FILE_COPIES
     )
 
 
 def local_tier_of(flags: CheckpointFlags) -> Location | None:
-    """This node's folder of the local tier, if the job has one."""
+    """Return this node's folder of the local tier, if the job has one."""
     return locate_local(flags.local_folder) if flags.local_folder else None
 
 
 def or_non_persistent(
     persistent: CheckpointRef | None, flags: CheckpointFlags, find: Callable[[str], CheckpointRef | None]
 ) -> CheckpointRef | None:
-    """The later of this checkpoint in --load and the non-persistent one. `find` looks into a root."""
+    """Return the newer of `persistent` and the non-persistent checkpoint. `find` looks into a root."""
     root = flags.non_persistent_root(flags.load)
     if not root or flags.non_persistent_ckpt_type != "global" or flags.ckpt_step is not None:
         return persistent
@@ -173,7 +173,7 @@ def _iteration_of(ref: CheckpointRef) -> int:
 def around_load_args(
     original: Callable[..., Any], args: argparse.Namespace, load_arg: str = "load", *rest: Any, **named: Any
 ) -> Any:
-    """The hook for --use-checkpoint-args. Megatron still chooses which arguments to take; we only fetch them."""
+    """Wrap Megatron's load for --use-checkpoint-args. We fetch the arguments, and Megatron chooses among them."""
     path = getattr(args, load_arg)
     if path is None:
         return original(args, load_arg, *rest, **named)
@@ -201,12 +201,12 @@ def _find_step_alone(root: str, flags: CheckpointFlags) -> CheckpointRef | None:
 
 
 def _find_alone(root: str, step: int | None = None) -> CheckpointRef | None:
-    """There is no process group yet, so each rank looks for itself."""
+    """Find a root's checkpoint on this rank alone, since there is no process group yet."""
     return discovery.find(locate(root), step, STEP_FLAG)
 
 
 def _document_of_arguments(ref: CheckpointRef) -> dict[str, Any]:
-    """As much of a stock file's dict as Megatron's `load_args_from_checkpoint` reads."""
+    """Return the part of a Megatron file's dict that `load_args_from_checkpoint` reads."""
     with registry.with_recovery_hint(ref, STEP_FLAG):
         if ref.format == discovery.MINDSPEED:  # opening it would read every rank's file, and one is enough
             stored = StoredState.from_document(MindSpeedFile(ref.location / file_name(0)).document)

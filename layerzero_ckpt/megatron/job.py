@@ -39,7 +39,10 @@ _job: Job | None = None
 
 
 def current_job() -> Job:
-    """This process's job. All ranks make it together, on first use. A restart within the process makes a new one."""
+    """Return this process's job.
+
+    All ranks make it together, on first use. A restart within the process makes a new one.
+    """
     global _job
     world = dist.group.WORLD if dist.is_initialized() else None
     if _job is None or _job.world is not world:
@@ -49,7 +52,7 @@ def current_job() -> Job:
 
 
 def existing_job() -> Job | None:
-    """This process's job, if anything has made it. One rank may ask alone."""
+    """Return this process's job, or None if none has been made. One rank may call this alone."""
     return _job
 
 
@@ -97,7 +100,7 @@ class Job:
         frozen_in_saves: This rank's tensors that saves would leave out, but which the run's checkpoint held.
         finetune_is_implied: --finetune was set by a start from --pretrained-checkpoint, and not by the user.
         base: Where the run's frozen weights came from, if from a checkpoint.
-        stock_save: Under --enable-mg2hf-convert: repeats the last save with the program's own function.
+        stock_save: Under --enable-mg2hf-convert: repeats the last save with MindSpeed's own function.
     """
 
     def __init__(self, world: object) -> None:
@@ -126,18 +129,18 @@ class Job:
         self._resolvers: weakref.WeakKeyDictionary[nn.Module, SpecResolver] = weakref.WeakKeyDictionary()
 
     def layout(self) -> ParallelLayout:
-        """How the job divides its ranks."""
+        """Return how the job divides its ranks."""
         return parallelism.layout(self.coordinator.size)
 
     def number_layers(self, chunks: Sequence[nn.Module]) -> None:
-        """Find where the chunks belong in the whole model. A step of all ranks, which `local_state` rests on."""
+        """Find where the chunks belong in the whole model. All ranks must call this before `local_state`."""
         if self.coordinator.all_true(all(chunk in self._resolvers for chunk in chunks)):
             return
         resolvers = make_resolvers(chunks, parallelism.position(), self.coordinator)
         self._resolvers.update(zip(chunks, resolvers))
 
     def local_state(self, objects: TrainingObjects, *, loading: bool = False) -> LocalModelState:
-        """What this rank holds of the model."""
+        """Return what this rank holds of the model."""
         resolvers = [mindspeed_mm.with_fsdp_experts(self._resolvers[chunk]) for chunk in objects.chunks]
         if loading:
             widen_router_biases(objects.chunks)
@@ -148,13 +151,13 @@ class Job:
         self._trained_modules = weakref.WeakSet(module for chunk in chunks for module in chunk.modules())
 
     def is_another_model(self, chunks: Sequence[nn.Module]) -> bool:
-        """Whether set-up has made the run's model, and this is not it."""
+        """Return whether these chunks are not the model that set-up has made. Before set-up, return False."""
         if not self._trained_modules:
             return False
         return not any(module in self._trained_modules for chunk in chunks for module in chunk.modules())
 
     def note_start(self, request: LoadRequest, iteration: int) -> None:
-        """Take note of the load that has given the run its state, so that its saves follow on. Steps of all ranks."""
+        """Remember the load that gave the run its state, so that its saves follow on. All ranks must call this."""
         ref = request.ref
         if request.is_fresh or (ref.tag is None and not iteration):
             self.start = Start(ref, iteration, origin=str(ref.location))
@@ -175,11 +178,11 @@ class Job:
             run.lineage.note_load(self.finder.ancestor(iteration, identity, chosen=chosen), is_resume=True)
 
     def note_resumed_rng(self, rng_state: RngState) -> None:
-        """Remember the rng_state that were just restored, for `rng_if_just_resumed`."""
+        """Remember the RNG state that was just restored, for `rng_if_just_resumed`."""
         self.resumed_rng = ResumedRng(versions.progress().consumed_train_samples, rng_state)
 
     def rng_if_just_resumed(self) -> RngState | None:
-        """The restored RNG state, if no step has run since they were."""
+        """Return the restored RNG state, or None if there is none or a step has run since."""
         resumed = self.resumed_rng
         if resumed is None or resumed.samples != versions.progress().consumed_train_samples:
             return None
@@ -218,12 +221,12 @@ class Job:
         on_durable()
 
     def finish_save_if_done(self) -> None:
-        """A step of all ranks. They agree first, so that all raise an error in the same training step."""
+        """Finish the background save if all ranks are done, so that all raise its error in the same training step."""
         if self.in_flight and self.coordinator.second_lane.all_true(self.in_flight.pending.done()):
             self.finish_save()
 
     def is_held_up_by_root(self) -> bool:
-        """Whether a slow durable save still needs the staged copy. A step of all ranks."""
+        """Return whether a slow durable save still needs the staged copy. All ranks must call this."""
         if self.in_flight is None or self.in_flight.is_local:
             return False
         while not self.in_flight.pending.done() and time.monotonic() < self.in_flight.started + _GRACE_SECONDS:

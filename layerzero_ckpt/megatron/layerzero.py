@@ -6,17 +6,17 @@ from layerzero_ckpt.megatron import versions
 
 
 def is_enabled() -> bool:
-    """Whether the job has --layerzero."""
+    """Return whether the job has --layerzero."""
     return bool(getattr(versions.get_args(), "layerzero", False))
 
 
 def config_path() -> str:
-    """The YAML file in --layerzero-config."""
+    """Return the YAML file in --layerzero-config."""
     return str(versions.get_args().layerzero_config)
 
 
 def resume_path() -> str | None:
-    """`ckpt_load_path` in that file. MindSpeed loads it once the model is wrapped, so it wins over --load."""
+    """Return `ckpt_load_path` of --layerzero-config. MindSpeed loads it last, so it wins over --load."""
     import yaml  # only MindSpeed's jobs have it
 
     with open(config_path(), encoding="utf-8") as file:

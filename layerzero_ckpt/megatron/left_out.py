@@ -1,4 +1,4 @@
-"""What a save leaves out, as the program's own save does: frozen encoders, and under LoRA the base model."""
+"""What a save leaves out, as MindSpeed's own save does: frozen encoders, and under LoRA the base model."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class LoadedBase(NamedTuple):
 
 
 def base_to_rely_on(base: LoadedBase | None, flags: versions.CheckpointFlags) -> LoadedBase | None:
-    """The base, if saves are to leave the frozen weights to it. None if they must hold the whole model."""
+    """Return the base if saves are to leave the frozen weights to it, or None if they must hold the whole model."""
     saves_only_adapters = mindspeed_llm.filters_adapters() or mindspeed_mm.filters_adapters()
     if base is None or not saves_only_adapters or layerzero.is_enabled():  # LayerZero's own save has no filter
         return None
@@ -37,7 +37,7 @@ def base_to_rely_on(base: LoadedBase | None, flags: versions.CheckpointFlags) ->
 def tensors_to_leave_out(
     model: LocalModelState, base: LoadedBase | None, must_save: Container[str]
 ) -> dict[str, torch.dtype]:
-    """Return their names, each with the dtype in which its values equal those that it was loaded from."""
+    """Return the names of the tensors that a save leaves out, each with the dtype in which it equals its source."""
     dtypes = ignored_by_wrapper(model)
     dtypes.update({tensor.name: tensor.data.dtype for tensor in mindspeed_mm.frozen_encoders(model)})
     if base is not None:
@@ -58,7 +58,7 @@ def _came_from(base: LoadedBase, tensor: LocalTensor) -> bool:
 
 
 def _is_in_root(place: str, root: str) -> bool:
-    """Also if it is in the root's folder of non-persistent checkpoints."""
+    """Return whether a path lies anywhere below a root, as in its folder of non-persistent checkpoints."""
     real_root = _real_path(root)
     return os.path.commonpath([_real_path(place), real_root]) == real_root
 

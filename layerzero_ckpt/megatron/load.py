@@ -1,4 +1,4 @@
-"""`load_checkpoint` and its kin: whether a load is the run's resume, who reads each checkpoint, and when."""
+"""The hooks for `load_checkpoint`: whether a load is the run's resume, who reads each checkpoint, and when."""
 
 from __future__ import annotations
 
@@ -95,8 +95,8 @@ def around_load(
     *arguments: Any,
     **named: Any,
 ) -> tuple[int, float]:
-    """The hook for Megatron's `load_checkpoint`."""
-    if stock.is_delegating():  # someone has wrapped us, and we them
+    """Stand in for Megatron's `load_checkpoint`."""
+    if stock.is_delegating():  # another patch has wrapped this hook, which now runs twice
         return original(ddp_model, optimizer, opt_param_scheduler, *arguments, **named)
     job = current_job()
     job.settle()
@@ -124,7 +124,7 @@ def _load(job: Job, original: Loader, call: Call, objects: TrainingObjects) -> P
 
 
 def in_place_of_teacher_load(displaced: Callable[..., Any], manager: Any, checkpoint_path: str) -> None:
-    """The hook for MindSpeed's --qad-teacher-load, which would read only Megatron's files, and accept gaps."""
+    """Load the teacher of --qad-teacher-load. MindSpeed would read only Megatron's files, and accept gaps."""
     job = current_job()
     job.settle()
     ref = load_choice.require(job.coordinator, checkpoint_path, "--qad-teacher-load")
@@ -133,7 +133,7 @@ def in_place_of_teacher_load(displaced: Callable[..., Any], manager: Any, checkp
 
 
 def _is_resume(job: Job, call: Call, objects: TrainingObjects) -> bool:
-    """Whether this load gives the run its own state back, as opposed to filling a reference model or a teacher."""
+    """Return whether this load resumes the run, as opposed to filling a reference model or a teacher."""
     if job.building_model or not versions.restores_training_state(call):
         return False
     if objects.optimizer is not None or objects.scheduler is not None:
@@ -159,7 +159,7 @@ def _load_with_our_reader(job: Job, request: LoadRequest, objects: TrainingObjec
 
 
 def _load_before_layerzero_wraps(job: Job, original: Loader, call: Call, objects: TrainingObjects) -> Progress:
-    """MindSpeed loads before it wraps the model and makes the optimizer. A resume by name waits until it has."""
+    """Load what can be loaded before MindSpeed wraps the model and makes the optimizer, and defer the resume."""
     resume_path = None if job.is_requeued else layerzero.resume_path()
     if resume_path and job.coordinator.is_rank_0:
         config = layerzero.config_path()
@@ -209,7 +209,7 @@ def _load_with_megatron(
 
 
 def _update_masters(request: LoadRequest, objects: TrainingObjects, *, were_marked: bool) -> None:
-    """Finish a load of Megatron's that has not restored the optimizer."""
+    """Update the master weights after Megatron's loader has loaded weights without the optimizer."""
     if request.wants_optimizer:
         return
     args = versions.get_args()

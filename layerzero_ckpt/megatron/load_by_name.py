@@ -48,7 +48,7 @@ _LR_LIMITS = ("max_lr", "min_lr")
 
 
 def load_by_name(job: Job, request: LoadRequest, objects: TrainingObjects) -> Progress:
-    """Load the weights, and as much of the training state as the request asks. Steps of all ranks.
+    """Load the weights, and as much of the training state as the request asks. All ranks must call this.
 
     Returns:
         The iteration and the FLOP count. Only the run's own resume also sets them.
@@ -126,7 +126,7 @@ def _load_tensors(
 
 
 def _without_video_encoders(model: LocalModelState) -> LocalModelState:
-    """Frozen encoders count as ignored, so a checkpoint need not have them."""
+    """Return the model with its frozen encoders marked as ignored, so that a checkpoint need not have them."""
     return model.with_tensors(tensor._replace(ignored=True) for tensor in mindspeed_mm.frozen_encoders(model))
 
 
@@ -139,7 +139,7 @@ def _open_base(coordinator: Coordinator, ref: CheckpointRef, model: LocalModelSt
 
 
 def _with_projections_of_job(coordinator: Coordinator, checkpoint: Checkpoint, model: LocalModelState) -> Checkpoint:
-    """Cut whole projections for --mla-mm-split. Steps of all ranks, since each sees only its own pipeline stage."""
+    """Cut whole projections for --mla-mm-split. All ranks must call this, since each sees only its own stage."""
     args = versions.get_args()
     if not getattr(args, "mla_mm_split", False):
         return checkpoint
@@ -154,10 +154,10 @@ def _with_projections_of_job(coordinator: Coordinator, checkpoint: Checkpoint, m
 
 
 def _with_downcast(matcher: Matcher, checkpoint: Checkpoint) -> LocalModelState:
-    """The model, with --downcast-to-bf16 as the first step after the load."""
+    """Return the model with --downcast-to-bf16 as its first step after the load."""
     model = matcher.model
     tensors = [tensor for tensor in model.tensors if tensor.data.dtype == torch.float32 and not tensor.ignored]
-    if checkpoint.format == discovery.MEGATRON:  # from any other format, the program rounds new adapters too
+    if checkpoint.format == discovery.MEGATRON:  # from any other format, MindSpeed rounds new adapters too
         tensors = [tensor for tensor in tensors if matcher.find(tensor, [checkpoint])]
 
     def downcast() -> None:
@@ -197,7 +197,7 @@ def _spellings(name: str) -> list[str]:
 
 
 def _rows_in_use(saved_args: argparse.Namespace | None) -> int | None:
-    """The size of the saved tokenizer. If that is not known, this job's stands in for it."""
+    """Return the size of the saved tokenizer or, if that is not known, of this job's."""
     saved_size: int | None = real_vocabulary(saved_args) if saved_args else None
     return saved_size or versions.tokenizer_size() or getattr(versions.get_args(), RECORDED_SIZE, None)
 
@@ -211,7 +211,7 @@ def _optimizer_scope(request: LoadRequest) -> OptimizerScope:
 def _without_frozen_weights(
     coordinator: Coordinator, checkpoint: Checkpoint, request: LoadRequest, matcher: Matcher
 ) -> Checkpoint:
-    """Our save of a LoRA run holds its base too, which must not replace the one that --load-base-model names.
+    """Return a LoRA run's save without its frozen weights, which must not replace those of --load-base-model.
 
     That base is already loaded.
 
@@ -252,7 +252,7 @@ def _is_given_by_base(tensor: LocalTensor, request: LoadRequest) -> bool:
 def _bases_of_ignored(
     coordinator: Coordinator, main: OpenedCheckpoint, flags: CheckpointFlags, matcher: Matcher
 ) -> Iterator[OpenedCheckpoint]:
-    """LayerZero's frozen `ignored_modules` are not saved. They come from where the run's first start took them."""
+    """Yield the checkpoints that may hold LayerZero's frozen `ignored_modules`, which saves leave out."""
     ignored = [tensor for tensor in matcher.model.tensors if tensor.ignored]
     main_has_all = all(matcher.find(tensor, [main.checkpoint]) for tensor in ignored)
     if coordinator.all_true(main_has_all):

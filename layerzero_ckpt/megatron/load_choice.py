@@ -34,7 +34,7 @@ _SELECTORS = ("ckpt_step", "pretrained_checkpoint", "non_persistent_ckpt_type")
 def plan_loads(
     job: Job, call: Call, *, is_resume: bool, is_reference: bool = False, optional: bool = False
 ) -> list[LoadRequest]:
-    """The loads to make, in order: none, one, or a base and then its adapters. Steps of all ranks.
+    """Return the loads to make, in order: none, one, or a base and then its adapters. All ranks must call this.
 
     `is_reference` is for the first model that a job loads beside its own.
     `optional` is for a job that resumes from elsewhere, so that --load only supplies what that checkpoint lacks.
@@ -90,7 +90,7 @@ def plan_loads(
 
 
 def base_given_by(requests: Sequence[LoadRequest]) -> LoadedBase | None:
-    """Where the model's frozen weights are from, after the loads that `plan_loads` has given."""
+    """Return the checkpoint that the frozen weights come from, after the loads of `plan_loads`."""
     if not requests:
         return None
     first = requests[0]
@@ -98,7 +98,7 @@ def base_given_by(requests: Sequence[LoadRequest]) -> LoadedBase | None:
 
 
 def require(coordinator: Coordinator, path: str, flag: str) -> CheckpointRef:
-    """The checkpoint at the path that this flag names.
+    """Return the checkpoint at `path`, which `flag` has named.
 
     Raises:
         Mismatch: There is none.
@@ -134,7 +134,7 @@ def _is_loaded_by_bridge(coordinator: Coordinator, flags: CheckpointFlags) -> bo
 
 
 def _find_base_of_adapters(job: Job, adapters: CheckpointRef, flags: CheckpointFlags) -> CheckpointRef | None:
-    """For a save of ours that holds only adapters: its base, in --pretrained-checkpoint or else where it was."""
+    """Find the base of a save that holds only adapters: in --pretrained-checkpoint, or else where it was."""
     coordinator = job.coordinator
     place = _recorded_base(coordinator, adapters)
     if place is None:
@@ -176,7 +176,7 @@ def _flags_for_load(job: Job, call: Call, *, is_resume: bool) -> CheckpointFlags
 
 
 def _for_a_base(flags: CheckpointFlags) -> CheckpointFlags:
-    """Another run's local tier does not last, so no base is taken from there: adapters could not rely on it."""
+    """Return the flags without another run's local tier, which does not last long enough to hold a base."""
     if flags.load and flags.save and locate(flags.load).identity() != locate(flags.save).identity():
         return dataclasses.replace(flags, non_persistent_local_ckpt_dir=None)
     return flags
@@ -187,12 +187,12 @@ def _find(coordinator: Coordinator, path: str | None, step: int | None = None) -
 
 
 def _find_own(job: Job, flags: CheckpointFlags, path: str | None, step: int | None = None) -> CheckpointRef | None:
-    """In a root that the run may have saved into, and in its local tier."""
+    """Find a checkpoint in a root that the run may have saved into, or in that root's local tier."""
     return job.finder.find(locate(path), step, STEP_FLAG, local_tier_of(flags)) if path else None
 
 
 def _find_load(job: Job, flags: CheckpointFlags) -> tuple[CheckpointRef | None, bool]:
-    """The checkpoint in --load or else in --pretrained-checkpoint, and whether it is the latter."""
+    """Return the checkpoint in --load or else in --pretrained-checkpoint, and whether it is the latter."""
     coordinator = job.coordinator
     find_own = functools.partial(_find_own, job, flags)
     ref = None
@@ -213,7 +213,7 @@ def _find_load(job: Job, flags: CheckpointFlags) -> tuple[CheckpointRef | None, 
 
 
 def _find_lora_load(job: Job, flags: CheckpointFlags, *, is_resume: bool) -> CheckpointRef | None:
-    """The adapters in MindSpeed-LLM's --lora-load."""
+    """Return the adapters in MindSpeed-LLM's --lora-load."""
     coordinator = job.coordinator
     path = _lora_path(mindspeed_llm.ADAPTERS_ARGUMENT)
     if not path or (mindspeed_llm.is_loading_reference() and not is_resume):
@@ -229,7 +229,7 @@ def _find_lora_load(job: Job, flags: CheckpointFlags, *, is_resume: bool) -> Che
 
 
 def _find_base_model(coordinator: Coordinator) -> CheckpointRef | None:
-    """The base in MindSpeed-MM's --load-base-model."""
+    """Return the base in MindSpeed-MM's --load-base-model."""
     path = _lora_path(mindspeed_mm.BASE_MODEL_ARGUMENT)
     return require(coordinator, path, flag_of(mindspeed_mm.BASE_MODEL_ARGUMENT)) if path else None
 
@@ -272,7 +272,7 @@ def _report_missing(
 
 
 def _may_start_empty(coordinator: Coordinator, path: str, flags: CheckpointFlags) -> bool:
-    """Tell a folder that is going to hold the run, or was made empty on purpose, from a mistyped path."""
+    """Return whether a path without a checkpoint is --save or an empty folder, and so is not mistyped."""
     folder = locate(path)
     if flags.save and folder.identity() == locate(flags.save).identity():
         return True

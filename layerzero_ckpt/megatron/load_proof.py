@@ -1,4 +1,4 @@
-"""The verdict on a load by Megatron's own loader: each tensor, of the model and of the checkpoint, is accounted for."""
+"""The check after Megatron's own loader that each tensor, of the model and of the checkpoint, is accounted for."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ def _report_unplaced(request: LoadRequest, outcome: Outcome, report: LoadReport,
 
 
 def _never_asked_for(ref: CheckpointRef, live_names: Sequence[str]) -> list[str]:
-    """Of a torch_dist checkpoint, Megatron reads only what the model asks for, so the rest shows in the names alone."""
+    """Return the names in a torch_dist checkpoint that the model lacks. Megatron skips them without a word."""
     try:
         stored = registry.open_ref(ref).tensors[MODEL]
     except (Unsupported, Mismatch):
@@ -107,5 +107,5 @@ def _never_asked_for(ref: CheckpointRef, live_names: Sequence[str]) -> list[str]
 
 
 def _without_numbers(name: str) -> str:
-    """Each pipeline stage numbers its layers from 0."""
+    """Return a bare name without layer numbers, since each pipeline stage counts from 0."""
     return re.sub(r"\.[0-9]+\.", ".", bare_name(name))

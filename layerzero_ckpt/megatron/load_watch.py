@@ -57,7 +57,7 @@ class Outcome:
 
     @classmethod
     def merged(cls, outcomes: Sequence[Outcome]) -> Outcome:
-        """The outcome on all of these ranks together."""
+        """Merge the outcomes of several ranks."""
         return cls(
             filled=[tensor for outcome in outcomes for tensor in outcome.filled],
             unfilled=[tensor for outcome in outcomes for tensor in outcome.unfilled],
@@ -67,7 +67,7 @@ class Outcome:
 
 
 def watch(chunks: Sequence[nn.Module], load: Callable[[], _Result]) -> tuple[_Result, Outcome]:
-    """Call `load`, and return its result and what it did to these chunks. A step of all ranks."""
+    """Call `load`, and return its result and what it did to these chunks. All ranks must call this."""
     models = [_without_ddp(chunk) for chunk in chunks]
     described = [list(_describe(model)) for model in models]
     with ExitStack() as stack:
@@ -97,7 +97,7 @@ def watch(chunks: Sequence[nn.Module], load: Callable[[], _Result]) -> tuple[_Re
 
 
 def loads_in_its_own_way(chunk: nn.Module) -> bool:
-    """Tell whether a model overrides load_state_dict, or has quantised weights, which make themselves at a load."""
+    """Return whether a model overrides load_state_dict, or has quantised weights, which make themselves at a load."""
     model = _without_ddp(chunk)
     return _overrides_loading(model) or not all(param.is_floating_point() for param in model.parameters())
 
@@ -111,7 +111,7 @@ def _is_tensor(key: str) -> bool:
 
 
 def _renamers(chunks: Sequence[nn.Module], *, are_needed: bool) -> list[Callable[[str], str]]:
-    """Return, for each chunk, what gives its names the whole model's numbers, as globs and messages have them."""
+    """Return for each chunk a function that puts the whole model's layer and expert numbers into a name."""
     coordinator = current_job().coordinator
     if coordinator.all_true(not are_needed):
         return [str for _ in chunks]
@@ -119,7 +119,7 @@ def _renamers(chunks: Sequence[nn.Module], *, are_needed: bool) -> list[Callable
 
 
 class _Mark:
-    """Marks a tensor from its making until `remove`."""
+    """A NaN pattern that fills a tensor until `remove` is called."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
@@ -134,7 +134,7 @@ class _Mark:
         self._bits = int(data[(0,) * data.dim()].cpu().view(integers))  # a device may drop the payload
 
     def remove(self) -> bool:
-        """Put back what the load left marked, and return whether it has filled the whole tensor."""
+        """Restore the elements that the load left marked, and return whether the load filled the whole tensor."""
         initial = self._initial
         self._initial = None
         if initial is None:  # integers and quantised weights have no NaN, but torch counts the writes to them
@@ -161,7 +161,7 @@ def _can_hold_nan(data: torch.Tensor) -> bool:
 
 @contextmanager
 def _noting_unplaced(model: nn.Module) -> Iterator[dict[int, list[str]]]:
-    """Yields torch's lists of unexpected keys, by their ids. There is one for each call of load_state_dict."""
+    """Collect torch's lists of unexpected keys, by their id(). Each call of load_state_dict makes one."""
     lists: dict[int, list[str]] = {}
 
     def note(module: nn.Module, keys: Any) -> None:
@@ -180,7 +180,7 @@ def _without_ddp(chunk: nn.Module) -> nn.Module:
 
 
 def _stored_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """The model's parameters and persistent buffers, each once."""
+    """Yield the model's parameters and persistent buffers, each once."""
     yield from model.named_parameters()
     for name, buffer in model.named_buffers():
         owner, _, own_name = name.rpartition(".")

@@ -18,7 +18,7 @@ from layerzero_ckpt.sharding.shards import Shard
 
 
 def widen_router_biases(chunks: Iterable[nn.Module]) -> None:
-    """A new model's router biases are 16 bits wide until its first forward pass, so a load would round them."""
+    """Convert the router biases to fp32. They are 16-bit until the first forward pass, so a load would round them."""
     for chunk in chunks:
         for module in chunk.modules():
             widen = getattr(type(module), "_maintain_float32_expert_bias", None)
@@ -52,7 +52,7 @@ class LocalExperts(NamedTuple):
 
     @classmethod
     def of(cls, layer: Any, position: ParallelPosition) -> LocalExperts:
-        """The experts of one of Megatron's MoE layers."""
+        """Return the experts of one of Megatron's MoE layers."""
         _, tp_size = position.tp
         _, ep_size = position.ep
         slice_rank, expert_tp_size = position.expert_tp
@@ -75,13 +75,13 @@ class LocalExperts(NamedTuple):
         )
 
     def global_names(self, name: str, *, is_shared: bool) -> list[str]:
-        """The names in the whole layer of a tensor that has this rank's own number for its expert."""
+        """Return the whole layer's names for a tensor that is named by this rank's own expert number."""
         if not is_shared:
             return [shift_expert(name, self.first)]
         return [shift_expert(name, first) for first in range(self.first % self.period, self.total, self.period)]
 
     def packed_region(self, packed: PackedName, local_shape: Shape, *, is_shared: bool) -> tuple[Region, int]:
-        """This rank's box of a stacked matrix, and which of the copies of that box it has.
+        """Return this rank's box of a stacked matrix, and which of the copies of that box it has.
 
         Raises:
             Unsupported: The matrix cannot hold this rank's experts.

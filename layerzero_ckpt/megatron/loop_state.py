@@ -27,7 +27,7 @@ _KIND = "rerun_state_machine_type"
 
 # Megatron's own calls, torch.cuda.*, are used here: transfer_to_npu points them at the NPU, as for Megatron itself.
 def capture_rng() -> list[RngState]:
-    """This rank's RNG state, as the list that a rank file has."""
+    """Return this rank's RNG state, as the list that a rank file stores."""
     own = dataclasses.replace(
         rng.capture_host(), current_device=torch.cuda.get_rng_state(), tracker=versions.tracker_states()
     )
@@ -37,14 +37,14 @@ def capture_rng() -> list[RngState]:
 
 
 def own_rng(saved: list[RngState]) -> RngState | None:
-    """This rank's item of a stored list. None if it is from another kind of device."""
+    """Return this rank's item of a stored list of RNG states, or None if it is from another kind of device."""
     own = saved[mpu.get_data_parallel_rank()] if len(saved) > 1 else saved[0]
     fits = getattr(own.current_device, "shape", None) == torch.cuda.get_rng_state().shape
     return own if fits and own.tracker else None
 
 
 def restore_rng(own: RngState) -> None:
-    """Set the rng_state of the host, the device and the tracker."""
+    """Set the RNG state of the host, the device and Megatron's RNG tracker."""
     rng.restore_host(own)
     assert own.current_device is not None
     torch.cuda.set_rng_state(own.current_device)
@@ -52,7 +52,7 @@ def restore_rng(own: RngState) -> None:
 
 
 def derive_rng(iteration: int) -> None:
-    """Start new rng_state, which follow from the seed, the iteration and this rank's place.
+    """Seed the generators anew, from the job's seed, the iteration and this rank's place.
 
     They are distinct for all ranks, except that TP ranks must draw alike outside the tensor-parallel regions.
     """
@@ -70,7 +70,7 @@ def derive_rng(iteration: int) -> None:
 
 
 def scalers(optimizer: OptimizerLike | None) -> list[GradScaler]:
-    """The grad scaler of each of the job's optimizers that has one."""
+    """Return the grad scaler of each of the job's optimizers that has one."""
     return [member.grad_scaler for member in members(optimizer) if getattr(member, "grad_scaler", None)]
 
 
@@ -115,7 +115,7 @@ def restore_scheduler(scheduler: Scheduler, saved: StateDict) -> None:
 
 
 def capture_rerun(data_iterator: object) -> object:
-    """The rerun state in stored form, with Megatron's enums and named tuples as plain data. None if it has none."""
+    """Return the rerun state with Megatron's enums and named tuples as plain data, or None if there is none."""
 
     def plain(value: object) -> object:
         if isinstance(value, enum.Enum):
@@ -132,7 +132,7 @@ def capture_rerun(data_iterator: object) -> object:
 
 
 def restore_rerun(saved: StateDict) -> None:
-    """The inverse of `capture_rerun`.
+    """Restore the rerun state that `capture_rerun` returned.
 
     Raises:
         CorruptCheckpoint: It names a class that this Megatron does not have.

@@ -1,6 +1,6 @@
 """MindSpeed-LLM's --enable-mg2hf-convert, which runs its own converter after a save.
 
-That converter knows many more models than `--to hf`, and reads only Megatron's files. So the program's own save writes
+That converter knows many more models than `--to hf`, and reads only Megatron's files. So MindSpeed's own save writes
 the weights once more, into a scratch folder that is deleted after the conversion.
 """
 
@@ -20,17 +20,17 @@ _WEIGHTS_IN_RANK_FILES = {"ckpt_format": "torch", "use_dist_ckpt": False, "no_sa
 
 
 def is_enabled() -> bool:
-    """Whether the job has the flag. The program also sets it by itself, if --load is a Hugging Face folder."""
+    """Return whether --enable-mg2hf-convert is set. MindSpeed-LLM sets it if --load is a Hugging Face folder."""
     return bool(getattr(versions.get_args(), "enable_mg2hf_convert", False))
 
 
 def around_completeness_check(original: Callable[..., bool], *arguments: object, **named: object) -> bool:
-    """The hook for `is_distributed_ckpt_complete`, which looks for Megatron's files before a conversion."""
+    """Wrap `is_distributed_ckpt_complete`, which looks for Megatron's files before a conversion."""
     return current_job().stock_save is not None or original(*arguments, **named)
 
 
 def around_conversion(original: Callable[..., None], args: argparse.Namespace, iteration: int) -> None:
-    """The hook for `_convert_weights_mg2hf`. The model is still as the last save found it."""
+    """Wrap `_convert_weights_mg2hf`, and write the files that it reads. The model is unchanged since the last save."""
     job = current_job()
     if job.stock_save is None:
         original(args, iteration)
@@ -53,11 +53,11 @@ def around_conversion(original: Callable[..., None], args: argparse.Namespace, i
     finally:
         if job.coordinator.is_rank_0:
             scratch.remove()
-    job.coordinator.barrier()  # or the program would set the permissions of files that are being deleted
+    job.coordinator.barrier()  # or MindSpeed would set the permissions of files that are being deleted
 
 
 def _key_value_heads(args: argparse.Namespace) -> dict[str, int]:
-    """The converter knows grouped queries only by this name, which no flag sets. Without it, it cuts QKV wrongly."""
+    """Return the `num_key_value_heads` argument, which no flag sets. Without it the converter cuts QKV wrongly."""
     if args.group_query_attention and not hasattr(args, "num_key_value_heads"):
         return {"num_key_value_heads": args.num_query_groups}
     return {}

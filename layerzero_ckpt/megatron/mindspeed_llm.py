@@ -11,7 +11,7 @@ ADAPTERS_ARGUMENT = "lora_load"  # under LoRA: the adapters, while --load names 
 
 
 def restrict_permissions() -> None:
-    """Do as the program does after its own last background save, which it skips since we hide --async-save."""
+    """Set the permissions of --save as MindSpeed-LLM would after a background save, had it seen --async-save."""
     args = versions.get_args()
     chmod = getattr(sys.modules.get("mindspeed_llm.training.training"), "update_save_checkpoint_chmod", None)
     if chmod and args.save and getattr(args, "layerzero_async_save", False):
@@ -24,16 +24,16 @@ def source_of_conversion(load: str) -> str:
 
 
 def loads_loosely() -> bool:
-    """Whether the job has --load-checkpoint-loosely."""
+    """Return whether the job has --load-checkpoint-loosely."""
     return bool(getattr(versions.get_args(), "load_checkpoint_loosely", False))
 
 
 def filters_adapters() -> bool:
-    """Whether the program's own save would hold only the LoRA tensors."""
+    """Return whether MindSpeed's own save would hold only the LoRA tensors."""
     args = versions.get_args()
     return bool(getattr(args, "lora_ckpt_filter", False) and getattr(args, "lora_target_modules", None))
 
 
 def is_loading_reference() -> bool:
-    """Whether the DPO trainer is making its reference model, which is to have no adapters."""
+    """Return whether the DPO trainer is making its reference model, which is to have no adapters."""
     return bool(getattr(versions.get_args(), "is_load_refer", False))

@@ -19,34 +19,34 @@ _DPO_COPIES = ("actor", "reference")
 
 
 def is_running() -> bool:
-    """Whether the job is one of MindSpeed-MM's programs."""
+    """Return whether the job is one of MindSpeed-MM's trainers."""
     return hasattr(versions.get_args(), "mm")
 
 
 def filters_adapters() -> bool:
-    """Whether the program's own save would hold only the LoRA tensors, as it does in every LoRA job."""
+    """Return whether MindSpeed's own save would hold only the LoRA tensors, as it does in every LoRA job."""
     return is_running() and bool(getattr(versions.get_args(), "lora_target_modules", None))
 
 
 def builds_on_meta_device() -> bool:
-    """Whether the program builds the model without values, and then initialises every layer, LoRA's too."""
+    """Return whether MindSpeed builds the model without values, and then initialises every layer, LoRA's too."""
     return is_running() and bool(getattr(versions.get_args(), "init_model_with_meta_device", False))
 
 
 def downcasts() -> bool:
-    """Whether a load rounds fp32 weights to bf16. The program heeds that flag only with a distributed format."""
+    """Return whether a load rounds fp32 weights to bf16. MindSpeed heeds that flag only with a distributed format."""
     args = versions.get_args()
     return bool(getattr(args, "downcast_to_bf16", False) and args.use_dist_ckpt)
 
 
 def uses_bridge() -> bool:
-    """Whether the model's JSON file has `bridge_patch`, under which `get_model` reads a Hugging Face --load."""
+    """Return whether the model's JSON file has `bridge_patch`, under which `get_model` reads a Hugging Face --load."""
     model = getattr(getattr(versions.get_args(), "mm", None), "model", None)
     return bool(getattr(getattr(model, "patch", None), "bridge_patch", False))
 
 
 def bridge_reads(path: str) -> bool:
-    """Whether that patch takes this --load for a Hugging Face model."""
+    """Return whether `bridge_patch` takes this --load for a Hugging Face model."""
     patch = importlib.import_module("mindspeed_mm.patchs.bridge_patch")
     return bool(patch.contains_huggingface_weight(path))
 
@@ -59,7 +59,7 @@ def with_sections_of_job(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def frozen_encoders(model: LocalModelState) -> list[LocalTensor]:
-    """The tensors of the frozen VAE and text encoder that a video model keeps beside its predictor."""
+    """Return the tensors of the frozen VAE and text encoder that a video model keeps beside its predictor."""
     frozen = (tensor for tensor in model.tensors if not tensor.trainable)
     encoders = [tensor for tensor in frozen if is_video_encoder(tensor.name)]
     # Other models have modules of these names too, and keep them in their checkpoints.
@@ -69,20 +69,20 @@ def frozen_encoders(model: LocalModelState) -> list[LocalTensor]:
 
 
 def is_video_encoder(name: str) -> bool:
-    """Whether the tensor is in the VAE or the text encoder, which a video model loads by itself."""
+    """Return whether the tensor is in the VAE or the text encoder, which a video model loads by itself."""
     return is_running() and wrapper_names.is_video_encoder(name)
 
 
 def name_in_predictor(name: str) -> str | None:
-    """For a tensor of the DPO model for video, its name in the one predictor that both copies start from."""
+    """Return the name that a video DPO model's tensor has in the base predictor, or None for any other tensor."""
     owner, _, rest = name.partition(".")
     return rest if owner in _DPO_COPIES and is_running() else None
 
 
 def with_fsdp_experts(resolve: SpecResolver) -> SpecResolver:
-    """The resolver under `expert_parallel_size` of the FSDP2 file, which leaves each rank some rows of the experts.
+    """Wrap a resolver for `expert_parallel_size` of the FSDP2 file, which leaves each rank some rows of the experts.
 
-    Only the program's own load knows of that cut: to FSDP2, those rows are the whole tensor.
+    Only MindSpeed's own load knows of that cut: to FSDP2, those rows are the whole tensor.
     """
     state: Any = sys.modules.get("mindspeed_mm.models.transformers.global_vars")
     if state is None or state.get_ep_size() == 1:

@@ -21,7 +21,7 @@ _MOST_WRAPPERS = 3
 
 
 def note_loaded(chunks: Sequence[nn.Module], checkpoint: Checkpoint) -> None:
-    """Hand the files of a checkpoint that rank 0 loads on to the job's saves."""
+    """Remember the tokenizer files of a checkpoint that rank 0 loads, for the job's later saves."""
     job_files.note_loaded(unwrapped(chunks[0]), checkpoint)
 
 
@@ -45,7 +45,7 @@ def _setting(section: object, name: str) -> object:
 
 
 def _tokenizer() -> object:
-    """Find the tokenizer of transformers inside the program's own classes."""
+    """Find the tokenizer of transformers inside MindSpeed's own classes."""
     from megatron.training import global_vars
 
     tokenizer = getattr(global_vars, "_GLOBAL_TOKENIZER", None)

@@ -1,4 +1,4 @@
-"""Stops a Megatron job whose model has other settings than the checkpoint that it loads."""
+"""The check that a Megatron job's model has the settings of the checkpoint that it loads."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _IDENTIFYING_KEYS = ("model_type", "hidden_size", "num_hidden_layers", "rope_the
 
 
 class SavedModel(NamedTuple):
-    """What a checkpoint tells of its model besides the tensors.
+    """What a checkpoint records of its model besides the tensors.
 
     Attributes:
         config: The config.json that its weights came from, or an empty one.
@@ -61,7 +61,7 @@ class SavedModel(NamedTuple):
 
 
 def recorded_settings(chunks: Sequence[nn.Module]) -> dict[str, object]:
-    """Return what a save adds to the arguments, since only the live model or MindSpeed-MM's file tells it."""
+    """Return the settings that a save adds to the arguments, from the live model or MindSpeed-MM's model file."""
     recorded: dict[str, object] = {rope.RECORD: rotary_embedding(chunks[0])}
     if mindspeed_mm.is_running():
         recorded[multimodal.RECORD] = multimodal.model_sections(getattr(versions.get_args().mm, "model", None))
@@ -95,7 +95,7 @@ def _plain(args: Arguments) -> dict[str, Any]:
 
 
 def _is_built_from(job: Arguments, chunks: Sequence[nn.Module]) -> bool:
-    """Tell whether the flags describe a second model. A script may build a teacher from a config of its own."""
+    """Return whether the flags describe a second model. A script may build a teacher from a config of its own."""
     config = getattr(unwrapped(chunks[0]), "config", None)
     return all(getattr(config, name, None) == job.get(name) for name in ("hidden_size", "num_layers"))
 
@@ -118,7 +118,7 @@ def _language_model_changes(saved: SavedModel, job: Arguments) -> list[Change]:
 
 
 def _config_that_was_converted(args: Arguments) -> Config:
-    """Return the config.json that MindSpeed-LLM's converter read, if it is still there. It records only a part."""
+    """Return the config.json that MindSpeed-LLM's converter read, or an empty one if it is gone or has changed."""
     try:
         config = read_config(LocalPath(str(args["hf_path"]))).config
     except CheckpointError:
@@ -144,7 +144,7 @@ def _multimodal_changes(
 
 
 def _transformers_module(chunks: Sequence[nn.Module]) -> nn.Module | None:
-    """Return the model of transformers that MindSpeed-MM's pretrain_transformers.py trains, if the job is that."""
+    """Return the transformers model that MindSpeed-MM's pretrain_transformers.py trains, or None in other jobs."""
     inner = getattr(unwrapped(chunks[0]), "model", None)
     return hf_model.transformers_model(inner) if isinstance(inner, nn.Module) else None
 

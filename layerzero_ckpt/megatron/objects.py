@@ -45,7 +45,7 @@ class TrainingObjects(NamedTuple):
     def of(
         cls, model: Models, optimizer: OptimizerLike | None = None, scheduler: Scheduler | None = None
     ) -> TrainingObjects:
-        """The objects of a call whose model may be one chunk, or several."""
+        """Build the objects from a call whose model is one chunk or a list of chunks."""
         return cls(chunks_of(model), optimizer, scheduler)
 
 

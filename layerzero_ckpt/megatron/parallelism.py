@@ -11,12 +11,12 @@ from layerzero_ckpt.megatron.regions import ParallelPosition
 
 
 def global_rank() -> int:
-    """This rank's number in the whole job."""
+    """Return this rank's number in the whole job."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def position() -> ParallelPosition:
-    """Which part of each tensor, and which experts, this rank has."""
+    """Return which part of each tensor, and which experts, this rank has."""
     return ParallelPosition(
         (mpu.get_tensor_model_parallel_rank(), mpu.get_tensor_model_parallel_world_size()),
         (mpu.get_expert_tensor_parallel_rank(), mpu.get_expert_tensor_parallel_world_size()),
@@ -25,7 +25,7 @@ def position() -> ParallelPosition:
 
 
 def layout(world_size: int) -> ParallelLayout:
-    """How the job divides its ranks."""
+    """Return how the job divides its ranks."""
     is_reordered = getattr(versions.get_args(), "use_tp_pp_dp_mapping", False)
     return ParallelLayout(
         world_size,
@@ -40,7 +40,7 @@ def layout(world_size: int) -> ParallelLayout:
 
 
 def parallel_state() -> dict[str, int | list[int]]:
-    """The record of this rank's place that MindSpeed's tools read from a rank file."""
+    """Return the record of this rank's place that MindSpeed's tools read from a rank file."""
     return {
         "global_rank": global_rank(),
         "tp_rank": mpu.get_tensor_model_parallel_rank(),

@@ -15,7 +15,7 @@ _REMEDY = "Name the reference model's own folder, in --ref-model."
 
 
 def choose_reference(job: Job, found: CheckpointRef) -> CheckpointRef:
-    """Return the checkpoint for the first second model of a job, and note it for the saves. Steps of all ranks.
+    """Return the checkpoint for the job's reference model, and note it for the saves. All ranks must call this.
 
     Args:
         job: The job.

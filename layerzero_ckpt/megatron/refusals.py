@@ -41,7 +41,7 @@ def refuse_flags() -> None:
 
 
 def refuse_at_start(args: argparse.Namespace, flags: versions.CheckpointFlags) -> None:
-    """All of set-up's checks that need no model. `layerzero-ckpt recipes` makes them too, without Megatron.
+    """Run the checks of set-up that need no model. `layerzero-ckpt recipes` runs them too, without Megatron.
 
     Raises:
         Unsupported: Some flags cannot be served.

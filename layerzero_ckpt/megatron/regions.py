@@ -32,7 +32,7 @@ class ParallelPosition(NamedTuple):
 
     @property
     def cuts_tensors(self) -> bool:
-        """Whether any tensor is cut for tensor parallelism."""
+        """Return whether any tensor is cut for tensor parallelism."""
         _, tp_size = self.tp
         _, expert_tp_size = self.expert_tp
         return tp_size > 1 or expert_tp_size > 1
@@ -79,7 +79,10 @@ def _ask(model: nn.Module) -> dict[str, Region]:
 
 
 def _entries(module: nn.Module, prefix: str, *, is_asked_by_parent: bool) -> Iterator[tuple[str, Any]]:
-    """Megatron takes all below a plain module for replicated, so parallel layers down there are asked themselves."""
+    """Yield the sharded_state_dict() entries of a module and of all modules below it.
+
+    Megatron takes everything below a plain module as replicated, so parallel layers down there are asked directly.
+    """
     # Not hasattr(module): peft's wrappers pass the call on, and the answer would lack their part of the names.
     has_answered = hasattr(type(module), "sharded_state_dict") or "sharded_state_dict" in vars(module)
     if has_answered and not is_asked_by_parent:
@@ -95,7 +98,7 @@ def _entries(module: nn.Module, prefix: str, *, is_asked_by_parent: bool) -> Ite
 
 
 def _sharded_state_dict(module: Any, prefix: str) -> dict[str, Any] | None:
-    """None if the module cannot answer, but loses nothing by having its children asked instead."""
+    """Return a module's sharded_state_dict(), or None if that fails and its children can be asked instead."""
     try:
         return dict(module.sharded_state_dict(prefix=prefix))
     except Exception as error:
@@ -111,7 +114,7 @@ def _sharded_state_dict(module: Any, prefix: str) -> dict[str, Any] | None:
 
 @contextmanager
 def _without_lora(model: nn.Module) -> Iterator[dict[str, Any]]:
-    """Put the base layers back for a while, since peft's cannot answer. Yields peft's layers by name."""
+    """Replace peft's layers, which have no sharded_state_dict(), by their base layers. Yield peft's by name."""
     modules = model.named_modules(remove_duplicate=False)
     lora_layers = {name: module for name, module in modules if is_a(module, "LoraLayer")}
     places = {name: name.rpartition(".") for name in lora_layers}
@@ -126,7 +129,7 @@ def _without_lora(model: nn.Module) -> Iterator[dict[str, Any]]:
 
 
 def _add_lora_regions(regions: dict[str, Region], name: str, layer: Any) -> None:
-    """A is cut like the inputs of its base layer, and B like the outputs: only the base knows of gate and up."""
+    """Add the regions of a LoRA layer. A is cut like the inputs of its base layer, and B like the outputs."""
     for leaf, _ in layer.base_layer.named_parameters():
         if f"{name}.{leaf}" in regions:
             regions[f"{name}.base_layer.{leaf}"] = regions.pop(f"{name}.{leaf}")
@@ -145,7 +148,10 @@ def _add_lora_regions(regions: dict[str, Region], name: str, layer: Any) -> None
 
 
 def _region_of(name: str, entry: Any) -> Region:
-    """A factory cuts the local tensor into parts, each of its own whole; these wholes are stacked."""
+    """Return the region of one sharded_state_dict() entry.
+
+    A factory cuts the local tensor into parts, each of a whole tensor of its own. Those whole tensors are stacked.
+    """
     local_shape = tuple(entry.data.shape)
     whole_shape: Shape = ()
     first_row_of: dict[str, int] = {}  # by the key of a part's whole
@@ -179,7 +185,7 @@ def _parts_of(entry: Any) -> list[Any]:
 
 
 def _is_row_range(part: Any, local: torch.Tensor, start: int) -> bool:
-    """Whether a factory's part is the rows of the local tensor that begin at element `start`."""
+    """Return whether a factory's part is the rows of the local tensor that begin at element `start`."""
     data = getattr(part, "data", None)
     if data is None or not data.is_contiguous():
         return False

@@ -46,46 +46,46 @@ class LoadRequest:
 
     @classmethod
     def for_weights(cls, ref: CheckpointRef, *, strict: bool) -> LoadRequest:
-        """A request for the weights alone, whatever the job's flags say."""
+        """Return a request for the weights alone, whatever the job's flags say."""
         flags = CheckpointFlags(finetune=True, load_optim=False, load_rng=False)
         return cls(ref, flags, {"strict": strict}, is_resume=False)
 
     def as_finetune(self) -> LoadRequest:
-        """The same request, as if the job had --finetune."""
+        """Return this request as if the job had --finetune."""
         return dataclasses.replace(self, flags=dataclasses.replace(self.flags, finetune=True))
 
     @property
     def is_fresh(self) -> bool:
-        """Whether only the weights count, and a run would start at iteration 0."""
+        """Return whether only the weights count, and a run would start at iteration 0."""
         return self.flags.finetune or self.ref.tag == RELEASE
 
     @property
     def wants_training_state(self) -> bool:
-        """Whether anything besides weights and RNG state is to be restored."""
+        """Return whether anything besides weights and RNG state is to be restored."""
         return versions.restores_training_state(self.call) and not self.is_fresh
 
     @property
     def wants_optimizer(self) -> bool:
-        """Whether the optimizer, its loss scale and the scheduler are to be restored."""
+        """Return whether the optimizer, its loss scale and the scheduler are to be restored."""
         return self.wants_training_state and self.flags.load_optim
 
     @property
     def wants_rng(self) -> bool:
-        """Whether the RNG state are to be restored."""
+        """Return whether the RNG state are to be restored."""
         return self.flags.load_rng and not self.is_fresh
 
     @property
     def is_lenient(self) -> bool:
-        """Whether stored tensors may have no place in the model. No leniency lets a weight stay random."""
+        """Return whether stored tensors may have no place in the model. No leniency lets a weight stay random."""
         return self.call.get("strict") is False or mindspeed_llm.loads_loosely()
 
     @property
     def allow_missing(self) -> Sequence[str]:
-        """The globs of --layerzero-allow-missing."""
+        """Return the globs of --layerzero-allow-missing."""
         return getattr(versions.get_args(), "layerzero_allow_missing", ())
 
     def excuses(self, name: str, *, trainable: bool = False) -> bool:
-        """Whether the user has let go of this tensor, or the other checkpoint supplies it."""
+        """Return whether a tensor may be missing: the user has allowed that, or the other checkpoint provides it."""
         if matches_any(name, self.allow_missing):
             return True
         if self.provides is Provides.BASE:

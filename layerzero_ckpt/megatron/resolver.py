@@ -31,7 +31,7 @@ _UNSET_DIM = -1  # Megatron's `partition_dim` of a parameter that has none
 
 
 def unwrapped(chunk: nn.Module) -> nn.Module:
-    """The model inside a chunk's wrappers, such as DDP and Float16Module."""
+    """Return the model inside a chunk's wrappers, such as DDP and Float16Module."""
     for name, child in torch_private.child_modules(chunk).items():
         if child and is_wrapper_child(chunk, name):
             return unwrapped(child)
@@ -39,12 +39,12 @@ def unwrapped(chunk: nn.Module) -> nn.Module:
 
 
 def is_flattened(chunk: nn.Module) -> bool:
-    """Whether FSDP or LayerZeRO3 has taken over any of a chunk's parameters."""
+    """Return whether FSDP or LayerZeRO3 has taken over any of a chunk's parameters."""
     return any(torch_private.flat_handle(module) or is_a(module, "FSDPModule") for module in chunk.modules())
 
 
 def note_regions(chunk: nn.Module) -> None:
-    """Keep on the model what its sharded_state_dict() says, which works only until a wrapper flattens the parameters.
+    """Store the regions from sharded_state_dict() on the model, before a wrapper flattens the parameters.
 
     Raises:
         Unsupported: A tensor is cut in a way that cannot be followed.
@@ -55,7 +55,7 @@ def note_regions(chunk: nn.Module) -> None:
 
 
 def parameters(chunk: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
-    """A chunk's parameters with their unwrapped names, whatever state a flat wrapper is in."""
+    """Yield a chunk's parameters with their unwrapped names, whatever state a flat wrapper is in."""
     for module, _, prefix in walk(chunk):
         handle = torch_private.flat_handle(module)
         if handle:
@@ -69,7 +69,7 @@ def parameters(chunk: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
 
 
 def rotary_embedding(chunk: nn.Module) -> dict[str, object] | None:
-    """The frequencies and the interpolation factor of a language model's RoPE, or None if they cannot be read.
+    """Return the frequencies and interpolation factor of a model's RoPE, or None if they cannot be read.
 
     A script need not pass the model every flag that it was given, so the arguments do not tell.
     """
@@ -109,13 +109,13 @@ class MegatronSpecResolver:
             self._inspect(module, prefix)
 
     def __call__(self, name: str, shape: Shape) -> GlobalTensorSpec:
-        """The spec of the tensor with this unwrapped name. Raises `Unsupported` if it cannot be placed."""
+        """Return the spec of the tensor with this unwrapped name. Raise `Unsupported` if it cannot be placed."""
         if (name, shape) not in self._specs:
             self._specs[name, shape] = self._resolve(name, shape)
         return self._specs[name, shape]
 
     def global_name(self, name: str) -> str:
-        """Give one of the chunk's own names the whole model's numbers of layers and experts."""
+        """Return one of the chunk's names with the whole model's layer and expert numbers."""
         numbered = self._layers.global_name(name)
         local_experts = self._experts_around(clean(name))
         if local_experts and experts.split_expert(name):
@@ -171,7 +171,7 @@ class MegatronSpecResolver:
         )
 
     def _experts_around(self, name: str) -> LocalExperts | None:
-        """For a tensor of a layer's experts, which of them this rank has."""
+        """Return this rank's experts of the layer that a tensor belongs to, or None if it is no expert's."""
         for prefix, local_experts in self._experts.items():
             if name.startswith(prefix):
                 return local_experts
@@ -185,7 +185,7 @@ class MegatronSpecResolver:
         return Region(local_shape, Shard.whole(local_shape)), tp_rank
 
     def _tensor_parallel_region(self, name: str, local_shape: Shape, *, is_expert: bool) -> Region | None:
-        """By the model's sharded_state_dict(), or else by the parameter's marks. None if neither has the tensor."""
+        """Return a tensor's region by sharded_state_dict() or else by its TP attributes, or None if neither has it."""
         if name.endswith(ATTENTION_SINK):  # each rank has its own heads', and the model does not say so
             return Region(*tensor_parallel(local_shape, 0, *self._position.tp, 1))
         param = self._params.get(name)
@@ -205,7 +205,7 @@ class MegatronSpecResolver:
 
 
 def _marked_dim(param: nn.Parameter | None, shape: Shape) -> int:
-    """The dimension that Megatron's marks on a parameter say is cut for tensor parallelism, or `_UNSET_DIM`."""
+    """Return the dimension that Megatron's marks on a parameter say is cut for tensor parallelism, or `_UNSET_DIM`."""
     if not getattr(param, "tensor_model_parallel", False):
         return _UNSET_DIM
     dim: int = getattr(param, "partition_dim", _UNSET_DIM)
@@ -215,6 +215,9 @@ def _marked_dim(param: nn.Parameter | None, shape: Shape) -> int:
 
 
 def _describes_own_weights(module: nn.Module) -> bool:
-    """Whether a layer has its own sharded_state_dict(). Transformer Engine marks even a duplicated layer's weight."""
+    """Return whether a layer has its own sharded_state_dict().
+
+    Transformer Engine marks even a duplicated layer's weight.
+    """
     method = getattr(type(module), "sharded_state_dict", None)
     return method is not None and not method.__qualname__.startswith("MegatronModule.")

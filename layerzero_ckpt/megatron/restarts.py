@@ -29,7 +29,7 @@ _CONVERTERS_ITERATION = 1  # MindSpeed-LLM's converter gives its output this, so
 
 @contextmanager
 def resuming_if_requeued(job: Job) -> Iterator[None]:
-    """Around set-up: if this is a restart under --layerzero-requeue, give the job the flags of a resume meanwhile.
+    """Give the job the flags of a resume within the block, if it is a restart under --layerzero-requeue.
 
     Raises:
         RootInUse: --save holds a run that this command line has not started.
@@ -51,15 +51,15 @@ def resuming_if_requeued(job: Job) -> Iterator[None]:
 
 
 def note_start_without_checkpoint(job: Job, flags: CheckpointFlags) -> None:
-    """After set-up's loads: if none has given the job its state, let its saves tell that from an unknown origin."""
+    """Record where the run began, if none of set-up's loads has given the job its state."""
     if job.start.ref is not None:
         return
-    # The program may have read --load by itself, as MindSpeed-MM's bridge_patch does.
+    # MindSpeed may have read --load by itself, as MindSpeed-MM's bridge_patch does.
     job.start = Start(origin=str(locate(flags.load)) if flags.load and not _loads_own_root(flags) else "")
 
 
 def require_no_lost_progress(job: Job, flags: CheckpointFlags) -> None:
-    """After set-up's loads: stop a job whose saves would replace those of a run that it does not continue."""
+    """Stop a job whose saves would replace those of a run that it does not continue. Call this after set-up."""
     if getattr(versions.get_args(), "skip_train", False):
         return
     for run in job.own_runs(flags):
@@ -67,7 +67,7 @@ def require_no_lost_progress(job: Job, flags: CheckpointFlags) -> None:
 
 
 def require_no_lost_optimizer(job: Job, request: LoadRequest) -> None:
-    """Stop a requeued line whose --no-load-optim was meant for its first start. A step of all ranks."""
+    """Stop a restarted job whose --no-load-optim was meant for its first start. All ranks must call this."""
     ref = request.ref
     is_own = ref.root is not None and any(is_in(ref, root) for root in own_roots(request.flags))
     if not is_own or request.is_fresh or request.flags.load_optim or request.flags.ckpt_step is not None:
@@ -86,7 +86,10 @@ def require_no_lost_optimizer(job: Job, request: LoadRequest) -> None:
 
 
 def _find_progress(job: Job, flags: CheckpointFlags) -> CheckpointRef | None:
-    """Find the newest save of a training job in --save, or if that is unreadable the chosen one. Steps of all ranks."""
+    """Find the newest training save in --save, or that of --ckpt-step if the newest is damaged.
+
+    All ranks must call this.
+    """
 
     def find(root: str, step: int | None = None) -> CheckpointRef | None:
         return job.finder.find(locate(root), step, STEP_FLAG, local_tier_of(flags))
@@ -164,7 +167,7 @@ def _loads_own_root(flags: CheckpointFlags) -> bool:
 
 
 def _named_base(flags: CheckpointFlags) -> str | None:
-    """Return what a first start would load. None also for a line that asks for the run in --save by name."""
+    """Return the path that a first start would load, or None if there is none or --load is the same as --save."""
     return None if _loads_own_root(flags) else flags.load or flags.pretrained_checkpoint
 
 
@@ -190,7 +193,7 @@ def _require_same_first_start(ref: CheckpointRef, flags: CheckpointFlags, then: 
 
 
 def _may_name(flags: CheckpointFlags, origin: str) -> bool:
-    """Tell whether a flag names the run's origin, or may name the place that it has moved to."""
+    """Return whether a flag names the run's origin, or may name the place that it has moved to."""
     args = versions.get_args()
     lora_paths = [
         getattr(args, name, None) for name in (mindspeed_llm.ADAPTERS_ARGUMENT, mindspeed_mm.BASE_MODEL_ARGUMENT)
@@ -203,7 +206,7 @@ def _may_name(flags: CheckpointFlags, origin: str) -> bool:
 
 
 def _may_hand_on(load: str, origin: str) -> bool:
-    """Tell whether --load may hold a run with this origin. A run that goes on in a new folder keeps its origin."""
+    """Return whether --load may hold a run with this origin. A run that goes on in a new folder keeps its origin."""
     with suppress(CheckpointError):  # the resume needs nothing from there
         ref = discovery.find(locate(load), None, STEP_FLAG)
         return ref is None or metadata_in(ref).origin == origin
@@ -211,7 +214,7 @@ def _may_hand_on(load: str, origin: str) -> bool:
 
 
 def _source_of(place: str) -> str:
-    """Return what is the same for all ways to name one base, also under another layout of the program's converter."""
+    """Return a key that is equal for all names of one base, also after MindSpeed-LLM's conversion to another layout."""
     parent, name = posixpath.split(place)
     root = place if tracker.tag_of(name) is None else parent
     return mindspeed_llm.source_of_conversion(root if is_url(root) else locate(root).identity())

@@ -20,7 +20,9 @@ _FIELDS = ("args", "scheduler", "grad_scaler", "rng_states", "rerun_state", "flo
 
 
 class MegatronStateLoad:
-    """All ranks make one together, which reads and checks the state and changes nothing. `restore` then sets it.
+    """The load of a job's state besides its tensors.
+
+    All ranks make one together, which reads and checks the state and changes nothing. `restore` then sets it.
 
     Attributes:
         saved: This rank's own state on the layout of the save, and otherwise rank 0's.
@@ -45,7 +47,7 @@ class MegatronStateLoad:
         self.saved: TrainingState = run(self._read)
 
     def restore(self) -> Progress:
-        """Set the state, and return the iteration and the FLOP count. A step of all ranks."""
+        """Set the state, and return the iteration and the FLOP count. All ranks must call this."""
         progress = Progress(self._iteration(), self.saved.flops or 0)
         self._job.coordinator.run_on_all(lambda: self._restore(progress))
         if versions.notify("get_checkpoint_version") is None:
@@ -140,7 +142,7 @@ class MegatronStateLoad:
             )
 
     def _warn_of_data_order(self) -> None:
-        """MindSpeed-MM's samplers and Megatron's cyclic one shuffle by the number of ranks."""
+        """Warn if the data-parallel size has changed and the job's sampler shuffles by it."""
         args = versions.get_args()
         shuffles_by_rank = mindspeed_mm.is_running() or getattr(args, "dataloader_type", None) == "cyclic"
         then = getattr(self.saved.args, "data_parallel_size", None)

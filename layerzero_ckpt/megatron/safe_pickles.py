@@ -1,4 +1,4 @@
-"""Keeps a stock checkpoint's pickles from running code while Megatron's own loader reads it.
+"""The guard that keeps a Megatron checkpoint's pickles from running code while Megatron's own loader reads it.
 
 `torch.load` and `pickle.load` themselves are left alone. For the length of one load, the modules that do the reading
 get a view of `torch` and `pickle` in which those two are guarded, and only for the thread that loads.
@@ -58,7 +58,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _record_class(module: str, name: str) -> type | None:
-    """The class, if it is one of the loader's own plain records. Nothing is imported to find it."""
+    """Return the named class if it is one of the loader's plain records, or else None. Nothing is imported."""
     if module not in sys.modules or not module.startswith(("megatron.", "torch.distributed.checkpoint.", "signal")):
         return None
     known = vars(sys.modules[module]).get(name)

@@ -142,8 +142,8 @@ def save_checkpoint(
 
 
 def in_place_of_save(displaced: Callable[..., Any], *arguments: Any, **named: Any) -> None:
-    """The hook for Megatron's and LayerZero's `save_checkpoint`."""
-    if stock.is_delegating():  # someone has wrapped us, and we them
+    """Save the job, as the hook for Megatron's and LayerZero's `save_checkpoint`."""
+    if stock.is_delegating():  # another patch has wrapped this hook, which now runs twice
         displaced(*arguments, **named)
         return
     save_checkpoint(*arguments, **named)
@@ -152,7 +152,7 @@ def in_place_of_save(displaced: Callable[..., Any], *arguments: Any, **named: An
 
 
 def around_finalize(original: Callable[..., Any], blocking: bool = False, *arguments: Any, **named: Any) -> Any:
-    """The hook for `maybe_finalize_async_save`, which Megatron calls at each step and at the end."""
+    """Wrap `maybe_finalize_async_save`, which Megatron calls at each step and at the end."""
     job = existing_job()
     if job and blocking:
         if named.get("terminate"):
@@ -165,7 +165,10 @@ def around_finalize(original: Callable[..., Any], blocking: bool = False, *argum
 
 
 def _save_durably_before_exit(job: Job) -> None:
-    """Megatron makes no save for --exit-interval in a step that has had a local one. But the nodes are given back."""
+    """Save into the root if the last step had only a local save, since the job is about to lose its nodes.
+
+    Megatron makes no save for --exit-interval in a step that has had a local one.
+    """
     last = job.local_only_save
     if last and last.samples == versions.progress().consumed_train_samples:
         last.save_durably()
@@ -207,7 +210,7 @@ def _training_state(
 
 
 def recorded_arguments(chunks: Sequence[nn.Module], local_model: LocalModelState) -> dict[str, object]:
-    """Megatron's arguments, with what an export needs to know and only the live model tells."""
+    """Return Megatron's arguments, with the facts that an export needs and only the live model has."""
     arguments = versions.args_to_save()
     if arguments.get("layerzero_requeue"):  # Megatron's own tools go by these
         arguments.update(no_save_optim=False, no_save_rng=False)

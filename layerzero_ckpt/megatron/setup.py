@@ -44,7 +44,7 @@ _LOOPS = ("mindspeed_llm.training.training", "mindspeed_mm.training")
 
 
 def around_get_model(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    """The hook for `get_model`: looks at each chunk before any wrapper has flattened it."""
+    """Wrap Megatron's `get_model`, and inspect each chunk before any wrapper has flattened it."""
     job = existing_job()
     # An unbroken run built its reference model before the save, so that must not draw from the restored RNG state.
     is_second_model = job is not None and not job.in_setup and job.rng_if_just_resumed() is not None
@@ -84,9 +84,9 @@ def _watched_provider(job: Job | None, provider: Callable[..., Any]) -> Callable
 
 
 def around_setup(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    """The hook for `setup_model_and_optimizer`: checks the job before and after, and ends a deferred resume."""
+    """Wrap `setup_model_and_optimizer`: check the job before and after it, and run a deferred resume."""
     job = current_job()
-    if job.in_setup:  # someone has wrapped us, and we them
+    if job.in_setup:  # another patch has wrapped this hook, which now runs twice
         return original(*arguments, **named)
     with job.finder.reading():  # a deferred resume reads what an earlier call has found
         _check_start(job, versions.checkpoint_flags())
@@ -126,7 +126,7 @@ def _set_up(job: Job, original: Callable[[], Any]) -> Any:
 
 
 def around_data_iterators(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    """The hook for `build_train_valid_test_data_iterators`.
+    """Wrap `build_train_valid_test_data_iterators`, and put a resumed job's RNG state back afterwards.
 
     Starting a DataLoader draws from the CPU's generator, which an unbroken run does not do at this point.
     """
@@ -147,7 +147,7 @@ def _check_start(job: Job, flags: versions.CheckpointFlags) -> None:
 
 
 def _note_first_values(job: Job, objects: TrainingObjects, flags: versions.CheckpointFlags) -> None:
-    """Note what the saves leave out while it is as the loads have left it, to tell later whether it has changed."""
+    """Fingerprint the tensors that saves leave out, right after the loads, and pin the base that has them."""
     base = left_out.base_to_rely_on(job.base, flags)
 
     def note() -> bool:
@@ -169,7 +169,7 @@ def _note_first_values(job: Job, objects: TrainingObjects, flags: versions.Check
 
 
 def _check_save_plan(job: Job, objects: TrainingObjects, *, will_save: bool) -> None:
-    """All of a save's planning, and none of its writing."""
+    """Plan a save without writing anything, so that a job which cannot be saved fails at its start."""
     arguments: dict[str, object] = {}
 
     def plan() -> LocalPlan:
@@ -209,7 +209,11 @@ def _warn_unless_exportable(index: TensorIndex, arguments: dict[str, object]) ->
 
 
 def _keep_rng_as_loaders_start(job: Job) -> None:
-    """Until the resumed run has taken a step, a loader that starts within an epoch leaves the generator as it is."""
+    """Keep a DataLoader that starts within an epoch from changing the RNG state, until the resumed run has stepped.
+
+    Starting a DataLoader draws a seed from the CPU's generator, which an unbroken run does only as an epoch begins. A
+    cyclic loader starts within the first step, after a resume has restored the generator.
+    """
     loader_class: Any = DataLoader
     original = loader_class.__iter__
     job_if_alive = weakref.ref(job)  # a restart within the process must free the old job's copy of the model
@@ -230,7 +234,7 @@ def _keep_rng_as_loaders_start(job: Job) -> None:
 
 
 def _begins_epoch(loader: DataLoader[Any]) -> bool:
-    """By the rule of the programs' samplers, which drop what is left after the last micro-batch of all ranks."""
+    """Return whether a loader is at an epoch's start. MindSpeed's samplers drop the last, incomplete batch."""
     if not isinstance(loader.dataset, Sized):
         return False
     args = versions.get_args()
@@ -241,7 +245,10 @@ def _begins_epoch(loader: DataLoader[Any]) -> bool:
 
 
 def _add_local_saves_to_loops(flags: versions.CheckpointFlags) -> None:
-    """After set-up: if the job has a local tier, let each step of those loops begin with the save that is due."""
+    """Make each step of MindSpeed-LLM's and MindSpeed-MM's loops begin with the local save that is due.
+
+    Those loops ignore --non-persistent-save-interval.
+    """
     if not (flags.save and flags.local_folder and getattr(versions.get_args(), "non_persistent_save_interval", None)):
         return
     for name in _LOOPS:

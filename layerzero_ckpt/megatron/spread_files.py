@@ -17,7 +17,7 @@ _REMEDY = "Resume on the layout and the nodes of the save, or copy all its files
 
 
 def is_spread(coordinator: Coordinator, ref: CheckpointRef) -> bool:
-    """Whether the ranks see different mp_rank folders. A step of all ranks."""
+    """Return whether the ranks see different mp_rank folders. All ranks must call this."""
 
     def rank_folders() -> frozenset[str]:
         return frozenset(name for name in ref.location.names() if name.startswith(discovery.MEGATRON_FOLDER_PREFIX))
@@ -28,7 +28,7 @@ def is_spread(coordinator: Coordinator, ref: CheckpointRef) -> bool:
 def own_files(
     coordinator: Coordinator, ref: CheckpointRef, layout: ParallelLayout, *, with_optimizer: bool
 ) -> list[Location]:
-    """The files that Megatron's loader will read on this rank. A step of all ranks.
+    """Return the files that Megatron's loader will read on this rank. All ranks must call this.
 
     Raises:
         Mismatch: Some rank lacks its file or the tracker, or the save had another layout or packing.

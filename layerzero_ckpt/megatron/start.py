@@ -44,19 +44,19 @@ def own_roots(flags: CheckpointFlags) -> list[str]:
 
 
 def is_in(ref: CheckpointRef, root: str) -> bool:
-    """Tell whether a checkpoint is one of this root's, however the two were named."""
+    """Return whether a checkpoint is one of this root's, however the two were named."""
     return ref.tag is not None and (ref.root or ref.location.parent).identity() == locate(root).identity()
 
 
 def metadata_in(ref: CheckpointRef) -> CheckpointMetadata:
-    """Read what the manifest says of a save of ours. For any other checkpoint, return no facts."""
+    """Read the metadata in a save's manifest. For another tool's checkpoint, return empty metadata."""
     if ref.format != discovery.OURS:
         return CheckpointMetadata()
     return metadata_of(Manifest.read(ref.location), ref.location)
 
 
 def flags_of_saver(ref: CheckpointRef) -> CheckpointFlags | None:
-    """Read the flags of the job that saved a checkpoint. None if it does not tell."""
+    """Read the flags of the job that saved a checkpoint, or return None if they cannot be read."""
     with suppress(CheckpointError):  # a load reports the damage, or leaves the file to Megatron's loader
         args = registry.open_ref(ref).args
         return versions.checkpoint_flags(args=args) if args else None

@@ -54,13 +54,13 @@ class MegatronReads(enum.Enum):
 
 
 def is_delegating() -> bool:
-    """Whether the program's own load or save is running on our behalf."""
+    """Return whether MindSpeed's own load or save is running on our behalf."""
     return _delegating
 
 
 @contextmanager
 def delegating() -> Iterator[None]:
-    """Within the block, our hooks pass a load or a save on to the function that they have displaced."""
+    """Make our hooks pass a load or a save on to the function that they have replaced, within the block."""
     global _delegating
     _delegating = True
     try:
@@ -72,7 +72,7 @@ def delegating() -> Iterator[None]:
 def megatron_reads(
     job: Job, request: LoadRequest, chunks: Sequence[nn.Module], *, too_early: bool = False
 ) -> MegatronReads:
-    """Decide what Megatron's loader reads of a checkpoint, and verify that beforehand. This takes collectives.
+    """Decide what Megatron's loader reads of a checkpoint, and verify that beforehand. All ranks must call this.
 
     `too_early` is for a job that has no optimizer yet, so that only a load of ours, deferred, could restore it.
 
@@ -167,14 +167,14 @@ def _refuse_to_lose_optimizer(ref: CheckpointRef) -> None:
 
 
 def _has_tidy_tracker(root: Location) -> bool:
-    """Megatron reads only a bare number or word, where we also read a tracker that an editor has saved."""
+    """Return whether Megatron can read a root's tracker, which must be a bare number or word."""
     if tracker.read_tracker(root) is None:
         return False
     return (root / tracker.NAME).read_all(_TRACKER_BYTES).strip().isalnum()
 
 
 def _has_same_files(checkpoint: Checkpoint, layout: ParallelLayout) -> bool:
-    """Whether this job would write the same mp_rank_* files, with the same names in them."""
+    """Return whether this job would write the same mp_rank_* files, with the same names in them."""
     args = versions.get_args()
     saved = checkpoint.metadata.layout or ParallelLayout(1)
     if (saved.tp, saved.pp, saved.ep, saved.vp) != (layout.tp, layout.pp, layout.ep, layout.vp):
@@ -189,7 +189,7 @@ def _has_same_files(checkpoint: Checkpoint, layout: ParallelLayout) -> bool:
 
 
 def _arguments_in_first_file(ref: CheckpointRef) -> Arguments:
-    """Empty unless the checkpoint has mp_rank_* files."""
+    """Return the arguments in the first mp_rank_* file, or an empty dict if there is no such file."""
     files = [file for file in _rank_files(ref) if file.name.startswith("model_")]
     return StoredState.from_document(Archive(files[0]).document).arguments() if files else {}
 
@@ -257,7 +257,7 @@ def load(original: Loader, request: LoadRequest, objects: TrainingObjects) -> Pr
 
 
 def _instructions(request: LoadRequest) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The flags to set for Megatron's loader, and its arguments. From 0.21 it takes its choices from the latter."""
+    """Return the flags to set for Megatron's loader, and the arguments that it takes in their place from 0.21 on."""
     ref = request.ref
     wanted = request.flags
     root = str(ref.root)  # it expands neither ~ nor file://
@@ -275,20 +275,20 @@ def _instructions(request: LoadRequest) -> tuple[dict[str, Any], dict[str, Any]]
         request.call.get("load_arg", "load"): load_dir,
         "no_load_optim": not wanted.load_optim,
         "no_load_rng": not wanted.load_rng,
-        # The programs would merge in this second checkpoint, which has a load of its own.
+        # MindSpeed would merge in this second checkpoint, which has a load of its own.
         mindspeed_llm.ADAPTERS_ARGUMENT: None,
         mindspeed_mm.BASE_MODEL_ARGUMENT: None,
     }
     offered = {**choice, "load_dir": load_dir, "load_optim": wanted.load_optim, "load_rng": wanted.load_rng}
     known = inspect.signature(hooks.unpatched("load_checkpoint")).parameters
     arguments = {name: value for name, value in offered.items() if name in known}
-    # We judge what is missing or left over ourselves, by the same rules in every version.
+    # We check what is missing or left over ourselves, by the same rules in every version.
     return flags, {**request.call, **arguments, "strict": False}
 
 
 @contextmanager
 def _keeping_progress() -> Iterator[None]:
-    """Megatron's loader insists that the run's counters are zero, and then sets them."""
+    """Zero the run's counters within the block, as Megatron's loader demands, and restore them afterwards."""
     from megatron.core.num_microbatches_calculator import update_num_microbatches
 
     progress = versions.progress()

@@ -1,4 +1,4 @@
-"""What Megatron's loader does not notice: files whose tensors have the job's names and shapes, and other contents."""
+"""Checks for what Megatron's loader overlooks: tensors with the job's names and shapes, but other contents."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from layerzero_ckpt.models.megatron.expert_layout import ExpertLayout
 
 
 def has_same_schedule(saved: Arguments) -> bool:
-    """Under dualpipev, the two chunks of a rank hold other layers than two interleaved ones do."""
+    """Return whether the save and the job agree on dualpipev, which gives a rank's chunks other layers."""
     return pipeline.is_v_shaped(saved) == pipeline.is_v_shaped(vars(versions.get_args()))
 
 
 def has_same_experts(saved: Arguments, layout: ParallelLayout) -> bool:
-    """Packed matrices have the same shapes however TP divides the experts."""
+    """Return whether the save and the job divide the experts alike. Packed matrices' shapes do not show that."""
     args = vars(versions.get_args())
     if ExpertLayout.of(saved, layout.tp, layout.ep) != ExpertLayout.of(args, layout.tp, layout.ep):
         return False
@@ -25,7 +25,7 @@ def has_same_experts(saved: Arguments, layout: ParallelLayout) -> bool:
 
 
 def has_same_layout(saved: Arguments, layout: ParallelLayout) -> bool:
-    """Whether each mp_rank file holds what this job's rank does, as far as the saved arguments tell."""
+    """Return whether each mp_rank file holds what this job's rank does, as far as the saved arguments tell."""
     if not saved:
         return True
     sizes = parallel_sizes(saved)
@@ -39,7 +39,7 @@ def has_same_layout(saved: Arguments, layout: ParallelLayout) -> bool:
 
 
 def require_same_packing(location: Location, saved: Arguments) -> None:
-    """Under --reuse-fp32-param the stock program saves its masters as they lie in memory, which is not as fp32.
+    """Check that the job packs its masters as the save did. Under --reuse-fp32-param, MindSpeed saves them packed.
 
     Raises:
         Mismatch: This job would take those bytes for other numbers.
@@ -57,7 +57,7 @@ def require_same_packing(location: Location, saved: Arguments) -> None:
 
 
 def _packing(args: Arguments) -> str:
-    """All that decides where a master's bytes lie, in words."""
+    """Describe the settings that decide where a master's bytes lie."""
     if not args.get(PACKED_MASTERS):
         return "in plain fp32"
     rounding = "with" if args.get("npu_deterministic") else "without"

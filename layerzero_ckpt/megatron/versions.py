@@ -25,7 +25,7 @@ Call = Mapping[str, Any]  # the further arguments of a call of save_checkpoint o
 
 
 def release() -> tuple[int, int]:
-    """The major and minor version of the Megatron that is imported."""
+    """Return the major and minor version of the Megatron that is imported."""
     from megatron.core import package_info
 
     major, minor = re.findall("[0-9]+", package_info.__version__)[:2]
@@ -44,26 +44,26 @@ def require_supported() -> None:
 
 
 def checkpointing() -> Any:
-    """Megatron's checkpointing module."""
+    """Return Megatron's checkpointing module."""
     return sys.modules["megatron.training.checkpointing"]
 
 
 def get_args() -> Any:
-    """The job's arguments. Each program adds its own to them."""
+    """Return the job's arguments. Each of MindSpeed's trainers adds its own to them."""
     from megatron.training import global_vars
 
     return global_vars.get_args()
 
 
 def _train_state() -> Any:
-    """From 0.21 the counters live here, and the loop ignores those in args."""
+    """Return the object that holds the counters from Megatron 0.21 on, or None in an older release."""
     from megatron.training import global_vars
 
     return global_vars.get_train_state() if release() >= (0, 21) else None
 
 
 def progress() -> Any:
-    """The object whose attributes are the `PROGRESS` of the run."""
+    """Return the object whose attributes are the `PROGRESS` of the run."""
     return _train_state() or get_args()
 
 
@@ -98,18 +98,21 @@ class CheckpointFlags:
 
     @property
     def local_folder(self) -> str | None:
-        """Each node's folder of the local tier, if the job has one."""
+        """Return each node's folder of the local tier, if the job has one."""
         return self.non_persistent_local_ckpt_dir if self.non_persistent_ckpt_type == "local" else None
 
     def non_persistent_root(self, root: str | None) -> str | None:
-        """Where the non-persistent checkpoints beside this root are."""
+        """Return where the non-persistent checkpoints beside this root are."""
         if self.non_persistent_global_ckpt_dir:
             return self.non_persistent_global_ckpt_dir
         return os.path.join(root, "non_persistent") if root else None
 
 
 def checkpoint_flags(call: Call | None = None, args: argparse.Namespace | None = None) -> CheckpointFlags:
-    """The job's flags, with what 0.21 lets a single call override. Pass `args` while they are still being parsed."""
+    """Return the job's flags, with what 0.21 lets a single call override.
+
+    Pass `args` while they are still being parsed.
+    """
     if args is not None:
         source = args
     else:
@@ -149,7 +152,7 @@ def as_attributes(flags: Mapping[str, object]) -> list[tuple[object, dict[str, o
 
 
 def _flag_value(source: object, field: dataclasses.Field[Any]) -> Any:
-    """Before 0.21, a flag that is on by default has a name such as `no_load_optim`."""
+    """Return one flag's value. Before 0.21, a flag that is on by default has a name such as `no_load_optim`."""
     negative = f"no_{field.name}"
     if field.default is True and hasattr(source, negative):
         return not getattr(source, negative)
@@ -157,18 +160,18 @@ def _flag_value(source: object, field: dataclasses.Field[Any]) -> Any:
 
 
 def named_arguments(function: Callable[..., Any], skip: int, arguments: tuple[Any, ...], named: Call) -> Call:
-    """A call's arguments after the first `skip`, by the names that this version gives them."""
+    """Return a call's arguments after the first `skip`, by the names that this version gives them."""
     names = list(inspect.signature(function).parameters)[skip:]
     return {**dict(zip(names, arguments)), **named}
 
 
 def restores_training_state(call: Call) -> bool:
-    """From 0.20 a load takes only weights and RNG state, unless the caller asks for more."""
+    """Return whether a load restores more than weights and RNG state. From 0.20 on, the caller must ask for that."""
     return bool(call.get("restore_training_state", release() < (0, 20)))
 
 
 def override_rewinds_scheduler() -> bool:
-    """Whether --override-opt_param-scheduler also sets the scheduler's position from the consumed samples."""
+    """Return whether --override-opt_param-scheduler also sets the scheduler's position from the consumed samples."""
     return release() >= (0, 20)
 
 
@@ -191,7 +194,7 @@ def set_progress(iteration: int, flops: float, counters: Mapping[str, int]) -> N
 
 
 def args_to_save() -> dict[str, Any]:
-    """A copy of the job's arguments with the counters in them, where every other version keeps those."""
+    """Return a copy of the job's arguments with the counters in them, where every other version keeps those."""
     arguments = dict(vars(get_args()))
     for name in SAMPLE_COUNTERS:
         arguments[name] = getattr(progress(), name, 0)
@@ -199,7 +202,7 @@ def args_to_save() -> dict[str, Any]:
 
 
 def tokenizer_size() -> int | None:
-    """The number of tokens of the job's tokenizer, if it has one."""
+    """Return the number of tokens of the job's tokenizer, if it has one."""
     from megatron.training import global_vars
 
     tokenizer = getattr(global_vars, "_GLOBAL_TOKENIZER", None)
@@ -207,7 +210,7 @@ def tokenizer_size() -> int | None:
 
 
 def rerun_state(data_iterator: object) -> dict[str, Any] | None:
-    """The state of the rerun state machine, or None if it has none to save."""
+    """Return the state of the rerun state machine, or None if it has none to save."""
     from megatron.core.rerun_state_machine import RerunMode, get_rerun_state_machine
 
     machine = get_rerun_state_machine()
@@ -222,7 +225,7 @@ def rerun_state(data_iterator: object) -> dict[str, Any] | None:
 
 
 def set_rerun_state(state: dict[str, Any]) -> None:
-    """The inverse of `rerun_state`."""
+    """Give the rerun state machine a state that `rerun_state` returned."""
     from megatron.core.rerun_state_machine import get_rerun_state_machine
 
     machine = get_rerun_state_machine()
@@ -231,7 +234,7 @@ def set_rerun_state(state: dict[str, Any]) -> None:
 
 
 def tracker_states() -> dict[str, Any]:
-    """The RNG tracker's rng_state as tensors. With CUDA graphs, later versions keep generators."""
+    """Return the RNG tracker's states as tensors. With CUDA graphs, later versions keep generators."""
     from megatron.core import tensor_parallel
 
     states = tensor_parallel.get_cuda_rng_tracker().get_states()
@@ -239,7 +242,7 @@ def tracker_states() -> dict[str, Any]:
 
 
 def set_tracker_states(states: dict[str, Any]) -> None:
-    """The inverse of `tracker_states`."""
+    """Give the RNG tracker the states that `tracker_states` returned."""
     from megatron.core import tensor_parallel
 
     tracker = tensor_parallel.get_cuda_rng_tracker()
@@ -260,12 +263,12 @@ def notify(path: str, *arguments: Any, **options: Any) -> Any:
 
 
 def missing_checkpoint_status() -> int:
-    """The exit status of --exit-on-missing-checkpoint."""
+    """Return the exit status of --exit-on-missing-checkpoint."""
     return 1 if release() >= (0, 20) else 0
 
 
 def release_in(package_info: str) -> tuple[int, int] | None:
-    """The release that this source file states, without importing it."""
+    """Return the release that this source file states, without importing it."""
     try:
         with open(package_info, encoding="utf-8") as file:
             found = re.search(r"MAJOR = ([0-9]+)\s+MINOR = ([0-9]+)", file.read())

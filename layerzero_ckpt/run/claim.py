@@ -37,7 +37,7 @@ class Claim:
         self._others, self._joined_run = _other_runs(history, self._lineage, iteration, self._remedy)
 
     def check_first_save(self, history: History, iteration: int) -> None:
-        """Do the same, and raise `Superseded` if another job has got further since this one loaded."""
+        """Run `check`, and also raise `Superseded` if another job has got further since this one loaded."""
         _require_not_overtaken(self._root, self._lineage, iteration)
         self.check(history, iteration)
 
@@ -50,7 +50,7 @@ class Claim:
             )
 
     def warn_of_other_runs(self, iteration: int) -> None:
-        """Tell the user of the other runs' saves that stay in the root."""
+        """Warn of the other runs' saves that stay in the root."""
         if self._others and not self._lineage.run_at(iteration):
             last = self._others[max(self._others)]
             log.warning(
@@ -62,7 +62,7 @@ class Claim:
             log.warning("Move %s away: it is another run's, and a save of its iteration will fail.", first)
 
     def new_save_id(self, iteration: int) -> str:
-        """After the check: make the id of a save, which begins with that of its run."""
+        """Make the id of a save, which begins with the id of its run. Call `check` first."""
         return new_save_id(self._lineage.run_at(iteration) or self._joined_run)
 
 
@@ -102,7 +102,7 @@ def _other_runs(
 
 
 def repeats_rewind(history: History, chosen: int) -> bool:
-    """Tell whether the run has already gone back to this iteration on request, and has finite saves from since."""
+    """Return whether the run has already gone back to this iteration on request, and has finite saves from since."""
     record = RootReport.of(history.root).valid_record()
     if record and record.last_finite and record.last_finite.iteration > chosen:
         return record.chosen_start == chosen

@@ -40,11 +40,14 @@ class Ancestor(NamedTuple):
     modules: Set[nn.Module] | None = None
 
     def is_rewound_to(self, iteration: int) -> bool:
-        """Tell whether the user has named this checkpoint, and a save of this iteration counts on from it."""
+        """Return whether the user has named this checkpoint, and a save of this iteration counts on from it."""
         return self.chosen is not None and iteration > self.iteration
 
     def for_model(self, modules: Set[nn.Module]) -> Ancestor:
-        """Return what it is to a save of this model. A student does not continue the run of its teacher."""
+        """Return this ancestor as it counts for a save of these modules.
+
+        A student does not continue its teacher's run.
+        """
         if self.modules is None or not modules.isdisjoint(self.modules):
             return self
         return self._replace(may_replace=False, chosen=None, is_same_run=False)
@@ -91,7 +94,9 @@ class Lineage:
         self.modules = weakref.WeakSet(modules)
 
     def inherit(self, iteration: int) -> None:
-        """Before a save, take over from another `Lineage` of this process that has since been used on the root.
+        """Take over the ancestors of another `Lineage` of this process that has used the root since.
+
+        Call it before a save.
 
         With the same model this is the same job. With another it may only go forward, as it may be starting over.
         """
@@ -116,7 +121,7 @@ class Lineage:
             self.seen = other.seen.union(self.seen or ())
 
     def ancestor_of(self, iteration: int) -> Ancestor | None:
-        """Return the checkpoint that a save of this iteration follows. None for the first save of a new run."""
+        """Return the checkpoint that a save of this iteration follows, or None for the first save of a new run."""
         earlier = [ancestor for ancestor in self._ancestors if ancestor.iteration <= iteration]
         if not earlier:
             return self._ancestors[-1] if self._ancestors else None
@@ -128,7 +133,7 @@ class Lineage:
         return ancestor.durable if ancestor else None
 
     def run_at(self, iteration: int) -> str | None:
-        """Return the id of the run that a save of this iteration belongs to. None if it follows none of ours."""
+        """Return the id of the run that a save of this iteration belongs to, or None if it follows none of ours."""
         ancestor = self._followed_by(iteration)
         return run_of(ancestor.save) if ancestor and ancestor.save else None
 

@@ -50,7 +50,10 @@ class Ownership:
 
     @classmethod
     def of(cls, root: Location) -> Ownership:
-        """The one for this root, under whichever name. A folder that was moved away keeps its own."""
+        """Return this process's `Ownership` of a root, under whichever name.
+
+        A folder that was moved away keeps its own.
+        """
         key = root.identity()
         known = _by_root.setdefault(key, cls(root))
         if not known.has_lost_root():
@@ -60,7 +63,7 @@ class Ownership:
         return successor
 
     def has_lost_root(self) -> bool:
-        """Tell whether saves must fail, since the root is no longer the folder that this process has used."""
+        """Return whether saves must fail, since the root is no longer the folder that this process has used."""
         return not self.is_scratch and self._mount.has_vanished()
 
     def note_root(self) -> None:
@@ -120,7 +123,7 @@ class Ownership:
             self.cleanup.wait()
 
     def leave(self, writer: object) -> None:
-        """A writer has saved for the last time. The last one removes the mark."""
+        """Note that a writer has saved for the last time. The last writer to leave releases the fence."""
         fence = self._writers.pop(writer, None)
         if fence is not None and fence not in self._writers.values():
             _release(fence, os.getpid())
@@ -147,7 +150,7 @@ class Ownership:
         return fence
 
     def _take_back(self, fence: Fence) -> None:
-        """The mark also goes when somebody empties the root. Only another's mark or save shows a newer job."""
+        """Take a lost fence again if the root was only emptied. Raise `Superseded` if another job has been there."""
         if fence is not self._fence:
             raise fence.superseded()
         self._require_root()
@@ -161,7 +164,7 @@ class Ownership:
             raise fence.superseded()
 
     def _local_saves(self) -> set[str]:
-        """The id of the save in the local tier that the root's record names, if it has one."""
+        """Return the id of the local save that the root's record names, as a set of one or none."""
         with suppress(CorruptCheckpoint):
             record = LocalRecord.read(self._root)
             return {record.save.save_id} if record else set()
@@ -169,7 +172,7 @@ class Ownership:
 
 
 def _is_in_use(folder: Location) -> bool:
-    """Tell whether a job has saved into a folder, or has begun to."""
+    """Return whether a job has saved into a folder, or has begun to."""
     return Fence(folder).is_taken() or not {tracker.NAME, local_record.NAME}.isdisjoint(folder.names())
 
 

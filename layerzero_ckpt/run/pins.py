@@ -17,7 +17,7 @@ from layerzero_ckpt.io.locations import Location
 
 
 def is_in_root(base: Location, root: Location) -> bool:
-    """Tell whether a checkpoint is one of this root's iterations."""
+    """Return whether a checkpoint is one of this root's iterations."""
     return tag_of(base.name) is not None and base.parent.identity() == root.identity()
 
 
@@ -56,7 +56,7 @@ def require_not_needed(folder: Location) -> None:
 
 
 def is_needed(folder: Location, staying: Iterable[Location]) -> bool:
-    """Tell whether a save is the base of another root's saves, or of one of those that are staying in its own."""
+    """Return whether a save is the base of another root's saves, or of one of those that are staying in its own."""
     pins = {name for name in folder.names() if name.startswith(PIN_PREFIX)}
     if pins != {OWN_PIN}:
         return bool(pins)

@@ -13,7 +13,7 @@ class Policy(Protocol):
     """A rule for which checkpoints to keep. One that any policy selects is kept."""
 
     def select(self, iterations: Sequence[int]) -> Iterable[int]:
-        """Those to keep, of iterations that are listed from the oldest save to the newest."""
+        """Return the iterations to keep. `iterations` are listed from the oldest save to the newest."""
 
 
 def _require_positive(what: str, value: object) -> None:
@@ -23,7 +23,7 @@ def _require_positive(what: str, value: object) -> None:
 
 @dataclass(frozen=True)
 class KeepLast:
-    """Keeps the last `n` saves.
+    """A policy that keeps the last `n` saves.
 
     Raises:
         UsageError: `n` is no whole number of at least 1.
@@ -40,7 +40,7 @@ class KeepLast:
 
 @dataclass(frozen=True)
 class KeepEvery:
-    """Keeps the iterations that are multiples of `k`: all of them, or the `last` ones.
+    """A policy that keeps the iterations that are multiples of `k`: all of them, or the `last` ones.
 
     Raises:
         UsageError: `k` or `last` is no whole number of at least 1.

@@ -70,7 +70,7 @@ class PendingArray:
     state: Any = None
 
     def finish(self) -> object:
-        """The array, or a stand-in if it holds Python objects."""
+        """Return the array, or a stand-in if it holds Python objects."""
         _, shape, dtype, is_fortran, data = self.state
         if not isinstance(data, bytes):
             return OpaqueObject("numpy.ndarray")
@@ -86,7 +86,7 @@ def _numpy_elements(dtype: OpaqueObject, data: bytes) -> Any:
 
 
 def hashable(key: Any, depth: int = 0) -> Any:
-    """Returns a stored key or set member, or raises ValueError: hashing a large nest of tuples might never end."""
+    """Return a stored key or set member, or raises ValueError: hashing a large nest of tuples might never end."""
     if isinstance(key, tuple):
         if depth > limits.KEY_NESTING or len(key) > limits.KEY_ITEMS:
             raise ValueError("a key is nested over the limit")
@@ -96,7 +96,7 @@ def hashable(key: Any, depth: int = 0) -> Any:
 
 
 def checked_shape(shape: object) -> Shape:
-    """Returns a stored shape or offset as a tuple. Raises ValueError if it is malformed or over the limits."""
+    """Return a stored shape or offset as a tuple. Raise ValueError if it is malformed or over the limits."""
     sizes = _checked_counts(shape)
     if math.prod(size or 1 for size in sizes) > limits.ELEMENTS:
         raise ValueError(f"the shape {sizes} is over the limit")
@@ -128,7 +128,7 @@ def _tensor(storage: object, offset: object, shape: object, strides: object, dty
 
 
 def _tensor_v1(storage: object, offset: object, shape: object, strides: object, *_: object) -> StridedLazyTensor:
-    """Also for torch_npu's tensors, whose further arguments end in the NPU's memory format."""
+    """Build a lazy tensor. This also serves torch_npu's tensors, whose last argument is the NPU's memory format."""
     return _tensor(storage, offset, shape, strides)
 
 
@@ -175,7 +175,7 @@ def _ordered_dict(items: object = ()) -> OrderedDict[object, object]:
 
 
 def _bytes_from_text(text: str, encoding: str) -> bytes:
-    """Protocol 2 has no instruction for bytes, and pickles them as this call."""
+    """Return the bytes that protocol 2, which has no instruction for them, has pickled as text."""
     if encoding != "latin1":
         raise ValueError("bytes in an encoding other than latin1")
     return text.encode("latin1")
@@ -206,7 +206,7 @@ BUILDERS: dict[str, Callable[..., object]] = {
 
 
 def resolve(module: object, name: object) -> torch.dtype | GlobalRef:
-    """What stands for a global that a pickle names: one of torch's dtypes, or else just the name."""
+    """Return what stands for a global that a pickle names: one of torch's dtypes, or else just the name."""
     if not isinstance(module, str) or not isinstance(name, str) or len(module) + len(name) > _MAX_GLOBAL_NAME:
         raise ValueError("a global has no proper name")
     if module == "torch" and name in DTYPES:
@@ -215,7 +215,7 @@ def resolve(module: object, name: object) -> torch.dtype | GlobalRef:
 
 
 def call(function: object, arguments: object) -> object:
-    """What stands for a call that a pickle makes: the result of the global's builder, or else an `OpaqueObject`."""
+    """Return the result of a pickle's call: what the global's builder makes, or else an `OpaqueObject`."""
     if not isinstance(function, GlobalRef | OpaqueObject) or not isinstance(arguments, tuple):
         raise ValueError("a call of something that is not a class or a function")
     if isinstance(function, GlobalRef) and function.name in BUILDERS:

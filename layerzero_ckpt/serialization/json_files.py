@@ -16,7 +16,7 @@ _NESTING_CHECKED_BYTES = 1 << 16  # further on, the parser's RecursionError is t
 
 
 def read_json(file: Location, limit: int) -> Any:
-    """Reads a JSON file of at most `limit` bytes. It may have a byte order mark or be UTF-16, as editors write it.
+    """Read a JSON file of at most `limit` bytes. It may have a byte order mark or be UTF-16, as editors write it.
 
     Raises:
         CorruptCheckpoint: The file is missing, malformed or over a limit.
@@ -29,13 +29,13 @@ def read_json(file: Location, limit: int) -> Any:
 
 @without_garbage_collection()
 def parse_json(data: bytes) -> Any:
-    """Parses JSON that may be hostile. Raises ValueError, so call this inside `treat_as_corrupt`."""
+    """Parse JSON that may be hostile. Raise ValueError, so call this inside `treat_as_corrupt`."""
     require_within_limits(data)
     return json.loads(data)
 
 
 def require_within_limits(data: bytes) -> None:
-    """Raises ValueError if JSON text has too many objects, or is nested too deeply."""
+    """Raise ValueError if JSON text has too many objects, or is nested too deeply."""
     if data.count(b"[") + data.count(b"{") > _MAX_CONTAINERS:
         raise ValueError("the number of objects is over the limit")
     if _TOO_DEEP.search(data[:_NESTING_CHECKED_BYTES]):
@@ -43,21 +43,21 @@ def require_within_limits(data: bytes) -> None:
 
 
 def to_json(body: object) -> bytes:
-    """JSON without spaces. The manifest's CRC is that of this spelling."""
+    """Encode a value as JSON without spaces. The manifest's CRC is that of this spelling."""
     return json.dumps(body, separators=(",", ":")).encode()
 
 
 def join_json(first: bytes, second: bytes) -> bytes:
-    """The text of one JSON object with the keys of two, neither of which is empty."""
+    """Return the text of one JSON object with the keys of two, neither of which is empty."""
     return b"%b,%b" % (first[:-1], second[1:])
 
 
 def is_count(value: object) -> bool:
-    """Whether a parsed value is a whole number that is not negative. True and False are not."""
+    """Return whether a parsed value is a whole number that is not negative. True and False are not."""
     return type(value) is int and value >= 0
 
 
 def require(condition: object, what: str) -> None:
-    """Raises ValueError unless a parsed value is valid. Call this inside `treat_as_corrupt`, which names the file."""
+    """Raise ValueError unless a parsed value is valid. Call this inside `treat_as_corrupt`, which names the file."""
     if not condition:
         raise ValueError(f"{what} is invalid")

@@ -1,4 +1,7 @@
-"""The safetensors format, read lazily and written as a stream. The library does neither at any Location."""
+"""The safetensors format, read lazily and written as a stream.
+
+The `safetensors` package does neither at any Location.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +46,7 @@ _SHARDING = "DCP_SHARDING_INFO"  # in the metadata of a file that torch.distribu
 
 
 def read_safetensors(file: Location) -> dict[str, LazyTensor]:
-    """Reads a safetensors file's header, and returns its tensors by name, unread. The format has no checksums.
+    """Read a safetensors file's header, and returns its tensors by name, unread. The format has no checksums.
 
     Raises:
         CorruptCheckpoint: The file is missing or of another kind, or its header does not describe its bytes.
@@ -53,7 +56,7 @@ def read_safetensors(file: Location) -> dict[str, LazyTensor]:
 
 
 def read_placed_safetensors(file: Location) -> tuple[dict[str, LazyTensor], dict[str, Shape]]:
-    """Read as `read_safetensors` does, and add where each tensor starts in a larger one, if the file tells."""
+    """Return a safetensors file's lazy tensors, and the offset of each in a larger tensor where the file records it."""
     size = file.size()
     head = bytes(file.read(0, min(size, HEAD_BYTES)))
     refuse_stub(file, head)
@@ -95,7 +98,7 @@ def _locate_tensors(file: Location, header: Mapping[str, Any], data_start: int) 
 
 
 def check_storable(tensors: Mapping[str, LazyTensor]) -> None:
-    """Raises Unsupported if safetensors has no code for some tensor's dtype, or reserves its name."""
+    """Raise Unsupported if safetensors has no code for some tensor's dtype, or reserves its name."""
     refused = [
         f"{name} ({tensor.dtype})"
         for name, tensor in tensors.items()
@@ -106,12 +109,12 @@ def check_storable(tensors: Mapping[str, LazyTensor]) -> None:
 
 
 def is_storable(value: object) -> bool:
-    """Whether a value is a tensor of a dtype that safetensors has."""
+    """Return whether a value is a tensor of a dtype that safetensors has."""
     return isinstance(value, torch.Tensor) and value.dtype in _CODES
 
 
 def write_safetensors(file: Location, streams: Mapping[str, TensorStream]) -> None:
-    """Writes these tensors as a safetensors file, durably. They must have passed `check_storable`."""
+    """Write these tensors as a safetensors file, durably. They must have passed `check_storable`."""
     widest_first = sorted(streams.items(), key=lambda item: -item[1].dtype.itemsize)  # keeps every tensor aligned
     header: dict[str, object] = {_METADATA: {"format": "pt"}}
     data_size = 0

@@ -11,24 +11,24 @@ _MAX_BOXES = 1024  # in one shard
 
 
 class ShardTable:
-    """Encodes shards as [number, start, stop], where the number is that of a list of boxes which many shards share."""
+    """The encoding of shards as [number, start, stop]. The number is that of a list of boxes, which shards share."""
 
     def __init__(self) -> None:
         self._numbers: dict[tuple[Box, ...], int] = {}
 
     def encode(self, shard: Shard) -> tuple[int, int, int]:
-        """The JSON value of a shard. Its boxes are added to the table, if they are new."""
+        """Return the JSON value of a shard. Its boxes are added to the table, if they are new."""
         number = self._numbers.setdefault(shard.boxes, len(self._numbers))
         return number, shard.start, shard.stop
 
     @property
     def boxes(self) -> list[tuple[Box, ...]]:
-        """The table, as a JSON value. Take it after the last `encode`."""
+        """Return the table, as a JSON value. Take it after the last `encode`."""
         return list(self._numbers)
 
     @staticmethod
     def decode_boxes(encoded: Any) -> list[tuple[Box, ...]]:
-        """The table that was stored as `boxes`. Call this inside `treat_as_corrupt`."""
+        """Return the table that was stored as `boxes`. Call this inside `treat_as_corrupt`."""
         table = []
         for boxes in encoded:
             require(len(boxes) <= _MAX_BOXES, "a shard")
@@ -37,7 +37,7 @@ class ShardTable:
 
     @staticmethod
     def decode(table: list[tuple[Box, ...]], encoded: Any) -> Shard:
-        """The shard that `encode` made this value of. Call this inside `treat_as_corrupt`."""
+        """Return the shard that `encode` turned into this value. Call this inside `treat_as_corrupt`."""
         number, start, stop = encoded
         require(all(map(is_count, encoded)), "a shard")
         boxes = table[number]

@@ -7,7 +7,7 @@ HEAD_BYTES = 64  # enough of a file's start to tell what it is
 
 
 def refuse_stub(file: Location, head: bytes) -> None:
-    """Raises CorruptCheckpoint if a file that starts with `head` is empty, or is a Git LFS pointer."""
+    """Raise CorruptCheckpoint if a file that starts with `head` is empty, or is a Git LFS pointer."""
     if not head:
         raise CorruptCheckpoint(f"{file}: the file is empty.", remedy="Copy it again.")
     if head.startswith(b"version https://git-lfs"):

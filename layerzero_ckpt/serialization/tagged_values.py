@@ -26,7 +26,7 @@ _STORABLE_NUMPY_KINDS = "biufcUSmM"
 
 
 def is_key(key: object, depth: int = 0) -> bool:
-    """Whether a value can be stored as a dict's key or a set's member."""
+    """Return whether a value can be stored as a dict's key or a set's member."""
     if type(key) is not tuple:
         return type(key) in ATOMS
     if depth > limits.KEY_NESTING or len(key) > limits.KEY_ITEMS:
@@ -35,7 +35,7 @@ def is_key(key: object, depth: int = 0) -> bool:
 
 
 def take_apart(value: object) -> tuple[str, list[object]] | None:
-    """The tag and the fields of a value that is no tensor, or None if it would not come back from them as it is."""
+    """Return the tag and the fields of a value that is no tensor, or None if they could not restore it."""
     if not _has_storable_content(value):
         return None
     for tag, codec in _CODECS.items():
@@ -45,7 +45,7 @@ def take_apart(value: object) -> tuple[str, list[object]] | None:
 
 
 def rebuild(tag: str, fields: list[Any]) -> object:
-    """The value that was stored with this tag and these fields. Malformed ones may raise any exception."""
+    """Return the value that was stored with this tag and these fields. Malformed ones may raise any exception."""
     if tag == PERMUTED:
         return _permuted_tensor(*fields)
     if tag == SPARSE:

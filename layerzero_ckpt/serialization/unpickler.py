@@ -33,7 +33,7 @@ _FLOAT64 = struct.Struct(">d")
 
 
 def unpickle(data: bytes, source: object, persistent: Callable[[Any], object] | None = None) -> Any:
-    """Reads a pickle that may be hostile.
+    """Read a pickle that may be hostile.
 
     Args:
         data: The pickle, in protocol 2 to 5.
@@ -71,7 +71,7 @@ class _Machine:
         self._containers_left = min(limits.PICKLE_OBJECTS, 2_000_000 + len(data) // 32)
 
     def run(self) -> Any:
-        """Runs the pickle up to its STOP, and returns the value that it has built."""
+        """Run the pickle up to its STOP, and returns the value that it has built."""
         data = self._data
         with_argument = self._instructions_with_argument()
         without_argument = self._instructions_without_argument()
@@ -94,7 +94,7 @@ class _Machine:
         raise ValueError(_TOO_MANY_OBJECTS)
 
     def _instructions_with_argument(self) -> dict[bytes, tuple[struct.Struct, Callable[[Any], object]]]:
-        """For each opcode that a number follows: the layout of the number, and what to do with it."""
+        """Map each opcode that a number follows to the layout of the number, and to its handler."""
         push_text = partial(self._push_bytes, _text)
         push_bytes = partial(self._push_bytes, bytes)
         push_integer = partial(self._push_bytes, _integer)
@@ -276,7 +276,7 @@ _NOT_LEAVES = (dict, list, tuple, argparse.Namespace, OpaqueObject, PendingArray
 
 
 def _finish(value: Any, depth: int, seen: dict[int, _Finished]) -> _Finished:
-    """Replaces the machine's stand-ins in a value, and checks its size and nesting. `seen` is keyed by `id`."""
+    """Replace the machine's stand-ins in a value, and checks its size and nesting. `seen` is keyed by `id`."""
     finished = seen.get(id(value))
     if finished is None:
         if depth > limits.NESTING:

@@ -36,7 +36,7 @@ _SECRET_NAME = re.compile(
 
 
 def encode(value: Any, where: str, depth: int = 0) -> Any:
-    """Makes the deep copy of a value that goes into a file. `decode` is the inverse.
+    """Make the deep copy of a value that goes into a file. `decode` is the inverse.
 
     Args:
         value: Numbers, strings, containers, tensors, NumPy values and the other types of `tagged_values`.
@@ -96,7 +96,7 @@ def count_objects(value: object, limit: int) -> int:
 
 
 def _encode_dense(tensor: torch.Tensor, where: str) -> object:
-    """Kernels choose their order of summation by the strides, so those of a transposed tensor are kept."""
+    """Copy a dense tensor to the host, and record a permuted layout, since kernels sum in the order of the strides."""
     if tensor.is_meta or not has_memory(tensor):
         raise Unsupported(f"{where} has no values: it is on the meta device, or its storage has been freed.")
     copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -131,7 +131,7 @@ def _encode_tagged(value: object, where: str, depth: int) -> dict[str, object]:
 
 
 def decode(value: object, label: str) -> Any:
-    """Turns a part of a document into the value that was saved.
+    """Turn a part of a document into the value that was saved.
 
     Args:
         value: The part of the document, which is not changed.
@@ -164,7 +164,7 @@ def decode(value: object, label: str) -> Any:
 
 
 def _untag(value: Any) -> object:
-    """Restores the tagged values within a value, whose dicts and namespaces are changed in place."""
+    """Restore the tagged values within a value, whose dicts and namespaces are changed in place."""
     if isinstance(value, dict):
         for key, item in value.items():
             value[key] = _untag(item)
@@ -178,13 +178,13 @@ def _untag(value: Any) -> object:
 
 
 def is_dense(value: Any) -> bool:
-    """Whether a value is a tensor that is no more than its elements: not sparse, quantized or of a subclass."""
+    """Return whether a value is a tensor that is no more than its elements: not sparse, quantized or of a subclass."""
     is_plain_tensor = type(value) in (torch.Tensor, torch.nn.Parameter)
     return is_plain_tensor and value.layout == torch.strided and not value.is_quantized
 
 
 def transform(value: Any, leaf: Callable[[Any], object]) -> Any:
-    """A copy of a document with `leaf` applied to everything that is not a dict, list, tuple or namespace."""
+    """Return a copy of a document with `leaf` applied to everything that is not a dict, list, tuple or namespace."""
     if isinstance(value, dict):
         result = value.copy()
         for key, item in value.items():
@@ -198,7 +198,7 @@ def transform(value: Any, leaf: Callable[[Any], object]) -> Any:
 
 
 def content_checksum(encoded: object) -> int:
-    """A checksum of what `encode` returned. It is equal for equal values, in any process."""
+    """Return a checksum of what `encode` returned. It is equal for equal values, in any process."""
 
     def summary(leaf: object) -> object:
         if isinstance(leaf, torch.Tensor):
@@ -209,7 +209,7 @@ def content_checksum(encoded: object) -> int:
 
 
 def holds_arrays(value: Any) -> bool:
-    """Whether a tensor of more than one element, lazy or in memory, is anywhere in this value."""
+    """Return whether a tensor of more than one element, lazy or in memory, is anywhere in this value."""
     if isinstance(value, torch.Tensor | LazyTensor):
         return math.prod(value.shape) > 1
     if isinstance(value, dict):
@@ -222,7 +222,7 @@ class _NotPlain(Exception):
 
 
 def plain_args(args: Mapping[str, object]) -> tuple[argparse.Namespace, list[str]]:
-    """Training arguments as plain values without credentials, and the names of those that had to be dropped."""
+    """Return the training arguments as plain values without credentials, and the names of those that were dropped."""
     kept = {}
     dropped = []
     for name, value in args.items():

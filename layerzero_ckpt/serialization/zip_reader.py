@@ -34,7 +34,7 @@ class _Entry(NamedTuple):
 
 
 def read_directory(file: Location, base: int = 0, size: int | None = None) -> dict[str, Record]:
-    """Lists the records of a torch.save archive.
+    """List the records of a torch.save archive.
 
     Args:
         file: The file.
@@ -125,7 +125,7 @@ def _parse_entry(data: bytes, position: int, number: int, directory_start: int) 
 
 
 def _widen(extra: bytes, *fields: int) -> list[int]:
-    """The fields, with each `SEE_ZIP64` among them replaced by its value in the zip64 extra field."""
+    """Return the fields, with each `SEE_ZIP64` among them replaced by its value in the zip64 extra field."""
     position = 0
     while True:
         field_id, field_size = layout.EXTRA_HEADER.unpack_from(extra, position)
@@ -138,7 +138,7 @@ def _widen(extra: bytes, *fields: int) -> list[int]:
 
 
 def _data_offset(file: Location, header_offset: int, name: bytes, latest_offset: int) -> int:
-    """Reads a record's local header, to find where its data starts."""
+    """Read a record's local header, to find where its data starts."""
     header = file.read(header_offset, layout.LOCAL_HEADER.size + len(name))
     signature, *_, name_size, extra_size = layout.LOCAL_HEADER.unpack_from(header)
     offset: int = header_offset + layout.LOCAL_HEADER.size + name_size + extra_size

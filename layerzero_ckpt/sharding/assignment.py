@@ -38,7 +38,7 @@ class WriteItem(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """The size of the shard."""
+        """Return the size of the shard."""
         return self.shard.numel * self.itemsize
 
 
@@ -60,7 +60,7 @@ class LocalPlan:
         ties: Mapping[str, str] | None = None,
         extra_state: Iterable[str] = (),
     ) -> LocalPlan:
-        """The plan of a rank that holds these items, each given with its tensor's name."""
+        """Return the plan of a rank that holds these items, each given with its tensor's name."""
         groups: dict[WriteItem, list[str]] = defaultdict(list)
         for name, write_item in named:
             groups[write_item].append(name)
@@ -113,7 +113,7 @@ class _Tensor(NamedTuple):
 
 
 def assign(plans: Sequence[LocalPlan], disks: Sequence[int]) -> tuple[TensorIndex, list[WriteAssignment]]:
-    """Checks that the ranks' shards form whole tensors, and chooses who writes each declared replica.
+    """Check that the ranks' shards form whole tensors, and chooses who writes each declared replica.
 
     Args:
         plans: What each rank holds.
@@ -146,7 +146,10 @@ def assign(plans: Sequence[LocalPlan], disks: Sequence[int]) -> tuple[TensorInde
 
 
 def _find_patterns(plans: Sequence[LocalPlan], disks: Sequence[int]) -> tuple[list[_Tensor], list[_Pattern]]:
-    """Ranks mostly group the same names, so the names are gone through once for each group, not for each rank."""
+    """Return all tensors, and the patterns in which the ranks hold them.
+
+    Ranks mostly group the same names, so the names are gone through once for each group, not for each rank.
+    """
     groups: dict[tuple[str, tuple[str, ...]], list[_Claim]] = defaultdict(list)
     for rank, plan in enumerate(plans):
         for position, (item, names) in enumerate(plan.write_items.items()):
@@ -173,7 +176,7 @@ def _find_patterns(plans: Sequence[LocalPlan], disks: Sequence[int]) -> tuple[li
 def _pattern(
     claims: list[_Claim], disks: Sequence[int], shardings: dict[tuple[Shape, tuple[Shard, ...]], Sharding]
 ) -> _Pattern:
-    """The pattern of one tensor's claims. `shardings` collects those that patterns may share."""
+    """Return the pattern of one tensor's claims. `shardings` collects those that patterns may share."""
     item = max(claims, key=lambda claim: claim.item.shard.numel).item
     first_stage = min(claim.item.stage for claim in claims)
     by_stage_and_shard, ranks_of_shard = _group_by_shard(claims)
@@ -205,7 +208,7 @@ def _pattern(
 
 
 def _group_by_shard(claims: list[_Claim]) -> tuple[dict[tuple[int, Shard], list[_Claim]], dict[Shard, list[int]]]:
-    """The claims that are not empty by stage and shard, and each shard's ranks in all stages."""
+    """Return the claims that are not empty by stage and shard, and each shard's ranks in all stages."""
     by_stage_and_shard: dict[tuple[int, Shard], list[_Claim]] = defaultdict(list)
     ranks_of_shard: dict[Shard, list[int]] = defaultdict(list)
     for claim in claims:
@@ -216,7 +219,7 @@ def _group_by_shard(claims: list[_Claim]) -> tuple[dict[tuple[int, Shard], list[
 
 
 def _group_by_writer(claims: list[_Claim], disks: Sequence[int]) -> list[list[_Claim]]:
-    """One shard's claims, in groups that each need one writer: declared replicas on one file system are a group."""
+    """Group one shard's claims by writer: declared replicas on one file system need only one."""
     groups: dict[Hashable, list[_Claim]] = defaultdict(list)
     for claim in claims:
         declared = claim.item.replicas
@@ -226,7 +229,7 @@ def _group_by_writer(claims: list[_Claim], disks: Sequence[int]) -> list[list[_C
 
 
 def _disagreement(claims: list[_Claim]) -> str | None:
-    """In words, how the ranks differ on a tensor's dtype or shape. None if they do not."""
+    """Describe how the ranks differ on a tensor's dtype or shape, or return None if they agree."""
     forms: dict[tuple[str, Shape], list[int]] = defaultdict(list)
     for rank, _, item in claims:
         forms[item.dtype, item.shape].append(rank)
@@ -246,7 +249,7 @@ def _refuse_problems(tensors: list[_Tensor], patterns: list[_Pattern]) -> None:
 
 
 class _Balancer:
-    """Gives each replica to the one of its ranks that has the least to write so far."""
+    """The choice of writers: each replica goes to the one of its ranks that has the least to write so far."""
 
     def __init__(self, plans: Sequence[LocalPlan], tensors: list[_Tensor], patterns: list[_Pattern]) -> None:
         self.only: list[dict[int, list[str]]] = [{} for _ in plans]  # each rank's `WriteAssignment.only`
@@ -258,7 +261,7 @@ class _Balancer:
         self._give_to_sole_writers(tensors, patterns)
 
     def choose_writers(self, name: str, pattern: _Pattern) -> TensorMetadata:
-        """Chooses a writer from each of a tensor's replica sets, and returns the tensor's entry in the index."""
+        """Choose a writer from each of a tensor's replica sets, and returns the tensor's entry in the index."""
         holders = list(pattern.locations.holders)
         loads = self._loads
         for claims, shard_number in pattern.replica_sets:
@@ -269,7 +272,7 @@ class _Balancer:
         return TensorMetadata(pattern.item.dtype, ShardLocations(pattern.locations.sharding, tuple(holders)))
 
     def _give_to_sole_writers(self, tensors: list[_Tensor], patterns: list[_Pattern]) -> None:
-        """Of the tensors of one item, some may have replicas elsewhere and some not. `only` must name those too."""
+        """Add to `only` the tensors without replicas that share an item with tensors that have some."""
         in_only = [list(filter(self._is_in_only, pattern.sole_writers)) for pattern in patterns]
         for _, name, number in tensors:
             for claim in in_only[number]:
@@ -284,13 +287,13 @@ class _Balancer:
 
 
 def _unshared_bytes(plan: LocalPlan, only: Mapping[int, list[str]]) -> int:
-    """The size of the items of which a rank writes every tensor."""
+    """Return the size of the items of which a rank writes every tensor."""
     items = enumerate(plan.write_items.items())
     return sum(item.nbytes * len(names) for position, (item, names) in items if position not in only)
 
 
 def _compared_positions(patterns: list[_Pattern], world_size: int) -> list[set[int]]:
-    """Each rank's `WriteAssignment.compare`."""
+    """Return each rank's `WriteAssignment.compare`."""
     positions: list[set[int]] = [set() for _ in range(world_size)]
     for pattern in patterns:
         for claim in pattern.compared:
@@ -301,7 +304,7 @@ def _compared_positions(patterns: list[_Pattern], world_size: int) -> list[set[i
 def _replica_groups(
     replicated: list[_Tensor], patterns: list[_Pattern], world_size: int
 ) -> list[dict[int, list[tuple[str, str]]]]:
-    """Each rank's `WriteAssignment.replicas`."""
+    """Return each rank's `WriteAssignment.replicas`."""
     groups: dict[tuple[int, ...], list[tuple[str, str]]] = defaultdict(list)
     for part, name, number in replicated:
         for ranks in patterns[number].replica_ranks:

@@ -17,16 +17,16 @@ class Box(NamedTuple):
 
     @classmethod
     def whole(cls, shape: Sequence[int]) -> Box:
-        """The box that is all of a tensor of this shape."""
+        """Return the box that is all of a tensor of this shape."""
         return cls((0,) * len(shape), tuple(shape))
 
     @property
     def numel(self) -> int:
-        """The number of elements in the box."""
+        """Return the number of elements in the box."""
         return math.prod(self.shape)
 
     def overlap(self, other: Box) -> Box | None:
-        """The elements that are in both boxes, or None if there are none."""
+        """Return the elements that are in both boxes, or None if there are none."""
         if self == other:
             return self if self.numel else None
         offset = []
@@ -41,22 +41,22 @@ class Box(NamedTuple):
         return Box(tuple(offset), tuple(shape))
 
     def along(self, dim: int, start: int, length: int) -> Box:
-        """This box with another start and length in one dimension."""
+        """Return this box with another start and length in one dimension."""
         offset = (*self.offset[:dim], start, *self.offset[dim + 1 :])
         shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
         return Box(offset, shape)
 
     def moved(self, origin: Shape, to: Shape) -> Box:
-        """This box after the shift that takes the point `origin` to the point `to`."""
+        """Return this box after the shift that takes the point `origin` to the point `to`."""
         return Box(tuple(index - old + new for index, old, new in zip(self.offset, origin, to)), self.shape)
 
     def distance(self, inner: Box, strides: Shape) -> int:
-        """The number of elements from this box's first to `inner`'s first, in memory with these strides."""
+        """Return the number of elements from this box's first to `inner`'s first, in memory with these strides."""
         return sum((index - start) * stride for start, index, stride in zip(self.offset, inner.offset, strides))
 
 
 def dense_strides(shape: Sequence[int]) -> Shape:
-    """The strides of a contiguous, row-major tensor of this shape."""
+    """Return the strides of a contiguous, row-major tensor of this shape."""
     strides = []
     step = 1
     for size in reversed(shape):
@@ -66,12 +66,12 @@ def dense_strides(shape: Sequence[int]) -> Shape:
 
 
 def span(shape: Shape, strides: Shape) -> int:
-    """The number of elements from the first to the last of a non-empty strided box, both included."""
+    """Return the number of elements from the first to the last of a non-empty strided box, both included."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
 
 
 def is_dense(shape: Shape, strides: Shape) -> bool:
-    """Whether these strides lay a box of this shape out in row-major order, without gaps."""
+    """Return whether these strides lay a box of this shape out in row-major order, without gaps."""
     step = 1
     for size, stride in zip(reversed(shape), reversed(strides)):
         if size != 1 and stride != step:
@@ -81,7 +81,7 @@ def is_dense(shape: Shape, strides: Shape) -> bool:
 
 
 def flat_range(box: Box, start: int, stop: int, dim: int = 0) -> Iterator[Box]:
-    """Elements start..stop of a box in row-major order, as at most 2n - 1 contiguous boxes in that order.
+    """Yield elements start..stop of a box in row-major order, as at most 2n - 1 contiguous boxes.
 
     The range is the end of one row, then whole rows, then the start of another. Each partial row is split in the
     same way along the next dimension: `dim` is for that recursion.

@@ -33,7 +33,7 @@ class Sharding:
         self._plans: dict[Box, list[ShardOverlap]] = {}
 
     def plan(self, box: Box) -> list[ShardOverlap]:
-        """Which elements of which shards fill this box."""
+        """Return which elements of which shards fill this box."""
         overlaps = self._plans.get(box)
         if overlaps is None:
             overlaps = list(self._overlaps(box))
@@ -43,7 +43,7 @@ class Sharding:
         return overlaps
 
     def flaw(self, holders: Sequence[Sequence[int]], holder: str = "rank") -> str | None:
-        """The first gap or overlap in words, or None if the shards cover the tensor exactly once.
+        """Describe the first gap or overlap, or return None if the shards cover the tensor exactly once.
 
         Args:
             holders: For each shard, the numbers of those that hold it.
@@ -64,7 +64,7 @@ class Sharding:
 
     @cached_property
     def _pieces(self) -> list[tuple[int, Piece]]:
-        """Every piece, with the number of its shard."""
+        """Return every piece, with the number of its shard."""
         return [(number, piece) for number, shard in enumerate(self.shards) for piece in shard.pieces()]
 
     def _overlaps(self, box: Box) -> Iterator[ShardOverlap]:
@@ -76,7 +76,7 @@ class Sharding:
 
     @cached_property
     def _first_flaw(self) -> Shape | None:
-        """The first element that is not covered exactly once.
+        """Return the first element that is not covered exactly once.
 
         A box is the running sum of +1 and -1 marks at its corners, so boxes tile the whole exactly if their marks
         cancel the whole's. That is exact, and linear in the number of boxes.
@@ -100,7 +100,7 @@ def _is_split(boxes: Sequence[Box], dim: int, size: int) -> bool:
 
 
 def _corner_marks(box: Box, is_split: Sequence[bool]) -> Iterator[tuple[Shape, int]]:
-    """A box's corners with their marks: +1 at its offset, and the other sign with each step to a far side.
+    """Yield a box's corners with their marks: +1 at its offset, and the other sign with each step to a far side.
 
     A dimension that no box splits would only double the corners, so it is left out.
     """

@@ -28,26 +28,26 @@ class Shard(NamedTuple):
 
     @classmethod
     def of(cls, *boxes: Box) -> Shard:
-        """The shard that is all of these boxes."""
+        """Return the shard that is all of these boxes."""
         numel = sum(box.numel for box in boxes)
         return cls(boxes, 0, numel) if numel else NOTHING
 
     @classmethod
     def whole(cls, shape: Sequence[int]) -> Shard:
-        """The shard that is all of a tensor of this shape."""
+        """Return the shard that is all of a tensor of this shape."""
         return cls.of(Box.whole(shape))
 
     @property
     def numel(self) -> int:
-        """The number of elements in the shard."""
+        """Return the number of elements in the shard."""
         return self.stop - self.start
 
     def narrow(self, start: int, stop: int) -> Shard:
-        """Elements start..stop of this shard."""
+        """Return elements start..stop of this shard."""
         return Shard(self.boxes, self.start + start, self.start + stop) if stop > start else NOTHING
 
     def select(self, local: Box) -> Shard:
-        """The shard that is the box `local` of the rank's own tensor, in which this shard's boxes are stacked."""
+        """Return the shard for the box `local` of the rank's own tensor, in which this shard's boxes are stacked."""
         if not local.shape:
             return self
         selected = []
@@ -61,7 +61,7 @@ class Shard(NamedTuple):
         return Shard.of(*selected)
 
     def pieces(self) -> Iterator[Piece]:
-        """The shard as contiguous boxes of the whole tensor, in the order of its elements."""
+        """Yield the shard as contiguous boxes of the whole tensor, in the order of its elements."""
         box_start = 0
         piece_start = 0
         for box in self.boxes:
@@ -77,7 +77,7 @@ NOTHING = Shard((), 0, 0)  # every empty shard is this one
 
 
 def tensor_parallel(local: Sequence[int], dim: int, rank: int, size: int, stride: int = 1) -> tuple[Shape, Shard]:
-    """The shape of a tensor that tensor parallelism has split, and one rank's shard of it.
+    """Return the shape of a tensor that tensor parallelism has split, and one rank's shard of it.
 
     Args:
         local: The shape of the rank's own tensor.

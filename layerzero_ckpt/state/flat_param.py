@@ -30,7 +30,7 @@ class FlatShare(NamedTuple):
 
 
 def shares(unit: nn.Module) -> Iterator[tuple[nn.Module, str, FlatShare]]:
-    """A unit's parameters by owner and attribute name. Shared ones come once for each name.
+    """Yield this rank's share of each of a unit's parameters, with its owner and attribute. Shared ones repeat.
 
     Raises:
         Unsupported: The unit is FSDP1 around DTensors.

@@ -1,4 +1,4 @@
-"""The model of transformers or Diffusers inside a job's wrappers, and the configs that an export of it needs."""
+"""The transformers or Diffusers model inside a job's wrappers: its configs, and the buffers that it computes."""
 
 from __future__ import annotations
 
@@ -22,17 +22,17 @@ from optim_state import torch_private
 
 
 def transformers_model(model: Models) -> nn.Module | None:
-    """The job's model without its wrappers, if that is one of transformers'."""
+    """Return the job's model without its wrappers, if that is one of transformers'."""
     return next((module for module in _outermost(model) if _is_of(module, "transformers", "PreTrainedModel")), None)
 
 
 def config_text(model: Models) -> str | None:
-    """The config.json that `save_pretrained` would write for the job's model, or None if it would write none."""
+    """Return the config.json that `save_pretrained` would write for the job's model, or None if it would write none."""
     return _unless_it_fails(lambda: _config(model))
 
 
 def adapter_config_text(model: Models, local_model: LocalModelState, pretrained: str | None = None) -> str | None:
-    """The adapter_config.json of each of peft's adapters in the job's model, by its name, as its layers now act.
+    """Return the adapter_config.json of each peft adapter in the job's model, by name, as its layers now act.
 
     None if there are none, or if no config can say how they act: they are merged, switched off or scaled unevenly.
     `pretrained` is the folder of their base, if that was loaded after the model was made.
@@ -55,7 +55,7 @@ def scaled_adapter_configs(model: Models) -> dict[str, dict[str, Any]]:
 
 
 def comparable_configs(model: Models, stored: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]] | None:
-    """Return a stored config.json and the job's config, both as the installed library completes and spells them.
+    """Return a stored config.json and the job's config, both as the installed package completes and spells them.
 
     The result is None if the job's model is not one of transformers' or Diffusers'.
     """
@@ -91,7 +91,7 @@ def _through_json(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unless_it_fails(describe: Callable[[], object]) -> str | None:
-    """A config may hold anything, and only an export needs it. So it never stops a save."""
+    """Return what `describe` gives as JSON, or warn and return None if it fails. A config never stops a save."""
     try:
         description = describe()
         return None if description is None else json.dumps(description, default=_as_json)
@@ -101,7 +101,7 @@ def _unless_it_fails(describe: Callable[[], object]) -> str | None:
 
 
 def has_changed_base(model: Models) -> bool:
-    """Tell whether some adapter's first values were taken out of the weights that it adapts, as PiSSA's are."""
+    """Return whether some adapter's first values were taken out of the weights that it adapts, as PiSSA's are."""
     for chunk in chunks_of(model):
         if not isinstance(chunk, nn.Module):
             continue
@@ -173,7 +173,10 @@ def _layer_records(holder: nn.Module, *, is_mixed: bool) -> dict[str, dict[str, 
 
 
 def _as_scaled(config: dict[str, Any], name: str, layers: list[Any]) -> dict[str, Any] | None:
-    """`set_scale` and Diffusers' `set_adapters` change the layers, and not the config."""
+    """Return an adapter's config with the scale that its layers have now, or None if the layers disagree.
+
+    `set_scale` and Diffusers' `set_adapters` change the layers, and not the config.
+    """
     factors = set()
     for layer in layers:
         if name in vars(layer).get("scaling", ()):
@@ -194,7 +197,7 @@ def _has_peft_configs(module: nn.Module) -> bool:
 
 
 def _is_of(value: object, package: str, class_name: str) -> bool:
-    """`isinstance`, without importing the package."""
+    """Return whether a value is an instance of a package's class, without importing the package."""
     return any(
         kind.__name__ == class_name and kind.__module__.startswith(f"{package}.") for kind in type(value).__mro__
     )
@@ -205,12 +208,12 @@ def _as_json(value: object) -> object:
 
 
 def _class_name(module: nn.Module) -> str:
-    """`fully_shard` gives a module a class of its own making."""
+    """Return the name of a module's class, skipping the class that `fully_shard` adds."""
     return next(kind.__name__ for kind in type(module).__mro__ if not kind.__module__.startswith("torch."))
 
 
 def _outermost(model: Models) -> Iterator[nn.Module]:
-    """The model's wrappers, and the model. Its inner modules are not visited."""
+    """Yield the model's wrappers, and the model. Its inner modules are not visited."""
     chunks = chunks_of(model)
     pending = [("", chunk) for chunk in chunks if len(chunks) == 1 and isinstance(chunk, nn.Module)]
     while pending:

@@ -63,7 +63,7 @@ def note_plain_load(model: Models, checkpoint: Checkpoint) -> None:
 
 
 def note_loaded(module: nn.Module, checkpoint: Checkpoint) -> None:
-    """Hand a checkpoint's files on to the model's later saves, which may be made where the folders are gone."""
+    """Remember a checkpoint's small files for the model's later saves, which may run where the folders are gone."""
     try:
         loaded = model_files.stored_files(checkpoint)
     except CheckpointError as error:  # the weights are whole without them

@@ -37,7 +37,7 @@ class GlobalTensorSpec(NamedTuple):
     def write_item(
         self, part: str, dtype: torch.dtype, shard: Shard, replicas: Hashable, replica_policy: ReplicaPolicy
     ) -> WriteItem:
-        """What the planner needs to know of a shard of this tensor."""
+        """Return what the planner needs to know of a shard of this tensor."""
         return WriteItem(
             part, dtype_name(dtype), dtype.itemsize, self.shape, shard, replicas, replica_policy, self.stage
         )
@@ -68,22 +68,22 @@ class LocalTensor(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The name in the whole model. No other tensor of this rank's model has it."""
+        """Return the tensor's name in the whole model. No other tensor of this rank has the same."""
         return self.spec.name
 
     @property
     def all_names(self) -> tuple[str, ...]:
-        """The name and the aliases."""
+        """Return the name and the aliases."""
         return (self.spec.name, *self.aliases)
 
     def true_values(self) -> SavedTensor:
-        """What a save stores: `data`, unless the optimizer keeps that packed."""
+        """Return what a save stores: `data`, unless the optimizer keeps that packed."""
         if self.optimizer_mode is None or self.param is None:
             return self.data
         return self.optimizer_mode.true_values(self.param, None, self.data)
 
     def write_item(self, part: str) -> WriteItem:
-        """What the planner needs to know of this shard."""
+        """Return what the planner needs to know of this shard."""
         return self.spec.write_item(part, self.data.dtype, self.shard, self.replicas, self.replica_policy)
 
 
@@ -119,7 +119,7 @@ class LocalModelState:
     def with_tensors(
         self, changed: Iterable[LocalTensor], after_load: Iterable[Callable[[], None]] = ()
     ) -> LocalModelState:
-        """The same state with these tensors in the places of their namesakes, and with further steps after a load."""
+        """Return a copy in which `changed` replace the tensors of the same names, and `after_load` is appended."""
         by_name = {tensor.name: tensor for tensor in changed}
         tensors = [by_name.get(tensor.name, tensor) for tensor in self.tensors] if by_name else self.tensors
         return dataclasses.replace(self, tensors=tensors, after_load=(*self.after_load, *after_load))

@@ -18,7 +18,7 @@ from optim_state.wrappers import MainParam, inner_optimizers, main_params_of
 
 
 def with_optimizer(model: LocalModelState, optimizer: OptimizerLike | None) -> LocalModelState:
-    """The model's state with the optimizer's modes, and with its masters in the places of the compute copies."""
+    """Return the model's state with the optimizer's modes, and with its masters in place of the compute copies."""
     modes = modes_for(optimizer)
     model = dataclasses.replace(model, optimizer_modes=modes)
     main_params = main_params_of(optimizer)
@@ -40,7 +40,7 @@ def with_optimizer(model: LocalModelState, optimizer: OptimizerLike | None) -> L
 
 
 def _is_distributed(mode: OptimizerMode) -> bool:
-    """Whether it is Megatron's distributed optimizer, which gives each rank a flat range of the masters."""
+    """Return whether a mode serves Megatron's distributed optimizer, which gives each rank a range of the masters."""
     return "model_param_gbuf_map" in vars(mode.wrapper)
 
 

@@ -72,7 +72,7 @@ def collect_local_state(
 
 
 class _Walker:
-    """Gathers what the modules hold. A wrapper is visited first, and tells how the modules inside it are cut."""
+    """A collector of what the modules hold. It visits a wrapper first, to learn how the modules inside are cut."""
 
     def __init__(self, *, loading: bool, is_ema: bool) -> None:
         self._loading = loading
@@ -219,7 +219,7 @@ class _Walker:
         )
 
     def _shard_of(self, source: torch.Tensor | FlatShare, spec: GlobalTensorSpec, name: str) -> tuple[Shard, Hashable]:
-        """What the data-parallel wrapper has left this rank of the module's region, and the replicas it declares."""
+        """Return this rank's shard after the data-parallel wrapper's cut, and the wrapper's key for its replicas."""
         if isinstance(source, FlatShare):
             return spec.region.narrow(source.start, source.start + source.data.numel()), source.replicas
         if dtensor.is_dtensor(source):
@@ -244,7 +244,7 @@ class _Walker:
 
 
 def _range_of_stacked(spec: GlobalTensorSpec, local_shape: Shape, box: Box) -> Shard:
-    """A packed matrix is stored in another shape than its own, where only a range of its rows has a place."""
+    """Return the shard for some rows of a packed experts' matrix, which is stored in another shape than its own."""
     if box.shape[1:] != local_shape[1:]:
         raise Unsupported(f"{spec.name} packs several experts, and is sharded by columns.", remedy="Shard it by rows.")
     start = box.offset[0] * math.prod(local_shape[1:])

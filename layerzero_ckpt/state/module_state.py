@@ -26,7 +26,7 @@ class CustomModule(NamedTuple):
 
 
 def customises_state_dict(module: nn.Module) -> bool:
-    """Whether the module's state dict may hold more than its tensors, and can be asked for.
+    """Return whether the module's state dict may hold more than its tensors, and can be asked for.
 
     Wrappers that only pass the call on do not count, nor do flat parameters, for which it takes collectives.
     """
@@ -39,7 +39,7 @@ def customises_state_dict(module: nn.Module) -> bool:
 
 
 def added_entries(module: nn.Module) -> dict[str, object]:
-    """The entries of the module's state dict that are neither its parameters and buffers nor made from them."""
+    """Return the entries of the module's state dict that are neither its parameters and buffers nor made from them."""
     try:
         state = module.state_dict()
     except (NotImplementedError, TypeError):  # it offers no state dict, or none without further arguments
@@ -72,7 +72,7 @@ def load_entries(module: nn.Module, entries: Mapping[str, object]) -> None:
 
 
 def _without_derived_weights(module: nn.Module, entries: Mapping[str, object]) -> dict[str, object]:
-    """Where some weights are not shown as they are, a large tensor may be a fused or cast copy of them."""
+    """Return the entries without large tensors that may be fused or cast copies of the module's weights."""
     attributes = {_storage_address(value) for value in vars(module).values() if isinstance(value, torch.Tensor)}
 
     def may_be_derived(value: object) -> bool:

@@ -36,22 +36,22 @@ class ParamGroup(NamedTuple):
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
-        """The optimizer that keeps this group's state."""
+        """Return the optimizer that keeps this group's state."""
         return self.mode.optimizer
 
     @property
     def wrapper(self) -> object:
-        """What the job calls step() on."""
+        """Return what the job calls step() on."""
         return self.mode.wrapper
 
     def tensors(self) -> Iterator[LocalTensor]:
-        """The model's tensors that this group trains."""
+        """Yield the model's tensors that this group trains."""
         for trained in self.params:
             yield from trained.tensors
 
 
 def groups_of(model: LocalModelState, optimizer: OptimizerLike | None) -> Iterator[ParamGroup]:
-    """The groups of all optimizers inside this one.
+    """Yield the parameter groups of all torch optimizers inside `optimizer`.
 
     Raises:
         Unsupported: A group has a tensor that the model lacks, or that another group has too.
@@ -81,7 +81,7 @@ def groups_of(model: LocalModelState, optimizer: OptimizerLike | None) -> Iterat
 
 
 def with_stepped_as_trainable(model: LocalModelState, optimizer: OptimizerLike | None) -> LocalModelState:
-    """The model's state with each parameter that was stepped and then frozen counted as trainable."""
+    """Return the model's state with each parameter that was stepped and then frozen counted as trainable."""
     stepped = []
     for group in groups_of(model, optimizer):
         for param, tensors in group.params:
@@ -91,7 +91,7 @@ def with_stepped_as_trainable(model: LocalModelState, optimizer: OptimizerLike |
 
 
 def is_elementwise(key: str, state: object, param: torch.Tensor, tensor: LocalTensor) -> bool:
-    """Whether this state of a parameter has one value for each of its elements, as Adam's moments do."""
+    """Return whether this state of a parameter has one value for each of its elements, as Adam's moments do."""
     if not isinstance(state, torch.Tensor) or key == "step":
         return False
     if not state.ndim and is_portable(key, state):
@@ -106,7 +106,7 @@ def is_elementwise(key: str, state: object, param: torch.Tensor, tensor: LocalTe
 
 
 def share_of(state: torch.Tensor, tensor: LocalTensor) -> torch.Tensor:
-    """The part of an elementwise state that belongs to this tensor of the model."""
+    """Return the part of an elementwise state that belongs to this tensor of the model."""
     local = torch_private.local_tensor(state)
     if tensor.flat_offset is None:
         return local

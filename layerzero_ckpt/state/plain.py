@@ -25,7 +25,7 @@ _whole = functools.lru_cache(maxsize=4096)(Shard.whole)
 def collect_plain_state(
     model: Models, names: Names, optimizer: OptimizerLike | None = None, *, loading: bool = False, is_ema: bool = False
 ) -> LocalModelState:
-    """`collect_local_state` for the `model` and the `names` that a `Checkpointer` is given.
+    """Find all that this rank holds of the `model` that a `Checkpointer` is given, renamed by `names`.
 
     Raises:
         UsageError: `names` does not fit the model.
@@ -45,14 +45,14 @@ def collect_plain_state(
 
 
 def chunks_of(model: Models) -> list[nn.Module]:
-    """A model that was given as one module or as a list of them, as a list."""
+    """Return a model as a list of modules, whether it was given as one or as several."""
     if isinstance(model, list | tuple):
         return list(model)
     return [model]  # type: ignore[list-item]  # the walk refuses what is no module
 
 
 def averaged_counts(ema: Models | None) -> Iterator[torch.Tensor]:
-    """The step counter of each of torch's `AveragedModel`s in `ema=`."""
+    """Yield the step counter of each of torch's `AveragedModel`s in `ema=`."""
     if ema is None:
         return
     for chunk in chunks_of(ema):
@@ -62,7 +62,7 @@ def averaged_counts(ema: Models | None) -> Iterator[torch.Tensor]:
 
 
 def _resolver(names: Mapping[str, str]) -> SpecResolver:
-    """`names` gives global names for tensors, or for whole modules; "" is the model itself."""
+    """Return a resolver that renames by `names`, whose keys are tensors or whole modules. "" is the model itself."""
     innermost_first = sorted(names.items(), reverse=True)
     prefixes = [(_as_prefix(local), _as_prefix(whole)) for local, whole in innermost_first]
 

@@ -58,14 +58,14 @@ class BufferRecord(NamedTuple):
         return cls(sample.shape, torch.tensor(sample.values, dtype=torch.float64, device="cpu"), step)
 
     def differs_from(self, other: BufferRecord) -> bool:
-        """Tell whether two records of one shape and step differ by more than rounding."""
+        """Return whether two records of one shape and step differ by more than rounding."""
         if not _are_close(self.values, other.values):
             return True
         return self.sums is not None and other.sums is not None and not _are_close(self.sums, other.sums)
 
 
 def is_readable(buffer: torch.Tensor) -> bool:
-    """Tell whether a buffer has values that can be compared."""
+    """Return whether a buffer has values that can be compared."""
     return is_dense(buffer) and buffer.numel() > 0 and has_memory(buffer)
 
 

@@ -40,7 +40,7 @@ class PerRank:
 
 
 def unwrapped(state: Mapping[str, object] | None) -> dict[str, object]:
-    """The entries of `state=`, without the `PerRank` marks."""
+    """Return the entries of `state=`, without the `PerRank` marks."""
     if state is None:
         return {}
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
@@ -49,27 +49,27 @@ def unwrapped(state: Mapping[str, object] | None) -> dict[str, object]:
 
 
 def per_rank_keys(state: Mapping[str, object] | None) -> list[str]:
-    """The keys of the entries that are marked `PerRank`."""
+    """Return the keys of the entries that are marked `PerRank`."""
     return [key for key, value in (state or {}).items() if isinstance(value, PerRank)]
 
 
 def is_generator(entry: object) -> TypeGuard[Generator]:
-    """Whether the entry is a random generator of torch, Python or NumPy."""
+    """Return whether the entry is a random generator of torch, Python or NumPy."""
     return isinstance(entry, Generator)
 
 
 def is_stateful(entry: object) -> TypeGuard[Stateful]:
-    """Whether the entry has state_dict and load_state_dict."""
+    """Return whether the entry has state_dict and load_state_dict."""
     return hasattr(entry, "state_dict") and hasattr(entry, "load_state_dict")
 
 
 def is_object(entry: object) -> TypeGuard[Generator | Stateful]:
-    """Whether a load changes the entry in place."""
+    """Return whether a load changes the entry in place."""
     return is_generator(entry) or is_stateful(entry)
 
 
 def state_of(entry: object) -> object:
-    """What a save stores for the entry."""
+    """Return what a save stores for the entry."""
     if isinstance(entry, torch.Generator | np.random.RandomState):
         return entry.get_state()
     if isinstance(entry, random.Random):
@@ -92,7 +92,7 @@ def restore(entry: Generator | Stateful, saved: Any) -> None:
     else:
         entry.load_state_dict(saved)
         # A data loader only notes the state, and draws a seed when it next starts. Asking for its state makes it
-        # start now, before the random streams are put back.
+        # start now, before the RNG states are put back.
         if hasattr(entry, "__iter__") and not isinstance(entry, torch.nn.Module):
             entry.state_dict()
 
@@ -108,12 +108,12 @@ def reseed(generator: Generator, seed: int) -> None:
 
 
 def is_from_another_device(entry: object, saved: object) -> bool:
-    """Whether the entry is a torch generator, and the saved state is that of one on another kind of device."""
+    """Return whether the entry is a torch generator, and the saved state is that of one on another kind of device."""
     return isinstance(entry, torch.Generator) and getattr(saved, "shape", None) != entry.get_state().shape
 
 
 def why_unloadable(entry: object, saved: object) -> str | None:
-    """Why `restore` would fail with this state, where that can be told beforehand."""
+    """Return why `restore` would fail with this state, where that can be told beforehand."""
     if is_generator(entry) and not isinstance(entry, torch.Generator):  # torch's is seeded anew if it does not fit
         return _why_generator_refuses(entry, saved)
     if not isinstance(entry, torch.nn.Module | torch.optim.Optimizer):
@@ -126,7 +126,7 @@ def why_unloadable(entry: object, saved: object) -> str | None:
 
 
 def with_keys_of(entry: object, saved: object) -> object:
-    """The saved state with the entry's own kind of keys. DCP makes strings of them, even of milestones."""
+    """Return the saved state with the entry's own kind of keys. DCP turns all keys into strings."""
     return with_keys_like(state_of(entry), saved)
 
 

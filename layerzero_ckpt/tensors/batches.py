@@ -1,4 +1,4 @@
-"""Small tensors that are written one after another are read together: in parallel, and each stored block once."""
+"""Reading neighbouring small tensors together: in parallel, and each stored block once."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _LARGEST_MEMBER = _BATCH_BYTES // 2
 
 
 class BatchReader:
-    """Gives the values of these tensors. Any order works, and their own is the fast one. It holds one batch at most."""
+    """A reader of these tensors that holds at most one batch. Any order works, and their own order is fastest."""
 
     def __init__(self, tensors: Mapping[str, LazyTensor]) -> None:
         self._tensors = tensors
@@ -26,7 +26,7 @@ class BatchReader:
         self._buffer: torch.Tensor | None = None
 
     def slabs(self, name: str) -> Iterator[torch.Tensor]:
-        """As `reader.slabs`. A slab may also be overwritten by the next of any other tensor."""
+        """Yield a tensor's values as `reader.slabs` does. The next slab of any tensor may overwrite a slab."""
         if name not in self._batch_of:
             yield from reader.slabs(name, self._tensors[name])
             return
@@ -52,7 +52,7 @@ class BatchReader:
 
 
 def _batches(tensors: Mapping[str, LazyTensor]) -> Iterator[list[str]]:
-    """Runs of neighbours of one dtype, since a safetensors file has each dtype's tensors together."""
+    """Yield the names of neighbouring small tensors of one dtype, which a safetensors file keeps together."""
     batch: list[str] = []
     size = 0
     for name, tensor in tensors.items():

@@ -18,12 +18,12 @@ Form = Mapping[str, Any]
 
 
 def is_composite(tensor: object) -> bool:
-    """Whether it is a subclass that keeps its values in inner tensors, as torchao's low-bit state does."""
+    """Return whether a tensor is a subclass that keeps its values in inner tensors, as torchao's low-bit state does."""
     return torch_private.is_flattenable(tensor)
 
 
 def pack(value: Any, param: torch.Tensor) -> Any:
-    """The value with each DTensor and composite tensor in it taken apart into plain values."""
+    """Return the value with each DTensor and composite tensor in it taken apart into plain values."""
     if type(value) in (list, tuple):
         return type(value)(pack(item, param) for item in value)
     if type(value) is dict:
@@ -43,19 +43,19 @@ def pack(value: Any, param: torch.Tensor) -> Any:
 
 
 def is_packed(value: object) -> bool:
-    """Whether `pack` has taken anything in this value apart."""
+    """Return whether `pack` has taken anything in this value apart."""
     if isinstance(value, dict):
         return is_packed_composite(value) or dtensor.is_packed(value) or any(map(is_packed, value.values()))
     return isinstance(value, list | tuple) and any(map(is_packed, value))
 
 
 def is_packed_composite(value: object) -> bool:
-    """Whether this is what `pack` makes of a composite tensor."""
+    """Return whether a value is what `pack` makes of a composite tensor."""
     return isinstance(value, dict) and _SUBCLASS in value
 
 
 def unpack(value: Any, param: torch.Tensor) -> Any:
-    """The value as it was before `pack`, on the parameter's device.
+    """Return the value as it was before `pack`, on the parameter's device.
 
     Raises:
         Unsupported: It cannot be made again in this job.
@@ -82,7 +82,10 @@ def unpack(value: Any, param: torch.Tensor) -> Any:
 
 
 def form_of(state: torch.Tensor, param: torch.Tensor) -> Form:
-    """How an elementwise state differs from `torch.empty_like(param)`, apart from its dtype. Mostly not at all."""
+    """Return how an elementwise state differs from `torch.empty_like(param)`, apart from its dtype.
+
+    Mostly not at all.
+    """
     form: dict[str, object] = {}
     is_usual = type(state) is torch.Tensor and not vars(state) and state.stride() == param.stride()
     if is_usual or dtensor.is_dtensor(state):
@@ -104,7 +107,7 @@ def check_form(form: Form) -> None:
 
 
 def empty_in_form(form: Form, param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A tensor for a parameter's elementwise state, in the form that `form_of` noted."""
+    """Return a tensor for a parameter's elementwise state, in the form that `form_of` noted."""
     if dtensor.is_dtensor(param):
         return torch.empty_like(param.detach(), dtype=dtype)
     if param.ndim and len(form.get("order", ())) == param.ndim:
@@ -122,7 +125,7 @@ def _class_name(kind: type) -> str:
 
 
 def _imported_subclass(name: str) -> Any:
-    """The tensor class of this name, among those that the job has imported: a file never makes us import anything."""
+    """Return the tensor class of this name, among those already imported. A file never causes an import."""
     pending = torch.Tensor.__subclasses__()
     while pending:
         kind = pending.pop()

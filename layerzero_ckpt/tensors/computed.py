@@ -17,7 +17,7 @@ _STEP_ELEMENTS = 1 << 18  # computed at once; the temporaries are in fp32
 
 
 def computed(name: str, dtype: torch.dtype, shape: tuple[int, ...], rows: Rows) -> LazyTensor:
-    """A matrix whose rows come from a function. To the reader it is a record like any other."""
+    """Return a matrix whose rows come from a function. To the reader it is a record like any other."""
     row_count, columns = shape
     source = _ComputedBytes(name, dtype, columns, rows)
     record = Record(source, 0, row_count * columns * dtype.itemsize, crcs=None)  # its inputs are verified

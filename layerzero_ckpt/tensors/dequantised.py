@@ -72,7 +72,7 @@ def from_mxfp4(name: str, blocks: LazyTensor, scales: LazyTensor, dtype: torch.d
 
 
 def is_mxfp4_matrix(weight: LazyTensor, scales: LazyTensor) -> bool:
-    """Tell whether a matrix has two values in each byte and a power of two for every 32, as DeepSeek-V4's experts."""
+    """Return whether a matrix has two values in each byte and a power of two for every 32, as DeepSeek-V4's experts."""
     if weight.dtype != torch.int8 or dtype_name(scales.dtype) != _POWERS_OF_TWO or len(scales.shape) != 2:
         return False
     return weight.shape == (scales.shape[0], scales.shape[1] * _BYTES_PER_GROUP)

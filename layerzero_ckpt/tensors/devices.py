@@ -27,12 +27,12 @@ _NPU_ND = 2
 
 
 def api(kind: str) -> Any:
-    """torch's module for a kind of accelerator, such as `torch.npu`."""
+    """Return torch's module for a kind of accelerator, such as `torch.npu`."""
     return getattr(torch, kind)
 
 
 def in_use() -> str:
-    """The kind of accelerator that this process has started, or "cpu". Asking starts none."""
+    """Return the kind of accelerator that this process has started, or "cpu". Asking starts none."""
     kinds = ("npu", "cuda") if "torch_npu" in sys.modules else ("cuda",)
     for kind in kinds:
         with suppress(NotImplementedError):
@@ -42,7 +42,7 @@ def in_use() -> str:
 
 
 def current() -> list[torch.device]:
-    """The accelerator that this process has chosen, if it has started any."""
+    """Return the accelerator that this process has chosen, if it has started any."""
     kind = in_use()
     if kind == "cpu":
         return []
@@ -56,19 +56,22 @@ def choose(devices: Iterable[torch.device]) -> None:
 
 
 def working_on(tensors: Iterable[SavedTensor]) -> list[torch.device]:
-    """The accelerators that hold these tensors. For offloaded ones the current, which may be copying into them."""
+    """Return the accelerators that hold these tensors.
+
+    If all are on the host, return the current one, which may be copying.
+    """
     distinct = dict.fromkeys(tensor.device for tensor in tensors)
     accelerators = [device for device in distinct if device.type != "cpu"]
     return accelerators or current()
 
 
 def get_rng_states(devices: Iterable[torch.device]) -> list[torch.Tensor]:
-    """The state of each accelerator's default generator."""
+    """Return the state of each accelerator's default generator."""
     return [api(device.type).get_rng_state(device) for device in devices]
 
 
 def set_rng_states(devices: Iterable[torch.device], states: Iterable[torch.Tensor]) -> None:
-    """The inverse of `get_rng_states`."""
+    """Set the state of each accelerator's default generator."""
     for device, state in zip(devices, states):
         api(device.type).set_rng_state(state, device)
 
@@ -80,14 +83,14 @@ def synchronize(devices: Iterable[torch.device]) -> None:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether memory is in row-major order. An NPU may keep a tensor in a private, tiled format."""
+    """Return whether a tensor's memory is in row-major order. An NPU may keep it in a private, tiled format."""
     if tensor.device.type == "npu" and sys.modules["torch_npu"].get_npu_format(tensor) not in _NPU_PLAIN_FORMATS:
         return False
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def slices_of(tensor: SavedTensor, elements: int) -> Iterator[torch.Tensor]:
-    """Views of at most this many elements each, in row-major order. Those of a derived tensor are made one by one."""
+    """Yield a tensor's views of at most `elements` elements, in row-major order. A derived tensor computes each."""
     if isinstance(tensor, DerivedTensor):
         for start in range(0, tensor.numel(), elements):
             yield tensor.flat_slice(slice(start, start + elements))
@@ -109,20 +112,20 @@ def slices_of(tensor: SavedTensor, elements: int) -> Iterator[torch.Tensor]:
 
 
 def host_buffer(size: int, *, pinned: bool) -> torch.Tensor:
-    """Bytes on the host. Pinned ones are what an accelerator can copy into without the processor."""
+    """Return a new byte tensor on the host. An accelerator can copy into a pinned one without the processor."""
     if pinned:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
     return torch.frombuffer(page_aligned(size), dtype=torch.uint8)
 
 
 class HostReader:
-    """Reads live tensors on any device through one bounded buffer."""
+    """A reader of live tensors on any device, through one bounded buffer."""
 
     def __init__(self) -> None:
         self._buffer: torch.Tensor | None = None
 
     def chunks(self, tensor: SavedTensor) -> Iterator[memoryview]:
-        """The tensor's bytes in row-major order. Each view is valid until the next is taken."""
+        """Yield the tensor's bytes in row-major order. Each view is valid until the next is taken."""
         if not tensor.numel():
             return
         for values in slices_of(tensor, _BUFFER_BYTES // tensor.dtype.itemsize):
@@ -142,7 +145,7 @@ class HostReader:
 
 @functools.cache
 def _side_stream(device: torch.device) -> Any:
-    """Always the same: the allocator keeps memory for each stream that has needed a temporary copy."""
+    """Return a device's one side stream. The allocator keeps memory for each stream that has needed a temporary."""
     return api(device.type).Stream(device)
 
 

@@ -24,17 +24,17 @@ _REPLICATE = "replicate"
 
 
 def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
-    """isinstance, without the import."""
+    """Return whether a value is a DTensor, without importing that class."""
     return type(tensor).__name__ == "DTensor"
 
 
 def is_cut_like(tensor: DTensor, param: torch.Tensor) -> bool:
-    """Whether each rank has the same box of both."""
+    """Return whether each rank has the same box of `tensor` as of `param`."""
     return is_dtensor(param) and tensor.shape == param.shape and tensor.placements == param.placements
 
 
 def local_box(tensor: DTensor, name: str) -> tuple[Box | None, Hashable]:
-    """This rank's box, and a value that it shares with the ranks that hold replicas of it. None outside the mesh.
+    """Return this rank's box, and a key that the ranks with replicas of it share. Outside the mesh both are None.
 
     Raises:
         Unsupported: It holds partial sums, or its local shape does not follow from its placements.
@@ -49,18 +49,18 @@ def local_box(tensor: DTensor, name: str) -> tuple[Box | None, Hashable]:
 
 
 def pack(tensor: DTensor, param: DTensor) -> dict[str, object]:
-    """A DTensor in an optimizer's state that is not cut like its parameter, as plain values."""
+    """Return a DTensor in an optimizer's state that is not cut like its parameter, as plain values."""
     placements = [_pack_placement(own, of_param) for own, of_param in zip(tensor.placements, param.placements)]
     return {_TAG: torch_private.local_tensor(tensor), "shape": tensor.shape, "placements": placements}
 
 
 def is_packed(value: object) -> bool:
-    """Whether `pack` has made this."""
+    """Return whether a value is a result of `pack`."""
     return isinstance(value, dict) and _TAG in value
 
 
 def unpack(packed: Mapping[str, Any], param: DTensor) -> torch.Tensor:
-    """The inverse of `pack`, on the parameter's device."""
+    """Rebuild a DTensor from the result of `pack`, on the parameter's device."""
     from torch.distributed.tensor import DTensor
 
     pairs = zip(packed["placements"], param.placements, strict=True)
@@ -81,7 +81,7 @@ def _local_box(shape: torch.Size, mesh: DeviceMesh, placements: Sequence[Placeme
 
 
 def _refuse_scattered_shards(mesh: DeviceMesh, placements: Sequence[Placement]) -> None:
-    """A strided shard is one box only under the later cuts of its dimension that FSDP2 sets it for."""
+    """Raise `Unsupported` if a strided shard is not one box. It is one only under the later cuts that FSDP2 sets."""
     cut_dims = [getattr(placement, "dim", None) for placement in placements]
     for axis, placement in enumerate(placements):
         later_axes = [later for later in range(axis + 1, len(placements)) if cut_dims[later] == cut_dims[axis]]

@@ -9,5 +9,5 @@ import torch
 
 @functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
-    """Such as `bfloat16`."""
+    """Return a dtype's name, such as `bfloat16`."""
     return str(dtype).removeprefix("torch.")

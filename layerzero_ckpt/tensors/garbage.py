@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """Counted as survivors, such objects would set off one full collection after another.
+    """Pause the garbage collector, which would otherwise make one full collection after another.
 
     Not for code that reads tensors' bytes: the garbage of requests to S3 could grow without bound.
     It acts only in the main thread: the switch is the whole process's, and the job may set it, or fork, meanwhile.

@@ -23,7 +23,7 @@ class Extent(NamedTuple):
     dtype: torch.dtype  # as stored
 
     def advanced(self, elements: int) -> Extent:
-        """The extent that begins this many elements later."""
+        """Return the extent that begins this many elements later."""
         return Extent(self.record, self.at + elements, self.dtype)
 
 
@@ -35,7 +35,7 @@ class StoredRegion(NamedTuple):
     strides: Shape
 
     def within(self, box: Box) -> StoredRegion:
-        """The region of a box that lies inside this region's box."""
+        """Return the region of a box that lies inside this region's box."""
         return StoredRegion(box, self.extent.advanced(self.box.distance(box, self.strides)), self.strides)
 
 
@@ -50,20 +50,20 @@ class LazyTensor(ABC):
 
     @abstractmethod
     def regions(self, box: Box) -> Iterable[StoredRegion]:
-        """The stored regions that fill this box of the tensor exactly once."""
+        """Return the stored regions that fill this box of the tensor exactly once."""
 
     @property
     def numel(self) -> int:
-        """The number of elements in the tensor."""
+        """Return the number of elements in the tensor."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """The size of the tensor in its dtype, which may differ from the dtype in the file."""
+        """Return the size of the tensor in its dtype, which may differ from the dtype in the file."""
         return self.numel * self.dtype.itemsize
 
     def narrow(self, dim: int, start: int, length: int) -> LazyTensor:
-        """A view of `length` entries from `start` on along `dim`, as `torch.narrow` makes one.
+        """Return a view of `length` entries from `start` on along `dim`, as `torch.narrow` makes one.
 
         Raises:
             Mismatch: The range reaches outside the tensor.
@@ -73,19 +73,19 @@ class LazyTensor(ABC):
         return self.part(Box.whole(self.shape).along(dim, start, length))
 
     def part(self, box: Box) -> LazyTensor:
-        """A view of one box of the tensor."""
+        """Return a view of one box of the tensor."""
         return CompositeTensor(self.dtype, box.shape, [Tile(Box.whole(box.shape), self, box.offset)])
 
     def select(self, index: int, dim: int = 0) -> LazyTensor:
-        """A view of entry `index` along `dim`, without that dimension."""
+        """Return a view of entry `index` along `dim`, without that dimension."""
         return _Selected(self, index, dim)
 
     def unsqueezed(self, dim: int) -> LazyTensor:
-        """A view with a further dimension of size 1, which is then `dim`."""
+        """Return a view with a further dimension of size 1, which is then `dim`."""
         return _Unsqueezed(self, dim)
 
     def reshaped(self, shape: Shape) -> LazyTensor:
-        """A view of the same elements in row-major order, in another shape.
+        """Return a view of the same elements in row-major order, in another shape.
 
         Raises:
             Mismatch: That shape has another number of elements.
@@ -96,26 +96,26 @@ class LazyTensor(ABC):
         return source if shape == source.shape else _Reshaped(source, shape)
 
     def in_stored_shape(self) -> LazyTensor:
-        """The tensor without any `reshaped`. It has the same elements in the same order, and fewer regions."""
+        """Return the tensor without any `reshaped`. It has the same elements in the same order, and fewer regions."""
         return self
 
     def transposed(self) -> LazyTensor:
-        """A view with the dimensions in reverse order."""
+        """Return a view with the dimensions in reverse order."""
         return self.permuted(tuple(reversed(range(len(self.shape)))))
 
     def permuted(self, order: Shape) -> LazyTensor:
-        """A view with the dimensions in this order, as `torch.permute` makes one."""
+        """Return a view with the dimensions in this order, as `torch.permute` makes one."""
         return _Permuted(self, order)
 
     def cast(self, dtype: torch.dtype) -> LazyTensor:
-        """A view whose elements are rounded to `dtype` as they are read."""
+        """Return a view whose elements are rounded to `dtype` as they are read."""
         if dtype == self.dtype:
             return self
         origin = (0,) * len(self.shape)
         return CompositeTensor(dtype, self.shape, [Tile.at(self, origin)])
 
     def with_rows(self, rows: int) -> LazyTensor:
-        """A view that is cut to this many rows, or padded to it with zeros."""
+        """Return a view that is cut to this many rows, or padded to it with zeros."""
         missing_rows = rows - self.shape[0]
         if missing_rows == 0:
             return self
@@ -170,7 +170,7 @@ class Tile(NamedTuple):
 
     @classmethod
     def at(cls, source: LazyTensor, offset: Sequence[int]) -> Tile:
-        """The tile that shows all of `source`, from `offset` in the composite on."""
+        """Return the tile that shows all of `source`, from `offset` in the composite on."""
         return cls(Box(tuple(offset), source.shape), source, (0,) * len(offset))
 
 
@@ -311,12 +311,12 @@ def _in_order(numbers: Shape, order: Shape) -> Shape:
 
 
 def zeros(dtype: torch.dtype, shape: Sequence[int]) -> LazyTensor:
-    """A tensor of zeros, which takes no file and no memory."""
+    """Return a tensor of zeros, which takes no file and no memory."""
     return StridedLazyTensor(Extent(None, 0, dtype), shape)
 
 
 def concatenate(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
-    """A view of these tensors joined along `dim`, as `torch.cat` joins them.
+    """Return a view of these tensors joined along `dim`, as `torch.cat` joins them.
 
     Raises:
         Mismatch: The tensors differ in dtype, or in their size in another dimension.
@@ -336,5 +336,8 @@ def concatenate(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
 
 
 def stack(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
-    """A view of these tensors along a new dimension, as `torch.stack` makes one. The errors are `concatenate`'s."""
+    """Return a view of these tensors along a new dimension, as `torch.stack` makes one.
+
+    The errors are `concatenate`'s.
+    """
     return concatenate([part.unsqueezed(dim) for part in parts], dim)

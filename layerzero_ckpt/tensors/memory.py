@@ -11,7 +11,7 @@ from layerzero_ckpt.sharding.boxes import span
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
-    """Whether there is memory behind every element of the tensor.
+    """Return whether there is memory behind every element of the tensor.
 
     There is none after `untyped_storage().resize_(0)`, with which offloading optimizers free a tensor but not its
     shape.
@@ -29,7 +29,7 @@ def has_memory(tensor: torch.Tensor) -> bool:
 
 
 def why_unwritable(tensor: torch.Tensor) -> str | None:
-    """Why a load could not fill this tensor, or None if it can."""
+    """Return why a load could not fill this tensor, or None if it can."""
     if not tensor.numel():
         return None
     if not has_memory(tensor):
@@ -46,7 +46,7 @@ def _is_expanded(tensor: torch.Tensor) -> bool:
 
 
 def _is_read_only(address: int) -> bool:
-    """Has the kernel write the first byte back: it reports a read-only page, where our own write would crash."""
+    """Return whether an address is mapped read-only. The kernel tries the write, since our own would crash."""
     byte = (ctypes.c_char * 1).from_address(address)
     read_end, write_end = os.pipe()
     try:
@@ -61,7 +61,7 @@ def _is_read_only(address: int) -> bool:
 
 
 def memory_order(tensor: torch.Tensor) -> list[int] | None:
-    """A tensor's dimensions from the outermost in memory to the innermost. None if it is row-major, or has gaps."""
+    """Return a tensor's dimensions from outermost to innermost in memory, or None if it is row-major or has gaps."""
     if tensor.is_contiguous():
         return None
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)

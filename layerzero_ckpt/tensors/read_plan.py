@@ -61,7 +61,7 @@ ReadJob = list[VerifiedRange]  # neighbours in one file, in its order
 
 @without_garbage_collection()
 def plan_jobs(requests: Iterable[Request]) -> list[ReadJob]:
-    """The reads that serve these requests. What a tensor has as padding needs no read, and is zeroed here.
+    """Plan the reads that serve these requests. A tensor's padding needs no read, and is zeroed here.
 
     Raises:
         ValueError: A target does not fit its shard, or has no memory.
@@ -73,12 +73,12 @@ def plan_jobs(requests: Iterable[Request]) -> list[ReadJob]:
 
 
 def job_bytes(job: ReadJob) -> int:
-    """The number of bytes that a job verifies."""
+    """Return the number of bytes that a job verifies."""
     return sum(verified.stop - verified.start for verified in job)
 
 
 def target_view(target: torch.Tensor, start: int, box: Box, strides: Shape) -> torch.Tensor:
-    """A view of a request's target with the shape of `box`, from element `start` on."""
+    """Return a view of a request's target with the shape of `box`, from element `start` on."""
     return target.detach().as_strided(box.shape, strides, int(target.storage_offset()) + start)
 
 
@@ -111,7 +111,7 @@ def _copies(request: Request) -> Iterator[Copy]:
 
 
 def _byte_range(region: StoredRegion) -> tuple[int, int]:
-    """Where in its record a region's first element starts, and where its last one ends."""
+    """Return where in its record a region's first element starts, and where its last one ends."""
     itemsize = region.extent.dtype.itemsize
     start = region.extent.at * itemsize
     return start, start + span(region.box.shape, region.strides) * itemsize
@@ -140,7 +140,7 @@ def _split_to_fit_jobs(region: StoredRegion) -> Iterator[StoredRegion]:
 
 
 def _group_into_jobs(copies: list[Copy]) -> Iterator[ReadJob]:
-    """Groups copies that are in file order."""
+    """Group copies, which must be in file order, into jobs."""
     job: ReadJob = []
     job_start = 0  # this and `job_stop` in bytes, from the start of the file
     job_stop = 0

@@ -26,7 +26,7 @@ _idle_buffers: deque[memoryview] = deque(maxlen=_THREADS)
 
 
 def fill(requests: Iterable[Request], on_progress: Callable[[int], None] | None = None) -> int:
-    """Fills each request's target, on several threads. No byte reaches a target before its checksum has passed.
+    """Fill each request's target, on several threads. No byte reaches a target before its checksum has passed.
 
     Args:
         requests: The shards to read. They are planned together, so that neighbours in a file are one read.
@@ -73,7 +73,7 @@ def fill(requests: Iterable[Request], on_progress: Callable[[int], None] | None 
 
 
 def read(label: str, stored: LazyTensor) -> torch.Tensor:
-    """Reads a whole tensor into new CPU memory. `label` names it in errors, which are those of `fill`."""
+    """Read a whole tensor into new CPU memory. `label` names it in errors, which are those of `fill`."""
     tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
     stored = stored.in_stored_shape()
     fill([Request(label, stored, Shard.whole(stored.shape), tensor)])
@@ -83,7 +83,7 @@ def read(label: str, stored: LazyTensor) -> torch.Tensor:
 def slabs(
     label: str, stored: LazyTensor, elements: int | None = None, *, shard: Shard | None = None
 ) -> Iterator[torch.Tensor]:
-    """Reads a tensor in bounded memory. The errors are those of `fill`.
+    """Read a tensor in bounded memory. The errors are those of `fill`.
 
     Args:
         label: The tensor's name in error messages.
@@ -107,7 +107,7 @@ def slabs(
 
 
 def equal(label: str, first: LazyTensor, second: LazyTensor) -> bool:
-    """Whether two stored tensors have the same dtype, shape and bits. The errors are those of `fill`."""
+    """Return whether two stored tensors have the same dtype, shape and bits. The errors are those of `fill`."""
     if first is second:
         return True
     if first.dtype != second.dtype or first.shape != second.shape:
@@ -118,7 +118,7 @@ def equal(label: str, first: LazyTensor, second: LazyTensor) -> bool:
 
 @contextmanager
 def scratch_buffer() -> Iterator[memoryview]:
-    """Lends a buffer for `Location.read`. Buffers are reused, since fresh pages cost as much as the copy into them."""
+    """Lend a buffer for `Location.read`. Buffers are reused, since fresh pages cost as much as the copy into them."""
     try:
         buffer = _idle_buffers.pop()
     except IndexError:
@@ -130,7 +130,7 @@ def scratch_buffer() -> Iterator[memoryview]:
 
 
 def as_bytes(tensor: torch.Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor, without a copy. Any other tensor is a ValueError."""
+    """Return the memory of a contiguous CPU tensor, without a copy. Any other tensor is a ValueError."""
     if not tensor.is_contiguous() or tensor.device.type != "cpu" or not has_memory(tensor):
         raise ValueError("the tensor is not one stretch of the host's memory")
     if not tensor.numel():
@@ -149,7 +149,7 @@ class _TensorMemory:
 
 
 def _run(job: ReadJob, scratch: memoryview) -> None:
-    """Reads a job's bytes, and for each of its ranges checks the checksum and then makes the copies."""
+    """Read a job's bytes, and for each of its ranges checks the checksum and then makes the copies."""
     for record, start, stop, copies in job:
         record.learn_block_crcs(start, stop, copies[0].request.label, scratch)
     job_start = job[0].record.offset + job[0].start
@@ -170,7 +170,7 @@ def _run(job: ReadJob, scratch: memoryview) -> None:
 
 
 def _is_plain(copy: Copy) -> bool:
-    """Whether the stored bytes are, as they lie, the bytes that the target needs in CPU memory."""
+    """Return whether the stored bytes are, as they lie, the bytes that the target needs in CPU memory."""
     box, extent, strides = copy.region
     target = copy.request.target
     if target.device.type != "cpu" or not target.dtype == extent.dtype == copy.request.stored.dtype:
@@ -179,7 +179,7 @@ def _is_plain(copy: Copy) -> bool:
 
 
 def _copy_with_torch(copy: Copy, data: memoryview, address: int) -> None:
-    """Makes a copy that changes the dtype, the strides or the device. `data` is the source, at `address`."""
+    """Make a copy that changes the dtype, the strides or the device. `data` is the source, at `address`."""
     box, extent, strides = copy.region
     target = copy.request.target
     is_aligned = address % extent.dtype.itemsize == 0

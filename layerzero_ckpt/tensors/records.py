@@ -20,7 +20,7 @@ LARGEST_BLOCK = 2 << 20
 
 
 def block_size(size: int) -> int:
-    """The size of the checksummed blocks of a record of `size` bytes. This is part of the file format.
+    """Return the size of the checksummed blocks of a record of `size` bytes. This is part of the file format.
 
     16 to 32 blocks take few calls to write a record, and waste little when half of one is read.
     """
@@ -29,7 +29,7 @@ def block_size(size: int) -> int:
 
 
 def block_count(size: int) -> int:
-    """The number of checksums of a record of `size` bytes. An empty record has one."""
+    """Return the number of checksums of a record of `size` bytes. An empty record has one."""
     block = block_size(size)
     return max(1, (size + block - 1) // block)
 
@@ -39,10 +39,10 @@ class ByteSource(Protocol):
 
     @property
     def path(self) -> str:
-        """Tells it from other sources."""
+        """Return a text that tells this source from others."""
 
     def read(self, offset: int, size: int, scratch: memoryview | None = None, /) -> memoryview:
-        """These bytes, which may lie in `scratch`."""
+        """Return `size` bytes from `offset` on. They may lie in `scratch`."""
 
 
 class Record:
@@ -72,13 +72,13 @@ class Record:
 
     @property
     def offset(self) -> int:
-        """Where in the file the record's bytes start."""
+        """Return where in the file the record's bytes start."""
         if callable(self._offset):
             self._offset = self._offset()
         return self._offset
 
     def cover(self, start: int, stop: int) -> tuple[int, int]:
-        """The range of whole blocks that must be read to verify bytes start..stop of the record."""
+        """Return the range of whole blocks that must be read to verify bytes start..stop of the record."""
         if self.crcs is None:
             return start, stop
         bytes_before = start % self.block
@@ -86,7 +86,7 @@ class Record:
         return start - bytes_before, min(stop + bytes_after, self.size)
 
     def learn_block_crcs(self, start: int, stop: int, label: str, scratch: memoryview | None = None) -> None:
-        """Makes bytes start..stop checkable. A record with a single CRC is verified once, to learn its blocks' CRCs."""
+        """Make bytes start..stop checkable. A record with a single CRC is verified once, to learn its blocks' CRCs."""
         if self._lock is None or stop - start == self.size:
             return
         with self._lock:
@@ -104,7 +104,7 @@ class Record:
             self.crcs = block_crcs
 
     def check(self, start: int, data: memoryview, label: str) -> None:
-        """Raises CorruptCheckpoint unless `data` is what the record has from `start` on, in a range from `cover`."""
+        """Raise CorruptCheckpoint unless `data` is what the record has from `start` on, in a range from `cover`."""
         if self.crcs is None:
             return
         stop = start + len(data)
@@ -114,13 +114,13 @@ class Record:
             raise self._damaged(label)
 
     def read(self, label: str) -> memoryview:
-        """Reads and verifies the whole record."""
+        """Read and verify the whole record."""
         data = self.file.read(self.offset, self.size)
         self.check(0, data, label)
         return data
 
     def verify(self, label: str, scratch: memoryview | None = None) -> None:
-        """Checks every byte of the record in bounded memory, and raises CorruptCheckpoint if one is wrong."""
+        """Check every byte of the record in bounded memory, and raises CorruptCheckpoint if one is wrong."""
         if self.crcs is None:
             return
         crc = 0

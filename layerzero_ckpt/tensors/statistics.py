@@ -13,7 +13,7 @@ _SLAB_ELEMENTS = 1 << 20
 
 
 def statistics(label: str, stored: LazyTensor) -> dict[str, float]:
-    """A tensor's `norm` and `max_abs`, both of its finite elements, and its counts of `nan` and `inf`."""
+    """Return a tensor's `norm` and `max_abs`, both of its finite elements, and its counts of `nan` and `inf`."""
     sum_of_squares = 0.0
     largest = 0.0
     nans = 0
@@ -29,7 +29,7 @@ def statistics(label: str, stored: LazyTensor) -> dict[str, float]:
 
 
 def largest_difference(label: str, first: LazyTensor, second: LazyTensor) -> float:
-    """The largest absolute difference between the elements of two tensors of one shape.
+    """Return the largest absolute difference between the elements of two tensors of one shape.
 
     NaNs in the same places are equal; elsewhere they differ infinitely.
     """

@@ -1,4 +1,4 @@
-"""Lazy tensors that pass for torch's, so that another library's code can cut and join them without reading any."""
+"""Lazy tensors that pass for torch's, so that another package's code can cut and join them without reading any."""
 
 from __future__ import annotations
 

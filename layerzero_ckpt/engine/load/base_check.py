@@ -46,7 +46,10 @@ def check_bases(
     matchers: Sequence[Matcher],
     options: LoadOptions,
 ) -> BaseCheck:
-    """Steps of all ranks, which share the reading and change nothing. `matchers` are the model's and the EMA's."""
+    """Check by their digests whether the bases, or else the model, have the tensors that the save left out.
+
+    All ranks must call this. They share the reading and change nothing. `matchers` are the model's and the EMA's.
+    """
     if not main.caveats.left_out:
         return BaseCheck()
     left_out: list[LocalTensor] = []
@@ -78,7 +81,7 @@ def check_bases(
 
 
 def left_out_tensors(main: Checkpoint, matcher: Matcher) -> list[tuple[LocalTensor, str]]:
-    """The model's tensors that the save left out, each with the name that it had there."""
+    """Return the model's tensors that the save left out, each with the name that it had there."""
     records = main.caveats.left_out
     by_bare_name = {bare_name(name): name for name in records}
     pairs = []
@@ -102,7 +105,7 @@ def _read_bases(
     locations: Mapping[str, _BaseLocation],
     records: Mapping[str, LeftOut],
 ) -> list[_ShardCrc]:
-    """This rank's share of the bases' shards, cut as the saving ranks held them."""
+    """Return the CRCs of this rank's share of the bases' shards, cut as the saving ranks held them."""
     shards = []
     for name, where in locations.items():
         if where.base is None:
@@ -115,7 +118,7 @@ def _read_bases(
 
 
 def _read_model(tensors: Sequence[LocalTensor], records: Mapping[str, LeftOut]) -> list[_ShardCrc]:
-    """Those of this rank's shards that a saving rank held too."""
+    """Return the CRCs of those of this rank's shards that a saving rank held too."""
     devices.synchronize(devices.working_on(tensor.data for tensor in tensors))
     crcs = []
     for tensor in tensors:
@@ -127,7 +130,10 @@ def _read_model(tensors: Sequence[LocalTensor], records: Mapping[str, LeftOut]) 
 
 
 def _compare(by_rank: list[list[_ShardCrc]], records: Mapping[str, LeftOut]) -> tuple[frozenset[str], frozenset[str]]:
-    """The tensors that have their digest, and those that have not. One with a shard unseen is in neither."""
+    """Return the names of the tensors that match their digest, and of those that do not.
+
+    A tensor of which some shard has no CRC is in neither set.
+    """
     seen: dict[str, dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
     for crcs in by_rank:
         for name, number, crc in crcs:

@@ -1,4 +1,4 @@
-"""A Hugging Face folder as the base of one of transformers' models, which has other tensors in memory than in files."""
+"""A base's weights in the form that the job's model needs: as transformers holds them, and quantised or not."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from layerzero_ckpt.state.local_tensor import LocalModelState
 def as_transformers_loads(
     coordinator: Coordinator, folder: Checkpoint, model: LibraryModel, local_model: LocalModelState
 ) -> Checkpoint:
-    """The folder with the tensors that `from_pretrained` would give this model. Steps of all ranks."""
+    """Return a Hugging Face folder with the tensors that `from_pretrained` would give this model.
+
+    All ranks must call this.
+    """
     names: set[str] = coordinator.all_reduce(
         lambda: {bare_name(name) for tensor in local_model.tensors for name in tensor.all_names},
         lambda by_rank: set().union(*by_rank),
@@ -29,7 +32,7 @@ def as_transformers_loads(
 
 
 def with_weights_for_job(coordinator: Coordinator, base: Checkpoint, model: LocalModelState) -> Checkpoint:
-    """Return a base with its weights in the form that the job's model has. Steps of all ranks.
+    """Return a quantised base with plain weights, unless the job is quantised too. All ranks must call this.
 
     Raises:
         Unsupported: The job needs plain weights, and the base's cannot be worked out.

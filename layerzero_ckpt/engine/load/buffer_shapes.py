@@ -19,7 +19,7 @@ from optim_state import torch_private
 
 
 def with_stored_shapes(matcher: Matcher, checkpoints: Sequence[Checkpoint]) -> LocalModelState:
-    """The matcher's model with new tensors for such buffers. The modules get those only once they are loaded."""
+    """Return the model with new tensors for the buffers that take a stored shape. Modules get them after the load."""
     resized = []
     after_load = []
     for tensor in matcher.model.tensors:
@@ -45,7 +45,7 @@ def _with_shape(tensor: LocalTensor, shape: Shape) -> LocalTensor:
 
 
 def _resizes_itself(module: nn.Module, attribute: str, shape: Shape) -> bool:
-    """Ask a scratch copy of the module, which shares its parameters and children, to load a buffer of that shape."""
+    """Return whether a module resizes a buffer when it loads one of this shape. A scratch copy is asked."""
     if not torch_private.customises_loading(module):
         return False
     shared = {id(member): member for member in (*module.parameters(recurse=False), *module.children())}

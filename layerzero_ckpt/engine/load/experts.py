@@ -1,4 +1,4 @@
-"""Before a load matches names: the checkpoints' experts, packed or separate as the job has them."""
+"""The view of a checkpoint in which the experts are packed or separate as they are in the job."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from layerzero_ckpt.state.local_tensor import LocalModelState
 def with_experts_of_job(
     coordinator: Coordinator, checkpoints: Sequence[Checkpoint], model: LocalModelState
 ) -> list[Checkpoint]:
-    """Show the checkpoints' experts in the job's form. This takes collectives, since a rank sees only its stage."""
+    """Return the checkpoints with their experts in the job's form.
+
+    All ranks must call this, since each sees one stage.
+    """
     names = [name for checkpoint in checkpoints for name in checkpoint.tensors[MODEL] if ".experts." in name]
     if not names:
         return list(checkpoints)

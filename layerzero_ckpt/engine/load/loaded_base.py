@@ -26,7 +26,7 @@ def prove_loaded_base(
     Args:
         coordinator: The ranks, which all call this.
         adapters: The save.
-        open_base: Steps of all ranks. Gives the base, or nothing if only Megatron can read it.
+        open_base: All ranks must call this. Gives the base, or nothing if only Megatron can read it.
         matcher: The model's.
         options: The policy of the load.
 

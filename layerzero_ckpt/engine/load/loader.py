@@ -113,7 +113,7 @@ class Load:
                 coordinator.all_reduce(self._plan, self._check_fit)
 
     def run(self) -> None:
-        """Fill the job's tensors. Steps of all ranks.
+        """Fill the job's tensors. All ranks must call this.
 
         Raises:
             CorruptCheckpoint: Bytes do not match their checksums. Some tensors may have been filled by then.
@@ -128,7 +128,7 @@ class Load:
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:
-        """Around steps of all ranks. A base can be pruned under the load too, by the job that saves it."""
+        """Add a remedy to the errors of the collectives in the block, and say if a source was pruned meanwhile."""
         with with_recovery_hint(self._coordinator, self._refs[0], self._options.flags.iteration):
             try:
                 yield
@@ -143,7 +143,7 @@ class Load:
             refuse_if_pruned(ref)
 
     def _with_diverged(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-        """A format that must search for differing copies does so only where a rank may not get its own."""
+        """Return the checkpoints with their differing copies noted, except where each rank gets its own copy back."""
         exact = checkpoints[:1] if self._same_layout else []
         others = checkpoints[len(exact) :]
         diverged = self._coordinator.run_on_rank_0(lambda: [checkpoint.find_diverged() for checkpoint in others])
@@ -216,7 +216,7 @@ class Load:
         self._optimizer.check_targets(report)
 
     def _check_copies(self, report: LoadReport) -> None:
-        """Where the saving ranks' copies differed, only a rank that gets its own back gets a right one."""
+        """Report the tensors that the saving ranks stored differently, where this rank does not get its own copy."""
         if not any(checkpoint.caveats.diverged for checkpoint in self._checkpoints):
             return
         flag = self._options.flags.take_first_copy
@@ -228,7 +228,7 @@ class Load:
                 report.problem(f"stored in several different copies ({remedy})", difference)
 
     def _reads_of_other_copies(self, *, loads_optimizer: bool) -> Iterator[tuple[str, str]]:
-        """The name of each diverged tensor of which this rank would not get its own copy, and how the copies differ."""
+        """Yield each diverged tensor of which this rank would not get its own copy: its name, and how it differs."""
         reads = [read for read in self._weight_reads if read.tensor.shard.numel]
         if self._optimizer:
             reads += self._optimizer.reads()
@@ -261,7 +261,7 @@ class Load:
 
     @torch.no_grad()
     def _read(self) -> int:
-        """Returns the number of bytes read."""
+        """Fill this rank's tensors, and return the number of bytes read."""
         return _fill(self._requests(), self._coordinator)
 
     @without_garbage_collection()
@@ -288,7 +288,7 @@ class Load:
 
 
 def _fill(requests: Sequence[reader.Request], coordinator: Coordinator) -> int:
-    """Read into live tensors on any device. Returns the number of bytes read."""
+    """Read into live tensors on any device, and return the number of bytes read."""
     turn = threading.Lock()
 
     def report_progress(_: int) -> None:

@@ -24,14 +24,14 @@ class Match(NamedTuple):
     name: str  # as stored
 
     def source(self, tensor: LocalTensor, part: str) -> LazyTensor:
-        """What to read the tensor's shard from. A padded vocabulary gets the model's number of rows."""
+        """Return the lazy tensor to read a shard from. A padded vocabulary gets the model's number of rows."""
         stored = self.checkpoint.tensors[part][self.name]
         if stored.shape == tensor.spec.shape:
             return self.checkpoint.source_of(self.name, part, tensor.shard)
         return stored.with_rows(tensor.spec.shape[0])
 
     def is_already_in(self, tensor: LocalTensor) -> bool:
-        """Whether loading this weight would leave the tensor as it is. Reads both."""
+        """Return whether loading this weight would leave the tensor as it is. Reads both."""
         if self.checkpoint.tensors[MODEL][self.name].shape != tensor.spec.shape:
             return False
         stored = self.source(tensor, MODEL).cast(tensor.data.dtype)
@@ -48,7 +48,7 @@ class PlannedRead(NamedTuple):
 
 
 class Matcher:
-    """Finds stored tensors for those of one model.
+    """The search for the stored tensors that belong to one model's tensors.
 
     It knows the whole model, since only that tells a wrapper's piece of a name from a module of the same name.
     """
@@ -58,7 +58,7 @@ class Matcher:
         self._options = options
 
     def find(self, tensor: LocalTensor, checkpoints: Sequence[Checkpoint], part: str = MODEL) -> Match | None:
-        """The stored tensor in the first checkpoint that has one, or None."""
+        """Return the stored tensor in the first checkpoint that has one, or None."""
         for checkpoint in checkpoints:
             stored = checkpoint.tensors.get(part, {})
             if tensor.name in stored:
@@ -72,11 +72,11 @@ class Matcher:
         return None
 
     def count_matches(self, checkpoint: Checkpoint) -> int:
-        """How many of the model's tensors the checkpoint has."""
+        """Return how many of the model's tensors the checkpoint has."""
         return len([tensor for tensor in self.model.tensors if self.find(tensor, [checkpoint])])
 
     def under_other_wrappers(self, tensor: LocalTensor, checkpoint: Checkpoint) -> list[str]:
-        """The stored names that differ from the tensor's in wrapper pieces alone."""
+        """Return the stored names that differ from the tensor's in wrapper pieces alone."""
         namesakes = [name for name in self._by_bare_name[bare_name(tensor.name)] if name != tensor.name]
         if namesakes and not is_peft_copy(tensor.name):
             return []  # in this model the piece tells two tensors apart, so it is no wrapper's
@@ -118,13 +118,13 @@ class Matcher:
 
     @cached_property
     def _outside_predictor(self) -> frozenset[str]:
-        """The model's parameters beside its `predictor`, apart from the encoders that MindSpeed-MM keeps there."""
+        """Return the names of the parameters outside the model's `predictor`, apart from MindSpeed-MM's encoders."""
         names = (tensor.name for tensor in self.model.tensors if tensor.param is not None)
         return frozenset(name for name in names if not is_in_predictor(name) and not is_video_encoder(name))
 
     @cached_property
     def _tied_in_base(self) -> dict[str, tuple[str, ...]]:
-        """For each copy that peft has made of a tied weight: the names of that weight."""
+        """Map each copy that peft has made of a tied weight to the names of that weight."""
         tied = {}
         for tensor in self.model.tensors:
             if not tensor.aliases:
@@ -137,7 +137,7 @@ class Matcher:
 
 
 def stored_aliases(tensor: LocalTensor, checkpoint: Checkpoint) -> list[str]:
-    """The names under which the checkpoint may have further copies of a tied weight."""
+    """Return the names under which the checkpoint may have further copies of a tied weight."""
     names = list(tensor.aliases)
     for alias in tensor.aliases:
         under_wrappers = checkpoint.by_bare_name.get(bare_name(alias), [])

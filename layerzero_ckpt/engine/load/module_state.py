@@ -21,7 +21,7 @@ from layerzero_ckpt.state.module_state import CustomModule
 
 
 def read_module_state(model: LocalModelState, checkpoints: Sequence[Checkpoint]) -> dict[str, object]:
-    """By name, the values that the checkpoints hold for this model's modules. The first to have one gives it."""
+    """Return the stored values for this model's modules, by name, each from the first checkpoint that has it."""
     stored: dict[str, object] = {}
     for checkpoint in checkpoints:
         wanted = set(model.extra_state)
@@ -77,7 +77,7 @@ class ModuleStateLoad:
                 ) from error
 
     def after_weights(self, options: LoadOptions) -> None:
-        """Restore the extra state. Raises `Mismatch` if a module has passed over one of its custom entries."""
+        """Restore the extra state. Raise `Mismatch` if a module has passed over one of its custom entries."""
         for name, (_, module) in self.model.extra_state.items():
             if name in self.stored:
                 module.set_extra_state(self.stored[name])

@@ -1,4 +1,4 @@
-"""All ranks open the same checkpoint, also where each node sees only its own files."""
+"""Opening one checkpoint on all ranks, also where each node sees only its own files."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def open_together(
 
 @contextmanager
 def with_recovery_hint(coordinator: Coordinator, ref: CheckpointRef, flag: str) -> Iterator[None]:
-    """`registry.with_recovery_hint` around steps of all ranks. Rank 0 alone looks for a good checkpoint."""
+    """Add the name of a good checkpoint to a `CorruptCheckpoint` from the block. All ranks must enter it."""
     try:
         yield
     except Pruned:
@@ -71,7 +71,7 @@ def _open_native(coordinator: Coordinator, ref: CheckpointRef) -> NativeCheckpoi
 
 
 def _folder_of_save(ref: CheckpointRef, save_id: str) -> Location:
-    """This rank's folder of the save that rank 0 has chosen."""
+    """Return this rank's folder of the save that rank 0 has chosen."""
     problem = f"{ref.location} on this rank's disk is from another save than rank 0's."
     try:
         if Manifest.read(ref.location).identity.save_id == save_id:

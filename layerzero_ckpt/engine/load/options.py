@@ -59,12 +59,12 @@ class LoadOptions:
     group_options: Collection[str] | None = None
 
     def excuses(self, name: str) -> bool:
-        """Whether this tensor may be missing from the checkpoint, or from the model."""
+        """Return whether this tensor may be missing from the checkpoint, or from the model."""
         return matches_any(name, self.allow_missing) or self.also_excused(name)
 
 
 def matches_any(name: str, globs: Iterable[str]) -> bool:
-    """Whether any of the globs matches the whole name."""
+    """Return whether any of the globs matches the whole name."""
     return any(fnmatch.fnmatchcase(name, glob) for glob in globs)
 
 

@@ -49,7 +49,7 @@ class LoadReport:
 
     @classmethod
     def merged(cls, reports: Iterable[LoadReport]) -> LoadReport:
-        """One report with the findings of all."""
+        """Merge several ranks' reports into one."""
         merged = cls()
         for report in reports:
             _extend(merged.problems, report.problems)

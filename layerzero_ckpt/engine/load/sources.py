@@ -1,4 +1,4 @@
-"""For each file of one save, a node that has a good copy."""
+"""Finding a node with a good copy of each file of one save."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Gathered(NamedTuple):
 
 
 def gather(nodes: Nodes, folder: Location, save_id: str, *, has_fallback: bool) -> Gathered:
-    """Find a good copy of each file of a save. Steps of all ranks, which change nothing on any disk.
+    """Find a good copy of each file of a save. All ranks must call this. Nothing changes on any disk.
 
     Args:
         nodes: The ranks, by the disk that they see.
@@ -93,7 +93,7 @@ def _on_node(node: int, problem: str) -> str:
 
 
 class _Search:
-    """Tries each file's copies in turn. Every rank works out the same choices, and checks its share of them."""
+    """A search that tries each file's copies in turn. Every rank makes the same choices, and checks its share."""
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class _Search:
             copies.sort(key=nodes.of_rank[self._reader_of(number)].__ne__)
 
     def run(self, *, checks_only_copies: bool) -> list[int]:
-        """For each file, the rank that serves a good copy."""
+        """Return, for each file, the rank that serves a good copy."""
         coordinator = self._nodes.coordinator
         unchecked = [number for number, copies in enumerate(self._copies) if checks_only_copies or len(copies) > 1]
         damage: list[str] = []
@@ -140,7 +140,7 @@ class _Search:
         return servers
 
     def _reader_of(self, number: int) -> int:
-        """The rank that takes over the work of the file's writer."""
+        """Return the rank that takes over the work of the file's writer."""
         return number * self._nodes.coordinator.size // len(self._entries)
 
     def _server_of(self, number: int) -> int:
@@ -149,7 +149,7 @@ class _Search:
         return reader if self._nodes.of_rank[reader] == ranks[0] else ranks[number % len(ranks)]
 
     def _check_together(self, numbers: Sequence[int]) -> dict[int, str]:
-        """The first problem of each of these files' present copies that has one."""
+        """Check the next copy of each of these files, and return the first problem of each bad one, by file number."""
         coordinator = self._nodes.coordinator
         share = [number for number in numbers if self._server_of(number) == coordinator.rank]
 

@@ -1,4 +1,4 @@
-"""Rank 0's judgement of a planned load: one error with all that does not fit, or else the warnings."""
+"""Rank 0's check of a planned load. It ends in one error with all that does not fit, or else in the warnings."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def _report_unexpected(main: Checkpoint, placed: set[str], options: LoadOptions,
 
 
 def _report_untrained(main: Checkpoint, aliases: Mapping[str, str], options: LoadOptions, report: LoadReport) -> None:
-    """Stored optimizer state of parameters that no rank's optimizer has, such as a group that was added in mid-run."""
+    """Report stored optimizer state of parameters that no rank trains, such as a group that was added in mid-run."""
     if report.trained is None:
         return
     # Packed experts are put together anew for each of their names.

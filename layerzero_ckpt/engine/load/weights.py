@@ -25,7 +25,7 @@ _CAUSE = "new adapters that were made for other weights than the stored ones; lo
 
 
 class WeightsPlanner:
-    """Plans the reads into one model, and reports each tensor that gets none or does not fit."""
+    """The planner of the reads into one model. It reports each tensor that gets no read or does not fit."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class WeightsPlanner:
         options: LoadOptions,
         report: LoadReport,
     ) -> None:
-        """The first checkpoint is the main one, and the others are its bases."""
+        """Take the main checkpoint first in `checkpoints`, and then its bases."""
         self._matcher = matcher
         self._checkpoints = checkpoints
         self._main_only = checkpoints[:1]
@@ -44,7 +44,7 @@ class WeightsPlanner:
         self._report = report
 
     def plan_model(self) -> list[PlannedRead]:
-        """The reads into the trained model."""
+        """Plan the reads into the trained model."""
         reads = []
         for tensor in self._matcher.model.tensors:
             may_come_from_base = self._options.bases_give_all or tensor.ignored
@@ -54,7 +54,7 @@ class WeightsPlanner:
         return reads
 
     def plan_ema(self, model: LocalModelState, *, from_weights: bool) -> list[PlannedRead]:
-        """The reads into an average of `model`. Where none is stored or needed, it starts from the stored weight."""
+        """Plan the reads into an average of `model`. Where none is stored or needed, read the stored weight."""
         trained = {tensor.name for tensor in model.tensors if tensor.trainable}
         reads = []
         for tensor in self._matcher.model.tensors:
@@ -70,7 +70,7 @@ class WeightsPlanner:
         return reads
 
     def _plan(self, tensor: LocalTensor, checkpoints: Sequence[Checkpoint], part: str) -> Match | None:
-        """None if the tensor stays as it is, or the load is going to fail."""
+        """Return a tensor's match, or None if the tensor stays as it is or the load is going to fail."""
         match = None
         is_wrong_in_base = part == MODEL and tensor.name in self._base_check.wrong_in_base
         if part != MODEL or tensor.name not in self._base_check.right_in_model:
@@ -104,7 +104,7 @@ class WeightsPlanner:
         return match
 
     def _check_padding(self, tensor: LocalTensor, stored: LazyTensor, label: str) -> bool:
-        """Whether the shapes differ only in a vocabulary's padding."""
+        """Report a difference in shape, and return whether it is only in a vocabulary's padding."""
         shape = tensor.spec.shape
         differs_in_rows = tensor.spec.padded and len(shape) == len(stored.shape) and shape[1:] == stored.shape[1:]
         if not differs_in_rows or shape[0] < self._rows_in_use(stored):
@@ -161,7 +161,7 @@ class WeightsPlanner:
             report.problem(f"missing from the checkpoint ({remedy})", label)
 
     def _report_unfilled(self, tensor: LocalTensor) -> None:
-        """Judge a tensor that keeps the script's values. `_report_absent` has refused those that nothing excuses."""
+        """Report a tensor that keeps the script's values. `_report_absent` has refused those that nothing excuses."""
         options = self._options
         if tensor.name in self._base_check.right_in_model:
             return
@@ -189,7 +189,10 @@ class WeightsPlanner:
 def check_new_adapters(
     model: LocalModelState, reads: Sequence[PlannedRead], options: LoadOptions, report: LoadReport
 ) -> None:
-    """Plain LoRA starts at zero and suits any base. DoRA holds its layer's norms, and PiSSA a part of its weight."""
+    """Report new adapters that are not initialised, or were made from weights that the load replaces.
+
+    Plain LoRA starts at zero and suits any base. DoRA holds its layer's norms, and PiSSA a part of its weight.
+    """
     read_by_name = {read.tensor.name: read for read in reads}
     for tensor in model.tensors:
         if tensor.name in read_by_name:

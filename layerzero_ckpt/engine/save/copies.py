@@ -1,4 +1,4 @@
-"""Shards that several ranks write, and the comparison of those copies by the checksums of the written files."""
+"""Replicas that several ranks write, and their comparison by the checksums of the written files."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class _Range(NamedTuple):
 
 
 class CopyComparison:
-    """On rank 0: which of the checksums that the ranks send after a write belong to the same shard."""
+    """Rank 0's table of which checksums, of those that the ranks send after a write, belong to the same shard."""
 
     def __init__(self, copies_by_rank: Sequence[Sequence[WrittenCopy]]) -> None:
         self._writers: dict[ShardId, list[tuple[int, int]]] = defaultdict(list)  # a rank, and a position in its list
@@ -69,7 +69,7 @@ class CopyComparison:
         self._cut_differently = _find_differently_cut(copies_by_rank)
 
     def find_diverged(self, checksums_by_rank: Sequence[Sequence[int]]) -> Diverged:
-        """The copies that differ, and may.
+        """Return the replicas that differ and are allowed to.
 
         Raises:
             Mismatch: Copies that must agree do not.

@@ -1,4 +1,4 @@
-"""Copy each rank's file to other nodes' disks, before the save is published."""
+"""Copying each rank's file to other nodes' disks, before the save is published."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from layerzero_ckpt.tensors.reader import scratch_buffer
 
 
 class FileCopies(NamedTuple):
-    """Say how many other nodes keep a copy of each file, and which.
+    """How many other nodes keep a copy of each rank file, and which.
 
     Attributes:
         jump: The distance in ranks from a file to its next copy. Within one node it means the next node.
@@ -33,7 +33,7 @@ NO_FILE_COPIES = FileCopies()
 
 
 class _Transfer(NamedTuple):
-    """Name the ranks that take part in one copy of one file."""
+    """The ranks that take part in one copy of one file."""
 
     owner: int  # whose file it is
     sender: int
@@ -41,7 +41,7 @@ class _Transfer(NamedTuple):
 
 
 class _NodeFiles(NamedTuple):
-    """List what one node has of a save."""
+    """The manifest and the files that one node has of a save."""
 
     manifest: Manifest
     names: frozenset[str]
@@ -67,7 +67,7 @@ def keepers_of_files(disks: Sequence[int], replication: FileCopies) -> list[list
 
 
 class FileCopier:
-    """Copy the files of one root's saves to other nodes. All ranks make one, and call it together."""
+    """The copier of one root's rank files to other nodes. All ranks make one, and call it together."""
 
     def __init__(self, nodes: Nodes, replication: FileCopies) -> None:
         coordinator = nodes.coordinator

@@ -87,7 +87,7 @@ class Search:
             self._search_batch(batch)
 
     def result(self) -> dict[NameAndPart, Found]:
-        """The tensors that are not finite, but for infinities in those that no optimizer changes."""
+        """Return the tensors that are not finite. Infinities in weights that no optimizer changes do not count."""
         for batch in self._batches.values():
             self._search_batch(batch)
         found_by_tensor = {}
@@ -114,7 +114,10 @@ class Search:
 
 
 def _worst_in(data: bytearray | memoryview, bits: _Bits) -> Found:
-    """As signed integers, the largest is the worst positive float. As unsigned ones, it is the worst negative."""
+    """Return the worst value in these floats.
+
+    Read as signed integers, the largest is the worst positive float. Read as unsigned, it is the worst negative one.
+    """
     if not data:
         return Found.NOTHING
     positive = _largest(np.frombuffer(data, bits.signed))
@@ -134,7 +137,7 @@ def _largest(values: np.ndarray) -> int:
 
 
 class DivergenceCheck:
-    """On rank 0: tells a diverged run from trained tensors that are masked with minus infinity from the start."""
+    """Rank 0's check that tells a diverged run from weights that are masked with minus infinity by design."""
 
     def __init__(self) -> None:
         self._masked: set[str] | None = None
@@ -159,7 +162,7 @@ class DivergenceCheck:
 
 
 def _masked_before(folder: Location, names: set[str]) -> set[str]:
-    """Those of these weights that were masks in an earlier save too, or that it lacks."""
+    """Return those of `names` that were masks in the earlier save in `folder` too, or that it lacks."""
     masked = set()
     try:
         earlier = open_native(folder)

@@ -19,7 +19,7 @@ from layerzero_ckpt.tensors.dtypes import dtype_name
 
 _NOT_ONE_VALUE = "the ranks' copies differed"  # in place of a digest: no base can match it
 
-# Steps of all ranks. Of these frozen tensors, it gives those whose values a resume can get from elsewhere.
+# All ranks must call this. Of these frozen tensors, it gives those whose values a resume can get from elsewhere.
 FindSupplied = Callable[[Mapping[str, LeftOut]], Set[str]]
 
 
@@ -54,7 +54,7 @@ class FrozenWeights:
         self._signatures = _signatures(tensors)
 
     def are_stale(self, tensors: Sequence[LocalTensor]) -> bool:
-        """Tell whether this rank's frozen tensors are other ones than at `refresh`, or have been written to."""
+        """Return whether this rank's frozen tensors, or their values, have changed since `refresh`."""
         signatures = _signatures(tensors)
         if signatures.keys() != self._digested:
             return True
@@ -67,7 +67,9 @@ class FrozenWeights:
         dtypes: Mapping[str, torch.dtype],
         find_supplied: FindSupplied | None,
     ) -> bool:
-        """Read every byte of the tensors that a snapshot leaves out, and record their digests. Steps of all ranks.
+        """Read every byte of the tensors that a snapshot leaves out, and record their digests.
+
+        All ranks must call this.
 
         Args:
             coordinator: The ranks that save together.
@@ -125,7 +127,7 @@ def _checksum(tensor: LocalTensor, dtype: torch.dtype, crc: int, has_changed: bo
 
 
 def _record(checksums: Sequence[_ShardChecksum]) -> LeftOut:
-    """The manifest's record of one tensor, from all ranks' shards of it."""
+    """Return the manifest's record of one tensor, from all ranks' shards of it."""
     first = checksums[0]
     crc_by_shard: dict[Shard, int] = {}
     is_one_value = True

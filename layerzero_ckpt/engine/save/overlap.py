@@ -48,7 +48,7 @@ def stepped_tensors(
     entries: Sequence[SchemaEntry],
     other_optimizers: Iterable[torch.optim.Optimizer] = (),
 ) -> SteppedTensors:
-    """Those of a snapshot's entries that are the weights that these groups train, or their state.
+    """Select the snapshot's entries that are weights which these groups train, or the state of such weights.
 
     Args:
         model: What this rank holds of the model.
@@ -64,7 +64,10 @@ def stepped_tensors(
 
 
 def _trained_by(group: ParamGroup) -> Iterator[str]:
-    """A member that is frozen or gets no gradient is often changed by hand, as a teacher or a codebook is."""
+    """Yield the names of the tensors that a group's step changes.
+
+    A parameter that is frozen or gets no gradient is left out: it is often changed by hand, as a teacher's is.
+    """
     state = group.optimizer.state
     state_tells = bool(state) and group.wrapped is group.optimizer  # a ZeroRedundancyOptimizer has only its share
     for param, tensors in group.params:
@@ -73,7 +76,7 @@ def _trained_by(group: ParamGroup) -> Iterator[str]:
 
 
 def _obstacle_in(model: LocalModelState, groups: Sequence[ParamGroup]) -> str | None:
-    """Why these groups' weights or state may change before a hook on their optimizer's step is called, or None."""
+    """Return why the weights or the state may change before the optimizer's step hook runs, or None."""
     if not groups:
         return "the save has no optimizer, whose step could wait for it"
     if model.forward_changes_weights:

@@ -36,7 +36,7 @@ SharedChecksums = Mapping[SharedKey, frozenset[int]]  # several, since a rank ma
 
 
 class ReplicaCheck:
-    """Compares the replicas of a plan.
+    """The comparison of the replicas in a save's plan.
 
     A group is the ranks that hold the same shards of some tensors. Its members list those in the same order.
 
@@ -82,7 +82,7 @@ class ReplicaCheck:
 
 
 def summaries_agree(by_rank: Iterable[Mapping[Hashable, int]]) -> bool:
-    """Tell whether the members of each group got the same from `ReplicaCheck.summarize`."""
+    """Return whether the members of each group got the same from `ReplicaCheck.summarize`."""
     first_by_group: dict[Hashable, int] = {}
     for summaries in by_rank:
         for group, summary in summaries.items():
@@ -92,7 +92,7 @@ def summaries_agree(by_rank: Iterable[Mapping[Hashable, int]]) -> bool:
 
 
 def shared_checksums(values: Iterable[SharedValue]) -> SharedChecksums:
-    """The checksums of a snapshot's `shared_values`."""
+    """Return the checksums of a snapshot's `shared_values`."""
     checksums: dict[SharedKey, set[int]] = defaultdict(set)
     for key, value in values:
         checksums[key].add(content_checksum(value))
@@ -100,7 +100,7 @@ def shared_checksums(values: Iterable[SharedValue]) -> SharedChecksums:
 
 
 def unequal_shared(by_rank: Sequence[SharedChecksums]) -> Iterator[tuple[SharedKey, str]]:
-    """The small values that differ between ranks, each with the words for how."""
+    """Yield the key of each small value that differs between ranks, with a text that names the ranks."""
     first_ranks: dict[SharedKey, dict[frozenset[int], int]] = defaultdict(dict)  # of each version of a value
     for rank, checksums in enumerate(by_rank):
         for key, version in checksums.items():

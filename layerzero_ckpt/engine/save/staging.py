@@ -66,7 +66,7 @@ class Staging:
         self.forms = {number: _form(tensor) for number, tensor in tensors.items()}
 
     def _add_slab(self, spare_slabs: list[_Slab], size: int) -> None:
-        """Take a spare one if it will do, so that a change in one tensor does not allocate all again."""
+        """Add a slab, reusing a spare one if it is large enough, so that one changed tensor does not reallocate all."""
         if spare_slabs and len(spare_slabs[0].memory) >= size:
             self._slabs.append(spare_slabs.pop(0))
             return
@@ -99,7 +99,7 @@ class StagingCopy:
         self._started.update(fitting)
 
     def finish(self, tensors: Mapping[int, SavedTensor], later: Set[int] = frozenset()) -> dict[int, list[memoryview]]:
-        """Copy the rest, but for those with the numbers `later`, and wait. Returns each tensor's bytes."""
+        """Copy the remaining tensors, except those numbered in `later`, and wait. Return each tensor's bytes."""
         now = {number: tensor for number, tensor in tensors.items() if number not in later} if later else tensors
         self.start(now)
         forms = self._staging.forms
@@ -156,7 +156,7 @@ class StagedTensors:
 
 
 def _form(tensor: SavedTensor) -> Hashable:
-    """All that decides how a tensor is cut into parts."""
+    """Return the properties that decide how a tensor is cut into parts."""
     if isinstance(tensor, DerivedTensor):
         return tensor.dtype, tensor.shape, tensor.device
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.device

@@ -47,12 +47,12 @@ class _Choice(NamedTuple):
 
 
 class ParamPlanner:
-    """Plans each parameter's state without touching the optimizer, and reports what does not fit."""
+    """The planner of each parameter's state. It reports what does not fit, and leaves the optimizer alone."""
 
     def __init__(
         self, checkpoint: Checkpoint, matches: Mapping[str, Match], options: LoadOptions, report: LoadReport
     ) -> None:
-        """`matches` are the model's tensors that come from this checkpoint, by name."""
+        """Take in `matches` the model's tensors that come from this checkpoint, by name."""
         self._checkpoint = checkpoint
         self._matches = matches
         self._options = options
@@ -66,7 +66,7 @@ class ParamPlanner:
     def plan(
         self, group: ParamGroup, options: Mapping[str, object], trained: TrainedParam, saved: Mapping[str, SavedParam]
     ) -> ParamPlan:
-        """The whole state of one member of a group that is going to have these `options`."""
+        """Plan the whole state of one parameter, whose group is going to have these `options`."""
         no_state = ParamPlan(group, trained.param, trained.tensors, {}, (), {}, {})
         stored = self._find_stored(group, trained, saved)
         if stored is None:
@@ -85,7 +85,10 @@ class ParamPlanner:
         return ParamPlan(group, trained.param, trained.tensors, dtypes, dtypes.keys(), forms, other_state)
 
     def plan_ema(self, group: ParamGroup, trained: TrainedParam) -> ParamPlan | None:
-        """The EMA weights alone. Such an optimizer initialises only an empty state, so the moments are set to zero."""
+        """Plan the EMA weights alone.
+
+        The moments are set to zero, since the optimizer initialises only an empty state.
+        """
         param = trained.param
         tensors = [tensor for tensor in trained.tensors if tensor.shard.numel]
         if not torch_private.local_tensor(param).numel():
@@ -103,7 +106,7 @@ class ParamPlanner:
     def state_spec(
         self, group: ParamGroup, options: Mapping[str, object], param: torch.Tensor, saved: SavedParam
     ) -> StateSpec | None:
-        """The state that the live optimizer keeps. None where the stored form is taken to be the live one."""
+        """Return the state that the live optimizer keeps, or None where the stored form is taken to be the live one."""
         kind = kind_of(group.optimizer)
         # A foreign step() may use collectives, so it is not tried where the stored state is its own.
         if saved.kind == kind and not kind.startswith("torch.optim."):
@@ -128,7 +131,7 @@ class ParamPlanner:
         return self._inferred_specs[key]
 
     def _stored_dtypes(self, tensor: LocalTensor) -> dict[str, torch.dtype]:
-        """Of the elementwise states that the checkpoint has for this tensor, by the optimizer's key."""
+        """Return the dtype of each elementwise state that is stored for this tensor, by the optimizer's key."""
         match = self._matches.get(tensor.name)
         if match is None:
             return {}
@@ -141,7 +144,7 @@ class ParamPlanner:
     def _find_stored(
         self, group: ParamGroup, trained: TrainedParam, saved: Mapping[str, SavedParam]
     ) -> _StoredState | None:
-        """None if the checkpoint has no state that serves all tensors of this member."""
+        """Return a parameter's stored state, or None if the checkpoint has none that serves all its tensors."""
         tensors = _tensors_with_state(trained)
         dtypes_by_tensor = [self._stored_dtypes(tensor) for tensor in tensors]
         unstepped = []
@@ -165,7 +168,7 @@ class ParamPlanner:
         return _StoredState(tensors, entries, common, is_same_kind=entries[0].kind == kind_of(group.optimizer))
 
     def _is_optimizers(self, key: str) -> bool:
-        """False for EMA weights that a module of their own had saved."""
+        """Return whether a stored state belongs to the optimizer. EMA weights from a separate module do not."""
         return key != EMA_KEY or self._checkpoint.metadata.ema_in_optimizer is not False
 
     def _choose_all(self, stored: _StoredState) -> _Choice:
@@ -173,7 +176,7 @@ class ParamPlanner:
         return _Choice(dtypes, dict(stored.entries[0].values))
 
     def _choose_for(self, spec: StateSpec, stored: _StoredState, param: torch.Tensor) -> _Choice:
-        """What the live optimizer is known to keep, and what the job itself has put into the same optimizer's state."""
+        """Select the state keys to restore: the optimizer's own, and those that user code added."""
         first = stored.entries[0]
         available = dict(first.values)
         if first.step is not None:
@@ -203,7 +206,10 @@ class ParamPlanner:
     def _plan_elementwise(
         self, group: ParamGroup, param: torch.Tensor, stored: _StoredState, chosen: Mapping[str, torch.dtype]
     ) -> tuple[dict[str, torch.dtype], dict[str, Form]]:
-        """The same optimizer on the same weights gets its state as it was. Another gets it as it keeps its own."""
+        """Return the dtype and the form of each elementwise state.
+
+        The same optimizer on the same weights gets its state as it was. Another gets it in the dtypes that it keeps.
+        """
         tensor = stored.tensors[0]
         entry = stored.entries[0]
         stored_weight = self._checkpoint.tensors[MODEL][self._matches[tensor.name].name]
@@ -234,7 +240,7 @@ class ParamPlanner:
     def _plan_other_state(
         self, param: torch.Tensor, stored: _StoredState, spec: StateSpec | None, chosen: Mapping[str, object]
     ) -> dict[str, object]:
-        """The state that is not elementwise. Only numbers suit any layout and any optimizer."""
+        """Plan the state that is not elementwise. Only plain numbers suit every layout and optimizer."""
         state = {}
         is_same_shard = all(entry.same_shard for entry in stored.entries)
         for key, value in chosen.items():
@@ -253,13 +259,16 @@ class ParamPlanner:
 
 
 def step_of(saved: SavedParam) -> float | None:
-    """A parameter's saved step as a number, or None if it has none."""
+    """Return a parameter's saved step as a number, or None if it has none."""
     step: float | None = saved.step.item() if isinstance(saved.step, torch.Tensor) else saved.step
     return step
 
 
 def _tensors_with_state(trained: TrainedParam) -> Sequence[LocalTensor]:
-    """A flat wrapper gives an empty shard no gradient, but a flat parameter's padding is stepped like the rest."""
+    """Return those of a parameter's tensors that have optimizer state on this rank.
+
+    A flat wrapper gives an empty shard no gradient, but a flat parameter's padding is stepped like the rest.
+    """
     tensors = [tensor for tensor in trained.tensors if tensor.shard.numel or not tensor.is_flat]
     if not tensors and trained.tensors[0].flat_offset is not None:
         return trained.tensors[:1]

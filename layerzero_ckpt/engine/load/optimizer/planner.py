@@ -22,7 +22,7 @@ from optim_state.state_spec import in_form_of, kind_of
 
 
 class OptimizerPlanner:
-    """Plans an optimizer's load without touching it, and reports what does not fit."""
+    """The planner of an optimizer's load. It reports what does not fit, and leaves the optimizer alone."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class OptimizerPlanner:
         options: LoadOptions,
         report: LoadReport,
     ) -> None:
-        """Only the weights that come from `checkpoint` get state from it."""
+        """Prepare to plan state for those of `weight_reads` that come from `checkpoint`."""
         self._checkpoint = checkpoint
         self._options = options
         self._report = report
@@ -43,7 +43,7 @@ class OptimizerPlanner:
 
     @torch.inference_mode(False)  # training must be able to update what is made here
     def plan_everything(self) -> OptimizerPlan:
-        """The plan for all of the optimizer's state."""
+        """Return the plan for all of the optimizer's state."""
         saved = self._read_saved_params()
         live_groups = []
         for group in self._groups:
@@ -69,7 +69,7 @@ class OptimizerPlanner:
         return OptimizerPlan(params, self._matches, group_options, list(own_state.values()))
 
     def plan_ema(self) -> OptimizerPlan:
-        """The plan for the EMA weights alone, for an optimizer that keeps them."""
+        """Return the plan for the EMA weights alone, for an optimizer that keeps them."""
         params = []
         for group in self._groups:
             plans = (self._param_planner.plan_ema(group, trained) for trained in group.params)
@@ -77,7 +77,7 @@ class OptimizerPlanner:
         return OptimizerPlan(params, self._matches, [(group, {}) for group in self._groups], own_state=[])
 
     def _read_saved_params(self) -> dict[str, SavedParam]:
-        """The saved optimizer's entries, by the names of the model's tensors."""
+        """Return the saved optimizer's entries, by the names of the model's tensors."""
         stored_names = {}
         shards = {}
         for group in self._groups:
@@ -91,7 +91,10 @@ class OptimizerPlanner:
         return {name: entries[stored_name] for name, stored_name in stored_names.items() if stored_name in entries}
 
     def _params_stepped_here(self) -> set[int]:
-        """By id(). ZeroRedundancyOptimizer lists all parameters on every rank, and steps a share of them."""
+        """Return the id() of each parameter that this rank steps.
+
+        ZeroRedundancyOptimizer lists all, but steps a share.
+        """
         optimizers = {id(group.optimizer): group.optimizer for group in self._groups}
         stepped: set[int] = set()
         for optimizer in optimizers.values():
@@ -102,7 +105,7 @@ class OptimizerPlanner:
     def _plan_group_step(
         self, group: ParamGroup, options: Mapping[str, object], entries: Sequence[SavedParam]
     ) -> dict[str, object]:
-        """The `step` option, for an optimizer that counts steps by group, as fused ones do."""
+        """Return the `step` option, for an optimizer that counts steps by group, as fused ones do."""
         first = group.params[0]
         spec = self._param_planner.state_spec(group, options, first.param, entries[0])
         template = spec.group_step if spec else group.options.get("step", entries[0].group.get("step"))
@@ -116,7 +119,7 @@ class OptimizerPlanner:
         return {"step": in_form_of(template, max(steps))}
 
     def _plan_own_state(self, group: ParamGroup, entries: Sequence[SavedParam]) -> SavedParam:
-        """What the optimizer and its wrapper keep apart from any parameter, without what has no place in them."""
+        """Return the saved state of the optimizer and its wrapper themselves, without what has no place in them."""
         saved = entries[0]
         wrapper_name = type(group.wrapper).__name__
         has_wrapper_state = extras.wrapper_state_of(group.wrapper, group.wrapped) is not None

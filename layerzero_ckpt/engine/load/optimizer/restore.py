@@ -41,7 +41,7 @@ class OptimizerPlan(NamedTuple):
 
 
 class OptimizerLoad:
-    """Carries out an `OptimizerPlan`: `allocate` gives the tensors to read into, and `finish` hands them over."""
+    """The execution of an `OptimizerPlan`: `allocate` gives the tensors to read into, and `finish` hands them over."""
 
     def __init__(self, plan: OptimizerPlan, ema_updates: int | None) -> None:
         self._plan = plan
@@ -49,7 +49,7 @@ class OptimizerLoad:
         self._states: list[dict[str, object]] = []  # for each of the plan's params
 
     def reads(self) -> Iterator[PlannedRead]:
-        """Each stored state that the load takes, elementwise or not."""
+        """Yield each stored state that the load takes, elementwise or not."""
         for param_plan in self._plan.params:
             tensors = [tensor for tensor in param_plan.tensors if tensor.shard.numel]
             for key in (*param_plan.read_keys, *param_plan.other_state):
@@ -69,7 +69,7 @@ class OptimizerLoad:
                     report.problem(f"impossible to fill, since {reason}", f"{param_plan.tensors[0].name} ({key})")
 
     def allocate(self) -> Iterator[tuple[PlannedRead, torch.Tensor]]:
-        """Make the elementwise state, or take what exists. Yields each read with the tensor that it fills."""
+        """Make the elementwise state, or take what exists. Yield each read with the tensor that it fills."""
         for param_plan in self._plan.params:
             state = dict(param_plan.other_state)
             self._states.append(state)
