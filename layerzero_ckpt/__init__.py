@@ -9,12 +9,14 @@ if TYPE_CHECKING:
     from layerzero_ckpt.pytorch.api import close, load, save, save_async
     from layerzero_ckpt.pytorch.checkpointer import Checkpointer
     from layerzero_ckpt.run.retention import KeepEvery, KeepLast
+    from layerzero_ckpt.state.rank_state import DcpView
     from layerzero_ckpt.state.user_state import PerRank
 
 __all__ = [
     "CheckpointError",
     "Checkpointer",
     "CorruptCheckpoint",
+    "DcpView",
     "KeepEvery",
     "KeepLast",
     "PerRank",
@@ -30,6 +32,7 @@ _HOMES = {
     "Checkpointer": ("pytorch.checkpointer", "Checkpointer"),
     "CheckpointError": ("errors", "CheckpointError"),
     "CorruptCheckpoint": ("errors", "CorruptCheckpoint"),
+    "DcpView": ("state.rank_state", "DcpView"),
     "KeepEvery": ("run.retention", "KeepEvery"),
     "KeepLast": ("run.retention", "KeepLast"),
     "PerRank": ("state.user_state", "PerRank"),

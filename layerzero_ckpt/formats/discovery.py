@@ -38,7 +38,7 @@ UNKNOWN = "unknown"
 MEGATRON_FOLDER_PREFIX = "mp_rank_"
 CONVERTED_MARK = ".converted"  # in an output of ours that could pass for the save of one of Megatron's jobs
 ADAPTER_CONFIG = "adapter_config.json"
-_DCP_METADATA = ".metadata"
+_DCP_METADATA = commit.DCP_METADATA
 _HF_CONFIG = "config.json"
 _HF_WEIGHTS = re.compile(r"\.safetensors|pytorch_model.*\.bin")
 _OTHER_TOOLS = re.compile(
@@ -121,7 +121,7 @@ def folders(root: Location) -> dict[Tag, Location]:
         is_folder = name in entries and entries[name].is_folder
         if tag is None or not (is_folder or _may_be_folder(root / name)):
             continue
-        if name == tracker.folder_name(tag):
+        if tracker.is_usual_name(name):
             usually_named[tag] = root / name
         else:
             by_tag[tag] = root / name
@@ -267,7 +267,7 @@ def _warn_of_unfinished_saves(root: Location) -> None:
 
 def _requested(root: Location, available: dict[Tag, Location], iteration: int) -> CheckpointRef:
     if iteration not in available:
-        raise Mismatch(f"{root} has no {tracker.folder_name(iteration)}. {_alternatives(available)}.")
+        raise Mismatch(f"{root} has no {_name_among(available, iteration)}. {_alternatives(available)}.")
     return ref_of(available[iteration], iteration, root)
 
 
@@ -277,7 +277,7 @@ def _current(root: Location, flag: str) -> CheckpointRef | None:
     if tracked is not None and ref is None:
         remedy = f"choose one with {flag.format('N')}, or correct" if available else "restore the folder, or delete"
         raise CorruptCheckpoint(
-            f"{root / tracker.NAME} names {tracker.folder_name(tracked)}, which is gone.",
+            f"{root / tracker.NAME} names {_name_among(available, tracked)}, which is gone.",
             remedy=f"{_alternatives(available)}: {remedy} that file.",
         )
     if ref:
@@ -310,4 +310,10 @@ def _warn_of_later_checkpoint(root: Location, tracked: Location, later: Tag, fla
 def _alternatives(available: dict[Tag, Location]) -> str:
     if not available:
         return "There is no other"
-    return f"There are {format_list(map(tracker.folder_name, reversed(available)))}"
+    return f"There are {format_list(_name_among(available, tag) for tag in reversed(available))}"
+
+
+def _name_among(available: dict[Tag, Location], tag: Tag) -> str:
+    """Spell an iteration's folder as the others in its root are spelled."""
+    has_steps = any(folder.name.startswith(tracker.STEP_PREFIX) for folder in available.values())
+    return tracker.folder_name(tag, tracker.STEP_PREFIX if has_steps else tracker.FOLDER_PREFIX)

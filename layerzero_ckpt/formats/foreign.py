@@ -24,6 +24,7 @@ class ForeignCheckpoint(Checkpoint):
     Attributes:
         common_state: The training state that all ranks share.
         rng_states_of: Gives the stored random streams of a rank, or None.
+        user_values_of: Gives a rank's entries of `state`, for a format that has them for each rank.
         stored_extra_state: The modules' extra state, by name.
         trained: The optimizer's entries, by the parameter's name.
         archives: The torch.save files that it consists of, if it does.
@@ -32,6 +33,7 @@ class ForeignCheckpoint(Checkpoint):
 
     common_state: StoredState = field(default_factory=StoredState)
     rng_states_of: Callable[[int], object] | None = None
+    user_values_of: Callable[[int], object] | None = None
     stored_extra_state: Mapping[str, object] = field(default_factory=dict)
     trained: Mapping[str, SavedParam] = field(default_factory=dict)
     archives: Sequence[Archive] = ()
@@ -44,6 +46,8 @@ class ForeignCheckpoint(Checkpoint):
         stored = self.common_state
         if "rng_states" in fields and self.rng_states_of:  # only on request, since it may open another file
             stored = stored.with_fields(rng_states=self.rng_states_of(rank))
+        if "user_values" in fields and self.user_values_of:
+            stored = stored.with_fields(user_values=self.user_values_of(rank))
         return stored.read(*fields)
 
     @property

@@ -14,14 +14,24 @@ NAME = "latest_checkpointed_iteration.txt"
 RELEASE = "release"  # Megatron's folder for weights that start a new run
 Tag = int | str  # an iteration, or RELEASE
 FOLDER_PREFIX = "iter_"
+STEP_PREFIX = "global_step_"  # as MindSpeed-LLM's FSDP2 trainer and verl name an iteration's folder
+FOLDER_PATTERN = rf"(?:{FOLDER_PREFIX}|{STEP_PREFIX})([0-9]{{1,{limits.ITERATION_DIGITS}}})"
 
-_ITERATION_FOLDER = re.compile(rf"{FOLDER_PREFIX}([0-9]{{1,{limits.ITERATION_DIGITS}}})")
+_ITERATION_FOLDER = re.compile(FOLDER_PATTERN)
 _MAX_BYTES = 4096
 
 
-def folder_name(tag: Tag) -> str:
-    """The name of an iteration's folder in a save root."""
-    return tag if isinstance(tag, str) else f"iter_{tag:07d}"
+def folder_name(tag: Tag, prefix: str = FOLDER_PREFIX) -> str:
+    """Return the name of an iteration's folder in a root. Only Megatron's form pads the number."""
+    if isinstance(tag, str):
+        return tag
+    return f"{prefix}{tag:07d}" if prefix == FOLDER_PREFIX else f"{prefix}{tag}"
+
+
+def is_usual_name(name: str) -> bool:
+    """Tell whether a name is one that a job gives an iteration's folder, unlike `iter_5`."""
+    tag = tag_of(name)
+    return tag is not None and name in (folder_name(tag), folder_name(tag, STEP_PREFIX))
 
 
 def tag_of(name: str) -> Tag | None:

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import wrapt
 
-from layerzero_ckpt.megatron.involvement import Involvement
+from layerzero_ckpt import trainers
 from layerzero_ckpt.messages import log
+from layerzero_ckpt.trainers.involvement import involvement
 
 _CHECKPOINTING = "megatron.training.checkpointing"
 _TRAINING = "megatron.training.training"
@@ -50,7 +51,6 @@ HOOKS = (
 _ours: dict[Hook, list[Callable[..., Any]]] = {hook: [] for hook in HOOKS}
 _displaced: dict[Hook, Callable[..., Any]] = {}  # the first function that each target had
 _installed = False
-_involvement = Involvement()
 
 
 def install() -> None:
@@ -64,7 +64,8 @@ def install() -> None:
         wrapt.register_post_import_hook(lambda _: _apply(), module)
     wrapt.register_post_import_hook(_follow_mindspeed, "mindspeed.patch_utils")
     wrapt.register_post_import_hook(_patch_teacher, _DISTILLATION)
-    _involvement.watch()
+    trainers.install()
+    involvement.watch()
 
 
 def _apply() -> None:
@@ -94,7 +95,7 @@ def _replacement(hook: Hook, current: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(current)
     def replacement(*arguments: Any, **named: Any) -> Any:
         if hook.name in _CHECKPOINT_CALLS:
-            _involvement.confirm()
+            involvement.confirm("Megatron's save_checkpoint and load_checkpoint")
         # Imported at the call, since our modules import Megatron's, which may now be only half imported.
         module = importlib.import_module(f"{__package__}.{module_name}")
         return getattr(module, function_name)(current, *arguments, **named)

@@ -36,6 +36,7 @@ def save(
     *,
     overwrite: bool = False,
     iteration: int | None = None,
+    as_dcp: bool = False,
     group: dist.ProcessGroup | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> str:
@@ -49,6 +50,7 @@ def save(
         path: The checkpoint's folder, or its fsspec URL. Other files in it stay.
         overwrite: Replace a checkpoint of ours that is there. A kill leaves either that or the new one.
         iteration: The number that the checkpoint records. By default 0, or N for a folder named `iter_N`.
+        as_dcp: Make the folder readable by `torch.distributed.checkpoint.load` too. No tensor is stored twice.
         group: The process group. By default all ranks; a single process needs none.
         storage_options: For fsspec, if `path` is a URL.
 
@@ -64,7 +66,7 @@ def save(
     session = _session_of(group)
     with session.saver.turn():
         destination, save_id = session.destination(path, storage_options, overwrite=overwrite)
-        prepared = session.prepare(state, destination, iteration, SaveMode.BLOCKING)
+        prepared = session.prepare(state, destination, iteration, SaveMode.BLOCKING, as_dcp=as_dcp)
         return _commit(prepared, save_id, destination)
 
 
@@ -74,6 +76,7 @@ def save_async(
     *,
     overwrite: bool = False,
     iteration: int | None = None,
+    as_dcp: bool = False,
     group: dist.ProcessGroup | None = None,
     storage_options: Mapping[str, Any] | None = None,
     overlap: bool = False,
@@ -92,7 +95,9 @@ def save_async(
     session = _session_of(group)
     with session.saver.turn():
         destination, save_id = session.destination(path, storage_options, overwrite=overwrite)
-        prepared = session.prepare(state, destination, iteration, SaveMode.in_background(overlap=overlap))
+        prepared = session.prepare(
+            state, destination, iteration, SaveMode.in_background(overlap=overlap), as_dcp=as_dcp
+        )
         return session.saver.in_background(functools.partial(_commit, prepared, save_id, destination))
 
 
@@ -187,7 +192,13 @@ class _Session:
         return SingleFolder(folder=folder, fenced=folder, nodes=nodes, overwrite=overwrite), save_id
 
     def prepare(
-        self, state: Mapping[str, Any], destination: SingleFolder, iteration: int | None, mode: SaveMode
+        self,
+        state: Mapping[str, Any],
+        destination: SingleFolder,
+        iteration: int | None,
+        mode: SaveMode,
+        *,
+        as_dcp: bool,
     ) -> PreparedSave:
         """Collect a state dict, and have the engine prepare its save."""
         coordinator = self.saver.coordinator
@@ -196,7 +207,7 @@ class _Session:
                 tag = tracker.tag_of(destination.folder.name)
                 iteration = tag if isinstance(tag, int) else 0
             iteration = operator.index(iteration)
-            collected = state_dicts.collect_state_dict(coordinator, state, iteration)
+            collected = state_dicts.collect_state_dict(coordinator, state, iteration, as_dcp=as_dcp)
         return self.saver.prepare(collected, iteration, [destination.nodes], mode)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 import weakref
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsIndex
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -20,7 +22,8 @@ from layerzero_ckpt.engine.save.frozen import FrozenWeights
 from layerzero_ckpt.engine.save.overlap import wait_for_copies
 from layerzero_ckpt.engine.save.saver import SaveMode
 from layerzero_ckpt.errors import CheckpointError, InternalError, StorageError, UsageError
-from layerzero_ckpt.formats import discovery, local_record
+from layerzero_ckpt.formats import discovery, local_record, registry, tracker
+from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.metadata import CheckpointMetadata, ParallelLayout
 from layerzero_ckpt.formats.tracker import RELEASE
 from layerzero_ckpt.io.locations import Location, PathLike
@@ -36,10 +39,11 @@ from layerzero_ckpt.run.retention import Policy
 from layerzero_ckpt.run.run import Run, SaveRequest
 from layerzero_ckpt.state import unsaved_buffers
 from layerzero_ckpt.state.plain import Models, Names, chunks_of
-from layerzero_ckpt.state.rank_state import RankState
+from layerzero_ckpt.state.rank_state import DcpView, RankState
 from optim_state.protocols import OptimizerLike
 
 Tier = Literal["durable", "local"]
+FolderPrefix = Literal["iter_", "global_step_"]
 _WAYS_TO_GO_ON = (
     "To continue that run, resume it with `load` first. For a new one, use another root, or move this away."
 )
@@ -58,6 +62,23 @@ class Restored:
     state: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Summary:
+    """What `Checkpointer.find` tells of a checkpoint.
+
+    Attributes:
+        iteration: None if it records none, or is a `release` that starts a new run.
+        world_size: The number of ranks that saved it, if it tells.
+        has_optimizer: Whether it has the optimizer's state.
+        has_rng_states: Whether it has each rank's RNG states, as our saves do.
+    """
+
+    iteration: int | None
+    world_size: int | None
+    has_optimizer: bool
+    has_rng_states: bool
+
+
 class Checkpointer:
     """Saves into, and loads from, one folder or URL. All ranks of `group` make it and call its methods together.
 
@@ -73,6 +94,7 @@ class Checkpointer:
         local: A folder on each node's own disk or in /dev/shm, for saves with `tier="local"`.
         replicas: How many other nodes keep a copy of each file that is on a node's own disk, in `local` or in `root`.
             By default 1 with `local`, and else 0.
+        folder_prefix: Whether an iteration's folder is named like `iter_0000100` or like `global_step_100`.
 
     Raises:
         StorageError: Some rank cannot write into `root`. If that holds a checkpoint to load, this is a warning.
@@ -89,6 +111,7 @@ class Checkpointer:
         timeout: float | None = None,
         local: PathLike | None = None,
         replicas: int | None = None,
+        folder_prefix: FolderPrefix = "iter_",
     ) -> None:
         policies = _policies(keep)
         replication = _replication(replicas, has_local=local is not None)
@@ -98,10 +121,20 @@ class Checkpointer:
         self._origin: WeightsOrigin | None = None  # of the model in the last save that left frozen weights out
         self._coordinator = Coordinator(group, timeout)
         self._root = self._coordinator.run_on_all(lambda: locate(root, storage_options))
+        if folder_prefix != tracker.FOLDER_PREFIX and (folder_prefix != tracker.STEP_PREFIX or not self._root.renames):
+            raise UsageError(
+                f'folder_prefix must be "iter_", or on a file system "global_step_", not {folder_prefix!r}.'
+            )
         self._local = None if local is None else self._coordinator.run_on_all(lambda: locate_local(local))
         self._finder = Finder(self._coordinator)
         self._run = Run(
-            self._root, self._coordinator, policies, remedy=_WAYS_TO_GO_ON, local=self._local, replication=replication
+            self._root,
+            self._coordinator,
+            policies,
+            remedy=_WAYS_TO_GO_ON,
+            local=self._local,
+            replication=replication,
+            folder_prefix=folder_prefix,
         )
         try:
             self._run.probe()
@@ -147,6 +180,8 @@ class Checkpointer:
         names: Names = None,
         only_trainable: bool = False,
         tier: Tier = "durable",
+        dtype: torch.dtype | None = None,
+        dcp_view: DcpView | None = None,
     ) -> str:
         """Save a checkpoint, and return once it is durable. Nothing in the job is changed.
 
@@ -159,6 +194,8 @@ class Checkpointer:
             names: From local to global names, of tensors or modules that one rank owns whole.
             only_trainable: Leave out the frozen parameters that a resume can get from the base or the script.
             tier: "local" saves into the local tier alone. "durable" saves into the root, and into that tier too.
+            dtype: The dtype to store floating-point weights in. By default their own.
+            dcp_view: Makes the folder a checkpoint of torch.distributed.checkpoint too.
 
         Returns:
             The checkpoint's folder.
@@ -174,7 +211,7 @@ class Checkpointer:
         self._require_tier(tier)
         with self._run.turn():
             collected, request = self._collect(iteration, model, optimizer, ema, state, names, only_trainable, tier)
-            return self._run.save(collected, request)
+            return self._run.save(dataclasses.replace(collected, dtype=dtype, dcp_view=dcp_view), request)
 
     def save_async(
         self,
@@ -187,6 +224,8 @@ class Checkpointer:
         names: Names = None,
         only_trainable: bool = False,
         tier: Tier = "durable",
+        dtype: torch.dtype | None = None,
+        dcp_view: DcpView | None = None,
         overlap: bool = False,
     ) -> PendingSave:
         """Copy the job's state to the host, and write it in the background. Any change after the return is safe.
@@ -206,6 +245,7 @@ class Checkpointer:
         self._require_tier(tier)
         with self._run.turn():
             collected, request = self._collect(iteration, model, optimizer, ema, state, names, only_trainable, tier)
+            collected = dataclasses.replace(collected, dtype=dtype, dcp_view=dcp_view)
             return self._run.start_save(collected, request._replace(mode=SaveMode.in_background(overlap=overlap)))
 
     def load(
@@ -224,6 +264,9 @@ class Checkpointer:
         allow_other_base: bool = False,
         allow_change: str | Iterable[str] = (),
         base_only: bool = False,
+        source: PathLike | None = None,
+        allow_unused: bool = False,
+        restore_rng: bool = True,
     ) -> Restored | None:
         """Load the latest checkpoint in place, on any layout. Every byte is verified.
 
@@ -240,6 +283,9 @@ class Checkpointer:
             allow_change: Keys of the model's config, such as `rope_theta`, that may differ from the checkpoint's,
                 and globs of non-persistent buffers that may.
             base_only: Take the weights of `base` and nothing else, whatever the root holds, as for a reference model.
+            source: The checkpoint or the root to resume from, whatever this one holds.
+            allow_unused: Go on, with a warning, if the checkpoint has weights that the model has not.
+            restore_rng: Whether a resume sets the process's RNG states.
 
         Returns:
             The iteration and the plain values of `state`. None if there is no checkpoint yet, and no `base`.
@@ -259,10 +305,16 @@ class Checkpointer:
             raise UsageError(f"The iteration must be a whole number, not {iteration!r}.")
         if base_only and (base is None or iteration is not None):
             raise UsageError("base_only=True needs a base, and takes no iteration.")
+        if source is not None and (base is not None or iteration is not None):
+            raise UsageError("source names the whole checkpoint, and takes no base and no iteration.")
         with self._coordinator.call("A load"), self._finder.reading():
+            if source is not None:
+                base, iteration = self._resolve(source)
             is_second_model = self._coordinator.all_reduce(lambda: _look_at(model), all)
             is_beside_run = is_second_model and self._coordinator.all_true(models.is_second_model(model, self._root))
-            own = None if base_only else self._finder.find(self._root, iteration, FLAGS.iteration, self._local)
+            own = None
+            if not base_only and (source is None or base is None):
+                own = self._finder.find(self._root, iteration, FLAGS.iteration, self._local)
             if (optimizer is not None or state) and (base is not None or not weights_only):
                 self._finder.require_no_lost_local_save(own, FLAGS.iteration, "local=FOLDER")
             if not base_only and not (is_second_model and optimizer is None):
@@ -289,12 +341,47 @@ class Checkpointer:
                 take_first_copy=globs_of(take_first_copy),
                 allow_other_base=allow_other_base,
                 allow_change=globs_of(allow_change),
+                allow_unused=allow_unused,
+                restore_rng=restore_rng,
                 is_second_model=is_second_model,
                 is_beside_run=is_beside_run,
             )
             result = load_plain_job(self._coordinator, request)
         self._note_load(request, result)
         return Restored(result.iteration, result.values)
+
+    def find(self, source: PathLike | None = None) -> Summary | None:
+        """Describe the checkpoint that `load` would take, from this root or from `source`. None if there is none."""
+        self._require_open()
+        self._run.settle()
+        with self._coordinator.call("A search"), self._finder.reading():
+            elsewhere, iteration = (None, None) if source is None else self._resolve(source)
+            if elsewhere is None:
+                ref = self._finder.find(self._root, iteration, FLAGS.iteration, self._local)
+            else:
+                ref = self._finder.find(self._locate_base(elsewhere), None, FLAGS.iteration)
+            return None if ref is None else self._coordinator.run_on_rank_0(lambda: _summary_of(ref))
+
+    def check_save(self, iteration: int) -> None:
+        """Raise now the `RootInUse` that a first save of this iteration would raise. Call it after the load."""
+        self._require_open()
+        self._run.settle()
+        with self._coordinator.call("A check"):
+            self._run.require_claim(iteration)
+
+    def _resolve(self, source: PathLike) -> tuple[PathLike | None, int | None]:
+        """Return `source` as a base if it is outside the root, and else as an iteration. None stands for the newest."""
+
+        def resolve() -> tuple[bool, int | None]:
+            location = self._locate_base(source)
+            tag = tracker.tag_of(location.name)
+            if not isinstance(tag, int) or location.parent.identity() != self._root.identity():
+                return location.identity() == self._root.identity(), None
+            is_newest = tag == tracker.read_tracker(self._root) and not (self._root / local_record.NAME).stat()
+            return True, None if is_newest else tag
+
+        is_in_root, iteration = self._coordinator.run_on_rank_0(resolve)
+        return None if is_in_root else source, iteration
 
     def _note_load(self, request: PlainLoadRequest, result: PlainLoadResult) -> None:
         models.note_origin(request.model, result.origin)
@@ -385,6 +472,19 @@ class Checkpointer:
     def _require_open(self) -> None:
         if self._is_closed:
             raise UsageError("This Checkpointer is closed.", remedy="Make a new one.")
+
+
+def _summary_of(ref: CheckpointRef) -> Summary:
+    with registry.with_recovery_hint(ref, FLAGS.iteration):
+        checkpoint = registry.open_ref(ref)
+        has_rng_states = "rng_states" in checkpoint.stored_state(0).fields
+    metadata = checkpoint.metadata
+    return Summary(
+        iteration=None if ref.tag == RELEASE else metadata.iteration,
+        world_size=metadata.layout.world_size if metadata.layout else None,
+        has_optimizer=metadata.has_optimizer or metadata.optimizer_unavailable_reason is not None,
+        has_rng_states=has_rng_states,
+    )
 
 
 def _look_at(model: Models) -> bool:

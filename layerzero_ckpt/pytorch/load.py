@@ -66,6 +66,8 @@ class PlainLoadRequest:
     take_first_copy: Sequence[str]
     allow_other_base: bool
     allow_change: Sequence[str]
+    allow_unused: bool
+    restore_rng: bool
     is_second_model: bool
     is_beside_run: bool
 
@@ -161,7 +163,7 @@ def load_plain_job(coordinator: Coordinator, request: PlainLoadRequest) -> Plain
         return PlainLoadResult(main, iteration or 0, {}, origin, request.starts_from_base, has_all)
     if request.has_run_state or not request.is_second_model:
         model_devices = devices.working_on(tensor.data for tensor in model.tensors)
-        coordinator.run_on_all(functools.partial(run_state.restore, model_devices))
+        coordinator.run_on_all(functools.partial(run_state.restore, model_devices, with_rng=request.restore_rng))
     return PlainLoadResult(
         main, main.iteration or 0, run_state.plain_values(), origin, request.starts_from_base, has_all
     )
@@ -260,6 +262,7 @@ def _options(request: PlainLoadRequest) -> LoadOptions:
         take_first_copy=request.take_first_copy,
         allow_other_base=request.allow_other_base,
         allow_change=request.allow_change,
+        allow_unexpected=request.allow_unused,
         bases_give_all=True,
         expects_new_adapters=request.takes_only_weights or request.starts_from_base,
     )

@@ -67,16 +67,16 @@ class RunStateLoad:
         left_out = self._lost_keys.union(self._object_keys)
         return {key: value for key, value in self._values.items() if key not in left_out}
 
-    def restore(self, model_devices: list[torch.device]) -> None:
-        """Change the job's objects and random streams."""
+    def restore(self, model_devices: list[torch.device], *, with_rng: bool) -> None:
+        """Restore the job's objects, and its RNG states if `with_rng`."""
         not_restored = self._lost_keys | self._restore_objects()
         streams = self._saved.rng_states
         same_device = (self._saved.device_type or "cpu") == devices.in_use()
         new_seed = self._derived_seed(self._coordinator.rank)
         gets_new_streams = False
-        if streams is not None and same_device:
+        if with_rng and streams is not None and same_device:
             _restore_streams(streams[0], model_devices, new_seed)
-        elif self._checkpoint.iteration is not None:
+        elif with_rng and self._checkpoint.iteration is not None:
             rng.seed_host(new_seed)
             gets_new_streams = True
         if self._coordinator.is_rank_0 and (not_restored or gets_new_streams):

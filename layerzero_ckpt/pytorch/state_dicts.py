@@ -27,7 +27,7 @@ from layerzero_ckpt.pytorch.model_settings import require_same_settings
 from layerzero_ckpt.pytorch.save import with_model_description
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.state import job_files, unsaved_buffers, user_state
-from layerzero_ckpt.state.rank_state import RankState
+from layerzero_ckpt.state.rank_state import DcpView, RankState
 from layerzero_ckpt.state.small_values import RestorePlan, SmallValues
 from layerzero_ckpt.state.state_dict import NamedState, StateTree, find_model, name_tensors
 from layerzero_ckpt.tensors import devices
@@ -45,7 +45,9 @@ OPTIONS = LoadOptions(
 )
 
 
-def collect_state_dict(coordinator: Coordinator, state: Mapping[str, Any], iteration: int) -> RankState:
+def collect_state_dict(
+    coordinator: Coordinator, state: Mapping[str, Any], iteration: int, *, as_dcp: bool
+) -> RankState:
     """Collect what this rank holds of a state dict."""
     devices.synchronize(devices.current())  # counters are read here, ahead of the large tensors
     tree = StateTree(state)
@@ -69,6 +71,7 @@ def collect_state_dict(coordinator: Coordinator, state: Mapping[str, Any], itera
         optimizer=named.optimizers or None,
         training_state=StoredState.of(training_state),
         ema=named.ema,
+        dcp_view=DcpView(tree.as_for_dcp()) if as_dcp else None,
     )
 
 

@@ -153,7 +153,9 @@ def _other_checkpoints(root: Location, known: set[int]) -> dict[int, Location]:
         if not isinstance(tag, int) or tag in known:
             continue
         try:
-            is_checkpoint = discovery.ref_of(folder).format not in (discovery.UNFINISHED, discovery.UNKNOWN)
+            kind = discovery.ref_of(folder).format
+            is_of_verl = kind == discovery.UNKNOWN and folder.name.startswith(tracker.STEP_PREFIX)
+            is_checkpoint = is_of_verl or kind not in (discovery.UNFINISHED, discovery.UNKNOWN)
         except CheckpointError:
             is_checkpoint = True
         if is_checkpoint:

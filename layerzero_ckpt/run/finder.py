@@ -197,7 +197,7 @@ def find_recorded(coordinator: Coordinator, place: str | None, seen_from: Locati
     if not coordinator.run_on_rank_0(lambda: location.stat() is not None):
         return None
     ref = find_base(coordinator, location, None, "{}", warn=False)
-    if ref and ref.root is None and ref.tag is not None and location.name == tracker.folder_name(ref.tag):
+    if ref and ref.root is None and tracker.is_usual_name(location.name):
         return ref._replace(root=location.parent)  # Megatron's loader takes only a root
     return ref
 

@@ -15,6 +15,7 @@ from layerzero_ckpt.formats.metadata import SaveIdentity, run_of
 from layerzero_ckpt.formats.native import commit, manifest
 from layerzero_ckpt.formats.native.manifest import Manifest, SaveSummary
 from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.messages import natural_sort_key
 from layerzero_ckpt.run import pins
 from layerzero_ckpt.run.retention import Policy
 
@@ -44,11 +45,11 @@ class History:
         summaries = {}
         saves = []
         # From the highest down, since on S3 one manifest tells of the saves before it.
-        for iteration in sorted(keys, reverse=True):
-            folder = self.root / tracker.folder_name(iteration)
-            summary = self._summaries.get(keys[iteration]) or self._read(folder)
-            if summary is not None and summary.identity.iteration == iteration:
-                summaries[keys[iteration]] = summary
+        for name in sorted(keys, key=natural_sort_key, reverse=True):
+            folder = self.root / name
+            summary = self._summaries.get(keys[name]) or self._read(folder)
+            if summary is not None and summary.identity.iteration == tracker.tag_of(name):
+                summaries[keys[name]] = summary
                 saves.append(Save(folder, *summary))
         self._summaries = summaries
         return sorted(saves, key=lambda save: (save.identity.sequence, save.identity.iteration))
@@ -91,32 +92,32 @@ class History:
         unkept = [save for save in unkept if save.identity.iteration < current.iteration]
         if not unkept:
             return []
-        needed = self._linked_folders() | self._fallback_of_local_save()
-        unkept = [save for save in unkept if save.folder.name not in needed]
+        linked = self._linked_folders()
+        fallback = self._fallback_of_local_save()
+        unkept = [save for save in unkept if save.folder.name not in linked and save.identity.iteration != fallback]
         going = set(unkept)
         staying = [save.folder for save in reversed(saves) if save not in going]
         return [save for save in unkept if not pins.is_needed(save.folder, staying)]
 
-    def _fallback_of_local_save(self) -> set[str]:
-        """Return the name of the folder that a resume takes if the local save is lost."""
+    def _fallback_of_local_save(self) -> int | None:
+        """Return the iteration that a resume takes if the local save is lost."""
         if (self.root / local_record.NAME).stat() is None:
-            return set()
+            return None
         record = RootReport.of(self.root).valid_record()
-        return {tracker.folder_name(record.parent.iteration)} if record and record.parent else set()
+        return record.parent.iteration if record and record.parent else None
 
-    def _keys_by_folder(self) -> dict[int, str]:
+    def _keys_by_folder(self) -> dict[str, str]:
         """For each iteration's folder with a manifest, a text that changes when another save takes its place."""
         files = commit.survey(self.root)
         self._has_etags = files is not None
         names = self.root.names() if files is None else {path.partition("/")[0] for path in files}
         keys = {}
         for name in names:
-            iteration = tracker.tag_of(name)
-            if not isinstance(iteration, int) or name != tracker.folder_name(iteration):
+            if name == tracker.RELEASE or not tracker.is_usual_name(name):
                 continue
             key = self._save_id_in(self.root / name) if files is None else files.get(f"{name}/{manifest.NAME}")
             if key is not None:
-                keys[iteration] = key
+                keys[name] = key
         return keys
 
     def _save_id_in(self, folder: Location) -> str | None:

@@ -123,6 +123,7 @@ class LocalTier:
         destination = IterationFolder.of(own_root, iteration)
         destination.before = functools.partial(_make_room, own_root, iteration, state.kept)
         destination.is_optional = durable is not None
+        destination.gets_dcp_view = False
         return destination
 
     def finish(

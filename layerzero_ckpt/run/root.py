@@ -147,9 +147,9 @@ class IterationFolder(Destination):
     before: Callable[[], object] | None = None
 
     @classmethod
-    def of(cls, root: Root, tag: tracker.Tag) -> IterationFolder:
+    def of(cls, root: Root, tag: tracker.Tag, prefix: str = tracker.FOLDER_PREFIX) -> IterationFolder:
         """Return the destination with this tag in a root."""
-        folder = root.location / tracker.folder_name(tag)
+        folder = root.location / tracker.folder_name(tag, prefix)
         return cls(
             folder=folder, fenced=root.location, nodes=root.nodes, file_copier=root.file_copier, root=root, tag=tag
         )

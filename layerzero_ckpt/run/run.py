@@ -64,6 +64,7 @@ class Run:
         remedy: What to tell a job that would write over another run.
         local: This node's folder of the local tier.
         replication: How many other nodes keep each file.
+        folder_prefix: What the name of an iteration's folder starts with.
 
     Attributes:
         lineage: The job's place among the root's saves. The front end notes each load there.
@@ -80,12 +81,14 @@ class Run:
         remedy: str,
         local: Location | None = None,
         replication: FileCopies = NO_FILE_COPIES,
+        folder_prefix: str = tracker.FOLDER_PREFIX,
     ) -> None:
         self.lineage = Lineage(root)
         self.saver = Saver(coordinator, staging)
         self._location = root
         self._coordinator = coordinator
         self._keep = keep
+        self._folder_prefix = folder_prefix
         self._replication = replication
         self._ownership = Ownership.of(root)
         self._claim = Claim(root, self.lineage, remedy)
@@ -202,7 +205,9 @@ class Run:
 
         durable = None
         if not request.is_local:
-            durable = IterationFolder.of(root, tracker.RELEASE if request.is_release else iteration)
+            durable = IterationFolder.of(
+                root, tracker.RELEASE if request.is_release else iteration, self._folder_prefix
+            )
             durable.parent = self.lineage.parent_of(iteration)
         local = tier.begin(root, state, save_id, iteration, durable) if tier and state else None
         by_destination = commit(save, metadata, save_id, [each for each in (durable, local) if each])
@@ -225,7 +230,7 @@ class Run:
         parent = self.lineage.parent_of(request.iteration)
         is_repeated = parent is not None and parent.iteration == request.iteration  # it has the same weights
         if not (request.is_release or request.is_local or is_repeated):
-            pins.require_not_needed(self._location / tracker.folder_name(request.iteration))
+            pins.require_not_needed(self._location / tracker.folder_name(request.iteration, self._folder_prefix))
         return RootReport.of(self._location) if has_tier else None
 
     def _name_save(self, iteration: int, by_node: dict[int, RootReport | None]) -> tuple[str, TierState | None]:

@@ -31,7 +31,7 @@ def frames_of(streams: Sequence[TensorStream], position: int, first_number: int 
     """The zip frames of these tensors' records, one after another from `position` in the archive on."""
     frames = []
     for number, stream in enumerate(streams, first_number):
-        frame = frame_of(f"archive/data/{number}", stream.nbytes, position)
+        frame = frame_of(f"archive/data/{number}", stream.nbytes, position, stream.preamble)
         frames.append(frame)
         position = frame.end
     return frames

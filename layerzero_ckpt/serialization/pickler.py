@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import math
 import pickle
 import secrets
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -41,14 +43,16 @@ class TensorStream:
 
     Attributes:
         chunks: Returns the tensor's bytes in row-major order, in chunks. Each may be overwritten by the next.
+        preamble: What the file is to have right before those bytes.
     """
 
-    __slots__ = ("chunks", "dtype", "shape")
+    __slots__ = ("chunks", "dtype", "preamble", "shape")
 
     def __init__(self, dtype: torch.dtype, shape: Sequence[int], chunks: Callable[[], Iterable[memoryview]]) -> None:
         self.dtype = dtype
         self.shape = tuple(shape)
         self.chunks = chunks
+        self.preamble = b""
 
     @classmethod
     def of_stored(
@@ -252,3 +256,26 @@ class _ValuePickler(_TensorPickling, pickle._Pickler):
         number = self._first_memo_number + len(self.memo)
         self.write(self.put(number))
         self.memo[id(value)] = (number, value)
+
+
+class _LegacyPickler(_TensorPickling, pickle.Pickler):
+    def persistent_id(self, value: object) -> object:
+        stored = super().persistent_id(value)
+        return (*stored, None) if isinstance(stored, tuple) else stored  # the storage is no view of another
+
+
+@functools.cache
+def legacy_preamble(dtype: torch.dtype, shape: tuple[int, ...]) -> bytes | None:
+    """Return the bytes that, followed by a tensor's own, make a file in torch.save's older format.
+
+    That format has no zip around the tensor, and nothing after it. It has no form for some dtypes, which give None.
+    """
+    if dtype not in _STORAGE_CLASSES:
+        return None
+    sizes = {"short": 2, "int": 4, "long": 4}
+    version = torch.serialization.PROTOCOL_VERSION
+    system = {"protocol_version": version, "little_endian": sys.byteorder == "little", "type_sizes": sizes}
+    head = [pickle.dumps(value, _PROTOCOL) for value in (torch.serialization.MAGIC_NUMBER, version, system)]
+    tensor = _LegacyPickler().dumps(TensorStream(dtype, shape, list))
+    storage_keys = pickle.dumps(["0"], _PROTOCOL)
+    return b"".join([*head, tensor, storage_keys, math.prod(shape).to_bytes(8, "little")])

@@ -46,17 +46,20 @@ class WrittenRecord(NamedTuple):
     crc: int
 
 
-def frame_of(name: str, size: int, position: int) -> Frame:
-    """The frame of a record with `size` bytes of data, whose header starts at `position` in the zip."""
+def frame_of(name: str, size: int, position: int, preamble: bytes = b"") -> Frame:
+    """Make the frame of a record with `size` bytes of data, whose header starts at `position` in the zip.
+
+    The header ends with `preamble`, as a part of its padding, so that those bytes come right before the data.
+    """
     encoded_name = name.encode()
-    header = _local_header(encoded_name, size, position)
+    header = _local_header(encoded_name, size, position, preamble)
     descriptor_tail = struct.pack("<2Q" if size >= SEE_ZIP64 else "<2I", size, size)
     entry_tail = _entry_tail(encoded_name, size, position)
     return Frame(header, position + len(header), size, block_size(size), descriptor_tail, entry_tail)
 
 
-def _local_header(name: bytes, size: int, position: int) -> bytes:
-    """A header that is padded, so that the data after it is aligned. The real sizes are in the descriptor."""
+def _local_header(name: bytes, size: int, position: int, preamble: bytes) -> bytes:
+    """Make a header that is padded, so that the data after it is aligned. The real sizes are in the descriptor."""
     extra = b""
     size_field = 0
     if size >= SEE_ZIP64:
@@ -64,8 +67,8 @@ def _local_header(name: bytes, size: int, position: int) -> bytes:
         size_field = SEE_ZIP64
     alignment = PAGE if size >= _PAGE_ALIGNED_FROM else _ALIGNMENT
     unpadded_end = position + layout.LOCAL_HEADER.size + len(name) + len(extra) + layout.EXTRA_HEADER.size
-    padding = -unpadded_end % alignment
-    extra += layout.EXTRA_HEADER.pack(_PADDING_EXTRA_ID, padding) + bytes(padding)
+    padding = bytes(-(unpadded_end + len(preamble)) % alignment) + preamble
+    extra += layout.EXTRA_HEADER.pack(_PADDING_EXTRA_ID, len(padding)) + padding
     fields = layout.LOCAL_HEADER.pack(
         layout.LOCAL_SIGNATURE, _VERSION, _FLAGS, 0, 0, _DATE, 0, size_field, size_field, len(name), len(extra)
     )

@@ -65,6 +65,14 @@ class StateTree:
                 return named[0]
         return None
 
+    def as_for_dcp(self) -> dict[str, Any]:
+        """Return the state with the state dicts that the objects at its top gave, which `dcp.save` would ask for."""
+        state = dict(self.state)
+        for key in state:
+            if (key,) in self.objects:
+                _, state[key] = self.objects[key,]
+        return state
+
     def _add_children(self, value: object, path: KeyPath) -> None:
         for key, child in children_of(value):
             self._add(child, (*path, key))

@@ -4,6 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.rigs.program", "tests.rigs.program_state")
 
+from tests.rigs.fsdp2 import LlmTrainer, MmTrainer  # noqa: E402
 from tests.rigs.mindspeed_llm import MindSpeedLLM  # noqa: E402
 from tests.rigs.mindspeed_mm import MindSpeedMM  # noqa: E402
 
@@ -11,6 +12,7 @@ _OWN_RUNS = {
     "test_llm_families": "families",
     "test_llm_experts": "experts",
     "test_llm_groups": "groups",
+    "test_fsdp2_trainers": "fsdp2",
     "test_llm_tensor_parallel": "groups",
 }
 
@@ -39,3 +41,19 @@ def mm(tmp_path_factory):
     program = MindSpeedMM(tmp_path_factory.mktemp("mm"))
     yield program
     program.close()
+
+
+@pytest.fixture(scope="session")
+def mm_fsdp2(tmp_path_factory):
+    """MindSpeed-MM's FSDP2 trainer: see tests/rigs/fsdp2.py."""
+    trainer = MmTrainer(tmp_path_factory.mktemp("mm_fsdp2"))
+    yield trainer
+    trainer.close()
+
+
+@pytest.fixture(scope="session")
+def llm_fsdp2(tmp_path_factory):
+    """MindSpeed-LLM's FSDP2 trainer."""
+    trainer = LlmTrainer(tmp_path_factory.mktemp("llm_fsdp2"))
+    yield trainer
+    trainer.close()

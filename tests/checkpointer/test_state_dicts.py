@@ -338,3 +338,53 @@ def test_nodes_with_disks_of_their_own_replace_a_checkpoint_and_swap_places(tmp_
 
     expected = run_ranks(2, save)[0]
     assert_same(run_ranks(2, load)[0], expected)
+
+
+@pytest.mark.parametrize("form", ["nested", "flattened"])
+def test_with_as_dcp_pytorchs_own_loader_reads_the_rank_files_on_other_ranks(form, tmp_path):
+    def first():
+        model, optimizer = job("fsdp2")
+        for step in (1, 2):  # the second reuses the plan, and replaces the first
+            train(model, optimizer, 1, step)
+            state = in_form(form, model, optimizer)
+            step_of(state, step)
+            layerzero_ckpt.save_async(state, tmp_path, as_dcp=True, overwrite=True).result()
+        return whole(model, optimizer)
+
+    def second():
+        model, optimizer = job("fsdp2", seed=1)
+        state = in_form(form, model, optimizer)
+        dcp.load(state, checkpoint_id=tmp_path)
+        assert step_of(state) == 2
+        return whole(model, optimizer)
+
+    expected = run_ranks(2, first)[0]
+    assert_same(run_ranks(3, second)[0], expected)
+    (rank_file,) = tmp_path.rglob("model_0.pt")
+    assert "gain" in torch.load(rank_file, weights_only=False, mmap=True)["model"]
+    assert cli("verify", tmp_path)[0] == 0
+    layerzero_ckpt.save(stamped(1), tmp_path, overwrite=True)
+    assert sorted(path.name for path in tmp_path.rglob("*") if path.is_file()) == ["manifest.json", "model_0.pt"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.bool])
+def test_dcp_reads_each_dtype_and_shape(dtype, tmp_path):
+    def make(fill):
+        shapes = {"scalar": (), "empty": (0, 3), "large": (700, 800), "small": (3,)}
+        state = {name: (fill(shape) * 3).to(dtype) for name, shape in shapes.items()}
+        return {**state, "transposed": fill((4, 6)).to(dtype).T}
+
+    saved = make(torch.rand)
+    layerzero_ckpt.save(saved, tmp_path, as_dcp=True)
+
+    def load():
+        state = make(torch.zeros)
+        dcp.load(state, checkpoint_id=tmp_path)
+        return state
+
+    assert_same(run_ranks(1, load)[0], saved)
+
+
+def test_a_dtype_that_dcp_could_not_read_there_is_refused(tmp_path):
+    with pytest.raises(Unsupported, match=r"weight is torch\.float8_e4m3fn"):
+        layerzero_ckpt.save({"weight": torch.ones(2, 2).to(torch.float8_e4m3fn)}, tmp_path, as_dcp=True)

@@ -16,21 +16,24 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
+from zlib_ng.zlib_ng import crc32
 
 from layerzero_ckpt.cluster import failures
 from layerzero_ckpt.cluster.failures import Failure
 from layerzero_ckpt.cluster.topology import Nodes
 from layerzero_ckpt.engine.save import finiteness
+from layerzero_ckpt.engine.save.dcp_view import DcpChunk, DcpIndex
 from layerzero_ckpt.engine.save.file_copies import FileCopier
 from layerzero_ckpt.engine.save.replicas import SharedChecksums, shared_checksums, unequal_shared
 from layerzero_ckpt.engine.save.saver import PreparedSave
 from layerzero_ckpt.engine.save.schema import NameAndPart
 from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, RootVanished, StorageError, Superseded
 from layerzero_ckpt.formats.caveats import Caveats, NonFinite
+from layerzero_ckpt.formats.dcp.flattening import KeyPath
 from layerzero_ckpt.formats.metadata import CheckpointMetadata, SaveIdentity, current_time
 from layerzero_ckpt.formats.native.commit import Commit
 from layerzero_ckpt.formats.native.loadable import require_loadable
-from layerzero_ckpt.formats.native.manifest import FileEntry, Manifest, SaveSummary
+from layerzero_ckpt.formats.native.manifest import FileEntry, Manifest, OtherFile, SaveSummary
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log, throughput
 
@@ -46,6 +49,7 @@ class Destination(ABC):
         file_copier: Copies each file to other nodes.
         parent: The save that this one follows.
         is_optional: Whether the save goes on without this destination if its storage fails.
+        gets_dcp_view: Whether the save's view for torch.distributed.checkpoint is written here, if it has one.
     """
 
     folder: Location
@@ -54,6 +58,7 @@ class Destination(ABC):
     file_copier: FileCopier | None = None
     parent: SaveIdentity | None = None
     is_optional: bool = False
+    gets_dcp_view: bool = True
 
     @abstractmethod
     def begin(self, save_id: str) -> tuple[Commit, int]:
@@ -98,6 +103,8 @@ class _WrittenFile(NamedTuple):
     shared_checksums: SharedChecksums
     ema_in_optimizer: bool
     non_finite: dict[NameAndPart, finiteness.Found]
+    other_files: dict[str, OtherFile]
+    dcp_chunks: list[DcpChunk | KeyPath]  # only at a plan's first save
 
 
 def commit(
@@ -123,7 +130,7 @@ def commit(
         for write, begun in _step(writes, _Write.begin, _Write.choose_sequence):
             write.work_folder, write.sequence = begun
         for write, concluded in _step(writes, _Write.write_file, _Write.conclude):
-            write.manifest, write.is_finite = concluded
+            write.note_conclusion(*concluded)
         _replicate(writes)
         _step(writes, _Write.seal)
         _step(writes, _Write.publish)
@@ -175,6 +182,7 @@ class _Write:
         self._save_id = save_id
         self._nodes = destination.nodes
         self._plan = save.plan.files[destination.nodes.of_rank]
+        self._has_dcp_view = destination.gets_dcp_view and save.plan.schema.dcp_keys is not None
         self._commit: Commit | None = None  # on a leader
         self._entry: FileEntry | None = None
         self._size = 0  # on rank 0, as is the next
@@ -207,7 +215,9 @@ class _Write:
         entry, checksums = self._plan.write(self._folder(), self._save_id, save.values, until_another_rank_fails)
         self._entry = entry._replace(disk=self._nodes.own)
         shared = shared_checksums(save.shared_values)
-        return _WrittenFile(self._entry, checksums, shared, save.ema_in_optimizer, search.result())
+        others = self._write_other_files(save.dcp_files) if self._has_dcp_view else {}
+        chunks = self._plan.dcp_chunks() if self._has_dcp_view and not self._plan.has_sent_dcp_chunks else []
+        return _WrittenFile(self._entry, checksums, shared, save.ema_in_optimizer, search.result(), others, chunks)
 
     def conclude(self, files: list[_WrittenFile]) -> list[tuple[Manifest | None, bool]]:
         """On rank 0: compare the ranks' copies, and make the manifest for the leaders."""
@@ -237,6 +247,7 @@ class _Write:
             contents=self._plan.encoded_index,
             caveats=self._caveats.encode(),
             earlier=destination.earlier_saves(),
+            other_files=self._write_dcp_view(files) if self._has_dcp_view else {},
         )
         require_loadable(manifest, destination.folder, with_contents=not self._plan.is_index_checked)
         self._plan.is_index_checked = True
@@ -245,6 +256,12 @@ class _Write:
         for leader in self._nodes.ranks:
             answers[leader] = for_leaders
         return answers
+
+    def note_conclusion(self, manifest: Manifest | None, is_finite: bool) -> None:
+        """Keep rank 0's answer."""
+        self.manifest = manifest
+        self.is_finite = is_finite
+        self._plan.has_sent_dcp_chunks |= self._has_dcp_view
 
     def replicate(self) -> None:
         """Copy this rank's file to other nodes. This takes collectives of its own."""
@@ -274,6 +291,23 @@ class _Write:
 
     def result(self) -> CommittedSave:
         return CommittedSave(self.destination.folder, self._identity(), self.is_finite, self._size, self._caveats)
+
+    def _write_dcp_view(self, files: Sequence[_WrittenFile]) -> dict[str, OtherFile]:
+        """On rank 0: write `.metadata`, and return all ranks' files that are no rank files."""
+        if self._plan.dcp_index is None or not self._plan.has_sent_dcp_chunks:
+            self._plan.dcp_index = DcpIndex([file.dcp_chunks for file in files])
+        subfolder = self._save_id if self._folder().name == self._save_id else ""
+        listed = self._write_other_files(self._plan.dcp_index.files(self.save.dcp_values, subfolder))
+        for file in files:
+            listed.update(file.other_files)
+        return listed
+
+    def _write_other_files(self, contents: Mapping[str, bytes]) -> dict[str, OtherFile]:
+        for path, data in contents.items():
+            file = self._folder() / path
+            file.parent.make_folder()
+            file.replace_with(data)
+        return {path: OtherFile(len(data), crc32(data)) for path, data in contents.items()}
 
     def _identity(self) -> SaveIdentity:
         return SaveIdentity(self._save_id, self.save.iteration, self.sequence)

@@ -9,14 +9,16 @@ from typing import NamedTuple
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.engine.save.copies import CopyComparison, ShardId, WrittenCopy
+from layerzero_ckpt.engine.save.dcp_view import DcpChunk, DcpIndex, chunks_of
 from layerzero_ckpt.engine.save.replicas import ReplicaCheck
 from layerzero_ckpt.engine.save.schema import NameAndPart, SnapshotSchema
+from layerzero_ckpt.formats.dcp.flattening import KeyPath
 from layerzero_ckpt.formats.native.manifest import FileEntry, encode_index
 from layerzero_ckpt.formats.native.rank_file import Item, RankFileWriter
 from layerzero_ckpt.formats.parts import part_of
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.serialization.json_files import to_json
-from layerzero_ckpt.serialization.pickler import TensorStream
+from layerzero_ckpt.serialization.pickler import TensorStream, legacy_preamble
 from layerzero_ckpt.sharding.assignment import LocalPlan, WriteAssignment, assign
 
 TensorBytes = Callable[[int], Iterable[memoryview]]  # an entry's bytes, by its number
@@ -35,6 +37,7 @@ class FilePlan:
         comparison: On rank 0: checks the entries that several ranks write.
         encoded_index: On rank 0: the manifest's list of tensors and shards.
         is_index_checked: On rank 0: whether that list is known to be within the reader's limits.
+        has_sent_dcp_chunks: Whether rank 0 has made `dcp_index` from every rank's `dcp_chunks`.
     """
 
     rank: int
@@ -44,6 +47,8 @@ class FilePlan:
     comparison: CopyComparison
     encoded_index: bytes
     is_index_checked: bool = False
+    has_sent_dcp_chunks: bool = False
+    dcp_index: DcpIndex | None = None
 
     def write(
         self, folder: Location, save_id: str, values: Mapping[int, object], tensor_bytes: TensorBytes
@@ -55,6 +60,13 @@ class FilePlan:
         checksum_of = dict(zip(entry_of_record, checksums))
         return file_entry, [checksum_of[number] for number in self.compared_entries]
 
+    def dcp_chunks(self) -> list[DcpChunk | KeyPath]:
+        """List where this rank's file has the tensors of the view for torch.distributed.checkpoint."""
+        writer, entry_of_record = self._file_layout
+        offset_of = writer.offsets()
+        offsets = {number: offset_of[stream] for number, stream in zip(entry_of_record, writer.streams)}
+        return chunks_of(self.schema.dcp_keys or (), self.schema.entries, offsets)
+
     @functools.cached_property
     def _file_layout(self) -> tuple[RankFileWriter, list[int | None]]:
         """Made by the first write, so that a background save does not pause for it."""
@@ -63,6 +75,8 @@ class FilePlan:
         for number in self.own_entries:
             owner, part, dtype, shape = self.schema.entries[number]
             streams[number] = TensorStream(dtype, shape, list)  # without content: each write brings its own
+            if self.schema.dcp_keys is not None:
+                streams[number].preamble = legacy_preamble(dtype, tuple(shape)) or b""
             if part is not None:
                 items.append(Item(owner.name, part, owner.shard, streams[number]))
         writer = RankFileWriter(self.rank, self.schema.document(streams), items, self.schema.abridge)

@@ -13,10 +13,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.cluster.topology import Nodes
 from layerzero_ckpt.engine import signals
 from layerzero_ckpt.engine.background import PendingSave
+from layerzero_ckpt.engine.save.dcp_view import DcpValue
 from layerzero_ckpt.engine.save.finiteness import DivergenceCheck
 from layerzero_ckpt.engine.save.frozen import FindSupplied, FrozenWeights
 from layerzero_ckpt.engine.save.overlap import LateCopy
@@ -53,7 +56,7 @@ class PreparedSave:
 
     Attributes:
         tensors: Gives the bytes of the plan's entries.
-        values, shared_values, ema_in_optimizer: As in `Snapshot`.
+        values, shared_values, ema_in_optimizer, dcp_values, dcp_files: As in `Snapshot`.
         left_out: What the manifest records of the frozen weights that the save leaves to a base.
         started: When the save began, by `time.perf_counter`.
         pause: For a background save, the seconds for which training has waited.
@@ -66,6 +69,8 @@ class PreparedSave:
     values: Mapping[int, object]
     shared_values: Sequence[SharedValue]
     ema_in_optimizer: bool
+    dcp_values: Sequence[DcpValue]
+    dcp_files: Mapping[str, bytes]
     left_out: dict[str, LeftOut]
     started: float
     pause: float | None
@@ -194,6 +199,8 @@ class Saver:
             values=snapshot.values,
             shared_values=snapshot.shared_values,
             ema_in_optimizer=snapshot.ema_in_optimizer,
+            dcp_values=snapshot.dcp_values,
+            dcp_files=snapshot.dcp_files,
             left_out=self.frozen.left_out,
             started=self._started,
             pause=None if mode is SaveMode.BLOCKING else time.perf_counter() - self._started,
@@ -222,7 +229,7 @@ class Saver:
             builder = SnapshotBuilder(state, self.frozen.saved)
             if copy:
                 copy.start(self._own(builder.tensors))
-            snapshot = builder.finish()
+            snapshot = builder.finish(is_rank_0=self.coordinator.is_rank_0)
             if copy:
                 copy.start(self._own(snapshot.tensors))
         return snapshot
@@ -263,9 +270,10 @@ class Saver:
         if stepped.obstacle:
             message = f"The copy cannot overlap the next step, so each save takes the full pause: {stepped.obstacle}."
             self.warn_once("overlap", message)
-        if stepped.obstacle or stepped.numbers.isdisjoint(tensors):
+        later = {number for number in stepped.numbers if isinstance(tensors.get(number), torch.Tensor)}
+        if stepped.obstacle or not later:
             return StagedTensors(copy, tensors)
-        late_copy = LateCopy(copy, tensors, stepped)
+        late_copy = LateCopy(copy, tensors, stepped._replace(numbers=frozenset(later)))
         self._call.callback(late_copy.wait)  # also after a failed save, since the next one uses the same memory
         return late_copy
 

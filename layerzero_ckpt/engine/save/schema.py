@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from layerzero_ckpt.formats.dcp.flattening import KeyPath
 from layerzero_ckpt.formats.native.document import Document, OptimizerContent, abridged, build_document
 from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.serialization.pickler import Placeholder, TensorStream
@@ -76,6 +77,13 @@ class SchemaEntry(NamedTuple):
     shape: torch.Size
 
 
+class DcpKey(NamedTuple):
+    """A leaf of the state dict that torch.distributed.checkpoint is to find, and the entry that it is, if any."""
+
+    path: KeyPath
+    number: int | None
+
+
 # One value in a parameter's optimizer state: an entry's number, several for an FSDP1 flat parameter, or no tensor.
 StateRef = int | list[int] | Placeholder
 
@@ -99,6 +107,7 @@ class SnapshotSchema:
         optimizer: None if its state is not saved.
         extra_state_keys: The wrapped names of all modules' extra state.
         extra_state_names: The global names of that which is not empty.
+        dcp_keys: None unless the save has a view for torch.distributed.checkpoint.
     """
 
     uses_wrapped_names: bool
@@ -109,6 +118,7 @@ class SnapshotSchema:
     extra_state: Placeholder
     ema_extra_state: Placeholder | None
     training_state: StoredState
+    dcp_keys: Sequence[DcpKey] | None = None
 
     def write_items(self, unequal: Container[NameAndPart] = ()) -> Iterator[tuple[int, str, WriteItem]]:
         """The number, the name and the item of each entry that is a shard of a named tensor.

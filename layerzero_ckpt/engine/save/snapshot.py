@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import TypeGuard
 
 import torch
 
+from layerzero_ckpt.engine.save.dcp_view import DcpValue, match_leaves, memory_of
 from layerzero_ckpt.engine.save.overlap import SteppedTensors, stepped_tensors
 from layerzero_ckpt.engine.save.replicas import SharedKey, SharedValue
 from layerzero_ckpt.engine.save.schema import OptimizerSchema, SchemaEntry, SnapshotSchema, StateRef, TensorSpec
@@ -29,7 +30,7 @@ from layerzero_ckpt.tensors import composite_state
 from layerzero_ckpt.tensors.composite_state import Form
 from layerzero_ckpt.tensors.memory import has_memory
 from optim_state import extras
-from optim_state.mode import OptimizerMode, SavedTensor
+from optim_state.mode import DerivedTensor, OptimizerMode, SavedTensor
 from optim_state.state_spec import EMA_KEY, kind_of
 
 
@@ -45,6 +46,7 @@ class Snapshot:
         shared_values: Those of `values` that should be equal on all ranks that have their key.
         ema_in_optimizer: Whether the EMA weights are the optimizer's state.
         find_stepped: Tells which of `tensors` only the optimizer's step changes.
+        dcp_values, dcp_files: For a view for torch.distributed.checkpoint: its small values, and this rank's files.
     """
 
     schema: SnapshotSchema
@@ -55,6 +57,8 @@ class Snapshot:
     shared_values: Sequence[SharedValue]
     ema_in_optimizer: bool
     find_stepped: Callable[[], SteppedTensors]
+    dcp_values: Sequence[DcpValue]
+    dcp_files: Mapping[str, bytes]
 
 
 def ignored_by_wrapper(model: LocalModelState) -> dict[str, torch.dtype]:
@@ -89,9 +93,10 @@ class SnapshotBuilder:
         self._ema_in_optimizer = False
         self._save_optimizer = state.save_optimizer and state.optimizer is not None
         self._saved_weights: dict[str, TensorSpec] = {}
+        self._numbers_by_memory: dict[Hashable, int] = {}
         self._left_out = self._add_weights(state.model, state.frozen.keys() - must_save)
 
-    def finish(self) -> Snapshot:
+    def finish(self, *, is_rank_0: bool = True) -> Snapshot:
         """Add the optimizer, the EMA and the small values, and return the snapshot.
 
         Raises:
@@ -115,6 +120,11 @@ class SnapshotBuilder:
         has_unique_wrapped_names = len({tensor.wrapped_name for tensor in model.tensors}) == len(model.tensors)
         extra_state_placeholder = self._placeholder(extra_state)
         placeholders = {name: self._placeholder(value) for name, value in training_state.fields.items()}
+        dcp_keys = None
+        dcp_values: list[DcpValue] = []
+        if state.dcp_view:
+            leaves = state.dcp_view.state
+            dcp_keys, dcp_values = match_leaves(leaves, self._entries, self._numbers_by_memory, has_values=is_rank_0)
         schema = SnapshotSchema(
             uses_wrapped_names=model.is_layerzero and has_unique_wrapped_names,
             entries=self._entries,
@@ -124,6 +134,7 @@ class SnapshotBuilder:
             extra_state=extra_state_placeholder,
             ema_extra_state=ema_extra_state,
             training_state=StoredState(placeholders),
+            dcp_keys=dcp_keys,
         )
         return Snapshot(
             schema=schema,
@@ -134,6 +145,8 @@ class SnapshotBuilder:
             shared_values=self._shared_values,
             ema_in_optimizer=self._ema_in_optimizer,
             find_stepped=functools.partial(stepped_tensors, model, groups, entries_before_ema, state.other_optimizers),
+            dcp_values=dcp_values,
+            dcp_files=state.dcp_view.files if state.dcp_view else {},
         )
 
     def _placeholder(self, value: object) -> Placeholder:
@@ -154,7 +167,8 @@ class SnapshotBuilder:
                 continue
             owner = TensorSpec.of(tensor)
             self._saved_weights[tensor.name] = owner
-            self._add(owner, MODEL, tensor.true_values())
+            number = self._add(owner, MODEL, tensor.true_values())
+            self._cast(number)
         return left_out
 
     def _add_optimizer(self, groups: Sequence[ParamGroup]) -> OptimizerSchema | None:
@@ -210,8 +224,20 @@ class SnapshotBuilder:
         if isinstance(tensor, torch.Tensor):
             _require_memory(tensor, owner.spec.name, part)
         self._entries.append(SchemaEntry(owner, part, tensor.dtype, tensor.shape))
+        if self._state.dcp_view and isinstance(tensor, torch.Tensor):
+            self._numbers_by_memory[memory_of(tensor)] = len(self.tensors)
         self.tensors.append(tensor)
         return len(self.tensors) - 1
+
+    def _cast(self, number: int) -> None:
+        """Have a weight stored in the dtype that the job asks for. It is converted a slice at a time."""
+        dtype = self._state.dtype
+        weight = self.tensors[number]
+        if dtype in (None, weight.dtype) or not weight.dtype.is_floating_point or not isinstance(weight, torch.Tensor):
+            return
+        like = weight.new_empty((), dtype=dtype).expand(weight.shape)
+        self.tensors[number] = DerivedTensor(like, [weight.contiguous()], lambda values: values.to(dtype))
+        self._entries[number] = self._entries[number]._replace(dtype=like.dtype)
 
     def _add_param_state(
         self, mode: OptimizerMode, trained: TrainedParam

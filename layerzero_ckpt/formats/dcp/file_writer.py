@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import pickle
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from layerzero_ckpt.formats.dcp.files import METADATA, UNFLATTENED_SHAPE
 from layerzero_ckpt.formats.dcp.flattening import KeyPath
+from layerzero_ckpt.formats.dcp.metadata import StoredItem, dump_metadata
 from layerzero_ckpt.formats.export_plan import Progress, Writer
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.serialization.archives import ArchiveWriter
@@ -20,7 +20,6 @@ from layerzero_ckpt.serialization.pickler import TensorStream
 from layerzero_ckpt.sharding.boxes import Box, Shape
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor
-from optim_state import torch_private
 
 DATA_FILES = r"__[0-9]+_[0-9]+\.distcp"
 
@@ -49,13 +48,6 @@ class _ChunkItem(NamedTuple):
 _Item = _ObjectItem | _ChunkItem
 
 
-class _WrittenItem(NamedTuple):
-    item: _Item
-    file_name: str
-    offset: int
-    length: int
-
-
 class DcpWriter:
     """Collects tensors and objects, and deals them out to files.
 
@@ -69,7 +61,7 @@ class DcpWriter:
         self._megatron_data: dict[str, dict[str, Shape]] = {}
         self._items_by_file: list[list[_Item]] = [[]]
         self._bytes_in_last_file = 0
-        self._written: list[_WrittenItem] = []
+        self._written: list[StoredItem] = []
 
     def add_object(self, key: str, value: object) -> None:
         """Add a value that is stored whole, as a pickle."""
@@ -134,29 +126,11 @@ class DcpWriter:
                 start = sink.position
                 value = item.stream(progress) if isinstance(item, _ChunkItem) else item.value
                 ArchiveWriter(value).write(sink)
-                self._written.append(_WrittenItem(item, file.name, start, sink.position - start))
+                box = item.box if isinstance(item, _ChunkItem) else None
+                self._written.append(StoredItem(item.key, box, file.name, start, sink.position - start))
 
     def _write_metadata(self, paths: Mapping[str, KeyPath] | None, file: Location, _: Progress) -> None:
-        from torch.distributed.checkpoint import metadata as dcp  # slow to import, and only an export needs it
-
-        entries: dict[str, Any] = {}
-        for key, (dtype, shape) in self._dtypes_and_shapes.items():
-            entries[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), torch.Size(shape), [])
-        storage_data = {}
-        for item, file_name, offset, length in self._written:
-            if isinstance(item, _ChunkItem):
-                chunks = entries[item.key].chunks
-                index = dcp.MetadataIndex(item.key, item.box.offset, len(chunks))
-                chunks.append(dcp.ChunkStorageMetadata(torch.Size(item.box.offset), torch.Size(item.box.shape)))
-            else:
-                index = dcp.MetadataIndex(item.key)
-                entries[item.key] = dcp.BytesStorageMetadata()
-            storage_data[index] = torch_private.dcp_storage_info(file_name, offset, length)
-        planner_data = None if paths is None else dict(paths)
-        metadata = dcp.Metadata(entries, planner_data, storage_data)
-        if self._megatron_data:
-            vars(metadata)["mcore_data"] = self._megatron_data
-        data = pickle.dumps(metadata, protocol=4)
+        data = dump_metadata(self._dtypes_and_shapes, self._written, paths, self._megatron_data)
         with file.create(len(data)) as sink:
             sink.write(data)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, Unsupported, treat_as_corrupt
+from layerzero_ckpt.formats.dcp import trainers
 from layerzero_ckpt.formats.dcp.chunks import Chunk, ChunkedTensor
 from layerzero_ckpt.formats.dcp.flattening import KeyPath
 from layerzero_ckpt.formats.foreign import archive_problems
@@ -43,6 +44,8 @@ class DcpFiles:
         tensors: The tensors by key.
         objects: The keys of all other values. `object` reads one.
         paths: Where a key was in the nested state dict, if that is known.
+        writers: The number of ranks that have written data files.
+        is_of_mindspeed_llm: Whether its FSDP2 trainer wrote the folder.
 
     Raises:
         CorruptCheckpoint: Files are missing or cut short, or the metadata is damaged.
@@ -58,6 +61,9 @@ class DcpFiles:
         with treat_as_corrupt(self._file):
             metadata = unpickle(data, self._file).state
             self._spans = self._list_spans(folder, metadata["storage_data"])
+            ranks = {trainers.writer_of(span.file.name) or 0 for span in self._spans.values()}
+            self.writers = max(ranks, default=0) + 1
+            self.is_of_mindspeed_llm = trainers.is_of_mindspeed_llm(folder, metadata["state_dict_metadata"].keys())
             planner_data = metadata.get("planner_data")
             self.paths: dict[str, KeyPath] = planner_data if isinstance(planner_data, dict) else {}
             megatron_data = metadata.get("mcore_data") or {}
@@ -119,6 +125,9 @@ class DcpFiles:
             shard = _zero_range(box, stored_shape, shape) if is_flattened else Shard.of(box)
             if box.numel:
                 span = self._spans[key, box.offset]
+                writer = trainers.writer_of(span.file.name) if self.is_of_mindspeed_llm else None
+                if writer is not None:
+                    shard = Shard.of(trainers.true_expert_box(box, shape, writer))
                 open_chunk = functools.partial(_open_chunk, key, span, dtype, box.shape, is_flattened=is_flattened)
                 chunks.append(Chunk(shard, functools.cache(open_chunk)))
         tensor = ChunkedTensor(dtype, shape, chunks)

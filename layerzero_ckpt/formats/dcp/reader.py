@@ -5,16 +5,20 @@ DCP has no schema, so the model and the optimizers are found by the shape of the
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from layerzero_ckpt.errors import CorruptCheckpoint, treat_as_corrupt
+from layerzero_ckpt.formats.dcp import trainers
 from layerzero_ckpt.formats.dcp.files import METADATA, DcpFiles
 from layerzero_ckpt.formats.dcp.flattening import EMA_KEYS, MODEL_KEYS, KeyPath, dotted, unflatten
+from layerzero_ckpt.formats.dcp.trainers import LLM_WRAPPER, ExtraStates
 from layerzero_ckpt.formats.discovery import DCP
 from layerzero_ckpt.formats.foreign import ForeignCheckpoint
-from layerzero_ckpt.formats.metadata import CheckpointMetadata
+from layerzero_ckpt.formats.metadata import CheckpointMetadata, ParallelLayout
 from layerzero_ckpt.formats.parts import part_of
 from layerzero_ckpt.formats.training_state import StoredState, keys_of
 from layerzero_ckpt.io.locations import Location
@@ -53,20 +57,26 @@ def open_dcp(folder: Location) -> ForeignCheckpoint:
         ema_root = _root_named(entries, EMA_KEYS)
         ema = _take(entries, ema_root) if ema_root else None
         weights, extra_state = _weights_and_extra_state(_take_model(entries))
+        if files.is_of_mindspeed_llm:
+            weights = {name.removeprefix(LLM_WRAPPER): tensor for name, tensor in weights.items()}
         if not weights:
             raise CorruptCheckpoint(f"{folder} holds no weights.")
         tensors = {MODEL: weights}
         if ema is not None:
             tensors[EMA] = _tensors_among(ema)
-        optimizer_state = _read_optimizers(optimizers, weights)
+        optimizer_state = _read_optimizers(optimizers, weights, LLM_WRAPPER if files.is_of_mindspeed_llm else "")
         for part, states in optimizer_state.parts.items():
             tensors.setdefault(part, {}).update(states)
         user_values = unflatten(entries)
 
     of_megatron = {key: user_values.pop(key) for key in keys_of("args", "scheduler", "flops") if key in user_values}
     iteration = user_values.pop("iteration") if type(user_values.get("iteration")) is int else None
+    extra_states = ExtraStates(folder, files.writers)
+    if iteration is None and (extra_states.count or files.is_of_mindspeed_llm):
+        iteration = extra_states.iteration()
     metadata = CheckpointMetadata(
         iteration=iteration,
+        layout=ParallelLayout(extra_states.count) if extra_states.count else None,
         has_optimizer=bool(optimizer_state.trained),
         optimizer_unavailable_reason=optimizer_state.unavailable_reason,
         transformer_impl=impl_of(weights),
@@ -80,8 +90,13 @@ def open_dcp(folder: Location) -> ForeignCheckpoint:
         common_state=StoredState.from_document(of_megatron).with_fields(user_values=user_values),
         stored_extra_state=extra_state,
         trained=optimizer_state.trained,
-        find_damage=files.problems,
+        user_values_of=functools.partial(_user_values_of, user_values, extra_states) if extra_states.count else None,
+        find_damage=lambda: itertools.chain(files.problems(), extra_states.problems()),
     )
+
+
+def _user_values_of(common: Mapping[str, object], extra_states: ExtraStates, rank: int) -> dict[str, object]:
+    return {**common, trainers.EXTRA_STATE: extra_states.of_rank(rank)}
 
 
 def _entries_of(files: DcpFiles) -> _Entries:
@@ -153,12 +168,15 @@ def _warnings_of_stray_matrices(rest: _Entries) -> tuple[str, ...]:
     return (f"these tensors are state, not part of the model: {format_list(matrices)}",)
 
 
-def _read_optimizers(optimizers: Sequence[_Entries], weights: Mapping[str, LazyTensor]) -> _OptimizerState:
+def _read_optimizers(
+    optimizers: Sequence[_Entries], weights: Mapping[str, LazyTensor], wrapper: str
+) -> _OptimizerState:
+    """Sort the optimizers' entries by parameter. `wrapper` is what their names have before the weights' names."""
     parts: dict[str, dict[str, LazyTensor]] = {}
     trained = {}
     unavailable_reason = None
     for number, entries in enumerate(optimizers):
-        states, groups = _under_names_of(weights, *_optimizer_tables(entries))
+        states, groups = _under_names_of(weights, *_optimizer_tables(entries, wrapper))
         unknown_names = [name for name in states if name not in weights]
         if unknown_names:
             unavailable_reason = (
@@ -180,13 +198,15 @@ def _read_optimizers(optimizers: Sequence[_Entries], weights: Mapping[str, LazyT
     return _OptimizerState(parts, trained, unavailable_reason)
 
 
-def _optimizer_tables(entries: _Entries) -> tuple[_Table, _Table]:
+def _optimizer_tables(entries: _Entries, wrapper: str) -> tuple[_Table, _Table]:
     """`state` and `param_groups`. get_state_dict's nested form and its flattened one have the same dotted keys."""
     tables: dict[str, _Table] = defaultdict(dict)
     for path, value in entries.items():
         table, _, rest = dotted(path).partition(".")
         row, _, field = rest.rpartition(".")
-        tables[table].setdefault(row, {})[field] = value
+        if wrapper and field == "params":
+            value = [name.removeprefix(wrapper) for name in value]
+        tables[table].setdefault(row.removeprefix(wrapper), {})[field] = value
     return tables["state"], tables["param_groups"]
 
 

@@ -20,7 +20,7 @@ from layerzero_ckpt.formats.native import manifest as manifests
 from layerzero_ckpt.formats.native.fence import Fence
 from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.formats.tracker import NAME as TRACKER
-from layerzero_ckpt.formats.tracker import Tag, folder_name, tag_of
+from layerzero_ckpt.formats.tracker import Tag, tag_of
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.io.remote import RemotePath
 from layerzero_ckpt.messages import log
@@ -32,12 +32,17 @@ UNFINISHED = ".unfinished"
 # The save in a folder with such a mark is the base of other saves.
 PIN_PREFIX = ".needed_by."
 OWN_PIN = f"{PIN_PREFIX}this_root"
+# What makes the folder a checkpoint of torch.distributed.checkpoint too, or was there from its own writer.
+DCP_METADATA = ".metadata"
+_OF_DCP = re.compile(rf"{re.escape(DCP_METADATA)}|.*\.distcp|extra_state")
 # The states of a hidden folder beside an iteration's own.
 SAVING = "saving"
 REPLACED = "replaced"  # by a later save of the same iteration
 
 _SAVE_ID = re.compile(r"[0-9a-f]{32}")
-_SIBLING = re.compile(rf"\.(?P<folder>iter_[0-9]+|release)\.[0-9a-f]{{32}}\.(?P<state>{SAVING}|{REPLACED})")
+_SIBLING = re.compile(
+    rf"\.(?P<folder>{tracker.FOLDER_PATTERN}|release)\.[0-9a-f]{{32}}\.(?P<state>{SAVING}|{REPLACED})"
+)
 _REPLACED_IN_ONE_STEP = f"{re.escape(TRACKER)}|{re.escape(manifests.NAME)}|{re.escape(UNFINISHED)}.*"
 _TEMPORARY = re.compile(rf"\.({_REPLACED_IN_ONE_STEP})\.[0-9a-f]{{16}}\.tmp")
 _stuck_entries: set[str] = set()  # those that have been warned of
@@ -173,11 +178,15 @@ class InPlaceCommit(Commit):
         assert self._work_folder is not None, "begin() comes first"
         self._work_folder.sync_folder()
         files = [entry._replace(path=posixpath.join(self._subfolder, entry.path)) for entry in manifest.files]
-        self._manifest = replace(manifest, files=files).dumps()
+        others = {posixpath.join(self._subfolder, path): file for path, file in manifest.other_files.items()}
+        self._manifest = replace(manifest, files=files, other_files=others).dumps()
 
     def publish(self) -> None:
         self._may_be_visible = True
         (self._folder / manifests.NAME).replace_with(self._manifest)
+        metadata = self._folder / self._subfolder / DCP_METADATA
+        if self._subfolder and metadata.stat():  # DCP's reader looks for it at the top
+            (self._folder / DCP_METADATA).replace_with(metadata.read_all(limits.METADATA_BYTES))
 
     def abandon(self) -> None:
         if self._may_be_visible or self._work_folder is None:
@@ -200,9 +209,9 @@ def clear_leftovers(root: Location, *, search_folders: bool) -> None:
         root: The root, behind its fence.
         search_folders: Whether to look into the iterations' folders, where that takes a request for each.
     """
-    for tag, replaced in reversed(siblings(root, REPLACED)):
+    for _, replaced in reversed(siblings(root, REPLACED)):
         with warning_if_stuck(replaced):
-            _settle_replaced(replaced, root / folder_name(tag))
+            _settle_replaced(replaced, root / replaced.name.split(".")[1])
     for _, work_folder in siblings(root, SAVING):
         with warning_if_stuck(work_folder):
             work_folder.remove()
@@ -241,8 +250,10 @@ def delete_checkpoint(folder: Location, identity: SaveIdentity) -> bool:
             if manifest.identity != identity:
                 return False
             _withdraw_manifest(pinned, identity)
-            for entry in manifest.files:
-                (pinned / entry.path).remove()
+            for path in manifest.paths():
+                (pinned / path).remove()
+            if manifest.other_files:
+                (pinned / DCP_METADATA).remove()
             (folder / OWN_PIN).remove()
             (pinned / UNFINISHED if folder.renames else folder / UNFINISHED).remove()
     except (CorruptCheckpoint, StorageError) as error:
@@ -250,7 +261,7 @@ def delete_checkpoint(folder: Location, identity: SaveIdentity) -> bool:
         if is_gone or isinstance(error, CorruptCheckpoint):
             return False
         raise
-    for prefix in {entry.path.rpartition("/")[0] for entry in manifest.files} - {""}:
+    for prefix in sorted({posixpath.dirname(path) for path in manifest.paths()} - {""}, reverse=True):
         (folder / prefix).remove_if_empty()
     folder.remove_if_empty()
     return True
@@ -274,7 +285,7 @@ def _settle_replaced(replaced: Location, folder: Location) -> None:
         return
     if not replaced.is_link():
         for name in replaced.names():  # what others put beside the old save stays beside the new one
-            if not _is_ours(name) and (folder / name).stat() is None:
+            if not _is_ours(name) and not _OF_DCP.fullmatch(name) and (folder / name).stat() is None:
                 (replaced / name).rename(folder / name)
     replaced.remove()
 
@@ -304,14 +315,15 @@ def _clear_marked_folder(folder: Location, own_mark: str | None) -> None:
     listed = set()
     if manifests.NAME in names:
         try:
-            listed = {entry.path.partition("/")[0] for entry in Manifest.read(folder).files}
+            paths = Manifest.read(folder).paths()
         except CheckpointError:
             return  # no telling what is left over
+        listed = {path.partition("/")[0] for path in paths} | {DCP_METADATA} & set(map(posixpath.basename, paths))
     # Otherwise a save under a prefix of its own has failed, and the rank files are those of another tool.
     rank_files_are_ours = bool(listed) or UNFINISHED in marks
     leftovers = [name for name in names - listed if _SAVE_ID.fullmatch(name) or _TEMPORARY.fullmatch(name)]
     if rank_files_are_ours:
-        leftovers += [name for name in names - listed if RANK_FILE.fullmatch(name)]
+        leftovers += [name for name in names - listed if RANK_FILE.fullmatch(name) or _OF_DCP.fullmatch(name)]
     if isinstance(folder, RemotePath):
         if listed and leftovers and marks != [own_mark]:
             _change_etag(folder / manifests.NAME)

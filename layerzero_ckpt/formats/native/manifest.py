@@ -43,6 +43,13 @@ class FileEntry(NamedTuple):
     disk: int = 0  # the lowest rank that wrote to the same file system
 
 
+class OtherFile(NamedTuple):
+    """What the manifest says of a file of the save that only other tools read."""
+
+    size: int
+    crc: int
+
+
 class SaveSummary(NamedTuple):
     """What retention must know of a save."""
 
@@ -64,6 +71,11 @@ class Manifest:
     caveats: dict[str, Any] = field(default_factory=dict)  # an encoded `Caveats`
     # On S3: the root's other saves, by the ETags of their manifests. It spares a new job a request for each.
     earlier: Mapping[str, SaveSummary] = field(default_factory=dict)
+    other_files: Mapping[str, OtherFile] = field(default_factory=dict)  # by their paths from the manifest's folder
+
+    def paths(self) -> list[str]:
+        """List the paths of all the save's files, from the manifest's folder."""
+        return [*(entry.path for entry in self.files), *self.other_files]
 
     def dumps(self) -> bytes:
         """The bytes of the file. Raises Unsupported if they would be over the reader's limit."""
@@ -78,6 +90,8 @@ class Manifest:
         }
         if self.earlier:
             body["earlier"] = self.earlier
+        if self.other_files:
+            body["other_files"] = self.other_files
         contents = self.contents if isinstance(self.contents, bytes) else to_json(self.contents)
         text = join_json(to_json(body), b'{"contents":%b}' % contents)
         if len(text) + _ROOM_FOR_CRC > limits.MANIFEST_BYTES:
@@ -120,6 +134,7 @@ class Manifest:
                 version=body["version"],
                 caveats=body.get("caveats", {}),
                 earlier={etag: _decode_summary(*fields) for etag, fields in body.get("earlier", {}).items()},
+                other_files=_decode_other_files(body.get("other_files", {}), folder),
             )
 
 
@@ -150,6 +165,13 @@ def _decode_summary(identity: list[object], parent: list[object] | None, non_fin
 
     require(is_count(non_finite), "an earlier save")
     return SaveSummary(decode(identity), decode(parent) if parent else None, non_finite)
+
+
+def _decode_other_files(encoded: Mapping[str, list[int]], folder: Location) -> dict[str, OtherFile]:
+    for path, numbers in encoded.items():
+        folder.inside(path, folder / NAME)
+        require(all(map(is_count, numbers)), "a file")
+    return {path: OtherFile(*numbers) for path, numbers in encoded.items()}
 
 
 def _decode_file_entry(fields: Mapping[str, Any], folder: Location) -> FileEntry:

@@ -19,7 +19,7 @@ from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, treat_as_c
 from layerzero_ckpt.formats.native import loadable
 from layerzero_ckpt.formats.native.document import Document
 from layerzero_ckpt.formats.native.manifest import VERSION, FileEntry
-from layerzero_ckpt.formats.training_state import SECTION as SECTION
+from layerzero_ckpt.formats.training_state import SECTION
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.serialization.archives import frames_of, load_document, write_pickle
 from layerzero_ckpt.serialization.json_files import join_json, parse_json, to_json
@@ -96,6 +96,10 @@ class RankFileWriter:
         self._frames = frames_of(self.streams, mark_end)
         self._crc_ends = array("Q", itertools.accumulate(block_count(frame.size) for frame in self._frames))
         self._items_json = _encode_items(items, self.streams)
+
+    def offsets(self) -> dict[TensorStream, int]:
+        """Return where in the file each tensor's bytes start."""
+        return {stream: frame.offset for stream, frame in zip(self.streams, self._frames)}
 
     def write(
         self, folder: Location, save_id: str, values: Mapping[Any, object], contents: Iterable[Iterable[memoryview]]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
+from zlib_ng.zlib_ng import crc32
 
 from layerzero_ckpt.errors import CorruptCheckpoint, treat_as_corrupt
 from layerzero_ckpt.formats.caveats import Caveats
@@ -166,6 +167,16 @@ class NativeCheckpoint(RankedCheckpoint):
 
     def check_files(self, ranks: Iterable[int] | None = None) -> None:
         self.files.check(range(len(self.files)) if ranks is None else ranks)
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        for path, listed in self.files.manifest.other_files.items():
+            file = self.location / path
+            try:
+                if file.size() != listed.size or crc32(file.read_all(listed.size)) != listed.crc:
+                    yield f"{file}: checksum mismatch."
+            except CorruptCheckpoint as error:
+                yield str(error)
 
     def find_diverged(self) -> Diverged:
         if self.files.manifest.version > 1:

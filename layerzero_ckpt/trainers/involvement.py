@@ -16,7 +16,7 @@ from layerzero_ckpt.messages import log
 
 _ADVICE = (
     "Its checkpoints are written and read by its own code, without layerzero-ckpt's guarantees. The patches serve "
-    "programs that call Megatron's save_checkpoint; any other can use layerzero_ckpt.Checkpointer."
+    "Megatron's save_checkpoint and MindSpeed's FSDP2 trainers; any other program can use layerzero_ckpt.Checkpointer."
 )
 
 
@@ -34,15 +34,15 @@ class Involvement:
         wrapt.register_post_import_hook(self._watch_steps, "torch.optim.optimizer")
         atexit.register(self._at_exit)
 
-    def confirm(self) -> None:
-        """Note that the job has called Megatron's set-up, save or load, and so has reached our code."""
+    def confirm(self, patched: str) -> None:
+        """Note that the job has reached our code, and say which of its functions are `patched`."""
         if self._is_confirmed:
             return
         self._is_confirmed = True
         if self._step_hook is not None:
             self._step_hook.remove()
         if _is_first_rank():
-            log.info("Patched Megatron's save_checkpoint and load_checkpoint: they serve this job.")
+            log.info("Patched %s: they serve this job.", patched)
 
     def _watch_steps(self, module: Any) -> None:
         register = getattr(module, "register_optimizer_step_pre_hook", None)  # MindSpore's stand-in may lack it
@@ -63,6 +63,9 @@ class Involvement:
         self._has_warned = True
         if _is_first_rank() and not _is_worker():
             log.warning("%s %s", finding, _ADVICE)
+
+
+involvement = Involvement()
 
 
 def _is_first_rank() -> bool:

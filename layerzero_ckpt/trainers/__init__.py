@@ -1,0 +1,26 @@
+"""The integrations with trainers other than Megatron's loop. Each is a client of `Checkpointer`'s public calls.
+
+Importing this package imports neither a trainer nor torch.
+"""
+
+import functools
+import importlib
+from types import ModuleType
+
+import wrapt
+
+# Each of our modules patches a trainer once this module of it has been imported.
+_PATCHED_AFTER = {
+    "mindspeed_mm": "mindspeed_mm.fsdp.checkpoint.dcp_checkpointer",
+    "mindspeed_llm": "mindspeed_llm.fsdp2.train.trainer",
+}
+
+
+def install() -> None:
+    """Patch the FSDP2 trainers of MindSpeed-MM and MindSpeed-LLM, now if they are imported, or else when they are."""
+    for ours, theirs in _PATCHED_AFTER.items():
+        wrapt.register_post_import_hook(functools.partial(_patch, ours), theirs)
+
+
+def _patch(ours: str, theirs: ModuleType) -> None:
+    importlib.import_module(f"{__name__}.{ours}").patch(theirs)
