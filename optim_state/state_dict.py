@@ -27,7 +27,9 @@ def trained_names(value: object) -> list[str]:
         groups = value[_GROUPS]
         if not isinstance(groups, list) or not all(isinstance(group, Mapping) for group in groups):
             return []
-        names = [name for group in groups for name in group.get("params", ())]
+        names = []
+        for group in groups:
+            names.extend(group.get("params", ()))
         return names if all(isinstance(name, str) for name in names) else []
     if all(str(key).startswith((f"{_STATE}.", f"{_GROUPS}.")) for key in value):
         return list(_rows(value, _GROUPS))
@@ -60,7 +62,8 @@ class StateDictOptimizer(torch.optim.Optimizer):
             self.state[params[name]] = dict(state)
         self.param_groups = []
         for group in self._groups:
-            self.param_groups.append({**group, "params": [params[name] for name in group["params"]]})
+            members = [params[name] for name in group["params"]]
+            self.param_groups.append({**group, "params": members})
 
     def write_back(self) -> None:
         """Put the state and the options that a load has restored into the state dict."""

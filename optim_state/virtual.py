@@ -36,7 +36,11 @@ class VirtualMode(OptimizerMode):
     def state(self, param: torch.Tensor) -> dict[str, Any]:
         """Return the parameter's state without MindSpeed's marks, which must not reach an ordinary optimizer."""
         state = super().state(param)
-        return {key: value.view_as(value) if _is_mapped(value) else value for key, value in state.items()}
+        unmarked = dict(state)
+        for key, value in state.items():
+            if _is_mapped(value):
+                unmarked[key] = value.view_as(value)
+        return unmarked
 
     def true_values(self, param: torch.Tensor, key: str | None, tensor: torch.Tensor) -> SavedTensor:
         values = super().true_values(param, key, tensor)

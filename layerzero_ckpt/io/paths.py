@@ -20,9 +20,10 @@ def absolute_path(text: str) -> str:
     path = os.path.expanduser(text.removeprefix("file://"))
     _refuse_damaged_url(path)
     as_text = os.path.abspath(path)
-    components = os.path.join(os.getcwd(), path).split("/") if not os.path.isabs(path) else path.split("/")
+    if not os.path.isabs(path):
+        path = os.path.join(os.getcwd(), path)
     resolved = "/"
-    for component in components:
+    for component in path.split("/"):
         if component == os.pardir and os.path.islink(resolved):
             refuse_dead_link(resolved)
             resolved = os.path.realpath(resolved)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from layerzero_ckpt.errors import StorageError, UsageError
 from layerzero_ckpt.io import s3
 from layerzero_ckpt.io.locations import DirectoryEntry, Location, redact
-from layerzero_ckpt.io.sink import ChunkTarget, Sink
+from layerzero_ckpt.io.sink import Sink
 from layerzero_ckpt.messages import log
 
 T = TypeVar("T")
@@ -109,8 +109,9 @@ class RemotePath(Location):
         return bytes(self.attempt("read", lambda: self.fs.cat_file(self.path)))
 
     def create(self, size_hint: int, *, is_new: bool = False) -> Sink:
-        target: ChunkTarget = s3.Multipart(self, size_hint, is_new=is_new) if self._is_s3 else _Stream(self)
-        return Sink(target)
+        if self._is_s3:
+            return Sink(s3.Multipart(self, size_hint, is_new=is_new))
+        return Sink(_Stream(self))
 
     def replace_with(self, data: bytes) -> None:
         self.attempt("write", lambda: self.fs.pipe_file(self.path, data))
@@ -211,8 +212,10 @@ class _GuardedPath(RemotePath):
     def remove(self) -> None:
         if self._pinned is None:
             etags = self._etags()
+        elif self.path in self._pinned:
+            etags = {self.path: self._pinned[self.path]}
         else:
-            etags = {self.path: self._pinned[self.path]} if self.path in self._pinned else {}
+            etags = {}
         self._check()
         for path, etag in etags.items():
             if self._is_s3:

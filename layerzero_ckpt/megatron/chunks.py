@@ -104,7 +104,9 @@ def _describe(chunk: nn.Module) -> _Chunk:
 
 def _number_layers(reports: list[dict[_ChunkId, _Chunk]], args: Arguments) -> dict[_ChunkId, tuple[int, StageLayers]]:
     """Return, for each chunk, its place in the schedule's order and the numbers of its layers."""
-    by_id = {chunk_id: chunk for report in reports for chunk_id, chunk in report.items()}
+    by_id: dict[_ChunkId, _Chunk] = {}
+    for report in reports:
+        by_id.update(report)
     ranks = max(rank for rank, _ in by_id) + 1
     most_chunks = max(number for _, number in by_id) + 1
     schedule = stages.schedule_order(ranks, most_chunks, v_shaped=pipeline.is_v_shaped(args))
@@ -120,7 +122,9 @@ def _number_layers(reports: list[dict[_ChunkId, _Chunk]], args: Arguments) -> di
 
 
 def _check_repeated_names(chunks: Sequence[_Chunk]) -> None:
-    seen = Counter(name for chunk in chunks for name in set(chunk.names) if not stages.split_layer(name))
+    seen: Counter[str] = Counter()
+    for chunk in chunks:
+        seen.update(name for name in set(chunk.names) if not stages.split_layer(name))
     # Under multi-token prediction, Megatron keeps the stages' embeddings equal.
     repeated = [name for name, count in seen.items() if count > 1 and not is_word_embedding(name)]
     numbered = [name for name in repeated if stages.looks_like_layer(name)]

@@ -148,13 +148,15 @@ class Job:
 
     def note_trained_model(self, chunks: Sequence[nn.Module]) -> None:
         """Remember the run's own model, for `is_another_model`."""
-        self._trained_modules = weakref.WeakSet(module for chunk in chunks for module in chunk.modules())
+        self._trained_modules = weakref.WeakSet()
+        for chunk in chunks:
+            self._trained_modules.update(chunk.modules())
 
     def is_another_model(self, chunks: Sequence[nn.Module]) -> bool:
         """Return whether these chunks are not the model that set-up has made. Before set-up, return False."""
         if not self._trained_modules:
             return False
-        return not any(module in self._trained_modules for chunk in chunks for module in chunk.modules())
+        return all(self._trained_modules.isdisjoint(chunk.modules()) for chunk in chunks)
 
     def note_start(self, request: LoadRequest, iteration: int) -> None:
         """Remember the load that gave the run its state, so that its saves follow on. All ranks must call this."""
@@ -165,7 +167,9 @@ class Job:
         metadata = self.coordinator.run_on_rank_0(lambda: metadata_in(ref))
         flags = versions.checkpoint_flags()
         is_own = any(is_in(ref, root) for root in own_roots(flags))
-        origin = metadata.origin if is_own else metadata.origin or str(ref.location)
+        origin = metadata.origin
+        if not is_own and not origin:
+            origin = str(ref.location)
         may_have_reference = is_own or (metadata.identity is not None and not metadata.is_converted)
         self.start = Start(ref, iteration, is_own, origin, metadata.reference if may_have_reference else "")
         if not is_own:

@@ -8,6 +8,7 @@ import functools
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 import torch
 from torch import nn
@@ -221,11 +222,15 @@ def _without_frozen_weights(
     frozen = [tensor for tensor in matcher.model.tensors if _is_given_by_base(tensor, request)]
 
     def differing() -> list[str]:
-        matches = ((tensor, matcher.find(tensor, [checkpoint])) for tensor in frozen)
-        return [tensor.name for tensor, match in matches if match and not match.is_already_in(tensor)]
+        names = []
+        for tensor in frozen:
+            match = matcher.find(tensor, [checkpoint])
+            if match and not match.is_already_in(tensor):
+                names.append(tensor.name)
+        return names
 
     def conclude(by_rank: list[list[str]]) -> None:
-        names = dict.fromkeys(name for names in by_rank for name in names)
+        names = dict.fromkeys(chain.from_iterable(by_rank))
         finding = f"--load-base-model has other values than the run was trained with: {format_list(names)}."
         if names and not getattr(versions.get_args(), "layerzero_allow_other_base", False):
             remedy = f"Drop that flag to take the run's own, or to go on with this base: {FLAG_NAMES.allow_other_base}."

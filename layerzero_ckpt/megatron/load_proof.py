@@ -94,7 +94,9 @@ def _never_asked_for(ref: CheckpointRef, live_names: Sequence[str]) -> list[str]
         stored = registry.open_ref(ref).tensors[MODEL]
     except (Unsupported, Mismatch):
         return []
-    live = {_without_numbers(spelling) for name in live_names for spelling in (name, *spellings(name))}
+    live: set[str] = set()
+    for name in live_names:
+        live.update(map(_without_numbers, (name, *spellings(name))))
     layers = versions.get_args().num_layers
 
     def is_beyond_the_last_layer(name: str) -> bool:

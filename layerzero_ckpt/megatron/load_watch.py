@@ -7,7 +7,7 @@ initial one.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -58,12 +58,15 @@ class Outcome:
     @classmethod
     def merged(cls, outcomes: Sequence[Outcome]) -> Outcome:
         """Merge the outcomes of several ranks."""
-        return cls(
-            filled=[tensor for outcome in outcomes for tensor in outcome.filled],
-            unfilled=[tensor for outcome in outcomes for tensor in outcome.unfilled],
-            unplaced=[name for outcome in outcomes for name in outcome.unplaced],
-            has_own_loader=any(outcome.has_own_loader for outcome in outcomes),
-        )
+        filled: list[WatchedTensor] = []
+        unfilled: list[WatchedTensor] = []
+        unplaced: list[str] = []
+        for outcome in outcomes:
+            filled += outcome.filled
+            unfilled += outcome.unfilled
+            unplaced += outcome.unplaced
+        has_own_loader = any(outcome.has_own_loader for outcome in outcomes)
+        return cls(filled=filled, unfilled=unfilled, unplaced=unplaced, has_own_loader=has_own_loader)
 
 
 def watch(chunks: Sequence[nn.Module], load: Callable[[], _Result]) -> tuple[_Result, Outcome]:
@@ -72,15 +75,19 @@ def watch(chunks: Sequence[nn.Module], load: Callable[[], _Result]) -> tuple[_Re
     described = [list(_describe(model)) for model in models]
     with ExitStack() as stack:
         unexpected_keys = [stack.enter_context(_noting_unplaced(model)) for model in models]
-        marks = [(id(tensor), _Mark(tensor)) for of_model in described for tensor, _ in of_model]
+        marks = []
+        for of_model in described:
+            marks += [(id(tensor), _Mark(tensor)) for tensor, _ in of_model]
         try:
             result = load()
         finally:  # in reverse, since two tensors may share memory
             was_filled = {identity: mark.remove() for identity, mark in reversed(marks)}
 
-    present = {id(tensor) for model in models for _, tensor in _stored_tensors(model)}
+    present: set[int] = set()
+    for model in models:
+        present.update(id(tensor) for _, tensor in _stored_tensors(model))
     left = {identity for identity, is_filled in was_filled.items() if not is_filled and identity in present}
-    stray = [[name for names in lists.values() for name in names if _is_tensor(name)] for lists in unexpected_keys]
+    stray = [_tensor_names(lists.values()) for lists in unexpected_keys]
     renamers = _renamers(chunks, are_needed=bool(left) or any(stray))
     filled = []
     unfilled = []
@@ -106,8 +113,12 @@ def _overrides_loading(model: nn.Module) -> bool:
     return type(model).load_state_dict is not nn.Module.load_state_dict
 
 
-def _is_tensor(key: str) -> bool:
-    return not key.endswith(EXTRA_STATE)
+def _tensor_names(key_lists: Iterable[list[str]]) -> list[str]:
+    """Return the keys in these lists that name tensors, and not a module's extra state."""
+    names = []
+    for keys in key_lists:
+        names += [key for key in keys if not key.endswith(EXTRA_STATE)]
+    return names
 
 
 def _renamers(chunks: Sequence[nn.Module], *, are_needed: bool) -> list[Callable[[str], str]]:
@@ -144,7 +155,11 @@ class _Mark:
             return True
         # A load that has changed the dtype has turned what it left into ordinary NaNs.
         loaded = data.cpu()
-        is_left = loaded.view(_MARKS[data.dtype][0]) == self._bits if data.dtype == initial.dtype else loaded.isnan()
+        if data.dtype == initial.dtype:
+            integers, _ = _MARKS[data.dtype]
+            is_left = loaded.view(integers) == self._bits
+        else:
+            is_left = loaded.isnan()
         data.copy_(torch.where(is_left, initial.to(data.dtype), loaded))
         return not is_left.any()
 

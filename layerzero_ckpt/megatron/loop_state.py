@@ -102,9 +102,9 @@ def check_scheduler(scheduler: Scheduler, saved: StateDict) -> None:
 def restore_scheduler(scheduler: Scheduler, saved: StateDict) -> None:
     """Restore the scheduler, and set the learning rate and weight decay of each group from it."""
     before = {key: getattr(scheduler, key) for key in ("max_lr", "min_lr")}
-    followers = [
-        (group, key) for group in scheduler.optimizer.param_groups for key in before if group.get(key) == before[key]
-    ]
+    followers = []
+    for group in scheduler.optimizer.param_groups:
+        followers += [(group, key) for key in before if group.get(key) == before[key]]
     scheduler.num_steps = 0  # load_state_dict adds to it
     scheduler.load_state_dict(saved)
     for group, key in followers:  # a group's own limits win over the scheduler's, so they move with it

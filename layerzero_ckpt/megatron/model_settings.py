@@ -114,7 +114,9 @@ def _language_model_changes(saved: SavedModel, job: Arguments) -> list[Change]:
             return converted.changes_from_config(family, family.complete(config), job)
     if is_converted or config:
         return converted.changes_from_plain_values(config or args, job)
-    return [] if is_multimodal(args) else converted.changes_from_converter(args, job)
+    if is_multimodal(args):
+        return []
+    return converted.changes_from_converter(args, job)
 
 
 def _config_that_was_converted(args: Arguments) -> Config:

@@ -55,7 +55,10 @@ def note_start_without_checkpoint(job: Job, flags: CheckpointFlags) -> None:
     if job.start.ref is not None:
         return
     # MindSpeed may have read --load by itself, as MindSpeed-MM's bridge_patch does.
-    job.start = Start(origin=str(locate(flags.load)) if flags.load and not _loads_own_root(flags) else "")
+    origin = ""
+    if flags.load and not _loads_own_root(flags):
+        origin = str(locate(flags.load))
+    job.start = Start(origin=origin)
 
 
 def require_no_lost_progress(job: Job, flags: CheckpointFlags) -> None:
@@ -126,11 +129,14 @@ def _plan_resume(ref: CheckpointRef, flags: CheckpointFlags) -> tuple[dict[str, 
     lacks_rng = not then.save_rng and not flags.load_rng
     if lacks_optimizer or lacks_rng:
         log.warning("%s was saved without %s, so what it lacks starts afresh this once.", ref.location, REQUEUE)
+    base = flags.pretrained_checkpoint
+    if not base:
+        base = None if _loads_own_root(flags) else flags.load
     rewinds = step is not None and not repeats_rewind(History(locate(flags.save)), step)
     log.info("This is a restart: the run resumes from %s.", flags.save)
     changes: dict[str, object] = {
         "load": flags.save,
-        "pretrained_checkpoint": flags.pretrained_checkpoint or (None if _loads_own_root(flags) else flags.load),
+        "pretrained_checkpoint": base,
         "ckpt_step": step if rewinds else None,
         "finetune": False,
         "load_optim": not lacks_optimizer,
@@ -168,7 +174,9 @@ def _loads_own_root(flags: CheckpointFlags) -> bool:
 
 def _named_base(flags: CheckpointFlags) -> str | None:
     """Return the path that a first start would load, or None if there is none or --load is the same as --save."""
-    return None if _loads_own_root(flags) else flags.load or flags.pretrained_checkpoint
+    if _loads_own_root(flags):
+        return None
+    return flags.load or flags.pretrained_checkpoint
 
 
 def _require_same_first_start(ref: CheckpointRef, flags: CheckpointFlags, then: CheckpointFlags | None) -> None:

@@ -128,7 +128,9 @@ class MegatronStateLoad:
         saved = self.saved.rng_states
         # An NPU's state and a GPU's have the same size. Files that do not name their device are trusted.
         is_same_device = self.saved.device_type in (None, devices.in_use())
-        rng_state = loop_state.own_rng(saved) if saved and self._same_layout and is_same_device else None
+        rng_state = None
+        if saved and self._same_layout and is_same_device:
+            rng_state = loop_state.own_rng(saved)
         if rng_state:
             loop_state.restore_rng(rng_state)
             self._job.note_resumed_rng(rng_state)

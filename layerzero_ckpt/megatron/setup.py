@@ -170,13 +170,7 @@ def _note_first_values(job: Job, objects: TrainingObjects, flags: versions.Check
 
 def _check_save_plan(job: Job, objects: TrainingObjects, *, will_save: bool) -> None:
     """Plan a save without writing anything, so that a job which cannot be saved fails at its start."""
-    arguments: dict[str, object] = {}
-
-    def plan() -> LocalPlan:
-        local_model = job.local_state(objects)
-        arguments.update(recorded_arguments(objects.chunks, local_model))
-        state = RankState(model=local_model, optimizer=objects.optimizer, frozen=ignored_by_wrapper(local_model))
-        return SnapshotBuilder(state, must_save=set()).finish().schema.local_plan()
+    arguments: dict[str, object]
 
     def check(plans: list[LocalPlan]) -> None:
         index, _ = assign(plans, disks=[0] * len(plans))
@@ -185,7 +179,12 @@ def _check_save_plan(job: Job, objects: TrainingObjects, *, will_save: bool) -> 
 
     job.number_layers(objects.chunks)
     try:
-        job.coordinator.all_reduce(plan, check)
+        with job.coordinator.sharing_errors():
+            local_model = job.local_state(objects)
+            arguments = recorded_arguments(objects.chunks, local_model)
+            state = RankState(model=local_model, optimizer=objects.optimizer, frozen=ignored_by_wrapper(local_model))
+            plan = SnapshotBuilder(state, must_save=set()).finish().schema.local_plan()
+        job.coordinator.all_reduce(lambda: plan, check)
     except Mismatch as error:
         if not layerzero.is_enabled():
             raise

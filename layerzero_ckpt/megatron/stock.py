@@ -202,7 +202,10 @@ def _saved_model(ref: CheckpointRef, saved_args: Arguments) -> SavedModel:
 def _rank_files(ref: CheckpointRef) -> list[Location]:
     names = sorted(ref.location.names())
     folders = [ref.location / name for name in names if name.startswith(discovery.MEGATRON_FOLDER_PREFIX)]
-    return [folder / name for folder in folders for name in sorted(folder.names()) if name.endswith(".pt")]
+    files = []
+    for folder in folders:
+        files += [folder / name for name in sorted(folder.names()) if name.endswith(".pt")]
+    return files
 
 
 def _verify(coordinator: Coordinator, ref: CheckpointRef, checkpoint: Checkpoint | None) -> None:
@@ -212,7 +215,9 @@ def _verify(coordinator: Coordinator, ref: CheckpointRef, checkpoint: Checkpoint
     _verify_files(files[own_share])
     if files or checkpoint is None:
         return
-    names = [(part, name) for part in checkpoint.parts for name in checkpoint.tensors[part]]
+    names = []
+    for part in checkpoint.parts:
+        names += [(part, name) for name in checkpoint.tensors[part]]
     for part, name in names[own_share]:
         for _ in reader.slabs(f"{name} ({part})", checkpoint.tensors[part][name]):
             pass  # reading verifies

@@ -238,7 +238,10 @@ def tracker_states() -> dict[str, Any]:
     from megatron.core import tensor_parallel
 
     states = tensor_parallel.get_cuda_rng_tracker().get_states()
-    return {name: state.get_state() if hasattr(state, "get_state") else state.clone() for name, state in states.items()}
+    tensors = {}
+    for name, state in states.items():
+        tensors[name] = state.get_state() if hasattr(state, "get_state") else state.clone()
+    return tensors
 
 
 def set_tracker_states(states: dict[str, Any]) -> None:

@@ -85,7 +85,9 @@ class Lineage:
         """Make this save the one that the next follows."""
         self.has_saved = True
         previous = self._followed_by(save.iteration)
-        durable = save if is_durable else previous and previous.durable
+        durable = previous.durable if previous else None
+        if is_durable:
+            durable = save
         chosen = previous.chosen if previous else None
         self.note_load(Ancestor(save.iteration, save, durable, chosen=chosen), is_resume=True)
 

@@ -289,37 +289,43 @@ def _finish(value: Any, depth: int, seen: dict[int, _Finished]) -> _Finished:
 
 
 def _finish_unseen(value: Any, depth: int, seen: dict[int, _Finished]) -> _Finished:
+    result = value
     size = 1
     height = 1
-
-    def finish_all(items: Iterable[object]) -> list[Any]:
-        nonlocal size, height
-        results = []
-        for item in items:
-            if isinstance(item, _NOT_LEAVES):
-                child = _finish(item, depth + 1, seen)
-                size += child.size
-                height = max(height, child.height + 1)
-                results.append(child.value)
-            else:
-                size += 1
-                results.append(item)
-        return results
-
-    result = value
     if isinstance(value, GlobalRef):
         result = OpaqueObject(value.name)
     elif isinstance(value, PendingArray):
         result = value.finish()
     elif isinstance(value, OpaqueObject):
         seen[id(value)] = _Finished(OpaqueObject(value.name), 1, 1, value)  # for references back to the object
-        value.args, value.state, value.items = finish_all((value.args, value.state, value.items))
+        items, size, height = _finish_items((value.args, value.state, value.items), depth, seen)
+        value.args, value.state, value.items = items
     elif isinstance(value, tuple):
-        result = type(value)(finish_all(value))
+        items, size, height = _finish_items(value, depth, seen)
+        result = type(value)(items)
     elif isinstance(value, list):
-        value[:] = finish_all(value)
+        items, size, height = _finish_items(value, depth, seen)
+        value[:] = items
     elif isinstance(value, dict | argparse.Namespace):
         mapping = value if isinstance(value, dict) else vars(value)
-        for key, item in zip(mapping, finish_all(mapping.values())):
+        items, size, height = _finish_items(mapping.values(), depth, seen)
+        for key, item in zip(mapping, items):
             mapping[key] = item
     return _Finished(result, size, height, value)
+
+
+def _finish_items(items: Iterable[object], depth: int, seen: dict[int, _Finished]) -> tuple[list[Any], int, int]:
+    """Finish a container's items. Return the finished items, and the container's size and height."""
+    finished = []
+    size = 1
+    height = 1
+    for item in items:
+        if isinstance(item, _NOT_LEAVES):
+            child = _finish(item, depth + 1, seen)
+            size += child.size
+            height = max(height, child.height + 1)
+            finished.append(child.value)
+        else:
+            size += 1
+            finished.append(item)
+    return finished, size, height

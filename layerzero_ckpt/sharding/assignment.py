@@ -160,15 +160,17 @@ def _find_patterns(plans: Sequence[LocalPlan], disks: Sequence[int]) -> tuple[li
             groups_of_tensor[part, name].append(group)
 
     numbers: dict[tuple[int, ...], int] = {}
-    tensors = [
-        _Tensor(part, name, numbers.setdefault(tuple(own_groups), len(numbers)))
-        for (part, name), own_groups in groups_of_tensor.items()
-    ]
+    tensors = []
+    for (part, name), own_groups in groups_of_tensor.items():
+        pattern_number = numbers.setdefault(tuple(own_groups), len(numbers))
+        tensors.append(_Tensor(part, name, pattern_number))
     claims_of_group = list(groups.values())
     shardings: dict[tuple[Shape, tuple[Shard, ...]], Sharding] = {}
     patterns = []
     for combination in numbers:
-        claims = [claim for group in combination for claim in claims_of_group[group]]
+        claims = []
+        for group in combination:
+            claims += claims_of_group[group]
         patterns.append(_pattern(sorted(claims, key=lambda claim: claim.rank), disks, shardings))
     return tensors, patterns
 

@@ -65,7 +65,10 @@ class Sharding:
     @cached_property
     def _pieces(self) -> list[tuple[int, Piece]]:
         """Return every piece, with the number of its shard."""
-        return [(number, piece) for number, shard in enumerate(self.shards) for piece in shard.pieces()]
+        pieces = []
+        for number, shard in enumerate(self.shards):
+            pieces += [(number, piece) for piece in shard.pieces()]
+        return pieces
 
     def _overlaps(self, box: Box) -> Iterator[ShardOverlap]:
         for number, piece in self._pieces:
@@ -104,7 +107,9 @@ def _corner_marks(box: Box, is_split: Sequence[bool]) -> Iterator[tuple[Shape, i
 
     A dimension that no box splits would only double the corners, so it is left out.
     """
-    sides = [(start, start + size) if split else (0,) for start, size, split in zip(box.offset, box.shape, is_split)]
+    sides: list[Shape] = []
+    for start, size, split in zip(box.offset, box.shape, is_split):
+        sides.append((start, start + size) if split else (0,))
     for corner in itertools.product(*sides):
         far_sides = [index for index, start in zip(corner, box.offset) if index != start]
         yield corner, (-1) ** len(far_sides)

@@ -101,7 +101,9 @@ def of_megatron_job(module: nn.Module, args: Mapping[str, Any], tokenizer: objec
         named = model_files.files_named_by(args)
         found = ModelFiles(loaded.files, named.base or loaded.base).overlaid(named.files)
         folder = model_files.tokenizer_folder(args)
-        return _with_live_tokenizer(found, tokenizer, str(folder)) if tokenizer is not None and folder else found
+        if tokenizer is None or not folder:
+            return found
+        return _with_live_tokenizer(found, tokenizer, str(folder))
 
     return _packed(module, find, lambda: None)
 
@@ -142,7 +144,9 @@ def _generation_settings(module: Any) -> dict[str, Any] | None:
     kept = _KEPT[module]
     if live != kept.unset_generation:
         return live
-    return None if kept.loaded.generation is None else dict(kept.loaded.generation)  # a load does not set them
+    if kept.loaded.generation is None:
+        return None
+    return dict(kept.loaded.generation)  # a load does not set them
 
 
 def _settings_of(config: Any) -> dict[str, Any]:

@@ -253,7 +253,9 @@ def _range_of_stacked(spec: GlobalTensorSpec, local_shape: Shape, box: Box) -> S
 
 def refuse_equal_names(model: LocalModelState) -> None:
     """Raise `UsageError` if two of a rank's tensors have one name."""
-    names = [name for tensor in model.tensors for name in tensor.all_names]
+    names: list[str] = []
+    for tensor in model.tensors:
+        names += tensor.all_names
     if len(set(names)) == len(names):
         return
     repeated = sorted(name for name, count in Counter(names).items() if count > 1)

@@ -47,7 +47,9 @@ class BufferRecord(NamedTuple):
         flat = buffer.detach().reshape(-1)
         if step is None:
             step = 1 if len(flat) <= _MOST_VALUES else len(flat) // _MOST_VALUES * _PARTS + 1
-        sums = None if step == 1 else torch.stack([_magnitude(part) for part in flat.chunk(_PARTS)]).cpu()
+        sums = None
+        if step != 1:
+            sums = torch.stack([_magnitude(part) for part in flat.chunk(_PARTS)]).cpu()
         values = flat[::step].to("cpu", copy=True, memory_format=torch.contiguous_format)
         return cls(tuple(buffer.shape), values, step, sums)
 

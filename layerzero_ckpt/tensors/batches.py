@@ -19,7 +19,9 @@ class BatchReader:
 
     def __init__(self, tensors: Mapping[str, LazyTensor]) -> None:
         self._tensors = tensors
-        self._batch_of = {name: batch for batch in _batches(tensors) for name in batch}
+        self._batch_of: dict[str, list[str]] = {}
+        for batch in _batches(tensors):
+            self._batch_of.update(dict.fromkeys(batch, batch))
         self._values: dict[str, torch.Tensor] = {}
         self._unread = set(self._batch_of)
         # Reused, since buffers of many sizes would leave holes in the heap that count as memory in use.

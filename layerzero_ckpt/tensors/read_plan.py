@@ -67,7 +67,9 @@ def plan_jobs(requests: Iterable[Request]) -> list[ReadJob]:
         ValueError: A target does not fit its shard, or has no memory.
         CorruptCheckpoint: The stored regions do not fill a shard, or reach beyond their records.
     """
-    copies = [copy for request in requests for copy in _copies(request)]
+    copies: list[Copy] = []
+    for request in requests:
+        copies += _copies(request)
     copies.sort(key=lambda copy: (copy.record.file.path, copy.record.offset, copy.start))
     return list(_group_into_jobs(copies))
 
@@ -101,7 +103,10 @@ def _copies(request: Request) -> Iterator[Copy]:
             start, stop = _byte_range(region)
             if start < 0 or stop > record.size:
                 raise CorruptCheckpoint(f"{record.file}: {label} reaches beyond the record that holds it.")
-            for part in (region,) if stop - start <= _JOB_BYTES else _split_to_fit_jobs(region):
+            parts: Iterable[StoredRegion] = (region,)
+            if stop - start > _JOB_BYTES:
+                parts = _split_to_fit_jobs(region)
+            for part in parts:
                 if part is not region:
                     start, stop = _byte_range(part)
                 target_start = piece.start + piece.box.distance(part.box, target_strides)

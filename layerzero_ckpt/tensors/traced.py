@@ -32,7 +32,9 @@ class TracedTensor(torch.Tensor):
         if name not in _OPERATIONS:
             raise Unsupported(f"It computes new values ({name}), where a conversion can only move them.")
         result = _OPERATIONS[name](*map(_untraced, args))
-        return [TracedTensor(piece) for piece in result] if isinstance(result, list) else TracedTensor(result)
+        if isinstance(result, list):
+            return [TracedTensor(piece) for piece in result]
+        return TracedTensor(result)
 
 
 def _untraced(argument: object) -> object:
@@ -74,6 +76,14 @@ def _select(tensor: LazyTensor, dim: int, index: int) -> LazyTensor:
     return tensor.select(index % tensor.shape[dim], _dim(tensor, dim))
 
 
+def _unbind(tensor: LazyTensor, dim: int = 0) -> list[LazyTensor]:
+    return [_select(tensor, dim, index) for index in range(tensor.shape[dim])]
+
+
+def _permute(tensor: LazyTensor, order: Sequence[int]) -> LazyTensor:
+    return tensor.permuted(tuple(_dim(tensor, dim) for dim in order))
+
+
 def _squeeze(tensor: LazyTensor, dim: int | None = None) -> LazyTensor:
     if dim is None:
         return tensor.reshaped(tuple(size for size in tensor.shape if size != 1))
@@ -88,7 +98,10 @@ def _transpose(tensor: LazyTensor, first: int, second: int) -> LazyTensor:
 
 def _view(tensor: LazyTensor, shape: Sequence[int]) -> LazyTensor:
     known = math.prod(size for size in shape if size != -1)
-    return tensor.reshaped(tuple(tensor.numel // known if size == -1 else size for size in shape))
+    sizes = list(shape)
+    if -1 in sizes:
+        sizes[sizes.index(-1)] = tensor.numel // known
+    return tensor.reshaped(tuple(sizes))
 
 
 # By the operator's name in ATen.
@@ -101,10 +114,10 @@ _OPERATIONS: dict[str, Callable[..., LazyTensor | list[LazyTensor]]] = {
     "split": _split,
     "split_with_sizes": _split_with_sizes,
     "select": _select,
-    "unbind": lambda tensor, dim=0: [_select(tensor, dim, index) for index in range(tensor.shape[dim])],
+    "unbind": _unbind,
     "squeeze": _squeeze,
     "unsqueeze": lambda tensor, dim: tensor.unsqueezed(_dim(tensor, dim, added=1)),
     "t": LazyTensor.transposed,
     "transpose": _transpose,
-    "permute": lambda tensor, order: tensor.permuted(tuple(_dim(tensor, dim) for dim in order)),
+    "permute": _permute,
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -52,31 +53,15 @@ def check_bases(
     """
     if not main.caveats.left_out:
         return BaseCheck()
-    left_out: list[LocalTensor] = []
-
-    def locate() -> dict[str, _BaseLocation]:
-        locations = {}
-        for matcher in matchers:
-            for tensor, saved_name in left_out_tensors(main, matcher):
-                left_out.append(tensor)
-                match = matcher.find(tensor, bases) if options.bases_give_all or tensor.ignored else None
-                if match:
-                    locations[tensor.name] = _BaseLocation(saved_name, bases.index(match.checkpoint), match.name)
-                else:
-                    locations[tensor.name] = _BaseLocation(saved_name)
-        return locations
-
-    locations = coordinator.all_reduce(locate, _union)
+    with coordinator.sharing_errors():
+        left_out, own_locations = _locate_left_out(main, bases, matchers, options)
+    locations = coordinator.all_reduce(lambda: own_locations, _union)
     records = {name: main.caveats.left_out[where.saved_name] for name, where in locations.items()}
     in_base = {name for name, where in locations.items() if where.base is not None}
-    right_in_base, _ = coordinator.all_reduce(
-        lambda: _read_bases(coordinator, bases, locations, records),
-        lambda by_rank: _compare(by_rank, records),
-    )
-    right_in_model, wrong_in_model = coordinator.all_reduce(
-        lambda: _read_model([tensor for tensor in left_out if tensor.name not in right_in_base], records),
-        lambda by_rank: _compare(by_rank, records),
-    )
+    compare = functools.partial(_compare, records=records)
+    right_in_base, _ = coordinator.all_reduce(lambda: _read_bases(coordinator, bases, locations, records), compare)
+    unproven = [tensor for tensor in left_out if tensor.name not in right_in_base]
+    right_in_model, wrong_in_model = coordinator.all_reduce(lambda: _read_model(unproven, records), compare)
     return BaseCheck(frozenset(in_base - right_in_base), right_in_model, wrong_in_model, right_in_base)
 
 
@@ -90,6 +75,25 @@ def left_out_tensors(main: Checkpoint, matcher: Matcher) -> list[tuple[LocalTens
         if saved_name and not matcher.find(tensor, [main]):
             pairs.append((tensor, saved_name))
     return pairs
+
+
+def _locate_left_out(
+    main: Checkpoint, bases: Sequence[Checkpoint], matchers: Sequence[Matcher], options: LoadOptions
+) -> tuple[list[LocalTensor], dict[str, _BaseLocation]]:
+    """Return this rank's tensors that the save left out, and by name where the bases have each."""
+    left_out = []
+    locations = {}
+    for matcher in matchers:
+        for tensor, saved_name in left_out_tensors(main, matcher):
+            left_out.append(tensor)
+            match = None
+            if options.bases_give_all or tensor.ignored:
+                match = matcher.find(tensor, bases)
+            if match:
+                locations[tensor.name] = _BaseLocation(saved_name, bases.index(match.checkpoint), match.name)
+            else:
+                locations[tensor.name] = _BaseLocation(saved_name)
+    return left_out, locations
 
 
 def _union(by_rank: list[dict[str, _BaseLocation]]) -> dict[str, _BaseLocation]:
@@ -144,7 +148,9 @@ def _compare(by_rank: list[list[_ShardCrc]], records: Mapping[str, LeftOut]) -> 
         crcs_by_shard = seen[name]
         if len(crcs_by_shard) != len(record.shards):
             continue
-        in_order = [crc for number in sorted(crcs_by_shard) for crc in crcs_by_shard[number]]
+        in_order: list[int] = []
+        for number in sorted(crcs_by_shard):
+            in_order += crcs_by_shard[number]
         if digest_of(in_order) == record.digest:
             right.add(name)
         else:

@@ -21,10 +21,10 @@ def as_transformers_loads(
 
     All ranks must call this.
     """
-    names: set[str] = coordinator.all_reduce(
-        lambda: {bare_name(name) for tensor in local_model.tensors for name in tensor.all_names},
-        lambda by_rank: set().union(*by_rank),
-    )
+    own_names: set[str] = set()
+    for tensor in local_model.tensors:
+        own_names.update(map(bare_name, tensor.all_names))
+    names: set[str] = coordinator.all_reduce(lambda: own_names, lambda by_rank: set().union(*by_rank))
     tensors, other_head = coordinator.run_on_all(lambda: as_loaded(model, names, folder.tensors[MODEL]))
     if other_head and coordinator.is_rank_0:
         log.warning("%s has the head of another class, which is left out: %s", folder.location, format_list(other_head))

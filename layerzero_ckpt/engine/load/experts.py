@@ -17,18 +17,24 @@ def with_experts_of_job(
 
     All ranks must call this, since each sees one stage.
     """
-    names = [name for checkpoint in checkpoints for name in checkpoint.tensors[MODEL] if ".experts." in name]
+    names = []
+    for checkpoint in checkpoints:
+        names += [name for name in checkpoint.tensors[MODEL] if ".experts." in name]
     if not names:
         return list(checkpoints)
     from layerzero_ckpt.formats.expert_forms import ExpertForms, in_forms
     from layerzero_ckpt.models.megatron.experts import is_scratch
 
     scratch = set(filter(is_scratch, names))  # format 1 stored these
-    shapes = {name: tensor.spec.shape for tensor in model.tensors for name in tensor.all_names}
+    shapes = {}
+    for tensor in model.tensors:
+        shapes.update(dict.fromkeys(tensor.all_names, tensor.spec.shape))
     forms = coordinator.all_reduce(lambda: ExpertForms.of(shapes), ExpertForms.merged)
-    return coordinator.run_on_all(
-        lambda: [in_forms(_without(checkpoint, scratch), forms) for checkpoint in checkpoints]
-    )
+
+    def convert_all() -> list[Checkpoint]:
+        return [in_forms(_without(checkpoint, scratch), forms) for checkpoint in checkpoints]
+
+    return coordinator.run_on_all(convert_all)
 
 
 def _without(checkpoint: Checkpoint, names: set[str]) -> Checkpoint:

@@ -57,7 +57,10 @@ def prove_loaded_base(
 
 
 def _merged(by_rank: list[dict[str, str]]) -> dict[str, str]:
-    return {name: saved for names in by_rank for name, saved in names.items()}
+    merged = {}
+    for saved_names in by_rank:
+        merged.update(saved_names)
+    return merged
 
 
 def _with_records(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:

@@ -97,7 +97,10 @@ class Matcher:
         names = list(tensor.all_names)
         if tensor.spec.tied_to:
             names.append(tensor.spec.tied_to)
-        return [spelling for name in names for spelling in (name, *self._options.spellings(name))]
+        spellings = []
+        for name in names:
+            spellings += [name, *self._options.spellings(name)]
+        return spellings
 
     def _may_be_same_tensor(self, name: str, stored_name: str, checkpoint: Checkpoint) -> bool:
         # A user who lets go of each of the two by name means to replace one by the other.

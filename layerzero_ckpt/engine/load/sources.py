@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -52,10 +53,13 @@ def gather(nodes: Nodes, folder: Location, save_id: str, *, has_fallback: bool) 
     if coordinator.is_rank_0:
         for problem in problems:
             log.warning("%s Taking another node's.", problem)
-    entries = coordinator.all_reduce(
-        lambda: Manifest.read(folder).files if coordinator.rank == with_manifest[0] else [],
-        lambda by_rank: by_rank[with_manifest[0]],
-    )
+
+    def read_entries() -> Sequence[FileEntry]:
+        if coordinator.rank != with_manifest[0]:
+            return []
+        return Manifest.read(folder).files
+
+    entries = coordinator.all_reduce(read_entries, operator.itemgetter(with_manifest[0]))
 
     search = _Search(nodes, folder, save_id, entries, files_by_node)
     servers = search.run(checks_only_copies=has_fallback)
@@ -77,7 +81,9 @@ def _look(folder: Location, save_id: str) -> _NodeFiles:
     try:
         names = folder.names()
         files = frozenset(filter(commit.RANK_FILE.fullmatch, names))
-        own_files = frozenset(f"{save_id}/{name}" for name in (folder / save_id).names()) if save_id in names else None
+        own_files = None
+        if save_id in names:
+            own_files = frozenset(f"{save_id}/{name}" for name in (folder / save_id).names())
         files = own_files or files  # a save that replaces another in place has a subfolder
         if manifest.NAME not in names:
             return _NodeFiles(files)
@@ -163,7 +169,13 @@ class _Search:
         def check() -> dict[int, str]:
             return run_watched(coordinator, [check_share])[0]
 
-        return coordinator.all_reduce(check, lambda by_rank: dict(item for each in by_rank for item in each.items()))
+        def merge(by_rank: list[dict[int, str]]) -> dict[int, str]:
+            problems = {}
+            for of_rank in by_rank:
+                problems.update(of_rank)
+            return problems
+
+        return coordinator.all_reduce(check, merge)
 
     def _problem_of(self, number: int) -> str | None:
         entry = self._entries[number]

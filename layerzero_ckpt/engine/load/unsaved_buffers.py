@@ -26,7 +26,9 @@ def recorded_buffers(checkpoint: Checkpoint, own_rank: int | None) -> dict[str, 
     """
     samples = checkpoint.caveats.unsaved_buffers
     if samples:  # they are rank 0's
-        return {} if own_rank else {name: BufferRecord.of_sample(sample) for name, sample in samples.items()}
+        if own_rank:
+            return {}
+        return {name: BufferRecord.of_sample(sample) for name, sample in samples.items()}
     records = _records_of_rank(checkpoint, own_rank or 0)
     layout = checkpoint.metadata.layout
     if own_rank is None and records and layout and layout.world_size > 1:
@@ -50,7 +52,9 @@ def plan_unsaved_buffers(
         f"load; to keep the job's: {options.flags.allow_change})"
     )
     steps: list[Callable[[], object]] = []
-    in_state_dicts = {custom.prefix + key for custom in model.custom_modules for key in custom.entries}
+    in_state_dicts: set[str] = set()
+    for custom in model.custom_modules:
+        in_state_dicts.update(custom.prefix + key for key in custom.entries)
     for name, buffer in model.unsaved_buffers.items():
         record = expected.get(name) or by_bare_name.get(bare_name(name))
         if name in in_state_dicts or matches_any(name, options.allow_change):

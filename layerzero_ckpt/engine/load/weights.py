@@ -146,7 +146,9 @@ class WeightsPlanner:
         options = self._options
         report = self._report
         is_excused = options.excuses(tensor.name)
-        rivals = [name for checkpoint in checkpoints for name in self._matcher.under_other_wrappers(tensor, checkpoint)]
+        rivals = []
+        for checkpoint in checkpoints:
+            rivals += self._matcher.under_other_wrappers(tensor, checkpoint)
         may_be_new_adapter = options.expects_new_adapters and is_adapter(tensor.name)
         if len(rivals) > 1 and not is_excused:
             report.problem("in the checkpoint under several wrappers' names", f"{label}: {format_list(rivals)}")

@@ -113,7 +113,9 @@ class FileCopier:
 
         def plan(files_by_node: list[_NodeFiles | None]) -> tuple[Manifest | None, list[_Transfer]]:
             stored = next((on_node.manifest for on_node in files_by_node if on_node), None)
-            return stored, _missing_copies(stored, files_by_node, self._disks, self._copies) if stored else []
+            if not stored:
+                return None, []
+            return stored, _missing_copies(stored, files_by_node, self._disks, self._copies)
 
         stored, transfers = coordinator.all_reduce(look, plan)
         if stored is None or not transfers:
@@ -121,7 +123,12 @@ class FileCopier:
         own = [transfer for transfer in transfers if coordinator.rank in (transfer.sender, transfer.keeper)]
         is_new_here = bool(own) and manifest.save_id_in(source) != save_id
         folder = target if is_new_here else source
-        coordinator.run_on_all(lambda: _start_folder(folder, stored) if is_new_here else None)
+
+        def prepare_folder() -> None:
+            if is_new_here:
+                _start_folder(folder, stored)
+
+        coordinator.run_on_all(prepare_folder)
         self._transfer(own, source, folder, dict(enumerate(stored.files)), save_id)
 
     def _transfer(

@@ -56,7 +56,9 @@ def stepped_tensors(
         entries: The snapshot's.
         other_optimizers: Any others that may train the same weights.
     """
-    trained = {name for group in groups for name in _trained_by(group)}
+    trained: set[str] = set()
+    for group in groups:
+        trained.update(_trained_by(group))
     numbers = frozenset(number for number, entry in enumerate(entries) if entry.owner.name in trained)
     optimizers = {id(group.optimizer): group.optimizer for group in groups}
     others = filter(torch_private.calls_step_hooks, other_optimizers)

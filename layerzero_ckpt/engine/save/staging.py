@@ -51,7 +51,9 @@ class Staging:
         self._slabs = []
         self._pinned = pinned
 
-        parts = [(number, part.shape, part.nbytes) for number, tensor in tensors.items() for part in _parts(tensor)]
+        parts = []
+        for number, tensor in tensors.items():
+            parts += [(number, part.shape, part.nbytes) for part in _parts(tensor)]
         bytes_left = sum(_aligned(size) for _, _, size in parts)
         start = 0
         for number, shape, size in parts:
@@ -100,7 +102,10 @@ class StagingCopy:
 
     def finish(self, tensors: Mapping[int, SavedTensor], later: Set[int] = frozenset()) -> dict[int, list[memoryview]]:
         """Copy the remaining tensors, except those numbered in `later`, and wait. Return each tensor's bytes."""
-        now = {number: tensor for number, tensor in tensors.items() if number not in later} if later else tensors
+        now = tensors
+        if later:
+            now = {number: tensor for number, tensor in tensors.items() if number not in later}
+
         self.start(now)
         forms = self._staging.forms
         layout_holds = self._started == now.keys() and tensors.keys() == forms.keys()

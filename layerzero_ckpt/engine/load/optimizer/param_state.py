@@ -79,7 +79,10 @@ class ParamPlanner:
         if not has_had_gradient and not may_need_other_state:
             return no_state
 
-        choice = self._choose_all(stored) if spec is None else self._choose_for(spec, stored, trained.param)
+        if spec is None:
+            choice = self._choose_all(stored)
+        else:
+            choice = self._choose_for(spec, stored, trained.param)
         dtypes, forms = self._plan_elementwise(group, trained.param, stored, choice.dtypes)
         other_state = self._plan_other_state(trained.param, stored, spec, choice.other_state)
         return ParamPlan(group, trained.param, trained.tensors, dtypes, dtypes.keys(), forms, other_state)
@@ -164,7 +167,8 @@ class ParamPlanner:
 
         entries = [saved[tensor.name] for tensor in tensors]
         first, *others = dtypes_by_tensor
-        common = {key: dtype for key, dtype in first.items() if all(key in dtypes for dtypes in others)}
+        shared_keys = set(first).intersection(*others)
+        common = {key: dtype for key, dtype in first.items() if key in shared_keys}
         return _StoredState(tensors, entries, common, is_same_kind=entries[0].kind == kind_of(group.optimizer))
 
     def _is_optimizers(self, key: str) -> bool:

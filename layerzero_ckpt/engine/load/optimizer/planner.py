@@ -108,7 +108,10 @@ class OptimizerPlanner:
         """Return the `step` option, for an optimizer that counts steps by group, as fused ones do."""
         first = group.params[0]
         spec = self._param_planner.state_spec(group, options, first.param, entries[0])
-        template = spec.group_step if spec else group.options.get("step", entries[0].group.get("step"))
+        if spec:
+            template = spec.group_step
+        else:
+            template = group.options.get("step", entries[0].group.get("step"))
         steps = {step for step in map(step_of, entries) if step is not None}
         if not steps and "step" in group.options:  # saved before the first step, and loaded later
             return {"step": in_form_of(group.options["step"], 0)}
