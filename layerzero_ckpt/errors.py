@@ -13,7 +13,9 @@ _Self = TypeVar("_Self", bound="CheckpointError")
 def printable(value: object) -> str:
     """Return a value as text, with control characters escaped: a name from a file must not steer the terminal."""
     text = str(value)
-    return text if text.isprintable() else "".join(map(_escape, text))
+    if text.isprintable():
+        return text
+    return "".join(map(_escape, text))
 
 
 def _escape(character: str) -> str:

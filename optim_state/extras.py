@@ -89,7 +89,9 @@ def wrapper_state_of(wrapper: Any, inner: torch.optim.Optimizer) -> Any:
         return None
 
     def mark_entry(key: str, item: object) -> object:
-        return (_INNER, key) if key in _STANDARD_KEYS else _replace(item, mark)
+        if key in _STANDARD_KEYS:
+            return (_INNER, key)
+        return _replace(item, mark)
 
     with _method_replaced(inner, "state_dict", lambda: inner_state_dict):
         marked = _replace(wrapper.state_dict(), mark)

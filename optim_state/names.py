@@ -44,7 +44,10 @@ def walk(
     yield module, raw_prefix, prefix
     for name, child in torch_private.child_modules(module).items():
         if child is not None:
-            child_prefix = prefix if is_wrapper_child(module, name, also) else f"{prefix}{name}."
+            if is_wrapper_child(module, name, also):
+                child_prefix = prefix
+            else:
+                child_prefix = f"{prefix}{name}."
             yield from walk(child, f"{raw_prefix}{name}.", child_prefix, also)
 
 

@@ -80,7 +80,9 @@ class OffloadedMode(OptimizerMode):
 
     def state_to_fill(self, param: torch.Tensor, key: str, dtype: torch.dtype) -> torch.Tensor | None:
         existing: torch.Tensor | None = self.state(param).get(key)
-        return torch.empty_like(self.master(param)) if existing is None else existing
+        if existing is None:
+            return torch.empty_like(self.master(param))
+        return existing
 
     def set_state(self, param: torch.Tensor, state: dict[str, Any]) -> None:
         place = self._places[id(param)]

@@ -46,7 +46,10 @@ class PackedMode(OptimizerMode):
         self._is_deterministic = getattr(wrapper, "npu_deterministic", unpack_name.endswith("_deterministic"))
         # Until its first step, the distributed optimizer has the weights as they came, and residuals of zero.
         self._was_packed = not getattr(wrapper, "first_sub_flag", False)
-        pairs = self._distributed_halves() if self._is_distributed else self._plain_halves()
+        if self._is_distributed:
+            pairs = self._distributed_halves()
+        else:
+            pairs = self._plain_halves()
         self._halves = {id(master): halves for master, halves in pairs}
 
     def true_values(self, param: torch.Tensor, key: str | None, tensor: torch.Tensor) -> SavedTensor:
@@ -55,7 +58,9 @@ class PackedMode(OptimizerMode):
             return tensor
         if key is not None:
             has_signs = key == "exp_avg_sq" and self._is_deterministic
-            return DerivedTensor(tensor, [tensor], torch.abs) if has_signs else tensor
+            if has_signs:
+                return DerivedTensor(tensor, [tensor], torch.abs)
+            return tensor
         signs = self._signs(param)
         if not self._was_packed or self._skips_rounding(param):
             return DerivedTensor(tensor, halves, functools.partial(_join_halves, 0))

@@ -30,7 +30,9 @@ def trained_names(value: object) -> list[str]:
         names = []
         for group in groups:
             names.extend(group.get("params", ()))
-        return names if all(isinstance(name, str) for name in names) else []
+        if all(isinstance(name, str) for name in names):
+            return names
+        return []
     if all(str(key).startswith((f"{_STATE}.", f"{_GROUPS}.")) for key in value):
         return list(_rows(value, _GROUPS))
     return []

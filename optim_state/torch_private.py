@@ -95,7 +95,9 @@ def tensor_rebuilder(*, takes_dtype: bool) -> Callable[..., torch.Tensor]:
     Its arguments are the storage, the offset, the shape, the strides, requires_grad and the hooks. With
     `takes_dtype`, for dtypes that have no storage class, the dtype follows.
     """
-    return torch._utils._rebuild_tensor_v3 if takes_dtype else torch._utils._rebuild_tensor_v2
+    if takes_dtype:
+        return torch._utils._rebuild_tensor_v3
+    return torch._utils._rebuild_tensor_v2
 
 
 # Optimizers
@@ -191,7 +193,9 @@ def fsdp_replica_group(unit: nn.Module) -> torch.distributed.ProcessGroup | None
     """Return the ranks that hold the same shard of an FSDP1 unit as this one, or None if it is fully sharded."""
     handle = flat_handle(unit)
     group: torch.distributed.ProcessGroup | None = handle.process_group
-    return getattr(unit, "_inter_node_pg", None) if handle.uses_sharded_strategy else group
+    if handle.uses_sharded_strategy:
+        return getattr(unit, "_inter_node_pg", None)
+    return group
 
 
 def fsdp_reshard(handle: Any) -> None:

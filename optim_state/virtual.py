@@ -50,10 +50,14 @@ class VirtualMode(OptimizerMode):
 
     def declared_state_spec(self, options: dict[str, Any]) -> StateSpec | None:
         """Return Adam's state without a trial step, which would spend some of the flag's memory budget."""
-        return adam_state_spec(options) if _maps_as_it_steps(self.optimizer) else None
+        if _maps_as_it_steps(self.optimizer):
+            return adam_state_spec(options)
+        return None
 
     def state_to_fill(self, param: torch.Tensor, key: str, dtype: torch.dtype) -> torch.Tensor | None:
-        return torch.empty(param.shape, dtype=dtype, device="cpu") if key in _MOMENTS else None
+        if key in _MOMENTS:
+            return torch.empty(param.shape, dtype=dtype, device="cpu")
+        return None
 
     def set_state(self, param: torch.Tensor, state: dict[str, Any]) -> None:
         """Move the moments into mapped memory. `state` is changed in place, so that each host copy is freed at once."""

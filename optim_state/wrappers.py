@@ -134,6 +134,8 @@ def _main_params_in(wrapper: Any, attributes: _GroupAttributes) -> dict[int, Mai
         if masters and masters[0] is None:  # the optimizer trains the 16-bit shards, and has the masters itself
             masters = wrapper.shard_float16_groups[number]
         for param, master in zip(params, masters, strict=True):
-            start = wrapper._get_model_param_range_map(param)["param"].start if attributes.is_sharded else None
+            start = None
+            if attributes.is_sharded:
+                start = wrapper._get_model_param_range_map(param)["param"].start
             main_params[id(param)] = MainParam(master, start)
     return main_params

@@ -182,8 +182,10 @@ class LocalPath(Location):
             fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             by_descriptor = f"/proc/self/fd/{fd}"
-            is_possible = os.path.isdir(by_descriptor)
-            yield _Detour(by_descriptor, start=by_descriptor, usual_start=str(self)) if is_possible else self
+            if os.path.isdir(by_descriptor):
+                yield _Detour(by_descriptor, start=by_descriptor, usual_start=str(self))
+            else:
+                yield self
         finally:
             os.close(fd)
 

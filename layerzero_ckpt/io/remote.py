@@ -45,7 +45,10 @@ class RemotePath(Location):
             # Other ranks write too, so a cached listing would be wrong.
             fs, path = fsspec.core.url_to_fs(url, **{**options, "use_listings_cache": False})
         except ImportError as error:
-            remedy = 'Run pip install "s3fs".' if scheme.startswith("s3") else str(error)
+            if scheme.startswith("s3"):
+                remedy = 'Run pip install "s3fs".'
+            else:
+                remedy = str(error)
             summary = f"{redact(url)}: the package for {scheme}:// is not installed."
             raise StorageError(summary, remedy=remedy) from error
         except Exception as error:

@@ -145,14 +145,16 @@ def retention_policies(flags: CheckpointFlags) -> list[Policy]:
 
 def replication_of(flags: CheckpointFlags) -> FileCopies:
     """Return the file copies that --replication asks for. Its factor counts the original too."""
-    return (
-        FileCopies(flags.replication_factor - 1, flags.replication_jump or 0) if flags.replication else NO_FILE_COPIES
-    )
+    if not flags.replication:
+        return NO_FILE_COPIES
+    return FileCopies(flags.replication_factor - 1, flags.replication_jump or 0)
 
 
 def local_tier_of(flags: CheckpointFlags) -> Location | None:
     """Return this node's folder of the local tier, if the job has one."""
-    return locate_local(flags.local_folder) if flags.local_folder else None
+    if flags.local_folder:
+        return locate_local(flags.local_folder)
+    return None
 
 
 def or_non_persistent(

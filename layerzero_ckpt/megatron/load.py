@@ -176,7 +176,9 @@ def _load_before_layerzero_wraps(job: Job, original: Loader, call: Call, objects
         elif request.provides is Provides.BASE:
             progress = load_by_name(job, request, objects)
         else:
-            job.deferred_load = None if resume_path else functools.partial(_load_with_our_reader, job, request)
+            job.deferred_load = None
+            if not resume_path:
+                job.deferred_load = functools.partial(_load_with_our_reader, job, request)
             progress = Progress()
     if resume_path:  # --load has only supplied ignored modules, as under MindSpeed alone
         versions.set_progress(0, 0, dict.fromkeys(SAMPLE_COUNTERS, 0))

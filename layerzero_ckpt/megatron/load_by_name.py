@@ -206,7 +206,9 @@ def _rows_in_use(saved_args: argparse.Namespace | None) -> int | None:
 def _optimizer_scope(request: LoadRequest) -> OptimizerScope:
     if request.wants_optimizer:
         return OptimizerScope.ALL
-    return OptimizerScope.EMA if request.wants_training_state else OptimizerScope.NONE
+    if request.wants_training_state:
+        return OptimizerScope.EMA
+    return OptimizerScope.NONE
 
 
 def _without_frozen_weights(
@@ -266,7 +268,9 @@ def _bases_of_ignored(
     place = main.checkpoint.metadata.origin
     for path in (flags.load, flags.pretrained_checkpoint):
         with _unless_unreadable(coordinator, path):
-            ref = find_base(coordinator, locate(path), None, STEP_FLAG, warn=False) if path else None
+            ref = None
+            if path:
+                ref = find_base(coordinator, locate(path), None, STEP_FLAG, warn=False)
             if ref and not _is_same_run(ref, main.ref):
                 opened.add(str(ref.location))
                 yield open_together(coordinator, ref, None, STEP_FLAG)

@@ -183,12 +183,16 @@ def _for_a_base(flags: CheckpointFlags) -> CheckpointFlags:
 
 
 def _find(coordinator: Coordinator, path: str | None, step: int | None = None) -> CheckpointRef | None:
-    return find_base(coordinator, locate(path), step, STEP_FLAG) if path else None
+    if not path:
+        return None
+    return find_base(coordinator, locate(path), step, STEP_FLAG)
 
 
 def _find_own(job: Job, flags: CheckpointFlags, path: str | None, step: int | None = None) -> CheckpointRef | None:
     """Find a checkpoint in a root that the run may have saved into, or in that root's local tier."""
-    return job.finder.find(locate(path), step, STEP_FLAG, local_tier_of(flags)) if path else None
+    if not path:
+        return None
+    return job.finder.find(locate(path), step, STEP_FLAG, local_tier_of(flags))
 
 
 def _find_load(job: Job, flags: CheckpointFlags) -> tuple[CheckpointRef | None, bool]:
@@ -220,7 +224,9 @@ def _find_lora_load(job: Job, flags: CheckpointFlags, *, is_resume: bool) -> Che
         return None
     latest = _find_own(job, flags, path)
     if latest:
-        return latest if flags.ckpt_step is None else _find_own(job, flags, path, flags.ckpt_step)
+        if flags.ckpt_step is None:
+            return latest
+        return _find_own(job, flags, path, flags.ckpt_step)
     if (not is_resume and not flags.save) or not _may_start_empty(coordinator, path, flags):
         raise Mismatch(f"--lora-load {locate(path)} holds no checkpoint.", remedy="Correct the path, or drop the flag.")
     if coordinator.is_rank_0:  # one command line starts a run and resumes it
@@ -231,7 +237,9 @@ def _find_lora_load(job: Job, flags: CheckpointFlags, *, is_resume: bool) -> Che
 def _find_base_model(coordinator: Coordinator) -> CheckpointRef | None:
     """Return the base in MindSpeed-MM's --load-base-model."""
     path = _lora_path(mindspeed_mm.BASE_MODEL_ARGUMENT)
-    return require(coordinator, path, flag_of(mindspeed_mm.BASE_MODEL_ARGUMENT)) if path else None
+    if not path:
+        return None
+    return require(coordinator, path, flag_of(mindspeed_mm.BASE_MODEL_ARGUMENT))
 
 
 def _lora_path(argument: str) -> str | None:

@@ -164,8 +164,7 @@ class _Mark:
         return not is_left.any()
 
     def _write_stamp(self) -> tuple[int, int]:
-        writes = 0 if self._tensor.is_inference() else torch_private.version_counter(self._tensor)
-        return writes, self._tensor.data_ptr()
+        return torch_private.version_counter(self._tensor), self._tensor.data_ptr()
 
 
 def _can_hold_nan(data: torch.Tensor) -> bool:

@@ -38,7 +38,10 @@ def capture_rng() -> list[RngState]:
 
 def own_rng(saved: list[RngState]) -> RngState | None:
     """Return this rank's item of a stored list of RNG states, or None if it is from another kind of device."""
-    own = saved[mpu.get_data_parallel_rank()] if len(saved) > 1 else saved[0]
+    if len(saved) > 1:
+        own = saved[mpu.get_data_parallel_rank()]
+    else:
+        own = saved[0]
     fits = getattr(own.current_device, "shape", None) == torch.cuda.get_rng_state().shape
     return own if fits and own.tracker else None
 

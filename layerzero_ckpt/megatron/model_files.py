@@ -41,11 +41,13 @@ def files_to_save(chunks: Sequence[nn.Module]) -> dict[str, torch.Tensor] | None
 
 
 def _setting(section: object, name: str) -> object:
-    return section.get(name) if isinstance(section, dict) else getattr(section, name, None)
+    if isinstance(section, dict):
+        return section.get(name)
+    return getattr(section, name, None)
 
 
 def _tokenizer() -> object:
-    """Find the tokenizer of transformers inside MindSpeed's own classes."""
+    """Find the transformers tokenizer inside Megatron's or MindSpeed's wrappers, or return None."""
     from megatron.training import global_vars
 
     tokenizer = getattr(global_vars, "_GLOBAL_TOKENIZER", None)

@@ -125,7 +125,9 @@ def _config_that_was_converted(args: Arguments) -> Config:
         config = read_config(LocalPath(str(args["hf_path"]))).config
     except CheckpointError:
         return {}
-    return config if all(config.get(key) == args.get(key) for key in _IDENTIFYING_KEYS) else {}
+    if all(config.get(key) == args.get(key) for key in _IDENTIFYING_KEYS):
+        return config
+    return {}
 
 
 def _multimodal_changes(
@@ -134,7 +136,9 @@ def _multimodal_changes(
     module = _transformers_module(chunks)
     if module is not None:  # transformers builds it from a config.json, and does not read the sizes in model.json
         stored = json.loads(saved.args.get(multimodal.LIBRARY_RECORD) or "{}") or saved.config
-        configs = hf_model.comparable_configs(module, dict(stored)) if stored else None
+        configs = None
+        if stored:
+            configs = hf_model.comparable_configs(module, dict(stored))
         return config_changes(*configs) if configs else []
     sections = multimodal.recorded_sections(saved.args)
     if sections:
@@ -148,7 +152,9 @@ def _multimodal_changes(
 def _transformers_module(chunks: Sequence[nn.Module]) -> nn.Module | None:
     """Return the transformers model that MindSpeed-MM's pretrain_transformers.py trains, or None in other jobs."""
     inner = getattr(unwrapped(chunks[0]), "model", None)
-    return hf_model.transformers_model(inner) if isinstance(inner, nn.Module) else None
+    if isinstance(inner, nn.Module):
+        return hf_model.transformers_model(inner)
+    return None
 
 
 def _run_changes(saved: SavedModel, job: Arguments, *, is_same_run: bool) -> list[Change]:

@@ -69,7 +69,7 @@ def _ask(model: nn.Module) -> dict[str, Region]:
     for name, entry in _entries(model, "", is_asked_by_parent=False):
         if not isinstance(getattr(entry, "data", None), torch.Tensor) or name.endswith(EXTRA_STATE):
             continue
-        if split_packed(name):  # see megatron_experts.py
+        if split_packed(name):  # see local_experts.py
             continue
         region = _region_of(name, entry)
         is_cut = region.whole_shape != tuple(entry.data.shape)

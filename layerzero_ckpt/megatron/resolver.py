@@ -139,7 +139,9 @@ class MegatronSpecResolver:
     def _resolve(self, name: str, local_shape: Shape) -> GlobalTensorSpec:
         global_name = self._layers.global_name(name)
         local_experts = self._experts_around(name)
-        packed = split_packed(name) if local_experts and len(local_shape) == 2 else None
+        packed = None
+        if local_experts and len(local_shape) == 2:
+            packed = split_packed(name)
         is_numbered = bool(local_experts and experts.split_expert(name))
         param = self._params.get(name)
         is_dense_to_optimizer = getattr(param, "allreduce", True)
@@ -200,7 +202,10 @@ class MegatronSpecResolver:
             return None
         rank, size = self._position.expert_tp if is_expert else self._position.tp
         is_gated = _LORA_OUTPUTS.sub("", name.rpartition(".")[0]) in self._gated_modules
-        sections = GATED_SECTIONS if is_gated else getattr(param, "partition_stride", 1)
+        if is_gated:
+            sections = GATED_SECTIONS
+        else:
+            sections = getattr(param, "partition_stride", 1)
         return Region(*tensor_parallel(local_shape, marked_dim, rank, size, sections))
 
 

@@ -154,7 +154,9 @@ def _step_of_run(ref: CheckpointRef, flags: CheckpointFlags, then: CheckpointFla
     metadata = metadata_in(ref)
     is_step_of_origin = tracker.tag_of(posixpath.basename(metadata.origin or "")) == step
     if then and then.ckpt_step == step:  # the job that saved had the flag too, and has recorded if it went back
-        return None if is_step_of_origin or metadata.chosen_start != step else step
+        if is_step_of_origin or metadata.chosen_start != step:
+            return None
+        return step
     if not is_step_of_origin or not _named_base(flags):
         return step
     if isinstance(ref.tag, int) and ref.tag < step:
@@ -193,7 +195,10 @@ def _require_same_first_start(ref: CheckpointRef, flags: CheckpointFlags, then: 
         return
     if origin and (_may_name(flags, origin) or (then and then.load == base and _may_hand_on(base, origin))):
         return
-    choices = "that base or the folder of --save" if origin else "the folder of --save"
+    if origin:
+        choices = "that base or the folder of --save"
+    else:
+        choices = "the folder of --save"
     raise RootInUse(
         f"This job would start from {locate(base)}, and the run in {ref.root} started from {origin or 'scratch'}.",
         remedy=f"To continue that run, name {choices} in --load. {remedy}",

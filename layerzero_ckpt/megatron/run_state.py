@@ -39,11 +39,13 @@ class MegatronStateLoad:
         self._job = job
         self._request = request
         self._checkpoint = source.checkpoint
-        self._ref = source.ref
         self._objects = objects
         self._same_layout = same_layout
         self._is_rank_0 = job.coordinator.is_rank_0
-        run = job.coordinator.run_on_all if same_layout else job.coordinator.run_on_rank_0
+        if same_layout:
+            run = job.coordinator.run_on_all
+        else:
+            run = job.coordinator.run_on_rank_0
         self.saved: TrainingState = run(self._read)
 
     def restore(self) -> Progress:

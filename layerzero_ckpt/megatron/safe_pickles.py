@@ -65,7 +65,9 @@ def _record_class(module: str, name: str) -> type | None:
     if not isinstance(known, type):
         return None
     is_record = dataclasses.is_dataclass(known) and ("checkpoint" in module or "rerun" in module)
-    return known if is_record or issubclass(known, enum.Enum | tuple) else None
+    if is_record or issubclass(known, enum.Enum | tuple):
+        return known
+    return None
 
 
 class _View(types.ModuleType):

@@ -182,7 +182,10 @@ def _save_mode(flags: CheckpointFlags, *, is_local: bool, is_release: bool) -> S
 
 def _choose_run(job: Job, flags: CheckpointFlags, call: Call) -> Run:
     is_non_persistent = call.get("non_persistent_ckpt") and not flags.local_folder  # a local tier belongs to its root
-    root = flags.non_persistent_root(flags.save) if is_non_persistent else flags.save
+    if is_non_persistent:
+        root = flags.non_persistent_root(flags.save)
+    else:
+        root = flags.save
     if not root:
         raise UsageError("There is nowhere to save: pass --save.")
     return job.run_in(root, flags)

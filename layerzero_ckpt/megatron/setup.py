@@ -257,7 +257,7 @@ def _add_local_saves_to_loops(flags: versions.CheckpointFlags) -> None:
 
 
 def _with_local_saves(loop: Any, train_step: Callable[..., Any]) -> Callable[..., Any]:
-    first_step: list[tuple[int, int, float]] = []  # the iteration, the samples and the FLOP count before it
+    first_step: list[tuple[int, int, float]] = []  # the iteration, the samples and the FLOP count before the first step
 
     @functools.wraps(train_step)
     def step(forward: object, data: object, model: object, optimizer: object, scheduler: object, *rest: Any) -> Any:

@@ -109,10 +109,14 @@ def megatron_reads(
         if coordinator.is_rank_0:
             require_same_settings(SavedModel.of(checkpoint), request, chunks)
         _verify(coordinator, ref, checkpoint)
-        return MegatronReads.EVERYTHING if needs_megatron else MegatronReads.TRAINING_STATE
+        if needs_megatron:
+            return MegatronReads.EVERYTHING
+        return MegatronReads.TRAINING_STATE
 
     def combine(by_rank: list[MegatronReads]) -> MegatronReads:
-        return MegatronReads.NOTHING if MegatronReads.NOTHING in by_rank else by_rank[0]
+        if MegatronReads.NOTHING in by_rank:
+            return MegatronReads.NOTHING
+        return by_rank[0]
 
     with with_recovery_hint(coordinator, ref, STEP_FLAG):
         if spread_files.is_spread(coordinator, ref):  # only Megatron's loader makes do with one file for each rank
@@ -191,7 +195,9 @@ def _has_same_files(checkpoint: Checkpoint, layout: ParallelLayout) -> bool:
 def _arguments_in_first_file(ref: CheckpointRef) -> Arguments:
     """Return the arguments in the first mp_rank_* file, or an empty dict if there is no such file."""
     files = [file for file in _rank_files(ref) if file.name.startswith("model_")]
-    return StoredState.from_document(Archive(files[0]).document).arguments() if files else {}
+    if not files:
+        return {}
+    return StoredState.from_document(Archive(files[0]).document).arguments()
 
 
 def _saved_model(ref: CheckpointRef, saved_args: Arguments) -> SavedModel:

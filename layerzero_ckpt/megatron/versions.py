@@ -59,7 +59,9 @@ def _train_state() -> Any:
     """Return the object that holds the counters from Megatron 0.21 on, or None in an older release."""
     from megatron.training import global_vars
 
-    return global_vars.get_train_state() if release() >= (0, 21) else None
+    if release() >= (0, 21):
+        return global_vars.get_train_state()
+    return None
 
 
 def progress() -> Any:
@@ -99,7 +101,9 @@ class CheckpointFlags:
     @property
     def local_folder(self) -> str | None:
         """Return each node's folder of the local tier, if the job has one."""
-        return self.non_persistent_local_ckpt_dir if self.non_persistent_ckpt_type == "local" else None
+        if self.non_persistent_ckpt_type == "local":
+            return self.non_persistent_local_ckpt_dir
+        return None
 
     def non_persistent_root(self, root: str | None) -> str | None:
         """Return where the non-persistent checkpoints beside this root are."""
@@ -119,7 +123,10 @@ def checkpoint_flags(call: Call | None = None, args: argparse.Namespace | None =
         from megatron.training import global_vars
 
         args = get_args()
-        source = global_vars.get_run_config().checkpoint if release() >= (0, 21) else args
+        if release() >= (0, 21):
+            source = global_vars.get_run_config().checkpoint
+        else:
+            source = args
     values = {field.name: _flag_value(source, field) for field in dataclasses.fields(CheckpointFlags)}
     for name in _HIDDEN_FROM_MEGATRON:
         values[name] = getattr(args, f"layerzero_{name}", None) or values[name]
@@ -240,7 +247,10 @@ def tracker_states() -> dict[str, Any]:
     states = tensor_parallel.get_cuda_rng_tracker().get_states()
     tensors = {}
     for name, state in states.items():
-        tensors[name] = state.get_state() if hasattr(state, "get_state") else state.clone()
+        if hasattr(state, "get_state"):
+            tensors[name] = state.get_state()
+        else:
+            tensors[name] = state.clone()
     return tensors
 
 

@@ -137,7 +137,9 @@ class Lineage:
     def run_at(self, iteration: int) -> str | None:
         """Return the id of the run that a save of this iteration belongs to, or None if it follows none of ours."""
         ancestor = self._followed_by(iteration)
-        return run_of(ancestor.save) if ancestor and ancestor.save else None
+        if ancestor and ancestor.save:
+            return run_of(ancestor.save)
+        return None
 
     def known_saves(self) -> list[SaveIdentity]:
         """List the saves that the next one may follow."""

@@ -121,7 +121,9 @@ def _tensor(storage: object, offset: object, shape: object, strides: object, dty
         raise ValueError("a tensor has no storage")
     if dtype is None:
         dtype = storage.dtype
-    needed_bytes = (offset + span(shape, strides)) * dtype.itemsize if all(shape) else 0
+    needed_bytes = 0
+    if all(shape):
+        needed_bytes = (offset + span(shape, strides)) * dtype.itemsize
     if len(shape) != len(strides) or needed_bytes > storage.record.size:
         raise ValueError("a tensor reaches beyond its storage")
     return StridedLazyTensor(Extent(storage.record, offset, dtype), shape, strides)

@@ -88,7 +88,9 @@ class _Machine:
             elif opcode == pickle.STOP:
                 return self._stack.pop()
             else:
-                raise ValueError(f"unexpected instruction {opcode!r} at byte {start}" if opcode else _CUT_SHORT)
+                if not opcode:
+                    raise ValueError(_CUT_SHORT)
+                raise ValueError(f"unexpected instruction {opcode!r} at byte {start}")
             if len(self._stack) > limits.RECORDS or len(self._memo) > limits.PICKLE_OBJECTS:
                 break
         raise ValueError(_TOO_MANY_OBJECTS)

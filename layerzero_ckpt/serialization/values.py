@@ -24,6 +24,7 @@ from layerzero_ckpt.sharding.shards import Shard
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor, StridedLazyTensor
 from layerzero_ckpt.tensors.memory import has_memory, memory_order
+from layerzero_ckpt.tensors.read_plan import Request
 from optim_state import torch_private
 
 _MAX_DEPTH = limits.NESTING // 3  # a tag adds levels in the file, and so does the document around the value
@@ -148,11 +149,13 @@ def decode(value: object, label: str) -> Any:
     def allocate(leaf: object) -> object:
         if not isinstance(leaf, LazyTensor):
             return leaf
-        record = leaf.extent.record if isinstance(leaf, StridedLazyTensor) else None
+        record = None
+        if isinstance(leaf, StridedLazyTensor):
+            record = leaf.extent.record
         if record and leaf.nbytes > max(record.size, _MAX_EXPANDED_BYTES):
             raise CorruptCheckpoint(f"{record.file}: a tensor in {label} is far larger than its record.")
         tensor = torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu")
-        requests.append(reader.Request(label, leaf, Shard.whole(leaf.shape), tensor))
+        requests.append(Request(label, leaf, Shard.whole(leaf.shape), tensor))
         return tensor
 
     copy = transform(value, allocate)

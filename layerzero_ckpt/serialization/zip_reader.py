@@ -134,7 +134,11 @@ def _widen(extra: bytes, *fields: int) -> list[int]:
             break
         position += field_size
     values = iter(struct.unpack_from(f"<{fields.count(layout.SEE_ZIP64)}Q", extra, position))
-    return [next(values) if field == layout.SEE_ZIP64 else field for field in fields]
+    widened = list(fields)
+    for number, field in enumerate(fields):
+        if field == layout.SEE_ZIP64:
+            widened[number] = next(values)
+    return widened
 
 
 def _data_offset(file: Location, header_offset: int, name: bytes, latest_offset: int) -> int:

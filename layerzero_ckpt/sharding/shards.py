@@ -44,7 +44,9 @@ class Shard(NamedTuple):
 
     def narrow(self, start: int, stop: int) -> Shard:
         """Return elements start..stop of this shard."""
-        return Shard(self.boxes, self.start + start, self.start + stop) if stop > start else NOTHING
+        if stop > start:
+            return Shard(self.boxes, self.start + start, self.start + stop)
+        return NOTHING
 
     def select(self, local: Box) -> Shard:
         """Return the shard for the box `local` of the rank's own tensor, in which this shard's boxes are stacked."""

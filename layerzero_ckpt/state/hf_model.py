@@ -94,7 +94,9 @@ def _unless_it_fails(describe: Callable[[], object]) -> str | None:
     """Return what `describe` gives as JSON, or warn and return None if it fails. A config never stops a save."""
     try:
         description = describe()
-        return None if description is None else json.dumps(description, default=_as_json)
+        if description is None:
+            return None
+        return json.dumps(description, default=_as_json)
     except Exception as error:
         _warn_of(error)
         return None
@@ -181,7 +183,10 @@ def _as_scaled(config: dict[str, Any], name: str, layers: list[Any]) -> dict[str
     for layer in layers:
         if name in vars(layer).get("scaling", ()):
             usual = lora.Strength(layer.lora_alpha[name], bool(config.get("use_rslora"))).scale(layer.r[name])
-            factors.add(round(layer.scaling[name] / usual, 12) if name in layer.active_adapters else 0)
+            if name in layer.active_adapters:
+                factors.add(round(layer.scaling[name] / usual, 12))
+            else:
+                factors.add(0)
     if len(factors) > 1:
         return None
     if factors <= {1}:

@@ -121,5 +121,7 @@ class LocalModelState:
     ) -> LocalModelState:
         """Return a copy in which `changed` replace the tensors of the same names, and `after_load` is appended."""
         by_name = {tensor.name: tensor for tensor in changed}
-        tensors = [by_name.get(tensor.name, tensor) for tensor in self.tensors] if by_name else self.tensors
+        tensors = self.tensors
+        if by_name:
+            tensors = [by_name.get(tensor.name, tensor) for tensor in self.tensors]
         return dataclasses.replace(self, tensors=tensors, after_load=(*self.after_load, *after_load))

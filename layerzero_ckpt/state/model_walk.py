@@ -63,7 +63,10 @@ def collect_local_state(
     walker = _Walker(loading=loading, is_ema=is_ema)
     for chunk, resolver in zip(chunks, resolvers, strict=True):
         if not isinstance(chunk, nn.Module):
-            what = "ema= (other kinds of EMA go into state=)" if is_ema else "The model"
+            if is_ema:
+                what = "ema= (other kinds of EMA go into state=)"
+            else:
+                what = "The model"
             raise UsageError(f"{what} must be a torch.nn.Module or a list of them, not a {type(chunk).__name__}.")
         walker.visit(chunk, resolver)
     model = walker.result()

@@ -92,4 +92,6 @@ def _persistent_buffers(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]
 
 def _storage_address(tensor: torch.Tensor) -> int:
     local = torch_private.local_tensor(tensor)
-    return local.untyped_storage().data_ptr() if local.layout == torch.strided else id(tensor)
+    if local.layout == torch.strided:
+        return local.untyped_storage().data_ptr()
+    return id(tensor)

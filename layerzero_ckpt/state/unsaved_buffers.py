@@ -46,7 +46,10 @@ class BufferRecord(NamedTuple):
         """Describe a live buffer."""
         flat = buffer.detach().reshape(-1)
         if step is None:
-            step = 1 if len(flat) <= _MOST_VALUES else len(flat) // _MOST_VALUES * _PARTS + 1
+            if len(flat) <= _MOST_VALUES:
+                step = 1
+            else:
+                step = len(flat) // _MOST_VALUES * _PARTS + 1
         sums = None
         if step != 1:
             sums = torch.stack([_magnitude(part) for part in flat.chunk(_PARTS)]).cpu()

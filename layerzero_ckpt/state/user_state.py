@@ -45,7 +45,11 @@ def unwrapped(state: Mapping[str, object] | None) -> dict[str, object]:
         return {}
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise UsageError("state must be a dict with strings as keys.")
-    return {key: value.value if isinstance(value, PerRank) else value for key, value in state.items()}
+    entries = dict(state)
+    for key, value in state.items():
+        if isinstance(value, PerRank):
+            entries[key] = value.value
+    return entries
 
 
 def per_rank_keys(state: Mapping[str, object] | None) -> list[str]:

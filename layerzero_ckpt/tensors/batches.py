@@ -9,6 +9,7 @@ import torch
 from layerzero_ckpt.sharding.shards import Shard
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor
+from layerzero_ckpt.tensors.read_plan import Request
 
 _BATCH_BYTES = 32 << 20
 _LARGEST_MEMBER = _BATCH_BYTES // 2
@@ -47,7 +48,7 @@ class BatchReader:
         if not self._unread:
             self._buffer = None
         reader.fill(
-            reader.Request(name, tensor, Shard.whole(tensor.shape), target)
+            Request(name, tensor, Shard.whole(tensor.shape), target)
             for name, tensor, target in zip(names, stored, targets)
         )
         self._values = dict(zip(names, targets))

@@ -93,7 +93,9 @@ class LazyTensor(ABC):
         source = self.in_stored_shape()
         if math.prod(shape) != self.numel:
             raise Mismatch(f"cannot view shape {list(self.shape)} as {list(shape)}")
-        return source if shape == source.shape else _Reshaped(source, shape)
+        if shape == source.shape:
+            return source
+        return _Reshaped(source, shape)
 
     def in_stored_shape(self) -> LazyTensor:
         """Return the tensor without any `reshaped`. It has the same elements in the same order, and fewer regions."""

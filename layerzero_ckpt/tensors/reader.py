@@ -16,8 +16,7 @@ from layerzero_ckpt.sharding.boxes import is_dense
 from layerzero_ckpt.sharding.shards import Shard
 from layerzero_ckpt.tensors.lazy import LazyTensor
 from layerzero_ckpt.tensors.memory import has_memory
-from layerzero_ckpt.tensors.read_plan import MAX_JOB_BYTES, Copy, ReadJob, job_bytes, plan_jobs, target_view
-from layerzero_ckpt.tensors.read_plan import Request as Request
+from layerzero_ckpt.tensors.read_plan import MAX_JOB_BYTES, Copy, ReadJob, Request, job_bytes, plan_jobs, target_view
 
 _THREADS = 6
 _SLAB_BYTES = 16 << 20

@@ -40,7 +40,9 @@ class TracedTensor(torch.Tensor):
 def _untraced(argument: object) -> object:
     if isinstance(argument, list | tuple):
         return [_untraced(item) for item in argument]
-    return argument.lazy if isinstance(argument, TracedTensor) else argument
+    if isinstance(argument, TracedTensor):
+        return argument.lazy
+    return argument
 
 
 def _dim(tensor: LazyTensor, dim: int, added: int = 0) -> int:
@@ -87,7 +89,9 @@ def _permute(tensor: LazyTensor, order: Sequence[int]) -> LazyTensor:
 def _squeeze(tensor: LazyTensor, dim: int | None = None) -> LazyTensor:
     if dim is None:
         return tensor.reshaped(tuple(size for size in tensor.shape if size != 1))
-    return _select(tensor, dim, 0) if tensor.shape[dim] == 1 else tensor
+    if tensor.shape[dim] == 1:
+        return _select(tensor, dim, 0)
+    return tensor
 
 
 def _transpose(tensor: LazyTensor, first: int, second: int) -> LazyTensor:

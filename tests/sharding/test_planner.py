@@ -17,6 +17,7 @@ from layerzero_ckpt.sharding.coverage import Sharding
 from layerzero_ckpt.sharding.shards import Shard, tensor_parallel
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import ShardedLazyTensor
+from layerzero_ckpt.tensors.read_plan import Request
 
 
 def indexed(whole, shard):
@@ -59,7 +60,7 @@ def test_any_cut_is_filled_from_any_other(seed, tmp_path):
         whole = torch.arange(math.prod(shape)).reshape(shape)
         stored, wanted = stored_as(whole, list(random_cut(rng, shape)), tmp_path / "f.pt"), list(random_cut(rng, shape))
         targets = [torch.full((shard.numel,), -1) for shard in wanted]
-        reader.fill(reader.Request("t", stored, shard, target) for shard, target in zip(wanted, targets))
+        reader.fill(Request("t", stored, shard, target) for shard, target in zip(wanted, targets))
         for shard, target in zip(wanted, targets):
             assert torch.equal(target, indexed(whole, shard))
 
@@ -72,7 +73,7 @@ def test_tensors_that_span_many_blocks_and_reads(shape, tmp_path):
         stored = stored_as(whole, shards, tmp_path / "f.pt")
         for shard in random_cut(rng, shape):
             target = torch.full((shard.numel,), -1.0, dtype=torch.float64)
-            reader.fill([reader.Request("t", stored, shard, target)])
+            reader.fill([Request("t", stored, shard, target)])
             assert torch.equal(target, indexed(whole, shard).double())
         assert torch.equal(reader.read("t", stored.transposed()), whole.permute(*reversed(range(len(shape)))))
 

@@ -98,7 +98,7 @@ def test_a_damaged_copy_falls_to_its_replica_and_then_to_the_root(cluster):
     flip_bit(cluster.files("a", "manifest.json")[0], at=20)
     flip_bit(cluster.files("a", "model_0.pt")[0], local.state["model"]["gain"])
     resumed = cluster.run("ab")
-    assert "model_0.pt: checksum mismatch in gain (model). Trying its replica on the node of rank 1" in resumed.log
+    assert "model_0.pt: checksum mismatch in gain (model). Trying its copy on the node of rank 1" in resumed.log
     assert "manifest.json" in resumed.log and "Taking another node's" in resumed.log
     assert_same(resumed.state, local.state)
 

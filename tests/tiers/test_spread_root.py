@@ -39,7 +39,7 @@ def test_a_damaged_file_falls_to_its_replica_and_never_to_an_earlier_save(cluste
     saved = cluster.run("ab", [1, 2])
     flip_bit(cluster.files("a", "model_0.pt")[-1], saved.state["model"]["gain"])
     resumed = cluster.run("ab")
-    assert "Trying its replica" in resumed.log
+    assert "Trying its copy" in resumed.log
     assert_same(resumed.state, saved.state)
     flip_bit(cluster.files("b", "model_0.pt")[-1], saved.state["model"]["gain"])
     assert "choose an earlier save with iteration=N" in cluster.run("ab").start

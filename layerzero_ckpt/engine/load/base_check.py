@@ -71,7 +71,11 @@ def left_out_tensors(main: Checkpoint, matcher: Matcher) -> list[tuple[LocalTens
     by_bare_name = {bare_name(name): name for name in records}
     pairs = []
     for tensor in matcher.model.tensors:
-        saved_name = tensor.name if tensor.name in records else by_bare_name.get(bare_name(tensor.name))
+        saved_name: str | None
+        if tensor.name in records:
+            saved_name = tensor.name
+        else:
+            saved_name = by_bare_name.get(bare_name(tensor.name))
         if saved_name and not matcher.find(tensor, [main]):
             pairs.append((tensor, saved_name))
     return pairs

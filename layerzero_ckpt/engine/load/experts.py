@@ -40,4 +40,6 @@ def with_experts_of_job(
 def _without(checkpoint: Checkpoint, names: set[str]) -> Checkpoint:
     weights = checkpoint.tensors[MODEL]
     kept = {name: tensor for name, tensor in weights.items() if name not in names}
-    return checkpoint if len(kept) == len(weights) else checkpoint.with_weights(kept)
+    if len(kept) == len(weights):
+        return checkpoint
+    return checkpoint.with_weights(kept)

@@ -27,7 +27,7 @@ from layerzero_ckpt.engine.load.verdict import RankFindings, require_fit
 from layerzero_ckpt.engine.load.weights import WeightsPlanner, check_new_adapters
 from layerzero_ckpt.errors import CorruptCheckpoint, Pruned, StorageError
 from layerzero_ckpt.formats.caveats import OPTIMIZER
-from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.checkpoint import Checkpoint, Diverged
 from layerzero_ckpt.formats.registry import OpenedCheckpoint, refuse_if_pruned
 from layerzero_ckpt.messages import log, throughput
 from layerzero_ckpt.sharding.assignment import LocalPlan
@@ -36,6 +36,7 @@ from layerzero_ckpt.state.local_tensor import LocalModelState
 from layerzero_ckpt.state.unsaved_buffers import BufferRecord
 from layerzero_ckpt.tensors import devices, reader
 from layerzero_ckpt.tensors.garbage import without_garbage_collection
+from layerzero_ckpt.tensors.read_plan import Request
 from optim_state.protocols import OptimizerLike
 
 
@@ -146,7 +147,11 @@ class Load:
         """Return the checkpoints with their differing copies noted, except where each rank gets its own copy back."""
         exact = checkpoints[:1] if self._same_layout else []
         others = checkpoints[len(exact) :]
-        diverged = self._coordinator.run_on_rank_0(lambda: [checkpoint.find_diverged() for checkpoint in others])
+
+        def find_diverged() -> list[Diverged]:
+            return [checkpoint.find_diverged() for checkpoint in others]
+
+        diverged = self._coordinator.run_on_rank_0(find_diverged)
         return exact + [checkpoint.with_diverged(of_one) for checkpoint, of_one in zip(others, diverged)]
 
     def _plan(self) -> RankFindings:
@@ -209,9 +214,14 @@ class Load:
                 return
 
         planner = OptimizerPlanner(model, self._target.optimizer, self._main, reads, self._options, report)
-        plan = planner.plan_everything() if scope is OptimizerScope.ALL else planner.plan_ema()
+        if scope is OptimizerScope.ALL:
+            plan = planner.plan_everything()
+        else:
+            plan = planner.plan_ema()
         own_rank = self._coordinator.rank if self._same_layout else 0
-        ema_updates = self._main.training_state("ema_updates", rank=own_rank).ema_updates if has_ema else None
+        ema_updates = None
+        if has_ema:
+            ema_updates = self._main.training_state("ema_updates", rank=own_rank).ema_updates
         self._optimizer = OptimizerLoad(plan, ema_updates)
         self._optimizer.check_targets(report)
 
@@ -265,13 +275,13 @@ class Load:
         return _fill(self._requests(), self._coordinator)
 
     @without_garbage_collection()
-    def _requests(self) -> list[reader.Request]:
+    def _requests(self) -> list[Request]:
         targets = [(read, read.tensor.data) for read in self._weight_reads if read.tensor.shard.numel]
         if self._optimizer:
             targets += self._optimizer.allocate()
         requests = []
         for (tensor, match, part), target in targets:
-            requests.append(reader.Request(f"{match.name} ({part})", match.source(tensor, part), tensor.shard, target))
+            requests.append(Request(f"{match.name} ({part})", match.source(tensor, part), tensor.shard, target))
         return requests
 
     @torch.no_grad()
@@ -287,7 +297,7 @@ class Load:
                 step()
 
 
-def _fill(requests: Sequence[reader.Request], coordinator: Coordinator) -> int:
+def _fill(requests: Sequence[Request], coordinator: Coordinator) -> int:
     """Read into live tensors on any device, and return the number of bytes read."""
     turn = threading.Lock()
 
@@ -297,8 +307,8 @@ def _fill(requests: Sequence[reader.Request], coordinator: Coordinator) -> int:
 
     accelerators = devices.working_on(request.target for request in requests)
     devices.synchronize(accelerators)
-    direct: list[reader.Request] = []
-    through_host: list[reader.Request] = []
+    direct: list[Request] = []
+    through_host: list[Request] = []
     for request in requests:
         if devices.is_plain(request.target):
             direct.append(request)

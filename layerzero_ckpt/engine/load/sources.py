@@ -133,7 +133,7 @@ class _Search:
             for number, problem in problems.items():
                 damage.append(_on_node(self._copies[number].pop(0), problem))
                 if self._copies[number] and coordinator.is_rank_0:
-                    log.warning("%s Trying its replica on the node of rank %d.", damage[-1], self._copies[number][0])
+                    log.warning("%s Trying its copy on the node of rank %d.", damage[-1], self._copies[number][0])
             self._require_copies(damage)
             unchecked = list(problems)
 
@@ -152,7 +152,9 @@ class _Search:
     def _server_of(self, number: int) -> int:
         ranks = self._nodes.ranks[self._copies[number][0]]
         reader = self._reader_of(number)
-        return reader if self._nodes.of_rank[reader] == ranks[0] else ranks[number % len(ranks)]
+        if self._nodes.of_rank[reader] == ranks[0]:
+            return reader
+        return ranks[number % len(ranks)]
 
     def _check_together(self, numbers: Sequence[int]) -> dict[int, str]:
         """Check the next copy of each of these files, and return the first problem of each bad one, by file number."""

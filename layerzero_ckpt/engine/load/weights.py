@@ -112,7 +112,10 @@ class WeightsPlanner:
                 "of another shape", f"{label}: {list(stored.shape)} stored, {list(shape)} in the model"
             )
             return False
-        change = "new padding rows are zero" if shape[0] > stored.shape[0] else "padding rows are dropped"
+        if shape[0] > stored.shape[0]:
+            change = "new padding rows are zero"
+        else:
+            change = "padding rows are dropped"
         self._report.warning(
             f"The vocabulary is padded to another size: {change}. "
             "The loss shifts, since padding takes part in the softmax",

@@ -129,7 +129,9 @@ def _worst_in(data: bytearray | memoryview, bits: _Bits) -> Found:
         return Found.NOTHING
     if worst > bits.lowest_bad or not bits.has_infinity:
         return Found.NAN
-    return Found.PLUS_INFINITY if positive == worst else Found.MINUS_INFINITY
+    if positive == worst:
+        return Found.PLUS_INFINITY
+    return Found.MINUS_INFINITY
 
 
 def _largest(values: np.ndarray) -> int:

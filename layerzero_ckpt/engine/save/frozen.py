@@ -137,7 +137,10 @@ def _record(checksums: Sequence[_ShardChecksum]) -> LeftOut:
             crc_by_shard.setdefault(checksum.shard, checksum.crc)
         if not has_same_form or crc_by_shard.get(checksum.shard, checksum.crc) != checksum.crc:
             is_one_value = False
-    digest = digest_of(crc_by_shard.values()) if is_one_value else _NOT_ONE_VALUE
+    if is_one_value:
+        digest = digest_of(crc_by_shard.values())
+    else:
+        digest = _NOT_ONE_VALUE
     return LeftOut(first.dtype, first.shape, tuple(crc_by_shard), digest, first.aliases)
 
 

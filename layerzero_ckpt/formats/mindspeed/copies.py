@@ -9,6 +9,7 @@ import torch
 from layerzero_ckpt.sharding.shards import Shard
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor
+from layerzero_ckpt.tensors.read_plan import Request
 
 _ELEMENTS_AT_ONCE = 1 << 22
 
@@ -29,7 +30,7 @@ def same_bits(label: str, shard: Shard, first: LazyTensor, second: LazyTensor) -
         piece = shard.narrow(start, min(start + _ELEMENTS_AT_ONCE, shard.numel))
         one = torch.empty(piece.numel, dtype=first.dtype, device="cpu")
         other = torch.empty_like(one)
-        reader.fill([reader.Request(label, first, piece, one), reader.Request(label, second, piece, other)])
+        reader.fill([Request(label, first, piece, one), Request(label, second, piece, other)])
         if not torch.equal(one.view(torch.uint8), other.view(torch.uint8)):
             return False
     return True
