@@ -133,7 +133,7 @@ def _candidates(group: LiveGroup, sources: list[SavedParam], only: Collection[st
 
 
 def set_option(options: dict[str, Any], key: str, value: object) -> None:
-    """Set a group's option, and keeps the form that the job gave it: a tensor or a float."""
+    """Set a group's option, and keep the form that the job gave it: a tensor or a float."""
     current = options.get(key)
     if isinstance(current, torch.Tensor):
         current.copy_(torch.as_tensor(value))  # captured graphs hold its address

@@ -121,7 +121,7 @@ class OptimizerMode:
             del self.optimizer.state[param]
 
     def after_load(self) -> None:
-        """Undo `before_load`, and derives this rank's share of the model's own weights from the masters."""
+        """Undo `before_load`, and derive this rank's share of the model's own weights from the masters."""
         if hasattr(self.wrapper, "_copy_main_params_to_model_params"):
             self.wrapper._copy_main_params_to_model_params()
 

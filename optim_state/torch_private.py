@@ -190,7 +190,7 @@ def fsdp_wraps_dtensors(handle: Any) -> bool:
 
 
 def fsdp_replica_group(unit: nn.Module) -> torch.distributed.ProcessGroup | None:
-    """Return the ranks that hold the same shard of an FSDP1 unit as this one, or None if it is fully sharded."""
+    """Return the group of ranks that hold this rank's shard of an FSDP1 unit, or None if it is fully sharded."""
     handle = flat_handle(unit)
     group: torch.distributed.ProcessGroup | None = handle.process_group
     if handle.uses_sharded_strategy:

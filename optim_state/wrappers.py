@@ -64,7 +64,7 @@ def is_optimizer(value: object) -> bool:
 
 
 def _parts_of(optimizer: object) -> Iterable[Any] | None:
-    """Return the optimizers that are stepped as this one, or None if it is a single optimizer."""
+    """Return the optimizers inside a chain or a container, or None for a single optimizer."""
     if is_a(optimizer, "MultiOptimizer"):  # of MindSpeed's FSDP2 trainers, under expert parallelism
         return list(vars(optimizer)["optimizers_dict"].values())
     if is_a(optimizer, "OptimizersContainer"):  # torchtitan's

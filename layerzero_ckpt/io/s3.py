@@ -44,7 +44,7 @@ class S3Path(Protocol):
 
 
 def request(path: S3Path, method: str, **arguments: object) -> Any:
-    """Send one request about an object, and returns the answer."""
+    """Send one request about an object, and return the answer."""
     bucket, key, _ = path.fs.split_path(path.path)
     return path.fs.call_s3(method, Bucket=bucket, Key=key, **arguments)
 

@@ -95,7 +95,7 @@ class Sink:
                 self._hand_over(self.position // chunk_size - 1)
 
     def _hand_over(self, number: int) -> None:
-        """Queue the full buffer as chunk `number`, and takes an empty one."""
+        """Queue the full buffer as chunk `number`, and take an empty one."""
         if self._error:
             raise self._error
         self._full.put((number, self._buffer))

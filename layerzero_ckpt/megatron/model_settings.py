@@ -70,7 +70,7 @@ def recorded_settings(chunks: Sequence[nn.Module]) -> dict[str, object]:
 
 
 def require_same_settings(saved: SavedModel, request: LoadRequest, chunks: Sequence[nn.Module]) -> None:
-    """Compare the job's settings with those of a checkpoint. One rank does so for all.
+    """Compare the job's settings with a checkpoint's. Only one rank needs to call this.
 
     Raises:
         Mismatch: A setting differs that changes what the model computes, and the job has not allowed that.
@@ -158,7 +158,7 @@ def _transformers_module(chunks: Sequence[nn.Module]) -> nn.Module | None:
 
 
 def _run_changes(saved: SavedModel, job: Arguments, *, is_same_run: bool) -> list[Change]:
-    """Compare the settings that a new run may choose freely, and that a run or its adapters must keep."""
+    """Return the differences in settings that a new run may choose, but that a resume or its adapters must keep."""
     names = []
     if saved.has_adapters and saved.args.get("lora_target_modules") and job.get("lora_target_modules"):
         names.append(lora.ALPHA)

@@ -201,7 +201,7 @@ def set_progress(iteration: int, flops: float, counters: Mapping[str, int]) -> N
 
 
 def args_to_save() -> dict[str, Any]:
-    """Return a copy of the job's arguments with the counters in them, where every other version keeps those."""
+    """Return a copy of the job's arguments that includes the counters, which Megatron 0.21 keeps elsewhere."""
     arguments = dict(vars(get_args()))
     for name in SAMPLE_COUNTERS:
         arguments[name] = getattr(progress(), name, 0)

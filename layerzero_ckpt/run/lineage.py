@@ -82,7 +82,7 @@ class Lineage:
         _last_by_root[self._key] = self
 
     def note_save(self, save: SaveIdentity, *, is_durable: bool) -> None:
-        """Make this save the one that the next follows."""
+        """Remember a save as the parent of the next save."""
         self.has_saved = True
         previous = self._followed_by(save.iteration)
         durable = previous.durable if previous else None
@@ -142,7 +142,7 @@ class Lineage:
         return None
 
     def known_saves(self) -> list[SaveIdentity]:
-        """List the saves that the next one may follow."""
+        """List the saves that the job's next save may follow."""
         saves = []
         for ancestor in self._ancestors:
             saves += [save for save in (ancestor.save, ancestor.durable) if save]

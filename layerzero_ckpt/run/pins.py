@@ -56,7 +56,7 @@ def require_not_needed(folder: Location) -> None:
 
 
 def is_needed(folder: Location, staying: Iterable[Location]) -> bool:
-    """Return whether a save is the base of another root's saves, or of one of those that are staying in its own."""
+    """Return whether a save is the base of another root's saves, or of a save in `staying`."""
     pins = {name for name in folder.names() if name.startswith(PIN_PREFIX)}
     if pins != {OWN_PIN}:
         return bool(pins)

@@ -86,7 +86,7 @@ def _numpy_elements(dtype: OpaqueObject, data: bytes) -> Any:
 
 
 def hashable(key: Any, depth: int = 0) -> Any:
-    """Return a stored key or set member, or raises ValueError: hashing a large nest of tuples might never end."""
+    """Return a stored key or set member, or raise ValueError: hashing a large nest of tuples might never end."""
     if isinstance(key, tuple):
         if depth > limits.KEY_NESTING or len(key) > limits.KEY_ITEMS:
             raise ValueError("a key is nested over the limit")

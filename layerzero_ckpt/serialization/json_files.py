@@ -29,7 +29,7 @@ def read_json(file: Location, limit: int) -> Any:
 
 @without_garbage_collection()
 def parse_json(data: bytes) -> Any:
-    """Parse JSON that may be hostile. Raise ValueError, so call this inside `treat_as_corrupt`."""
+    """Parse untrusted JSON. Errors are ValueErrors, so call this inside `treat_as_corrupt`."""
     require_within_limits(data)
     return json.loads(data)
 

@@ -46,7 +46,7 @@ _SHARDING = "DCP_SHARDING_INFO"  # in the metadata of a file that torch.distribu
 
 
 def read_safetensors(file: Location) -> dict[str, LazyTensor]:
-    """Read a safetensors file's header, and returns its tensors by name, unread. The format has no checksums.
+    """Read a safetensors file's header, and return its tensors by name, unread. The format has no checksums.
 
     Raises:
         CorruptCheckpoint: The file is missing or of another kind, or its header does not describe its bytes.

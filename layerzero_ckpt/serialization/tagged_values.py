@@ -45,7 +45,7 @@ def take_apart(value: object) -> tuple[str, list[object]] | None:
 
 
 def rebuild(tag: str, fields: list[Any]) -> object:
-    """Return the value that was stored with this tag and these fields. Malformed ones may raise any exception."""
+    """Rebuild a value from its tag and fields. Malformed fields may raise any exception."""
     if tag == PERMUTED:
         return _permuted_tensor(*fields)
     if tag == SPARSE:

@@ -71,7 +71,7 @@ class _Machine:
         self._containers_left = min(limits.PICKLE_OBJECTS, 2_000_000 + len(data) // 32)
 
     def run(self) -> Any:
-        """Run the pickle up to its STOP, and returns the value that it has built."""
+        """Run the pickle up to its STOP, and return the value that it has built."""
         data = self._data
         with_argument = self._instructions_with_argument()
         without_argument = self._instructions_without_argument()
@@ -278,7 +278,7 @@ _NOT_LEAVES = (dict, list, tuple, argparse.Namespace, OpaqueObject, PendingArray
 
 
 def _finish(value: Any, depth: int, seen: dict[int, _Finished]) -> _Finished:
-    """Replace the machine's stand-ins in a value, and checks its size and nesting. `seen` is keyed by `id`."""
+    """Replace the machine's stand-ins in a value, and check its size and nesting. `seen` is keyed by `id`."""
     finished = seen.get(id(value))
     if finished is None:
         if depth > limits.NESTING:

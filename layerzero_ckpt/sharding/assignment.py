@@ -113,7 +113,7 @@ class _Tensor(NamedTuple):
 
 
 def assign(plans: Sequence[LocalPlan], disks: Sequence[int]) -> tuple[TensorIndex, list[WriteAssignment]]:
-    """Check that the ranks' shards form whole tensors, and chooses who writes each declared replica.
+    """Check that the ranks' shards form whole tensors, and choose who writes each declared replica.
 
     Args:
         plans: What each rank holds.
@@ -263,7 +263,7 @@ class _Balancer:
         self._give_to_sole_writers(tensors, patterns)
 
     def choose_writers(self, name: str, pattern: _Pattern) -> TensorMetadata:
-        """Choose a writer from each of a tensor's replica sets, and returns the tensor's entry in the index."""
+        """Choose a writer from each of a tensor's replica sets, and return the tensor's entry in the index."""
         holders = list(pattern.locations.holders)
         loads = self._loads
         for claims, shard_number in pattern.replica_sets:

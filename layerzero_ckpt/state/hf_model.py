@@ -82,7 +82,7 @@ def _as_read_by(config: Any, stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _through_json(config: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings as a save records them. One that JSON cannot hold is left out."""
+    """Return a config as a save records it, without the values that JSON cannot hold."""
     plain = {}
     for key, value in config.items():
         with contextlib.suppress(TypeError, ValueError):

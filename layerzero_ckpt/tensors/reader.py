@@ -148,7 +148,7 @@ class _TensorMemory:
 
 
 def _run(job: ReadJob, scratch: memoryview) -> None:
-    """Read a job's bytes, and for each of its ranges checks the checksum and then makes the copies."""
+    """Read a job's bytes. For each of its ranges, verify the checksum and then make the copies."""
     for record, start, stop, copies in job:
         record.learn_block_crcs(start, stop, copies[0].request.label, scratch)
     job_start = job[0].record.offset + job[0].start
@@ -169,7 +169,7 @@ def _run(job: ReadJob, scratch: memoryview) -> None:
 
 
 def _is_plain(copy: Copy) -> bool:
-    """Return whether the stored bytes are, as they lie, the bytes that the target needs in CPU memory."""
+    """Return whether a copy can be a plain memmove: into CPU memory, with the same dtype and layout."""
     box, extent, strides = copy.region
     target = copy.request.target
     if target.device.type != "cpu" or not target.dtype == extent.dtype == copy.request.stored.dtype:

@@ -120,7 +120,7 @@ class Record:
         return data
 
     def verify(self, label: str, scratch: memoryview | None = None) -> None:
-        """Check every byte of the record in bounded memory, and raises CorruptCheckpoint if one is wrong."""
+        """Check every byte of the record in bounded memory, and raise CorruptCheckpoint if one is wrong."""
         if self.crcs is None:
             return
         crc = 0

@@ -31,7 +31,7 @@ class Match(NamedTuple):
         return stored.with_rows(tensor.spec.shape[0])
 
     def is_already_in(self, tensor: LocalTensor) -> bool:
-        """Return whether loading this weight would leave the tensor as it is. Reads both."""
+        """Return whether the live tensor already has the stored values. This reads both."""
         if self.checkpoint.tensors[MODEL][self.name].shape != tensor.spec.shape:
             return False
         stored = self.source(tensor, MODEL).cast(tensor.data.dtype)

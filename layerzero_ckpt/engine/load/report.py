@@ -34,7 +34,7 @@ class LoadReport:
         self.problems.setdefault(heading, []).append(item)
 
     def warning(self, heading: str, item: str) -> None:
-        """Add something that the user may not have meant. The heading is a sentence."""
+        """Add a warning about something that the user may not have meant. The heading is a sentence."""
         self.warnings.setdefault(heading, []).append(item)
 
     def leave_out(self, name: str, options: LoadOptions) -> None:
@@ -44,7 +44,7 @@ class LoadReport:
             self.problem(f"stored state that has no place in the job or its optimizer ({remedy})", name)
 
     def note(self, heading: str, item: str) -> None:
-        """Add something that is as expected. The heading is a sentence."""
+        """Add a note about something that is as expected. The heading is a sentence."""
         self.notes.setdefault(heading, []).append(item)
 
     @classmethod

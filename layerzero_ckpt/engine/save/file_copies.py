@@ -159,7 +159,7 @@ class FileCopier:
 def _missing_copies(
     stored: Manifest, files_by_node: Sequence[_NodeFiles | None], disks: Sequence[int], copies: int
 ) -> list[_Transfer]:
-    """Choose, for each file with too few copies, a node that has it and the next ones that have not."""
+    """Plan the transfers for each file with too few copies, from a node that has it to the next nodes without it."""
     nodes = sorted(set(disks))
     names = {node: on_node.names for node, on_node in enumerate(files_by_node) if on_node}
     transfers = []

@@ -137,7 +137,7 @@ class LateCopy(StagedTensors):
         _copying.discard(self._thread)
 
     def open(self) -> TensorBytes:
-        """Wait for the copy, and compare every byte of it with the values of the call.
+        """Wait for the copy, and check every byte against the fingerprints taken when the save was called.
 
         Raises:
             UsageError: A tensor was changed or freed before it was copied.

@@ -42,7 +42,7 @@ class Staging:
 
     @torch.inference_mode(False)  # the buffers outlive the caller's mode
     def lay_out(self, tensors: Mapping[int, SavedTensor]) -> None:
-        """Give each of these tensors its memory, in the slabs of the last layout as far as those go."""
+        """Assign host memory to each tensor, reusing the slabs of the last layout where possible."""
         pinned = any(tensor.device.type != "cpu" for tensor in tensors.values())
         spare_slabs = self._slabs if pinned == self._pinned else []
         self.forms = {}
@@ -86,7 +86,7 @@ class StagingCopy:
         self._started: set[int] = set()
 
     def start(self, tensors: Mapping[int, SavedTensor]) -> None:
-        """Start to copy those of these tensors that are new to this copy, and that still fit their memory."""
+        """Start to copy each tensor that has not been started yet, and that still fits its memory."""
         forms = self._staging.forms
         fitting = {}
         for number, tensor in tensors.items():
