@@ -76,6 +76,11 @@ def _stand_in(*libraries):
     importlib.import_module("torch.utils._device")._device_constructors()
     cpu_stand_in.missing_modules()  # triton
     npu_stand_in.install()
+    torch.utils.rename_privateuse1_backend("npu")  # as torch_npu does
+    torch.npu.is_initialized = lambda: True
+    torch.npu.current_device = lambda: 0
+    torch.npu._is_in_bad_fork = lambda: False
+    torch._C._get_accelerator = lambda: torch.device("cpu")  # for gloo's barrier
     dist.device_mesh.new_group = dist.new_group  # or a mesh of all ranks asks for NCCL
     importlib.import_module("mindspeed.fsdp.utils.torch_patch").apply_hccl_premul_sum_patch()  # gloo lacks that too
 
