@@ -39,9 +39,16 @@ install_other_megatron() {
     once "$folder/.installed" "$VENV/bin/python" --no-deps --ignore-requires-python --upgrade --target "$folder" "megatron-core==$1"
 }
 
+# Apart from the other packages: transformers and peft import DeepSpeed if they find it, and verl has a `tests`.
+install_trainers() {
+    once "$VENV/.installed-trainers" "$VENV/bin/python" --no-deps --upgrade --target "$VENV/trainers" \
+        $(grep -v '^#' requirements/trainers.txt)
+}
+
 install_for_tests() {
     install_packages tests --editable ".[dev,s3,hf]" build einops pandas regex scipy six types-PyYAML
     install_other_megatron 0.18.2
+    install_trainers
     # Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile these again.
     python -m compileall -q layerzero_ckpt optim_state patches benchmarks examples tests/rigs
 }

@@ -68,3 +68,11 @@ def megatron():
     from tests.rigs.megatron import wheel_server
 
     yield from _serve(megatron_server() if os.environ.get("MEGATRON_DEVICE") == "cuda" else wheel_server())
+
+
+@pytest.fixture(scope="session")
+def trainers():
+    """Real verl, DeepSpeed and Trainer in a server process: see tests/rigs/trainers.py."""
+    from tests.rigs.trainers import TrainersServer
+
+    yield from _serve(TrainersServer())

@@ -1,0 +1,95 @@
+"""The real verl, DeepSpeed and Trainer on CPU ranks. They change torch and transformers, so they run in a server.
+
+Tests take the `trainers` fixture: `results, log = trainers.call(2, module_level_function, argument)`.
+Only the device is replaced, and Ray and `datasets`, which verl imports and its checkpoint code does not use.
+"""
+
+import importlib
+import importlib.machinery
+import os
+import sys
+import types
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.rigs.megatron import Server
+
+PACKAGES = Path(sys.prefix, "trainers")  # see install_trainers in scripts/environment.sh
+
+
+class TrainersServer(Server):
+    def __init__(self):
+        if not (PACKAGES / "verl").is_dir():
+            pytest.skip("needs requirements/trainers.txt, which scripts/test installs")
+        super().__init__("0.0")
+        self._boot = ("tests.rigs.trainers:boot",)
+        self._environment = {"HF_HUB_OFFLINE": "1"}
+
+
+def boot():
+    """Import verl and DeepSpeed, each with the CPU as its device."""
+    import_deepspeed()
+    import_verl()
+
+
+def import_verl():
+    _put_on_path()
+    for name in ("ray", "datasets"):
+        sys.modules[name] = mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(name, None))
+    sys.modules["megatron"] = None  # or verl would import it, for an engine that needs a GPU
+    importlib.import_module("verl.utils.checkpoint.fsdp_checkpoint_manager")
+    del sys.modules["megatron"], sys.modules["datasets"]
+
+    from verl.plugin.platform import platform_cuda, platform_manager
+
+    class PlatformCpu(platform_cuda.PlatformCUDA):
+        device_name = "cpu"
+        device_module = types.SimpleNamespace(empty_cache=lambda: None, synchronize=lambda: None)
+
+        def current_device(self):
+            return "cpu"
+
+        def empty_cache(self):
+            pass
+
+    platform_manager.set_platform(PlatformCpu())
+
+
+def import_deepspeed():
+    _put_on_path()
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    # Its all-reduce through shared memory would be compiled first. Without it, gloo does the same.
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+
+
+def _put_on_path():
+    if str(PACKAGES) not in sys.path:
+        sys.path.append(str(PACKAGES))
+
+
+def verl_manager(model, optimizer=None, scheduler=None, **checkpoint_config):
+    """Make verl's own FSDPCheckpointManager on a rank, with options such as `save_contents`."""
+    from omegaconf import OmegaConf
+    from verl.utils.checkpoint.fsdp_checkpoint_manager import FSDPCheckpointManager
+
+    config = OmegaConf.create(checkpoint_config) if checkpoint_config else None
+    return FSDPCheckpointManager(model, optimizer, scheduler, checkpoint_config=config)
+
+
+def tiny_qwen(**settings):
+    """Make the same small Qwen2 on every rank. Three ranks cut most of its tensors unevenly."""
+    import transformers
+
+    small = {
+        "vocab_size": 97,
+        "hidden_size": 32,
+        "intermediate_size": 50,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+    }
+    small.update(num_key_value_heads=2, max_position_embeddings=64, architectures=["Qwen2ForCausalLM"])
+    torch.manual_seed(0)
+    return transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**{**small, **settings}))
