@@ -2,6 +2,7 @@
 
 VENV="$PWD/.venv"
 MEGATRON_CORE=0.21.0
+MINIO_SERVER=2025.01.20
 
 # once STAMP PYTHON ARGUMENT...: pip install, unless the same was installed from the same pins before.
 once() {
@@ -45,9 +46,22 @@ install_trainers() {
         $(grep -v '^#' requirements/trainers.txt)
 }
 
+# A real S3 server for the tests, which run on moto's alone without it.
+install_minio() {
+    if [ -x .cache/minio/bin/minio ] || command -v minio > /dev/null; then
+        return
+    elif command -v micromamba > /dev/null; then
+        echo "Installing MinIO in .cache/minio" >&2
+        micromamba create --quiet --yes --prefix "$PWD/.cache/minio" --channel conda-forge "minio-server=$MINIO_SERVER"
+    else
+        echo "NOT RUN: the S3 tests on MinIO, for lack of minio or micromamba." >&2
+    fi
+}
+
 install_for_tests() {
     install_packages tests --editable ".[dev,s3,hf]" build einops pandas regex scipy six types-PyYAML
     install_other_megatron 0.18.2
+    install_minio
     install_trainers
     # Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile these again.
     python -m compileall -q layerzero_ckpt optim_state patches benchmarks examples tests/rigs

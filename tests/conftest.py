@@ -76,3 +76,13 @@ def trainers():
     from tests.rigs.trainers import TrainersServer
 
     yield from _serve(TrainersServer())
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    """moto's S3 on loopback, which can play other stores: see tests/rigs/s3_server.py."""
+    pytest.importorskip("s3fs")
+    pytest.importorskip("moto")
+    from tests.rigs.s3_server import S3Server
+
+    yield from _serve(S3Server(tmp_path_factory.mktemp("s3")))

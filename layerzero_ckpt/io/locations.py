@@ -140,6 +140,10 @@ class Location(ABC):
         """Return the ETags that `s3.survey` lists, or None for any other store."""
         return None
 
+    def try_conditions(self) -> dict[str, bool] | None:
+        """On S3: put an empty object here, and tell which conditions the store honours. Elsewhere return None."""
+        return None
+
     def is_link(self) -> bool:
         """Return whether this path is a symbolic link."""
         return False

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from layerzero_ckpt.errors import StorageError, UsageError
-from layerzero_ckpt.io import s3
+from layerzero_ckpt.io import s3, s3_options
 from layerzero_ckpt.io.locations import DirectoryEntry, Location, redact
 from layerzero_ckpt.io.sink import Sink
 from layerzero_ckpt.messages import log
@@ -19,7 +19,15 @@ T = TypeVar("T")
 
 ATTEMPTS = 4
 # Trying again cannot mend these.
-_FINAL_ERRORS = (FileNotFoundError, PermissionError, NotADirectoryError, ValueError, TypeError, NotImplementedError)
+_FINAL_ERRORS = (
+    StorageError,
+    FileNotFoundError,
+    PermissionError,
+    NotADirectoryError,
+    ValueError,
+    TypeError,
+    NotImplementedError,
+)
 _FINAL_ERROR_NUMBERS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
@@ -38,14 +46,19 @@ class RemotePath(Location):
         """Return the location of a URL. `locate` documents the arguments and the errors."""
         import fsspec
 
-        scheme = url.partition("://")[0]
-        if scheme in ("s3", "s3a") and redact(url) != url:
+        scheme, _, rest = url.partition("://")
+        is_s3 = scheme in s3_options.SCHEMES
+        if is_s3 and redact(url) != url:
             raise UsageError(f"{redact(url)}: give credentials in the AWS settings or storage_options, not in the URL.")
         try:
-            # Other ranks write too, so a cached listing would be wrong.
-            fs, path = fsspec.core.url_to_fs(url, **{**options, "use_listings_cache": False})
+            if is_s3:
+                options = s3_options.for_store(scheme, options)
+            options = {**options, "use_listings_cache": False}  # other ranks write too
+            fs, path = fsspec.core.url_to_fs(f"s3://{rest}" if is_s3 else url, **options)
+        except UsageError:
+            raise
         except ImportError as error:
-            if scheme.startswith("s3"):
+            if is_s3:
                 remedy = 'Run pip install "s3fs".'
             else:
                 remedy = str(error)
@@ -92,6 +105,8 @@ class RemotePath(Location):
         return _entry(info) if info else None
 
     def entries(self) -> dict[str, DirectoryEntry]:
+        if self._is_s3:
+            return self._unless_missing("list", lambda: s3.entries(self)) or {}
         listing = self._unless_missing("list", lambda: self.fs.ls(self.path, detail=True)) or []
         entries = {}
         for info in listing:
@@ -131,7 +146,7 @@ class RemotePath(Location):
 
     def remove(self) -> None:
         # Not fs.rm, which would expand wildcards in a name.
-        for path in self._unless_missing("list", lambda: self.fs.find(self.path)) or []:
+        for path in self._etags():
             self._unless_missing("delete", functools.partial(self.fs.rm_file, path))
         self.remove_if_empty()
 
@@ -147,9 +162,11 @@ class RemotePath(Location):
         return s3.survey(self, prefix, skipping) if self._is_s3 else None
 
     def make_mark(self) -> None:
-        self.replace_with(b"")
-        if self._is_s3:
-            s3.try_conditions(self)
+        if self.try_conditions() is None:
+            self.replace_with(b"")
+
+    def try_conditions(self) -> dict[str, bool] | None:
+        return s3.try_conditions(self) if self._is_s3 else None
 
     def behind_fence(self, mark: Location, require_mark: Callable[[], None]) -> RemotePath:
         return _GuardedPath(self, require_mark, pinned=None)
@@ -177,6 +194,8 @@ class RemotePath(Location):
 
     def _etags(self) -> dict[str, str]:
         """Return the ETag of this file, or of each in this folder, by path. It is empty in a store that has none."""
+        if self._is_s3:
+            return self._unless_missing("list", lambda: s3.etags(self)) or {}
         listing = self._unless_missing("list", lambda: self.fs.find(self.path, detail=True)) or {}
         return {path: info.get("ETag", "") for path, info in listing.items()}
 

@@ -1,4 +1,4 @@
-"""The requests that S3 has beyond other stores: multipart uploads, conditions, and a listing of many folders."""
+"""The requests that S3 has beyond other stores: multipart uploads, conditions, and listings."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ _MAX_PARTS = 9000  # S3 takes 10,000; the margin is for the metadata that a size
 _MAX_UPLOAD_THREADS = 4
 _UPLOAD_MEMORY = 160 * _MIB
 
-_CONDITION_FAILED = ("PreconditionFailed", "412", "ConditionalRequestConflict")
+_CONDITION_FAILED = ("PreconditionFailed", "412")
+_CONFLICT = "ConditionalRequestConflict"
 _NOT_UNDERSTOOD = ("NotImplemented", "501", "InvalidArgument", "InvalidRequest", "ParamValidationError")
 _IF_ABSENT = {"IfNoneMatch": "*"}
 _TOKEN_KEY = "layerzero-upload"
@@ -69,32 +70,67 @@ def delete_if(path: S3Path, etag: str) -> None:
             raise
 
 
-def try_conditions(scratch: S3Path) -> None:
-    """Warn if the store ignores conditions. `scratch` is an empty object of ours, and still is afterwards."""
-    other_etag = f'"{"0" * 32}"'
-    was_overwritten = put_if(scratch, b"", None) or put_if(scratch, b"", other_etag)
-    delete_if(scratch, other_etag)
-    was_deleted = scratch.stat() is None
-    if was_deleted:
+def try_conditions(scratch: S3Path) -> dict[str, bool]:
+    """Put an empty object, and return whether the store honours each kind of condition on it. Warn if not."""
+    etag = scratch.attempt("write", lambda: request(scratch, "put_object", Body=b""))["ETag"]
+    other = {"IfMatch": f'"{"0" * 32}"'}
+
+    def send(method: str, condition: Mapping[str, str], **arguments: object) -> bool | None:
+        def unless_removed() -> bool | None:
+            try:
+                return _send_if(scratch, method, condition, **arguments)
+            except FileNotFoundError:  # a newer job has removed this mark
+                return condition is not other
+
+        return scratch.attempt("write", unless_removed)
+
+    honoured = {
+        "create": send("put_object", _IF_ABSENT, Body=b"") is False,
+        "replace": send("put_object", other, Body=b"") is False
+        and send("put_object", {"IfMatch": etag}, Body=b"") is True,
+        "delete": send("delete_object", other) is False,
+    }
+    if scratch.stat() is None:
         scratch.replace_with(b"")
-    if was_overwritten or was_deleted:
+    if not all(honoured.values()):
         _warn_of_no_conditions(scratch.path.partition("/")[0])
+    return honoured
 
 
 def _request_if(path: S3Path, verb: str, method: str, condition: Mapping[str, str], **arguments: object) -> bool:
+    """Send a request, without its condition if the store cannot take that. Return false if the condition failed."""
+
     def send() -> bool:
-        try:
-            request(path, method, **condition, **arguments)
-        except Exception as error:
-            if _code_of(error) in _CONDITION_FAILED:
-                return False
-            if _code_of(error) not in _NOT_UNDERSTOOD:
-                raise
-            request(path, method, **arguments)
-            _warn_of_no_conditions(path.path.partition("/")[0])
+        is_done = _send_if(path, method, condition, **arguments)
+        if is_done is not None:
+            return is_done
+        request(path, method, **arguments)
+        _warn_of_no_conditions(path.path.partition("/")[0])
         return True
 
     return path.attempt(verb, send)
+
+
+def _send_if(path: S3Path, method: str, condition: Mapping[str, str], **arguments: object) -> bool | None:
+    """Send a request. Return whether its condition held, or None if the store cannot take that condition."""
+    etag = condition.get("IfMatch")
+    spellings = [condition]
+    if etag:
+        spellings.append({"IfMatch": etag.strip('"')})  # Ceph's gateway takes the quotes for a part of the ETag
+    for spelling in spellings:
+        try:
+            request(path, method, **spelling, **arguments)
+            return True
+        except Exception as error:
+            if _code_of(error) == _CONFLICT:
+                return False
+            if _code_of(error) in _NOT_UNDERSTOOD:
+                return None if spelling is condition else False
+            if _code_of(error) not in _CONDITION_FAILED:
+                raise
+    if etag and request(path, "head_object")["ETag"] == etag:  # it refuses even the right one
+        return None
+    return False
 
 
 def _code_of(error: Exception) -> str:
@@ -120,30 +156,81 @@ def survey(folder: S3Path, prefix: str, skipping: str) -> dict[str, str] | None:
         prefix: Only relative paths that begin with this are listed.
         skipping: Paths that have this in them are left out by the server, so they take up no page.
     """
-    bucket, key, _ = folder.fs.split_path(folder.path)
-    start = f"{key}/" if key else ""
 
     def list_all() -> dict[str, str] | None:
-        etags = {}
-        page: dict[str, str] = {}
-        while True:
-            try:
-                listing = folder.fs.call_s3(
-                    "list_objects_v2", Bucket=bucket, Prefix=start + prefix, Delimiter=skipping, **page
-                )
-            except OSError as error:
-                if _code_of(error) in _NOT_UNDERSTOOD:
-                    return None
-                raise
-            if any(not group["Prefix"].endswith(skipping) for group in listing.get("CommonPrefixes", ())):
-                return None  # it has grouped by "/", as some stores always do
-            for item in listing.get("Contents", ()):
-                etags[item["Key"].removeprefix(start)] = item["ETag"]
-            if not listing.get("IsTruncated"):
-                return etags
-            page = {"ContinuationToken": listing["NextContinuationToken"]}
+        try:
+            objects, groups = _list(folder, prefix, delimiter=skipping)
+        except OSError as error:
+            if _code_of(error) in _NOT_UNDERSTOOD:
+                return None
+            raise
+        if any(not group.endswith(skipping) for group in groups):
+            return None  # it has grouped by "/", as some stores always do
+        return {path: item["ETag"] for path, item in objects.items()}
 
     return folder.attempt("list", list_all)
+
+
+def entries(folder: S3Path) -> dict[str, DirectoryEntry]:
+    """Return the objects and folders in a folder, by name."""
+    objects, groups = _list(folder, delimiter="/")
+    found = {}
+    for name, item in objects.items():
+        found[name.rstrip("/")] = DirectoryEntry(is_folder=name.endswith("/"), size=item["Size"])
+    for group in groups:
+        found[group.rstrip("/")] = DirectoryEntry(is_folder=True, size=0)
+    found.pop("", None)  # the empty object with which some tools mark the folder itself
+    return dict(sorted(found.items()))
+
+
+def etags(path: S3Path) -> dict[str, str]:
+    """Return the ETag of each object under a folder, or else of the object at this path, by whole path."""
+    objects, _ = _list(path)
+    if not objects:
+        return {path.path: request(path, "head_object")["ETag"]}
+    return {f"{path.path}/{relative}": item["ETag"] for relative, item in objects.items()}
+
+
+def _list(folder: S3Path, prefix: str = "", delimiter: str = "") -> tuple[dict[str, Any], list[str]]:
+    """Return the objects under a folder and the groups that the delimiter makes, both by relative path.
+
+    Some stores, such as OBS's parallel file systems, know only the first version of the request. They give no token
+    for the next page, at which s3fs fails, or ends the listing without a word.
+    """
+    bucket, key, _ = folder.fs.split_path(folder.path)
+    start = f"{key}/" if key else ""
+    query = {"Bucket": bucket, "Prefix": start + prefix, **folder.fs.req_kw}
+    if delimiter:
+        query["Delimiter"] = delimiter
+    objects = {}
+    groups = []
+    method = "list_objects_v2"
+    page: dict[str, str] = {}
+    while True:
+        listing = folder.fs.call_s3(method, **query, **page)
+        paths = []
+        for item in listing.get("Contents", ()):
+            objects[item["Key"].removeprefix(start)] = item
+            paths.append(item["Key"])
+        for group in listing.get("CommonPrefixes", ()):
+            groups.append(group["Prefix"].removeprefix(start))
+            paths.append(group["Prefix"])
+        if not listing.get("IsTruncated"):
+            return objects, groups
+        if listing.get("NextContinuationToken"):
+            next_page = {"ContinuationToken": listing["NextContinuationToken"]}
+        elif method == "list_objects_v2":
+            method = "list_objects"
+            page = {}
+            continue
+        else:
+            next_page = {"Marker": listing.get("NextMarker") or max(paths, default="")}
+        if next_page == page:
+            raise StorageError(
+                f"cannot list {folder}: the store gives only the first page.",
+                remedy="Use a bucket of plain object storage, or mount this one.",
+            )
+        page = next_page
 
 
 def unfinished_uploads(folder: S3Path) -> Iterator[tuple[S3Path, str]]:

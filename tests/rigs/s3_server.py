@@ -1,4 +1,4 @@
-"""moto's S3 on loopback, in a process of its own. It logs each request, and can play a full or an older store."""
+"""moto's S3 on loopback, in a process of its own. It logs each request, and can play other stores."""
 
 import contextlib
 import io
@@ -10,6 +10,8 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.parse
+import uuid
 from pathlib import Path
 
 DUMMY_SETTINGS = {
@@ -25,7 +27,16 @@ _CONDITIONS = ("HTTP_IF_MATCH", "HTTP_IF_NONE_MATCH")
 
 
 class S3Server:
-    """A file in `folder` switches on each mode: `full`, `ignores conditions` or `rejects conditions`."""
+    """A file in `folder` switches on each mode.
+
+    Modes:
+        full, ignores conditions, rejects conditions: As they say.
+        strict: Like OBS and OSS, it refuses a bucket in the path, and botocore's checksums.
+        old listings: It knows only the first version of the request, and its pages have two entries.
+        one page: With the last, it ignores the marker too.
+        bare etags: Like Ceph's gateway, it matches no ETag in quotes.
+        no etag matches: It refuses every If-Match.
+    """
 
     def __init__(self, folder):
         self.folder = Path(folder)
@@ -56,12 +67,27 @@ class S3Server:
         finally:
             (self.folder / name).unlink()
 
+    def new_bucket(self, monkeypatch):
+        """Point this process's clients at the server and at nothing else, and return an empty bucket's name."""
+        import s3fs
+
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        for name, value in self.settings.items():
+            monkeypatch.setenv(name, value)
+        s3fs.S3FileSystem.clear_instance_cache()
+        name = uuid.uuid4().hex
+        s3fs.S3FileSystem().mkdir(name)
+        return name
+
     def close(self):
         self._process.send_signal(signal.SIGKILL)
         self._process.wait()
 
 
 def _serve(descriptor, folder):
+    from moto.core import DEFAULT_ACCOUNT_ID
+    from moto.s3.models import s3_backends
     from moto.server import create_backend_app
     from werkzeug.serving import make_server
 
@@ -71,6 +97,23 @@ def _serve(descriptor, folder):
     def refuse(start_response, status, code):
         start_response(status, [("Content-Type", "application/xml")])
         return [f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()]
+
+    def list_in_the_old_way(request, query, start_response):
+        stored = s3_backends[DEFAULT_ACCOUNT_ID]["aws"].get_bucket(request["PATH_INFO"].strip("/")).keys
+        prefix, delimiter = query["prefix"], query.get("delimiter") or "\0"
+        marker = "" if (folder / "one page").exists() else query.get("marker", "")
+        entries = {}
+        for key in sorted(key for key in stored if key.startswith(prefix)):
+            head, is_group, _ = key.removeprefix(prefix).partition(delimiter)
+            path = prefix + head + is_group
+            if path > marker and is_group:
+                entries[path] = f"<CommonPrefixes><Prefix>{path}</Prefix></CommonPrefixes>"
+            elif path > marker:
+                facts = f"<ETag>{stored[key].etag}</ETag><Size>{stored[key].size}</Size>"
+                entries[path] = f"<Contents><Key>{key}</Key>{facts}</Contents>"
+        page = "".join(list(entries.values())[:2]) + f"<IsTruncated>{str(len(entries) > 2).lower()}</IsTruncated>"
+        start_response("200 OK", [("Content-Type", "application/xml")])
+        return [f"<ListBucketResult>{page}</ListBucketResult>".encode()]
 
     def application(request, start_response):
         size = int(request.get("CONTENT_LENGTH") or 0)
@@ -84,6 +127,24 @@ def _serve(descriptor, folder):
                 log.write(f"{method} {request['PATH_INFO']}\n")
             if method in ("PUT", "POST") and (folder / "full").exists():
                 return refuse(start_response, "403 Forbidden", "QuotaExceeded")
+            if (folder / "strict").exists():
+                bucket, _, host = request["HTTP_HOST"].partition(".")
+                if not host.startswith(("obs.", "store.")):
+                    return refuse(start_response, "403 Forbidden", "SecondLevelDomainForbidden")
+                if any("CHECKSUM" in name or "TRAILER" in name for name in request):
+                    return refuse(start_response, "400 Bad Request", "XAmzContentSHA256Mismatch")
+                request["HTTP_HOST"] = "127.0.0.1"
+                for name in ("PATH_INFO", "RAW_URI", "REQUEST_URI"):
+                    request[name] = f"/{bucket}{request[name]}"
+            query = dict(urllib.parse.parse_qsl(request["QUERY_STRING"], keep_blank_values=True))
+            if (folder / "old listings").exists() and "prefix" in query and "uploads" not in query:
+                return list_in_the_old_way(request, query, start_response)
+            if "HTTP_IF_MATCH" in request and method != "GET":
+                is_quoted = request["HTTP_IF_MATCH"].startswith('"')
+                if (folder / "no etag matches").exists() or (is_quoted and (folder / "bare etags").exists()):
+                    return refuse(start_response, "412 Precondition Failed", "PreconditionFailed")
+                if not is_quoted:
+                    request["HTTP_IF_MATCH"] = f'"{request["HTTP_IF_MATCH"]}"'
             if method != "GET" and any(name in request for name in _CONDITIONS):
                 if (folder / "rejects conditions").exists():
                     return refuse(start_response, "501 Not Implemented", "NotImplemented")

@@ -1,12 +1,7 @@
-"""Against an S3 server on loopback: moto's, or the one that S3_TEST_ENDPOINT names."""
+"""Against an S3 server on loopback: MinIO, or the one that S3_TEST_ENDPOINT names in its place, and moto's."""
 
-import contextlib
 import os
 import signal
-import socket
-import subprocess
-import sys
-import time
 import urllib.parse
 import uuid
 from pathlib import Path
@@ -19,6 +14,7 @@ import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError, KeepLast
 from layerzero_ckpt.io import remote, s3
 from layerzero_ckpt.io.stores import locate
+from tests.rigs import minio
 from tests.rigs.plain import assert_same, cli
 from tests.rigs.ranks import RanksFailed, run_ranks
 from tests.rigs.stamped import load, save, stamped
@@ -28,29 +24,18 @@ pytestmark = pytest.mark.slow
 SECRET = "dummy-secret-4711"
 
 
-@pytest.fixture(scope="module")
-def endpoint():
-    if given := os.environ.get("S3_TEST_ENDPOINT"):
+@pytest.fixture(
+    scope="module", params=["minio", pytest.param("moto", marks=[pytest.mark.exhaustive] if minio.PROGRAM else [])]
+)
+def endpoint(request, tmp_path_factory):
+    if request.param == "moto":
+        yield request.getfixturevalue("s3_server").endpoint
+    elif given := os.environ.get("S3_TEST_ENDPOINT"):
         assert urllib.parse.urlparse(given).hostname == "127.0.0.1"
         yield given
-        return
-    pytest.importorskip("moto")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    dummies = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_EC2_METADATA_DISABLED": "true"}
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    server = subprocess.Popen(
-        command, env={**os.environ, **dummies}, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
-    try:
-        for _ in range(600):
-            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                break
-            time.sleep(0.1)
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        server.kill()
-        server.wait()
+    else:
+        with minio.serving(tmp_path_factory.mktemp("minio"), "dummy", SECRET) as started:
+            yield started
 
 
 class Bucket:
@@ -220,22 +205,9 @@ def test_a_missing_bucket_is_reported_at_the_start(bucket):
         Checkpointer(f"s3://{uuid.uuid4().hex}/run")
 
 
-@pytest.mark.parametrize("as_minio", [False, True])
-def test_the_parts_of_a_killed_upload_are_cleared_and_no_others(bucket, monkeypatch, as_minio):
-    """MinIO takes the prefix of such a listing for a whole key. S3_TEST_ENDPOINT can name a real one."""
+def test_the_parts_of_a_killed_upload_are_cleared_and_no_others(bucket):
+    """MinIO takes the prefix of such a listing for a whole key."""
     for key in ("my run/iter_0000001/model_0.pt", "my run/iter_00000010/model_0.pt"):
         bucket.client.create_multipart_upload(Bucket=bucket.name, Key=key)
-    folder = locate(f"{bucket.url}/iter_0000001")
-    call = folder.fs.call_s3
-
-    def call_minio(method, **arguments):
-        answer = call(method, **arguments)
-        if method == "list_multipart_uploads":
-            answer["ResponseMetadata"]["HTTPHeaders"]["server"] = "MinIO"
-            answer["Uploads"] = [each for each in answer.get("Uploads", []) if arguments["Prefix"] in ("", each["Key"])]
-        return answer
-
-    if as_minio:
-        monkeypatch.setattr(folder.fs, "call_s3", call_minio)
-    folder.abort_uploads()
+    locate(f"{bucket.url}/iter_0000001").abort_uploads()
     assert [upload["Key"] for upload in bucket.uploads()] == ["my run/iter_00000010/model_0.pt"]

@@ -2,8 +2,6 @@
 
 import contextlib
 import gc
-import os
-import uuid
 
 import pytest
 
@@ -11,7 +9,6 @@ import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, KeepEvery, KeepLast
 from layerzero_ckpt.errors import Superseded
 from layerzero_ckpt.io import s3
-from tests.rigs.s3_server import S3Server
 from tests.rigs.stamped import load, save, stamped
 
 s3fs = pytest.importorskip("s3fs")
@@ -20,23 +17,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3 sharing")]
 ANOTHER_JOB = {"storage_options": {"default_cache_type": "none"}}  # with other options it shares nothing with ours
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    server = S3Server(tmp_path_factory.mktemp("s3"))
-    yield server
-    server.close()
-
-
 @pytest.fixture
-def bucket(server, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in server.settings.items():
-        monkeypatch.setenv(name, value)
-    s3fs.S3FileSystem.clear_instance_cache()
-    name = uuid.uuid4().hex
-    s3fs.S3FileSystem().mkdir(name)
-    yield f"s3://{name}"
+def bucket(s3_server, monkeypatch):
+    yield f"s3://{s3_server.new_bucket(monkeypatch)}"
     s3fs.S3FileSystem.clear_instance_cache()
 
 
@@ -53,17 +36,18 @@ def stamp_in(root, iteration=None):
 
 
 @pytest.mark.parametrize(
-    ("stalled", "iteration", "newer_saves", "expected"),
+    ("stalled", "iteration", "newer_saves", "expected", "mode"),
     [
-        ("create_multipart_upload model_0.pt", 2, (2,), {None: 72}),
-        ("put_object manifest.json", 2, (2,), {None: 72}),
-        ("put_object manifest.json", 1, (3,), {None: 73, 1: 1}),
-        ("put_object iteration.txt", 2, (3,), {None: 73}),
-        ("delete_object manifest.json", 2, (1,), {None: 71}),
+        ("create_multipart_upload model_0.pt", 2, (2,), {None: 72}, "plain"),
+        ("put_object manifest.json", 2, (2,), {None: 72}, "plain"),
+        ("put_object manifest.json", 1, (3,), {None: 73, 1: 1}, "plain"),
+        ("put_object iteration.txt", 2, (3,), {None: 73}, "plain"),
+        ("put_object iteration.txt", 2, (3,), {None: 73}, "bare etags"),
+        ("delete_object manifest.json", 2, (1,), {None: 71}, "plain"),
     ],
 )
 def test_a_job_that_stalls_after_its_check_undoes_nothing(
-    stalled, iteration, newer_saves, expected, bucket, monkeypatch
+    stalled, iteration, newer_saves, expected, mode, bucket, s3_server, monkeypatch, caplog
 ):
     def request(path, method, real=s3.request, **arguments):
         stalled_method, ending = stalled.split()
@@ -75,7 +59,7 @@ def test_a_job_that_stalls_after_its_check_undoes_nothing(
                     save_stamp(newer, each, 70 + each)
         return real(path, method, **arguments)
 
-    with Checkpointer(bucket, keep=KeepLast(1)) as older:
+    with s3_server.mode(mode), Checkpointer(bucket, keep=KeepLast(1)) as older:
         save_stamp(older, 1, 1)
         older._run.settle()
         monkeypatch.setattr(s3, "request", request)
@@ -83,11 +67,12 @@ def test_a_job_that_stalls_after_its_check_undoes_nothing(
         with contextlib.nullcontext() if is_in_pruning else pytest.raises(Superseded):
             save_stamp(older, iteration, 50)
     assert {each: stamp_in(bucket, each) for each in expected} == expected
+    assert "does not honour" not in caplog.text
 
 
-@pytest.mark.parametrize("mode", ["ignores conditions", "rejects conditions"])
-def test_a_store_without_conditions_is_named_and_still_fenced(mode, bucket, server, caplog):
-    with server.mode(mode), Checkpointer(bucket, keep=KeepLast(1)) as older:
+@pytest.mark.parametrize("mode", ["ignores conditions", "rejects conditions", "no etag matches"])
+def test_a_store_without_conditions_is_named_and_still_fenced(mode, bucket, s3_server, caplog):
+    with s3_server.mode(mode), Checkpointer(bucket, keep=KeepLast(1)) as older:
         save_stamp(older, 1, 1)
         save_stamp(older, 2, 2)
         older._run.settle()
@@ -99,13 +84,13 @@ def test_a_store_without_conditions_is_named_and_still_fenced(mode, bucket, serv
 
 
 @pytest.mark.parametrize("keep", [None, [KeepLast(1), KeepEvery(10)]], ids=["all", "milestones"])
-def test_requests_do_not_grow_with_the_old_checkpoints(keep, bucket, server, caplog):
+def test_requests_do_not_grow_with_the_old_checkpoints(keep, bucket, s3_server, caplog):
     def requests_of_a_new_job(first):
         """Its first save, and two later ones of which the last prunes."""
         gc.collect()  # else it may inherit what the last one knew of the root
-        before = len(server.requests())
+        before = len(s3_server.requests())
         save(bucket, first, first + 1, first + 2, keep=keep)
-        return len(server.requests()) - before
+        return len(s3_server.requests()) - before
 
     save(bucket, 10, 11, keep=keep)
     few = requests_of_a_new_job(20)
