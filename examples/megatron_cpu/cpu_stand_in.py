@@ -39,6 +39,8 @@ def install():
 
     _tell_megatron(torch.cuda, "is_available", True)
     megatron.core.datasets.utils.compile_helpers = nothing  # runs make, and wheels have no Makefile
+    if "megatron.legacy.fused_kernels" in sys.modules:  # older releases compile them for a GPU
+        sys.modules["megatron.legacy.fused_kernels"].load = nothing
 
 
 def nothing(*args, **kwargs):

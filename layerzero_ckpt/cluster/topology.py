@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import socket
@@ -15,7 +16,9 @@ from typing import TypeVar
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.errors import StorageError
+from layerzero_ckpt.io import mounts
 from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.messages import log
 
 Report = TypeVar("Report")
 Answer = TypeVar("Answer")
@@ -23,6 +26,7 @@ Answer = TypeVar("Answer")
 _BRANCHES = 16  # the marks form a tree, so that no rank lists those of all the others
 _PROBE = re.compile(r"\.probe\.(?P<time>[0-9]{1,12})\.[0-9a-f]{32}")
 _PROBE_SECONDS = 24 * 3600  # a younger one may belong to a job that is starting, on a node with another clock
+_PASS_THE_URL = "If it is a mounted object store, pass its URL instead, such as s3://bucket/run."
 
 # For each folder that a job has probed: the lowest rank that sees the same files as this one.
 _probed: weakref.WeakKeyDictionary[Coordinator, dict[str, int]] = weakref.WeakKeyDictionary()
@@ -87,6 +91,12 @@ def nodes_for_writing(coordinator: Coordinator, folder: Location) -> Nodes:
         raise
     _clear(coordinator, mark, depth=len(digits))
     nodes = Nodes(coordinator, of_rank)
+    if coordinator.is_rank_0 and mounts.is_mounted_bucket(folder):
+        log.warning(
+            "%s is a mounted bucket, where a rename is not atomic: a kill as a save is published can leave half of "
+            "its folder. Pass the bucket's URL instead, such as obs://bucket/run.",
+            folder,
+        )
     _probed.setdefault(coordinator, {})[str(folder)] = nodes.own
     return nodes
 
@@ -138,7 +148,9 @@ def _leave_mark(mark: Location, folder: Location) -> None:
         mark.parent.make_folder()
         mark.replace_with(b"")
     except StorageError as error:
-        raise StorageError(f"The save folder {folder} cannot be written: {error}") from error
+        is_unsupported = getattr(error.__cause__, "errno", None) in (errno.ENOSYS, errno.EOPNOTSUPP)
+        remedy = _PASS_THE_URL if is_unsupported else ""
+        raise StorageError(f"The save folder {folder} cannot be written: {error}", remedy=remedy) from error
 
 
 def _lowest_rank_seen(coordinator: Coordinator, probe: Location, mark: Location) -> int:
@@ -173,7 +185,7 @@ def _try_rename(probe: Location, root: Location) -> None:
     except StorageError as error:
         raise StorageError(
             f"A folder in {root} cannot be renamed, and every save ends with that: {error}",
-            remedy="If it is a mounted object store, pass its URL instead, such as s3://bucket/run.",
+            remedy=_PASS_THE_URL,
         ) from error
     finally:
         with suppress(StorageError):

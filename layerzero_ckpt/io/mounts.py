@@ -1,13 +1,19 @@
-"""Telling a folder that has vanished, as under an unmount, from one that somebody has emptied or deleted."""
+"""What a folder is mounted from, and whether it has vanished, as under an unmount, or was only emptied or deleted."""
 
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from layerzero_ckpt.errors import RootVanished, StorageError
 from layerzero_ckpt.io.locations import Location
+
+_MOUNT_TABLE = Path("/proc/self/mounts")
+# These rename a folder by copying its objects one by one.
+_MOUNTED_BUCKETS = ("s3fs", "ossfs", "ossfs2", "cosfs", "goofys", "geesefs", "gcsfuse", "rclone")
 
 
 class _FolderId(NamedTuple):
@@ -72,6 +78,25 @@ class MountPoint:
             return not any(os.path.isdir(heir.path) and self._is_in_use(heir) for heir in heirs)
         except StorageError:  # a rename cannot be ruled out
             return False
+
+
+def file_system_type(folder: Location) -> str | None:
+    """Return the type of the file system that has or would have a folder, such as "nfs4", or None if unknown."""
+    if not folder.renames or not _MOUNT_TABLE.exists():
+        return None
+    path = Path(os.path.realpath(folder.path))
+    kinds = {}  # by mount point; a later mount covers an earlier one
+    for line in _MOUNT_TABLE.read_bytes().splitlines():
+        _, escaped, kind, *_ = os.fsdecode(line).split(" ")
+        mount_point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped)
+        if path.is_relative_to(mount_point):
+            kinds[mount_point] = kind
+    return kinds[max(kinds, key=len)] if kinds else None
+
+
+def is_mounted_bucket(folder: Location) -> bool:
+    """Tell whether a folder is in an object store whose mount has no atomic rename."""
+    return (file_system_type(folder) or "").removeprefix("fuse.") in _MOUNTED_BUCKETS
 
 
 def inode_of(folder: Location) -> int | None:

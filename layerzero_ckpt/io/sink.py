@@ -13,7 +13,7 @@ from typing import Protocol
 
 import numpy as np
 
-PAGE = 4096
+PAGE = mmap.PAGESIZE  # up to 64 KiB on aarch64, where Lustre wants direct I/O in whole pages
 # A deep queue: a disk that completes its requests in batches would idle while a short one is refilled.
 DISK_CHUNK = 8 << 20
 DISK_WORKERS = 8

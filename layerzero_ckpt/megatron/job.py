@@ -100,6 +100,7 @@ class Job:
         frozen_in_saves: This rank's tensors that saves would leave out, but which the run's checkpoint held.
         finetune_is_implied: --finetune was set by a start from --pretrained-checkpoint, and not by the user.
         base: Where the run's frozen weights came from, if from a checkpoint.
+        has_left_loop: Whether MindSpeed-LLM's or MindSpeed-MM's loop has ended, so that nothing waits for a save.
         stock_save: Under --enable-mg2hf-convert: repeats the last save with MindSpeed's own function.
     """
 
@@ -120,6 +121,7 @@ class Job:
         self.finetune_is_implied = False
         self.base: LoadedBase | None = None
         self.stock_save: Callable[[], object] | None = None
+        self.has_left_loop = False
         self.in_flight: SaveInFlight | None = None
         self.local_only_save: LocalOnlySave | None = None
         self.last_saved_iteration: int | None = None

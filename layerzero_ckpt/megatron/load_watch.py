@@ -142,7 +142,7 @@ class _Mark:
         self._initial = data.to("cpu", copy=True)
         integers, bits = _MARKS[data.dtype]
         data.copy_(torch.full(data.shape, bits, dtype=integers, device="cpu").view(data.dtype))
-        self._bits = int(data[(0,) * data.dim()].cpu().view(integers))  # a device may drop the payload
+        self._sample = data[(0,) * data.dim()].clone()  # a device may drop the payload, or saturate
 
     def remove(self) -> bool:
         """Restore the elements that the load left marked, and return whether the load filled the whole tensor."""
@@ -151,17 +151,22 @@ class _Mark:
         if initial is None:  # integers and quantised weights have no NaN, but torch counts the writes to them
             return self._write_stamp() != self._stamp or self._tensor.is_inference()
         data = self._tensor.data
-        if data.shape != initial.shape or not data.isnan().any():
+        if data.shape != initial.shape:
             return True
-        # A load that has changed the dtype has turned what it left into ordinary NaNs.
+        # On the host, since NPUs before the 910B do not know NaN.
         loaded = data.cpu()
+        mark = self._sample.to(data.dtype).cpu()
         if data.dtype == initial.dtype:
             integers, _ = _MARKS[data.dtype]
-            is_left = loaded.view(integers) == self._bits
+            is_left = loaded.view(integers) == mark.view(integers)
+        elif data.is_floating_point():  # the load has changed the dtype, and with it the mark
+            is_left = loaded.isnan() | (loaded == mark)
         else:
-            is_left = loaded.isnan()
+            return True
+        if not is_left.any():
+            return True
         data.copy_(torch.where(is_left, initial.to(data.dtype), loaded))
-        return not is_left.any()
+        return False
 
     def _write_stamp(self) -> tuple[int, int]:
         return torch_private.version_counter(self._tensor), self._tensor.data_ptr()

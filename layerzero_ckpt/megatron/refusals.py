@@ -27,6 +27,7 @@ _REFUSED = {
     "moe_shared_expert_glu_interleave_size": "reorders expert weights in memory",
     "tp_2d": _TWO_DIMENSIONS,
     "use_nd_matmul": _TWO_DIMENSIONS,
+    "qlora": "replaces each weight by a packed 4-bit one as it loads",
     "freeze_all_layers": "saves no weights",
     "ckpt_convert_format": "asks for Megatron's own writer; `layerzero-ckpt convert` does that work",
     "dist_train": "gives each part of the model a layout and files of its own",

@@ -137,6 +137,8 @@ def save_checkpoint(
             job.in_flight = SaveInFlight(run.start_save(state, request), on_durable, is_local, time.monotonic())
     if mode is SaveMode.BLOCKING:
         on_durable()
+    elif job.has_left_loop:
+        settle(job)
     job.last_saved_iteration = iteration
     versions.notify("ft_integration.on_checkpointing_end", is_async_finalization=False)
 
@@ -157,11 +159,16 @@ def around_finalize(original: Callable[..., Any], blocking: bool = False, *argum
     if job and blocking:
         if named.get("terminate"):
             _save_durably_before_exit(job)
-        job.settle()
-        mindspeed_llm.restrict_permissions()
+        settle(job)
     elif job:
         job.finish_save_if_done()
     return original(blocking, *arguments, **named)
+
+
+def settle(job: Job) -> None:
+    """Wait for the job's last save, and raise its error."""
+    job.settle()
+    mindspeed_llm.restrict_permissions()
 
 
 def _save_durably_before_exit(job: Job) -> None:

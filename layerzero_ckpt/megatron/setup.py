@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
 from collections.abc import Callable, Sequence, Sized
 from contextlib import nullcontext
@@ -20,6 +19,7 @@ from layerzero_ckpt.megatron import (
     layerzero,
     left_out,
     loop_state,
+    loops,
     mindspeed_mm,
     parallelism,
     refusals,
@@ -39,8 +39,6 @@ from layerzero_ckpt.sharding.assignment import LocalPlan, assign
 from layerzero_ckpt.sharding.index import MODEL, TensorIndex
 from layerzero_ckpt.state import rng, unsaved_buffers
 from layerzero_ckpt.state.rank_state import RankState
-
-_LOOPS = ("mindspeed_llm.training.training", "mindspeed_mm.training")
 
 
 def around_get_model(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -107,7 +105,7 @@ def _set_up(job: Job, original: Callable[[], Any]) -> Any:
 
     objects = TrainingObjects.of(*result[:3])
     job.note_trained_model(objects.chunks)
-    _add_local_saves_to_loops(flags)
+    loops.complete_loops(flags)
     if flags.save or deferred_load:
         _check_save_plan(job, objects, will_save=bool(flags.save))
     if deferred_load:
@@ -241,36 +239,3 @@ def _begins_epoch(loader: DataLoader[Any]) -> bool:
     epoch = len(loader.dataset) // samples_at_once * samples_at_once
     consumed: int = versions.progress().consumed_train_samples
     return epoch > 0 and consumed % epoch == 0
-
-
-def _add_local_saves_to_loops(flags: versions.CheckpointFlags) -> None:
-    """Make each step of MindSpeed-LLM's and MindSpeed-MM's loops begin with the local save that is due.
-
-    Those loops ignore --non-persistent-save-interval.
-    """
-    if not (flags.save and flags.local_folder and getattr(versions.get_args(), "non_persistent_save_interval", None)):
-        return
-    for name in _LOOPS:
-        loop: Any = sys.modules.get(name)
-        if loop is not None and not hasattr(loop.train_step, "makes_local_saves"):
-            loop.train_step = _with_local_saves(loop, loop.train_step)
-
-
-def _with_local_saves(loop: Any, train_step: Callable[..., Any]) -> Callable[..., Any]:
-    first_step: list[tuple[int, int, float]] = []  # the iteration, the samples and the FLOP count before the first step
-
-    @functools.wraps(train_step)
-    def step(forward: object, data: object, model: object, optimizer: object, scheduler: object, *rest: Any) -> Any:
-        args = versions.get_args()
-        iteration = args.curr_iteration  # the number of steps taken
-        if not first_step:
-            first_step.append((iteration, args.consumed_train_samples, args.num_floating_point_operations_so_far))
-        start, samples, flops = first_step[0]
-        is_saved = iteration in (start, current_job().last_saved_iteration)
-        if iteration % args.non_persistent_save_interval == 0 and not is_saved:
-            flops += loop.num_floating_point_operations(args, args.consumed_train_samples - samples)
-            loop.save_checkpoint_and_time(iteration, model, optimizer, scheduler, flops, None, non_persistent_ckpt=True)
-        return train_step(forward, data, model, optimizer, scheduler, *rest)
-
-    vars(step)["makes_local_saves"] = True
-    return step

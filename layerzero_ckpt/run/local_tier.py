@@ -12,7 +12,7 @@ from typing import NamedTuple
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.cluster.topology import Nodes, nodes_for_writing
 from layerzero_ckpt.engine.save.commit import CommittedSave
-from layerzero_ckpt.engine.save.file_copies import FileCopies
+from layerzero_ckpt.engine.save.file_copies import FileCopier, FileCopies
 from layerzero_ckpt.errors import UsageError
 from layerzero_ckpt.formats import local_record, tracker
 from layerzero_ckpt.formats.catalogue import RootReport, current_record
@@ -81,10 +81,13 @@ class LocalTier:
 
         Raises:
             StorageError: Some rank cannot write into its folder.
+            CheckpointError: Some rank cannot reach one that is to keep its replica.
         """
         if self._nodes:
             return self._nodes
-        self._nodes = nodes_for_writing(self._coordinator, self._folder)
+        nodes = nodes_for_writing(self._coordinator, self._folder)
+        FileCopier(nodes, self._replication).probe()
+        self._nodes = nodes
         count = len(self._nodes)
         if count <= self._replication.copies and self._coordinator.is_rank_0:
             log.warning(

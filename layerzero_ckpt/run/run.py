@@ -164,7 +164,9 @@ class Run:
     def _probed_root(self) -> Root:
         if self._root is None:
             nodes = nodes_for_writing(self._coordinator, self._location)
-            self._root = Root(self._location, nodes, self._replication, self._claim, self._ownership)
+            root = Root(self._location, nodes, self._replication, self._claim, self._ownership)
+            root.file_copier.probe()
+            self._root = root
             self._ownership.note_root()
         return self._root
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from layerzero_ckpt.io.sink import PAGE, Sink
+from layerzero_ckpt.io.sink import Sink
 from layerzero_ckpt.serialization import zip_layout as layout
 from layerzero_ckpt.serialization.zip_layout import CRC, DESCRIPTOR_SIGNATURE, SEE_ZIP64
 from layerzero_ckpt.tensors.records import block_size
@@ -20,6 +20,7 @@ _DATE = 0x21  # 1980-01-01
 _ENTRY_HEAD = layout.ENTRY_HEAD.pack(layout.ENTRY_SIGNATURE, _VERSION, _VERSION, _FLAGS, 0, 0, _DATE)
 _PADDING_EXTRA_ID = int.from_bytes(b"FB", "little")  # as in torch's own files
 _ALIGNMENT = 64
+_PAGE = 4096  # of the format, whatever the machine's is
 _PAGE_ALIGNED_FROM = 1 << 20  # smaller records are read with their neighbours, so padding them would only waste space
 
 
@@ -65,7 +66,7 @@ def _local_header(name: bytes, size: int, position: int, preamble: bytes) -> byt
     if size >= SEE_ZIP64:
         extra = _zip64_extra([0, 0])
         size_field = SEE_ZIP64
-    alignment = PAGE if size >= _PAGE_ALIGNED_FROM else _ALIGNMENT
+    alignment = _PAGE if size >= _PAGE_ALIGNED_FROM else _ALIGNMENT
     unpadded_end = position + layout.LOCAL_HEADER.size + len(name) + len(extra) + layout.EXTRA_HEADER.size
     padding = bytes(-(unpadded_end + len(preamble)) % alignment) + preamble
     extra += layout.EXTRA_HEADER.pack(_PADDING_EXTRA_ID, len(padding)) + padding

@@ -117,3 +117,22 @@ def test_a_folder_that_cannot_be_renamed_is_found_at_set_up(tmp_path, monkeypatc
     with pytest.raises(StorageError, match=r"cannot be renamed.*pass its URL"):
         Checkpointer(tmp_path)
     assert not os.listdir(tmp_path)
+
+
+def test_a_mount_that_renames_no_file_gets_the_same_advice(tmp_path, monkeypatch):
+    def replace(source, target):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(os, "replace", replace)
+    with pytest.raises(StorageError, match=r"cannot be written.*pass its URL"):
+        Checkpointer(tmp_path)
+
+
+def test_a_mounted_bucket_is_warned_of(tmp_path, monkeypatch, caplog):
+    table = tmp_path / "mounts"
+    table.write_text(f"s3fs {tmp_path}/my\\040bucket fuse.s3fs rw 0 0\n/dev/sda / ext4 rw 0 0\n")
+    monkeypatch.setattr("layerzero_ckpt.io.mounts._MOUNT_TABLE", table)
+    save(tmp_path / "my bucket beside", 1)
+    assert not caplog.text
+    save(tmp_path / "my bucket/run", 1, 2)
+    assert caplog.text.count("a rename is not atomic") == 1

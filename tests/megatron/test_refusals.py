@@ -59,6 +59,12 @@ def test_an_optimizer_whose_state_cannot_be_read(megatron, tmp_path, flag):
     assert flag in refusal(megatron, f"--bf16 {DISTOPT} {saving(tmp_path)}", hook=hook)
 
 
+def test_weights_that_are_quantised_as_they_load(megatron, tmp_path):
+    assert "--qlora replaces" in refusal(
+        megatron, saving(tmp_path), world=1, hook=functools.partial(add_flag, name="qlora")
+    )
+
+
 def train_a_stranger(job):
     from megatron.training import training
 

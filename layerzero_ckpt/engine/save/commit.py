@@ -154,6 +154,12 @@ def report(save: PreparedSave, committed: CommittedSave) -> None:
             f"Copies that should be equal differ: {format_list(differences)}. Each rank's is saved, and this layout "
             "resumes exactly. Another layout or a conversion stops until it is told to take the first copy.",
         )
+    if finiteness.device_saturates():
+        save.saver.warn_once(
+            "saturation",
+            "This NPU saturates in place of giving NaN or infinity, so a save of a diverged run is not marked as one. "
+            "Keep enough checkpoints to go back.",
+        )
     if not committed.is_finite:
         log.warning(
             "%s has NaN or infinity in %s: the run has diverged. The newest finite checkpoint is never pruned.",

@@ -80,6 +80,18 @@ class FileCopier:
         self._keepers = keepers[coordinator.rank]
         self._owners = [rank for rank, of_rank in enumerate(keepers) if coordinator.rank in of_rank]
 
+    def probe(self) -> None:
+        """Connect each rank to its keepers, so that a closed network stops a job at its start. One collective."""
+        if not self._has_work:
+            return
+
+        def greet_peers() -> None:
+            channels = ChannelGroup(self._coordinator, accepts=bool(self._owners))
+            tasks = [functools.partial(channels.connect, keeper) for keeper in self._keepers]
+            run_watched(self._coordinator, [*tasks, *[channels.accept] * len(self._owners)], channels)
+
+        self._coordinator.run_on_all(greet_peers)
+
     def copy(self, folder: Location, entry: FileEntry, save_id: str) -> None:
         """Send this rank's file in `folder` to its keepers, and put the files that it keeps there. One collective.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from layerzero_ckpt.formats.caveats import NonFinite
 from layerzero_ckpt.formats.native.reader import open_native
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.sharding.index import EMA, MODEL
-from layerzero_ckpt.tensors import reader
+from layerzero_ckpt.tensors import devices, reader
 
 _SMALL_BYTES = 32 << 10  # smaller tensors are searched many at a time: a call costs more than their bytes
 _BATCH_BYTES = 256 << 10  # stays in the processor's cache
@@ -52,6 +53,12 @@ class Found(enum.IntEnum):
     MINUS_INFINITY = 1
     PLUS_INFINITY = 2
     NAN = 3
+
+
+def device_saturates() -> bool:
+    """Tell whether this process's NPU turns an overflow into the largest finite number, as those before the 910B do."""
+    utilities = sys.modules.get("torch_npu.npu.utils")
+    return utilities is not None and devices.in_use() == "npu" and not utilities.is_support_inf_nan()
 
 
 class _Batch:
