@@ -35,12 +35,15 @@ def install():
     collectives()
     # Imported first: Megatron loads GPU kernels if a device is available during its import.
     import megatron.core.datasets.utils
+    import megatron.core.transformer.moe.moe_utils
     import megatron.training
 
     _tell_megatron(torch.cuda, "is_available", True)
     megatron.core.datasets.utils.compile_helpers = nothing  # runs make, and wheels have no Makefile
     if "megatron.legacy.fused_kernels" in sys.modules:  # older releases compile them for a GPU
         sys.modules["megatron.legacy.fused_kernels"].load = nothing
+    # Without Transformer Engine, older releases use this name and never define it.
+    vars(megatron.core.transformer.moe.moe_utils).setdefault("te_general_gemm", None)
 
 
 def nothing(*args, **kwargs):

@@ -1,4 +1,4 @@
-"""What the training loops of MindSpeed-LLM and MindSpeed-MM lack of Megatron's: local saves, and an end to each save."""
+"""What the loops of MindSpeed-LLM and MindSpeed-MM lack of Megatron's: local saves, and an end to each save."""
 
 from __future__ import annotations
 

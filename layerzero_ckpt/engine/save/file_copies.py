@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from layerzero_ckpt.cluster.channels import ChannelGroup, run_watched
@@ -87,8 +87,9 @@ class FileCopier:
 
         def greet_peers() -> None:
             channels = ChannelGroup(self._coordinator, accepts=bool(self._owners))
-            tasks = [functools.partial(channels.connect, keeper) for keeper in self._keepers]
-            run_watched(self._coordinator, [*tasks, *[channels.accept] * len(self._owners)], channels)
+            tasks: list[Callable[[], object]] = [channels.accept for _ in self._owners]
+            tasks += [functools.partial(channels.connect, keeper) for keeper in self._keepers]
+            run_watched(self._coordinator, tasks, channels)
 
         self._coordinator.run_on_all(greet_peers)
 
