@@ -240,3 +240,6 @@ def test_a_run_moves_from_a_cpu_to_two_devices_and_back(accelerator, tmp_path):
 def test_doctor_tries_the_device(accelerator, tmp_path):
     ((status, report, _),), _ = accelerator.call(1, cli, "doctor", tmp_path, "--size", 48, "--json")
     assert (status, report["device"]) == (0, accelerator.device)
+    (hardware,) = report["hardware"]
+    assert set(hardware["copy_rates"]) == {"to_pinned", "from_pinned", "to_pageable", "from_pageable"}
+    assert min(hardware["copy_rates"].values()) > 0 and "overlap_pause" in report["seconds"]

@@ -109,10 +109,30 @@ def test_help_imports_neither_torch_nor_megatron():
 def test_doctor_under_torchrun(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [*launcher, "-m", "layerzero_ckpt", "doctor", tmp_path, "--size", "24", "--json"]
+    command = [
+        *launcher,
+        "-m",
+        "layerzero_ckpt",
+        "doctor",
+        tmp_path,
+        "--size",
+        "24",
+        "--replica-folder",
+        tmp_path,
+        "--json",
+    ]
     report = json.loads(subprocess.run(command, capture_output=True, timeout=200, check=True).stdout)
     assert (report["ranks"], report["bytes"], report["versions"]["torch"][:3]) == (2, 48 << 20, torch.__version__[:3])
-    assert set(report["seconds"]) == {"save", "load", "first_pause", "later_pause"} and not list(tmp_path.iterdir())
+    assert set(report["seconds"]) == {
+        "save",
+        "load",
+        "first_pause",
+        "later_pause",
+        "overlap_pause",
+        "replicated_save",
+        "replica_load",
+    }
+    assert len(report["hardware"]) == 2 and not list(tmp_path.iterdir())
 
 
 def test_diff_takes_a_hugging_face_folder_under_either_set_of_names(tmp_path):
