@@ -72,7 +72,7 @@ def _last_saves(root: Location, iteration: int | None, count: int) -> dict[int, 
     found = {}
     for tag, folder in discovery.folders(root).items():
         is_candidate = isinstance(tag, int) and tag <= ref.tag and tag not in left
-        if is_candidate and discovery.ref_of(folder).format not in (discovery.UNFINISHED, discovery.UNKNOWN):
+        if is_candidate and discovery.ref_of(folder, tag, root).format not in discovery.NOT_READABLE:
             found[int(tag)] = folder
     if len(found) < count:
         raise Mismatch(

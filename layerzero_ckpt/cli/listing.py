@@ -162,9 +162,11 @@ def _rows(root: Location, current: CheckpointRef | None) -> list[_Row]:
     from layerzero_ckpt.formats import discovery
     from layerzero_ckpt.formats.native import commit
 
-    rows = [_row(tag, folder, current) for tag, folder in discovery.folders(root).items()]
-    if current and current.root is None:  # the user has named one checkpoint
-        rows.append(_row(current.tag, root, current))
+    is_one_save = current and current.format in (discovery.TRAINER, discovery.HALF_WRITTEN, discovery.SWIFT)
+    folders = {} if is_one_save and current and current.root is None else discovery.folders(root)
+    rows = [_row(tag, folder, current) for tag, folder in folders.items()]
+    if current and (current.root is None or current.tag is None):  # it is not one of the numbered folders
+        rows.append(_row(current.tag, current.location, current))
     for tag, folder in commit.siblings(root, commit.SAVING):
         row = _row(tag, folder, current)
         rows.append(row and dataclasses.replace(row, state=_INCOMPLETE))
@@ -185,7 +187,10 @@ def _row(tag: int | str | None, location: Location, current: CheckpointRef | Non
         entry = location.stat()
         if entry is None and not location.is_link():
             return None
-        ref = ref._replace(format=discovery.FULL) if entry and not entry.is_folder else discovery.ref_of(location)
+        if entry and not entry.is_folder:
+            ref = ref._replace(format=discovery.FULL)
+        else:
+            ref = discovery.ref_of(location, root=None if tag is None else location.parent)
         size = size_of(location)
         checkpoint = registry.open_ref(ref)
         metadata = checkpoint.metadata

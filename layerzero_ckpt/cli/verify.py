@@ -20,6 +20,8 @@ def run(source: Source, iteration: Iteration = None, as_json: Json = False) -> N
         say("\n".join([*problems, str(advice)]))
     elif ref.format in (discovery.HF, discovery.PEFT) or ref.location.name.endswith(".safetensors"):
         say(f"{ref.location}: complete and well-formed. Safetensors files have no checksums to verify.")
+    elif ref.format in (discovery.TRAINER, discovery.SWIFT, discovery.VERL):
+        say(f"{ref.location}: OK, every checksum holds. Any safetensors files in it have none.")
     else:
         say(f"{ref.location}: OK, every checksum holds.")
     if problems:

@@ -6,9 +6,10 @@ import dataclasses
 import json
 from collections import defaultdict
 
+from layerzero_ckpt.convert.adapters import holds_only_adapters
 from layerzero_ckpt.errors import Mismatch, Unsupported, treat_as_corrupt
 from layerzero_ckpt.formats.checkpoint import Checkpoint
-from layerzero_ckpt.formats.discovery import HF, format_of
+from layerzero_ckpt.formats.discovery import HF, PEFT, TRAINER, VERL, format_of
 from layerzero_ckpt.formats.foreign import ForeignCheckpoint
 from layerzero_ckpt.formats.hf.adapter_writer import recorded_adapters
 from layerzero_ckpt.formats.hf.library import empty_model, vocabulary_of
@@ -29,6 +30,13 @@ from layerzero_ckpt.tensors.lazy import LazyTensor
 _PEFT = "base_model.model."
 _HEAD = "lm_head.weight"
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
+
+
+def is_without_base(checkpoint: Checkpoint) -> bool:
+    """Tell whether a checkpoint is peft's folder, or another trainer's save of no more than that holds."""
+    if checkpoint.format not in (VERL, TRAINER):
+        return checkpoint.format == PEFT
+    return holds_only_adapters(checkpoint) and bool(recorded_adapters(checkpoint))
 
 
 def base_of(checkpoint: Checkpoint, given: Location | None) -> Location:
@@ -80,7 +88,7 @@ def on_base(checkpoint: Checkpoint, base: Location, like: Location | None) -> Ch
             config = _with_vocabulary(config, weights.get(plain), tensor)
             weights[name if is_adapter(name) else plain] = tensor
 
-    beside = read_files(checkpoint.location)
+    beside = read_files(checkpoint.model_folder or checkpoint.location)
     files = ModelFiles(read_files(base), str(base)).overlaid(beside)
     files = dataclasses.replace(files, has_own_tokenizer=ModelFiles(beside).has_tokenizer)
     state = checkpoint.common_state.with_fields(hf_config=json.dumps(config), model_files=files.pack())

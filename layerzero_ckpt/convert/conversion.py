@@ -77,7 +77,8 @@ def convert(
         if averaging:
             checkpoint = averaged(checkpoint, averaging, destination, options, remedies)
             remedies = dataclasses.replace(remedies, base=None)
-        if checkpoint.format == PEFT and (remedies.base or _is_one_model(target, remedies)) and not target.is_adapter:
+        wants_base = (remedies.base or _is_one_model(target, remedies)) and not target.is_adapter
+        if wants_base and adapter_folder.is_without_base(checkpoint):
             checkpoint, options = _adapter_on_base(checkpoint, target, options, remedies.base)
         else:
             checkpoint = _whole(checkpoint, target, options, remedies)

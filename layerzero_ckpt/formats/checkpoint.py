@@ -55,6 +55,7 @@ class Checkpoint:
         as_stored: The checkpoint without those views.
         was_packed: Whether its separate experts are packed in the files.
         quantisation: How another tool's files are quantised. `tensors` has the plain weights, if they follow from it.
+        model_folder: Where another trainer has put the model's config and tokenizer, apart from the weights.
     """
 
     location: Location
@@ -69,6 +70,7 @@ class Checkpoint:
     as_stored: Checkpoint | None = None
     was_packed: bool = False
     quantisation: Quantisation | None = None
+    model_folder: Location | None = None
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -225,6 +227,12 @@ class Checkpoint:
     def with_weights(self: _Self, weights: Mapping[str, LazyTensor]) -> _Self:
         """The same checkpoint with these tensors as its part `model`."""
         return dataclasses.replace(self, tensors={**self.tensors, MODEL: weights})
+
+    def at_iteration(self: _Self, iteration: int) -> _Self:
+        """Return the checkpoint with an iteration that its own files do not record."""
+        metadata = dataclasses.replace(self.metadata, iteration=iteration)
+        under_own_names = self.under_own_names and self.under_own_names.at_iteration(iteration)
+        return dataclasses.replace(self, metadata=metadata, under_own_names=under_own_names)
 
     def with_quantisation(self: _Self, quantisation: Quantisation | None) -> _Self:
         """Return the checkpoint with this record, and with the plain weights if the record has them."""

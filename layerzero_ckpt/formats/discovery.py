@@ -16,7 +16,7 @@ from layerzero_ckpt.errors import (
     Unsupported,
     UsageError,
 )
-from layerzero_ckpt.formats import pieces, tracker
+from layerzero_ckpt.formats import pieces, tracker, trainer_names
 from layerzero_ckpt.formats.native import FORMAT_NAME, commit, manifest
 from layerzero_ckpt.formats.native.rank_file import file_name, has_our_mark
 from layerzero_ckpt.formats.tracker import RELEASE, Tag
@@ -32,14 +32,23 @@ DCP = "dcp"
 HF = "hf"
 PEFT = "peft"  # an adapter without its base
 FULL = "full"  # a single file
+VERL = "verl"
+DEEPSPEED = "deepspeed"
+TRAINER = "trainer"  # transformers' Trainer
+SWIFT = "ms-swift"  # its Megatron trainer
+HALF_WRITTEN = "half-written"  # a `checkpoint-N` that lacks its last file
 UNFINISHED = "unfinished"  # a save of ours that has no manifest
 UNKNOWN = "unknown"
+NOT_READABLE = (HALF_WRITTEN, UNFINISHED, UNKNOWN)
+# Without Megatron's arguments, these hold a model as its library has it in memory, and may carry its config.
+OF_PLAIN_JOBS = (OURS, PEFT, VERL, DEEPSPEED, TRAINER)
 
 MEGATRON_FOLDER_PREFIX = "mp_rank_"
 CONVERTED_MARK = ".converted"  # in an output of ours that could pass for the save of one of Megatron's jobs
 ADAPTER_CONFIG = "adapter_config.json"
 _DCP_METADATA = commit.DCP_METADATA
 _HF_CONFIG = "config.json"
+_TRAINER_STATE = trainer_names.TRAINER_STATE
 _HF_WEIGHTS = re.compile(r"\.safetensors|pytorch_model.*\.bin")
 _OTHER_TOOLS = re.compile(
     r"(global_step|checkpoint-|step[-_])[0-9]+|pytorch_model.*\.bin|.*\.(ckpt|distcp|gguf)|mp_rank_.*\.pt"
@@ -61,7 +70,37 @@ class CheckpointRef(NamedTuple):
 def ref_of(folder: Location, tag: Tag | None = None, root: Location | None = None) -> CheckpointRef:
     """What is in a checkpoint's folder at this moment."""
     save_id = manifest.save_id_in(folder)  # this spares a listing of all ranks' files
-    return CheckpointRef(folder, OURS if save_id else format_of(folder), tag, root, save_id)
+    if save_id:
+        return CheckpointRef(folder, OURS, tag, root, save_id)
+    names = folder.names()
+    kind = format_of(folder, names)
+    if kind in (HF, PEFT, UNKNOWN) or not names:
+        kind = _trainers_format(folder, names, is_in_root=root is not None) or kind
+    return CheckpointRef(folder, kind, tag, root)
+
+
+def _trainers_format(folder: Location, names: Collection[str], *, is_in_root: bool) -> str | None:
+    """Tell a `checkpoint-N` from the model's folder that it also is. Named alone, a bare model counts as a model."""
+    if trainer_names.is_of_swift(names):
+        return SWIFT
+    if trainer_names.is_of_trainer(folder, names) or (is_in_root and trainer_names.is_checkpoint_name(folder.name)):
+        return TRAINER if _TRAINER_STATE in names else HALF_WRITTEN
+    return None
+
+
+def is_hf_folder(ref: CheckpointRef) -> bool:
+    """Tell whether `from_pretrained` opens a checkpoint, as it does most of Trainer's."""
+    return ref.format == HF or (ref.format in (TRAINER, SWIFT) and format_of(ref.location) == HF)
+
+
+def main_role_of(ref: CheckpointRef) -> CheckpointRef:
+    """Return the actor's checkpoint for a step of verl's, which has a folder for each role. Others stay as they are."""
+    actor = ref.location / trainer_names.VERL_ACTOR
+    if ref.format != VERL or not actor.stat():
+        return ref
+    if (ref.location / "critic").stat():
+        log.info("Reading %s. For the critic, name its own folder.", actor)
+    return ref_of(actor)
 
 
 def format_of(folder: Location, entries: Collection[str] | None = None) -> str:
@@ -89,6 +128,10 @@ def format_of(folder: Location, entries: Collection[str] | None = None) -> str:
         return PEFT
     if any(map(pieces.DCP_SHARD.fullmatch, entries)):
         return HF
+    if any(map(trainer_names.DEEPSPEED_FILE.fullmatch, entries)):
+        return DEEPSPEED
+    if trainer_names.is_of_verl(folder, entries):
+        return VERL
     return UNKNOWN
 
 
@@ -126,6 +169,11 @@ def folders(root: Location) -> dict[Tag, Location]:
         else:
             by_tag[tag] = root / name
     by_tag.update(usually_named)
+    if not by_tag and tracker.NAME not in entries:  # these names count only in a root that is all another trainer's
+        for name in sorted(entries, reverse=True):
+            step = trainer_names.step_of(name)
+            if step is not None and entries[name].is_folder:
+                by_tag[step] = root / name
     return {tag: by_tag[tag] for tag in sorted(by_tag, key=lambda tag: -1 if tag == RELEASE else tag)}
 
 
@@ -174,14 +222,30 @@ def find(source: Location, iteration: int | None, flag: str) -> CheckpointRef | 
 
     names = source.names() if entry else []
     is_save_root = tracker.NAME in names or (_has_iteration_names(names) and bool(folders(source)))
-    if not is_save_root:
+    if not is_save_root or trainer_names.is_of_swift(names):
         ref = ref_of(source, tracker.tag_of(source.name))
+        has_steps = any(trainer_names.step_of(name) is not None for name in names) and bool(folders(source))
+        is_beside_final_model = has_steps and iteration is not None and ref.format in (HF, PEFT)
         if ref.format not in (UNKNOWN, UNFINISHED) or any(map(commit.RANK_FILE.fullmatch, names)):
-            return ref
-        _refuse_as_new_root(source, names)
+            if not is_beside_final_model:
+                return ref
+        elif iteration is None and (latest := trainer_names.latest_of_deepspeed(source, names)):
+            return _named_by_latest(latest, flag)
+        elif not has_steps:
+            _refuse_as_new_root(source, names)
     if iteration is not None:
         return _requested(source, folders(source), iteration)
     return _current(source, flag)
+
+
+def _named_by_latest(folder: Location, flag: str) -> CheckpointRef:
+    root = folder.parent
+    if not folder.stat():
+        raise CorruptCheckpoint(
+            f"{root / trainer_names.DEEPSPEED_LATEST} names {folder.name}, which is gone.",
+            remedy=f"{_alternatives(folders(root))}. Choose one with {flag.format('N')}, or correct that file.",
+        )
+    return ref_of(folder, trainer_names.step_of(folder.name), root)
 
 
 def warn_of_passed_over(source: Location, ref: CheckpointRef | None, iteration: int | None, flag: str) -> None:
@@ -199,12 +263,14 @@ def warn_of_passed_over(source: Location, ref: CheckpointRef | None, iteration: 
         if ref and tag == ref.tag:
             break
         with suppress(CheckpointError):
-            kind = ref_of(folder).format
-            if kind == UNFINISHED:
+            kind = ref_of(folder, tag, source).format
+            if kind == HALF_WRITTEN:
+                log.warning("Skipping %s: it has no %s, so that save never finished.", folder, _TRAINER_STATE)
+            elif kind == UNFINISHED:
                 log.warning("Skipping %s: it has no manifest, so that save never finished.", folder)
             elif kind != UNKNOWN:
                 later_tags.append(tag)
-    if ref and later_tags:
+    if ref and later_tags and (source / tracker.NAME).stat():
         _warn_of_later_checkpoint(source, ref.location, later_tags[0], flag)
 
 
@@ -218,6 +284,11 @@ def require_readable(ref: CheckpointRef) -> None:
         raise CorruptCheckpoint(
             f"{ref.location / manifest.NAME} is missing: the save or the copy did not finish, or it is being pruned."
         )
+    if ref.format == HALF_WRITTEN:
+        raise CorruptCheckpoint(
+            f"{ref.location} has no {_TRAINER_STATE}, which is written last: the save or the copy did not finish.",
+            remedy="To take the model in it all the same, give the folder a name other than checkpoint-N.",
+        )
     if ref.format == UNKNOWN:
         pieces.refuse_foreign_folder(ref.location, ref.location.names())
         raise CorruptCheckpoint(f"{ref.location} holds no checkpoint in a format that can be read.")
@@ -228,6 +299,9 @@ def _refuse_file_of_folder(file: Location) -> None:
     if file.name in (manifest.NAME, tracker.NAME, _HF_CONFIG, _DCP_METADATA):
         raise UsageError(f"{file} only describes a checkpoint.", remedy=remedy)
     if commit.RANK_FILE.fullmatch(file.name) and format_of(file.parent) == OURS:
+        raise pieces.one_ranks_file(file, file.parent)
+    of_verl = trainer_names.VERL_RANK_FILE.fullmatch(file.name)
+    if (of_verl and of_verl["ranks"] != "1") or ("zero_pp" in file.name and format_of(file.parent) == DEEPSPEED):
         raise pieces.one_ranks_file(file, file.parent)
 
 
@@ -282,11 +356,14 @@ def _current(root: Location, flag: str) -> CheckpointRef | None:
         )
     if ref:
         return ref
+    half_written = None
     for tag, folder in reversed(available.items()):
         highest = ref_of(folder, tag, root)
-        if highest.format != UNFINISHED:
+        if highest.format == HALF_WRITTEN:
+            half_written = half_written or highest
+        elif highest.format != UNFINISHED:
             return highest
-    return None
+    return half_written  # no new run starts beside what may be another tool's checkpoint
 
 
 def _look_at_tracked(root: Location) -> tuple[Tag | None, dict[Tag, Location], CheckpointRef | None]:
@@ -315,5 +392,9 @@ def _alternatives(available: dict[Tag, Location]) -> str:
 
 def _name_among(available: dict[Tag, Location], tag: Tag) -> str:
     """Spell an iteration's folder as the others in its root are spelled."""
+    if tag in available:
+        return available[tag].name
+    if any(trainer_names.step_of(folder.name) is not None for folder in available.values()):
+        return f"step {tag}"
     has_steps = any(folder.name.startswith(tracker.STEP_PREFIX) for folder in available.values())
     return tracker.folder_name(tag, tracker.STEP_PREFIX if has_steps else tracker.FOLDER_PREFIX)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -68,6 +69,15 @@ class ForeignCheckpoint(Checkpoint):
             is_whole = shard.numel == self.lazy_tensor(name).numel
             params[name] = saved._replace(values=values, group=group, same_shard=is_whole)
         return params
+
+    def with_checks(self, *checks: Callable[[], Iterator[str]]) -> ForeignCheckpoint:
+        """Return the checkpoint with further files to verify. Each function lists the damage in some of them."""
+
+        def find_damage() -> Iterator[str]:
+            for check in (self.problems, *checks):
+                yield from check()
+
+        return dataclasses.replace(self, find_damage=find_damage)
 
     def problems(self) -> Iterator[str]:
         if self.find_damage:

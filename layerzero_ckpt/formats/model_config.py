@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+import json
 from typing import NamedTuple
 
 from layerzero_ckpt.errors import CorruptCheckpoint, Mismatch
+from layerzero_ckpt.formats.foreign import ForeignCheckpoint
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.models.families.registry import family_names
 from layerzero_ckpt.models.mapping.operations import Config
@@ -43,6 +46,14 @@ def read_config(folder: Location) -> ModelFolder:
             raise CorruptCheckpoint(f"{file}: not a model's configuration.")
         return ModelFolder(file.parent, config)
     raise Mismatch(f"{folder} has no {CONFIG}.", remedy="Name a Hugging Face model's folder.")
+
+
+def with_model_folder(checkpoint: ForeignCheckpoint, folder: Location) -> ForeignCheckpoint:
+    """Return a trainer's checkpoint with the config and the small files in this folder, if that has a config."""
+    if not (folder / CONFIG).stat():
+        return checkpoint
+    state = checkpoint.common_state.with_fields(hf_config=json.dumps(read_config(folder).config))
+    return dataclasses.replace(checkpoint, common_state=state, model_folder=folder)
 
 
 def why_no_family(config: Config) -> str:

@@ -40,7 +40,8 @@ _OF_TOKENIZER = re.compile(
     r"|(special_tokens_map|added_tokens|chat_template|normalizer)\.json"
 )
 # Every Python file goes along, since the tokenizer's and the model's code import their neighbours.
-_OTHERS = re.compile(r".*\.py|.*processor.*\.json|(generation_)?config\.json")
+# DeepSpeed's converters do not.
+_OTHERS = re.compile(r"(?!zero_to_).*\.py|.*processor.*\.json|(generation_)?config\.json")
 _TOKENIZER_ARGUMENTS = ("tokenizer_name_or_path", "tokenizer_model")
 _BASE_ARGUMENTS = ("pretrained_checkpoint", "load")
 
@@ -145,6 +146,8 @@ def stored_files(checkpoint: Checkpoint) -> ModelFiles | None:
     if checkpoint.format == _FOLDER_FORMAT:
         return ModelFiles(read_files(checkpoint.location), str(checkpoint.location))
     packed = checkpoint.training_state("model_files").model_files
+    if checkpoint.model_folder and not packed:
+        return ModelFiles(read_files(checkpoint.model_folder))
     with treat_as_corrupt(checkpoint.location):
         return ModelFiles.unpack(packed) if packed else None
 

@@ -14,16 +14,14 @@ from layerzero_ckpt.tensors.lazy import LazyTensor
 
 DCP_SHARD = re.compile(r"shard-(?P<rank>[0-9]{1,9})-model-[0-9]+-of-[0-9]+\.safetensors")
 
-_ZERO_REMEDY = "Join the ranks' files with the zero_to_fp32.py that DeepSpeed saved beside them, and name its output."
+_ZERO_REMEDY = "Name the folder with DeepSpeed's files of all ranks, such as global_step10."
 _GATHER_REMEDY = "Save the model with torch.distributed.checkpoint, or gather its full state dict first."
 # By the names of its files, a checkpoint that only its own tool can join.
 _SHARED_OUT = {
-    r"(bf16_)?zero_pp_rank_[0-9]+_mp_rank_[0-9]+_(optim|model)_states\.pt": ("DeepSpeed's ZeRO", _ZERO_REMEDY),
-    r"layer_[0-9]+-model_[0-9]+-model_states\.pt|mp_rank_(?!00_)[0-9]+_model_states\.pt|.*expert_[0-9]+_mp_rank.*": (
+    r"layer_[0-9]+-model_[0-9]+-model_states\.pt|.*mp_rank_(?!00_)[0-9]+_model_states\.pt|.*expert_[0-9]+_mp_rank.*": (
         "DeepSpeed's model parallelism",
         "Join them with the converter of the program that trained the model.",
     ),
-    r"model_world_size_(?!1_)[0-9]+_rank_[0-9]+\.pt": ("verl's FSDP", "Join them with verl.model_merger."),
     r"consolidated\.(?!00)[0-9]{2}\.pth": ("Meta's model parallelism", "Use the model's Hugging Face release."),
 }
 _FIRST_OF_SEVERAL = {

@@ -31,6 +31,10 @@ _READERS = {
     discovery.HF: "hf.reader:open_hf",
     discovery.PEFT: "hf.adapter_reader:open_adapter",
     discovery.FULL: "full.reader:open_full",
+    discovery.VERL: "verl.reader:open_verl",
+    discovery.DEEPSPEED: "deepspeed.reader:open_deepspeed",
+    discovery.TRAINER: "trainer.reader:open_trainer",
+    discovery.SWIFT: "swift.reader:open_swift",
 }
 _SEARCH_SECONDS = 10  # an error should come soon, even if the earlier checkpoints are terabytes
 _BYTES_PER_SECOND = 500e6  # a modest disk's, to tell beforehand whether a checkpoint can be verified in time
@@ -84,6 +88,7 @@ def open_offline(source: Location, iteration: int | None, flag: str) -> OpenedCh
 
 def open_ref(ref: CheckpointRef) -> Checkpoint:
     """Open a checkpoint that `discovery` has found, with the reader of its format."""
+    ref = discovery.main_role_of(ref)
     discovery.require_readable(ref)
     read: Callable[[Location], Checkpoint] = pkgutil.resolve_name(f"{__package__}.{_READERS[ref.format]}")
     return read(ref.location)
@@ -187,7 +192,7 @@ def recovery_hint(ref: CheckpointRef, flag: str) -> str:
         if not isinstance(tag, int) or tag >= ref.tag:
             continue
         try:
-            is_good = _is_good(open_ref(discovery.ref_of(folder)), deadline)
+            is_good = _is_good(open_ref(discovery.ref_of(folder, tag, ref.root)), deadline)
         except CheckpointError:
             continue
         if is_good is not False:

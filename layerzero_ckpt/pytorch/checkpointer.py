@@ -386,7 +386,8 @@ class Checkpointer:
     def _note_load(self, request: PlainLoadRequest, result: PlainLoadResult) -> None:
         models.note_origin(request.model, result.origin)
         base = result.origin.base
-        if base and base.format == discovery.HF and (request.has_run_state or not request.is_second_model):
+        is_pretrained = base and discovery.is_hf_folder(base)
+        if base and is_pretrained and (request.has_run_state or not request.is_second_model):
             self._pretrained = str(base.location)
         if result.is_from_base:
             return

@@ -161,6 +161,14 @@ def _tensor_v3(
     return _tensor(storage, offset, shape, strides, dtype)
 
 
+def _tensor_of_subclass(rebuild: object, subclass: object, arguments: object, state: object) -> object:
+    """Build a tensor with attributes. A wrapper such as DTensor stays opaque, and has its values in those."""
+    tensor = call(rebuild, arguments)
+    if isinstance(tensor, OpaqueObject):
+        tensor.state = state
+    return tensor
+
+
 def _refuse_lazy_view(view_flags: object) -> None:
     if isinstance(view_flags, dict) and any(view_flags.values()):
         raise ValueError("a tensor is a lazily conjugated or negated view")
@@ -201,7 +209,7 @@ BUILDERS: dict[str, Callable[..., object]] = {
     "torch_npu.utils.storage._rebuild_npu_tensor": _tensor_v1,
     "torch._utils._rebuild_parameter": lambda data, *_: data,
     "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
-    "torch._tensor._rebuild_from_type_v2": lambda rebuild, subclass, arguments, state: call(rebuild, arguments),
+    "torch._tensor._rebuild_from_type_v2": _tensor_of_subclass,
     "numpy.core.multiarray._reconstruct": lambda *_: PendingArray(),
     "numpy.core.multiarray.scalar": lambda dtype, data: _numpy_elements(dtype, data)[0],
 }

@@ -85,18 +85,13 @@ def test_lost_last_shards_show_against_the_config_beside_them(tmp_path):
 
 def test_a_ranks_dtensors_are_named(by_rank, tmp_path):
     assert_named(by_rank / "rank0.pt", "one rank's share of 0.weight", tmp_path)
-    assert_named(by_rank / "actor", "verl", tmp_path)
-    assert_named(by_rank / "actor/model_world_size_3_rank_0.pt", "verl", tmp_path)
+    assert_named(by_rank / "actor/model_world_size_3_rank_0.pt", "Pass its folder", tmp_path, status=2)
 
 
 def test_zero_3_placeholders_are_named(tmp_path):
-    folder = tmp_path / "global_step5"
-    folder.mkdir()
     placeholders = {name: torch.empty(0) for name in layers().state_dict()}
-    for name in ("zero_pp_rank_0_mp_rank_00_model_states.pt", "pytorch_model.bin"):
-        torch.save({"module": placeholders, "ds_version": "0.18.0"}, folder / name)
-        assert_named(folder / name, "zero_to_fp32.py", tmp_path)
-    assert_named(folder, "zero_to_fp32.py", tmp_path)
+    torch.save(placeholders, tmp_path / "pytorch_model.bin")
+    assert_named(tmp_path / "pytorch_model.bin", "DeepSpeed's files of all ranks", tmp_path)
 
 
 @pytest.mark.parametrize("name", ["mp_rank_{:02d}_model_states.pt", "consolidated.{:02d}.pth"])

@@ -6,6 +6,7 @@ Only the device is replaced, and Ray and `datasets`, which verl imports and its 
 
 import importlib
 import importlib.machinery
+import importlib.util
 import os
 import sys
 import types
@@ -22,8 +23,7 @@ PACKAGES = Path(sys.prefix, "trainers")  # see install_trainers in scripts/envir
 
 class TrainersServer(Server):
     def __init__(self):
-        if not (PACKAGES / "verl").is_dir():
-            pytest.skip("needs requirements/trainers.txt, which scripts/test installs")
+        require_packages()
         super().__init__("0.0")
         self._boot = ("tests.rigs.trainers:boot",)
         self._environment = {"HF_HUB_OFFLINE": "1"}
@@ -33,15 +33,23 @@ def boot():
     """Import verl and DeepSpeed, each with the CPU as its device."""
     import_deepspeed()
     import_verl()
+    for name in ("transformers.trainer", "torchao", "verl.model_merger.fsdp_model_merger"):  # or each rank would
+        importlib.import_module(name)
+
+
+def _replace_packages(*names):
+    for name in names:
+        sys.modules[name] = mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(name, None))
 
 
 def import_verl():
     _put_on_path()
-    for name in ("ray", "datasets"):
-        sys.modules[name] = mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(name, None))
-    sys.modules["megatron"] = None  # or verl would import it, for an engine that needs a GPU
+    _replace_packages("ray", "datasets")
+    megatron = sys.modules.setdefault("megatron", None)  # or verl would import it, for an engine that needs a GPU
     importlib.import_module("verl.utils.checkpoint.fsdp_checkpoint_manager")
-    del sys.modules["megatron"], sys.modules["datasets"]
+    del sys.modules["datasets"]
+    if megatron is None:
+        del sys.modules["megatron"]
 
     from verl.plugin.platform import platform_cuda, platform_manager
 
@@ -63,6 +71,27 @@ def import_deepspeed():
     os.environ["DS_ACCELERATOR"] = "cpu"
     # Its all-reduce through shared memory would be compiled first. Without it, gloo does the same.
     importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+
+
+def import_swift_saver():
+    """Import the module with ms-swift's `save_mcore_checkpoint`, without its packages. This needs Megatron."""
+    _put_on_path()
+    for name in ("swift", "swift.megatron", "swift.megatron.utils"):
+        sys.modules[name] = types.ModuleType(name)
+        sys.modules[name].__path__ = [str(PACKAGES.joinpath(*name.split(".")))]
+    _replace_packages("mcore_bridge", "swift.utils", "swift.megatron.utils.patcher")
+    background_saves = "megatron.core.dist_checkpointing.strategies.async_utils"
+    if importlib.util.find_spec(background_saves) is None:  # gone in Megatron 0.21
+        _replace_packages(background_saves)
+    sys.modules["mcore_bridge"].unwrap_model = importlib.import_module("megatron.core.utils").unwrap_model
+    sys.modules["swift.utils"].check_json_format = lambda values: values
+    sys.modules["swift.utils"].is_master = lambda: torch.distributed.get_rank() == 0
+    return importlib.import_module("swift.megatron.utils.megatron_lm_utils")
+
+
+def require_packages():
+    if not (PACKAGES / "swift").is_dir():
+        pytest.skip("needs requirements/trainers.txt, which scripts/test installs")
 
 
 def _put_on_path():

@@ -43,16 +43,19 @@ class _OptimizerState(NamedTuple):
     unavailable_reason: str | None
 
 
-def open_dcp(folder: Location) -> ForeignCheckpoint:
+def open_dcp(folder: Location, optimizer_folder: Location | None = None) -> ForeignCheckpoint:
     """Open a DCP folder. Whatever is neither model, EMA nor optimizer becomes the user's state.
+
+    `optimizer_folder` is a second DCP folder, for a program that saves the optimizer apart.
 
     Raises:
         CorruptCheckpoint: Files are missing or damaged, or there are no weights.
         Unsupported: The files are compressed or re-encoded.
     """
     files = DcpFiles(folder)
+    apart = DcpFiles(optimizer_folder) if optimizer_folder else None
     with treat_as_corrupt(folder / METADATA):
-        entries = _entries_of(files)
+        entries = _entries_of(files) | (_entries_of(apart) if apart else {})
         optimizers = [_take(entries, root) for root in _optimizer_roots(entries)]
         ema_root = _root_named(entries, EMA_KEYS)
         ema = _take(entries, ema_root) if ema_root else None
@@ -91,7 +94,9 @@ def open_dcp(folder: Location) -> ForeignCheckpoint:
         stored_extra_state=extra_state,
         trained=optimizer_state.trained,
         user_values_of=functools.partial(_user_values_of, user_values, extra_states) if extra_states.count else None,
-        find_damage=lambda: itertools.chain(files.problems(), extra_states.problems()),
+        find_damage=lambda: itertools.chain(
+            files.problems(), apart.problems() if apart else (), extra_states.problems()
+        ),
     )
 
 

@@ -22,15 +22,21 @@ def open_adapter(folder: Location) -> ForeignCheckpoint:
     Raises:
         CorruptCheckpoint: A file is missing or damaged.
     """
-    config = read_json(folder / ADAPTER_CONFIG, MOST_JSON_BYTES)
-    with treat_as_corrupt(folder / ADAPTER_CONFIG):
-        require(isinstance(config["peft_type"], str), "peft_type")
+    configs = adapter_configs_in(folder)
     file = folder / "adapter_model.safetensors"
     stored = open_files(folder, file if file.stat() else folder / "adapter_model.bin")
     return ForeignCheckpoint(
         location=folder,
         format=PEFT,
         tensors={MODEL: stored.tensors[MODEL]},
-        common_state=StoredState({"adapter_configs": json.dumps({"default": {lora.TRANSPOSED: False, **config}})}),
+        common_state=StoredState({"adapter_configs": configs}),
         archives=stored.archives,
     )
+
+
+def adapter_configs_in(folder: Location) -> str:
+    """Read a folder's adapter_config.json, in the form of a save's `adapter_configs`."""
+    config = read_json(folder / ADAPTER_CONFIG, MOST_JSON_BYTES)
+    with treat_as_corrupt(folder / ADAPTER_CONFIG):
+        require(isinstance(config["peft_type"], str), "peft_type")
+    return json.dumps({"default": {lora.TRANSPOSED: False, **config}})

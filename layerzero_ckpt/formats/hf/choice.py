@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from layerzero_ckpt.errors import Mismatch, treat_as_corrupt
 from layerzero_ckpt.formats.checkpoint import Checkpoint
-from layerzero_ckpt.formats.discovery import HF, OURS, PEFT
+from layerzero_ckpt.formats.discovery import HF, OF_PLAIN_JOBS
 from layerzero_ckpt.formats.export_plan import ExportOptions, require_megatron_names, select, warn_of_extra_state
 from layerzero_ckpt.formats.hf.companions import TOKENS, companions
 from layerzero_ckpt.formats.hf.library import (
@@ -81,7 +81,7 @@ def exported_model(checkpoint: Checkpoint, options: ExportOptions) -> ExportedMo
             with without_log():
                 uncast = _in_librarys_form(checkpoint, dataclasses.replace(options, dtype=None), like, base).tensors
             model.tensors.update({name: uncast[name] for name in spared if name in uncast})
-        recorded = carried_config(checkpoint) if checkpoint.format in (OURS, PEFT) and not args else {}
+        recorded = carried_config(checkpoint) if checkpoint.format in OF_PLAIN_JOBS and not args else {}
         config, files = companions(model.config, kept, like, recorded)
     return ExportedModel(Model(config, model.tensors), files)
 
@@ -113,7 +113,7 @@ def _under_librarys_names(
     checkpoint: Checkpoint, options: ExportOptions, tensors: Tensors, like: Location | None, base: Config
 ) -> Model:
     """A model that was trained as the library has it. The config that its save recorded wins over that of --like."""
-    recorded = without_quantisation(carried_config(checkpoint)) if checkpoint.format in (OURS, PEFT) else {}
+    recorded = without_quantisation(carried_config(checkpoint)) if checkpoint.format in OF_PLAIN_JOBS else {}
     if like and has_model_code(base):
         return Model(base, _as_in_folder(tensors, like))
     errors = []

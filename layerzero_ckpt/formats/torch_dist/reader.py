@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import re
 from typing import Any
 
@@ -30,8 +31,8 @@ _EXTRA_STATE_KEY = re.compile(rf"(?P<name>.*{EXTRA_STATE})/shard_(?P<index>[0-9.
 _MOST_CONFIG_BYTES = 1 << 20
 
 
-def open_torch_dist(folder: Location) -> ForeignCheckpoint:
-    """Open one iteration's folder.
+def open_torch_dist(folder: Location, optimizer_folder: Location | None = None) -> ForeignCheckpoint:
+    """Open one iteration's folder, and the second one of a program that saves the optimizer apart.
 
     Raises:
         CorruptCheckpoint: Files are missing or damaged.
@@ -39,10 +40,13 @@ def open_torch_dist(folder: Location) -> ForeignCheckpoint:
     """
     _require_backend(folder)
     files = DcpFiles(folder)
+    apart = DcpFiles(optimizer_folder) if optimizer_folder else None
     with treat_as_corrupt(folder):
         document = _common_document(folder, files)
+        if optimizer_folder and apart:
+            document = {**document, **_common_document(optimizer_folder, apart)}
         args = StoredState.from_document(document).arguments()
-        stored = optimizer.sort_tensors(files.tensors)
+        stored = optimizer.sort_tensors({**files.tensors, **(apart.tensors if apart else {})})
         (layers,) = number_stored_stages([stored.weights], args, folder)
         weights = keys.by_name(stored.weights, layers, args)
         if not weights:
@@ -67,7 +71,7 @@ def open_torch_dist(folder: Location) -> ForeignCheckpoint:
         rng_states_of=functools.partial(_rng_states_of, folder, files, layout),
         stored_extra_state=extra_state,
         trained=trained,
-        find_damage=files.problems,
+        find_damage=lambda: itertools.chain(files.problems(), apart.problems() if apart else ()),
     )
 
 

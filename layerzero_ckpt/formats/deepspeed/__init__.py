@@ -1,0 +1,1 @@
+"""The checkpoints of DeepSpeed, at any stage of ZeRO."""

@@ -1,0 +1,1 @@
+"""The `checkpoint-N` folders of ms-swift's Megatron trainer."""

@@ -1,0 +1,1 @@
+"""The `checkpoint-N` folders of transformers' Trainer."""
