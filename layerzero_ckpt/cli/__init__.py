@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
-from layerzero_ckpt.cli import convert, diff, doctor, inspect, listing, prune, recipes, verify
+from layerzero_ckpt.cli import convert, copy, diff, doctor, inspect, listing, prune, recipes, verify
 from layerzero_ckpt.cli.output import guarded, say, show_warnings
 
 _PROGRAM = "layerzero-ckpt"
 _COMMANDS: dict[str, Callable[..., None]] = {
     "convert": convert.run,
+    "copy": copy.run,
     "list": listing.run,
     "inspect": inspect.run,
     "verify": verify.run,

@@ -27,7 +27,7 @@ _COMPLETE = "complete"
 _INCOMPLETE = "incomplete"
 _LOCAL = "on the nodes"
 _LOOKS_AT_LIVE_ROOT = 5
-_COLUMNS = ("iteration", "state", "format", "size", "layout", "samples", "time", "")
+_COLUMNS = ("iteration", "state", "format", "size", "layout", "samples", "time", "took", "pause", "")
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class _Row:
     time: str | None
     current: bool  # whether a resume would take it
     fallback: bool = False  # whether one would take it if the local save is lost
+    seconds: float | None = None  # what the save took
+    pause: float | None = None  # the seconds for which training waited
 
 
 def run(root: Root, as_json: Json = False) -> None:
@@ -215,6 +217,8 @@ def _row(tag: int | str | None, location: Location, current: CheckpointRef | Non
         samples=metadata.samples,
         time=metadata.created or _time_of_last_change(location),
         current=current is not None and str(current.location) == str(location),
+        seconds=metadata.seconds,
+        pause=metadata.pause,
     )
 
 
@@ -237,6 +241,8 @@ def _cells(row: _Row) -> list[object]:
         describe_layout(row.layout),
         row.samples,
         row.time,
+        None if row.seconds is None else f"{row.seconds:.2f} s",
+        None if row.pause is None else f"{row.pause:.2f} s",
         _remark(row),
     ]
     return ["" if cell is None else cell for cell in cells]

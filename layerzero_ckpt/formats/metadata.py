@@ -80,6 +80,8 @@ class CheckpointMetadata:
         identity: Which save of ours it is.
         samples: The training samples consumed so far.
         created: The time of the save, in ISO 8601.
+        seconds: From the call of the save until all ranks had written their files.
+        pause: The seconds of those for which training waited on rank 0.
         versions: The versions of the packages that wrote it, by name.
         base: The place of the checkpoint that a save of adapters has left the frozen weights to.
         base_in_root: The name of that checkpoint's folder, if it is in the same root and so moves with it.
@@ -101,6 +103,8 @@ class CheckpointMetadata:
     layout: ParallelLayout | None = None
     samples: int | None = None
     created: str | None = None
+    seconds: float | None = None
+    pause: float | None = None
     versions: Mapping[str, str] | None = None
     base: str | None = None
     base_in_root: str | None = None
@@ -122,6 +126,8 @@ class CheckpointMetadata:
             "layout": self.layout.to_json() if self.layout else None,
             "samples": self.samples,
             "created": self.created,
+            "seconds": self.seconds,
+            "pause": self.pause,
             "versions": self.versions,
             "base": self.base,
             "base_in_root": self.base_in_root,
@@ -145,6 +151,8 @@ class CheckpointMetadata:
             layout=ParallelLayout.from_json(layout) if layout else None,
             samples=about.get("samples"),
             created=about.get("created"),
+            seconds=_seconds_in(about, "seconds"),
+            pause=_seconds_in(about, "pause"),
             versions=about.get("versions"),
             base=_text_in(about, "base"),
             base_in_root=_text_in(about, "base_in_root"),
@@ -160,6 +168,10 @@ class CheckpointMetadata:
 
 def _text_in(about: Mapping[str, Any], key: str) -> str | None:
     return None if about.get(key) is None else str(about[key])
+
+
+def _seconds_in(about: Mapping[str, Any], key: str) -> float | None:
+    return None if about.get(key) is None else float(about[key])
 
 
 def current_time() -> str:

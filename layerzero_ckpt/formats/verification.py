@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from layerzero_ckpt.errors import CheckpointError, Unsupported, UsageError
+from layerzero_ckpt.errors import CheckpointError, Pruned, Unsupported, UsageError
 from layerzero_ckpt.formats import discovery
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.export_plan import lacking_layers
 from layerzero_ckpt.formats.mindspeed.files import MindSpeedFile
 from layerzero_ckpt.formats.mindspeed.reader import ranks_in
+from layerzero_ckpt.formats.native import commit
 from layerzero_ckpt.formats.native.rank_file import file_name
-from layerzero_ckpt.formats.registry import open_ref, refuse_if_pruned, show_warnings, with_recovery_hint
+from layerzero_ckpt.formats.registry import open_ref, refuse_if_pruned, require, show_warnings, with_recovery_hint
 from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.messages import log
 
 
 def all_problems(ref: CheckpointRef) -> list[str]:
@@ -33,6 +35,37 @@ def all_problems(ref: CheckpointRef) -> list[str]:
     if problems:
         refuse_if_pruned(ref)
     return list(dict.fromkeys(problems))
+
+
+def problems_in_root(root: Location, flag: str) -> Iterator[tuple[Location, list[str]]]:
+    """Yield each checkpoint of a root with its problems, and the root itself if its tracker leads to none.
+
+    Saves that a job is writing or pruning are passed over, with a warning. `flag` spells the choice of an iteration.
+    """
+    folders = discovery.folders(root)
+    current = None
+    try:
+        current = require(root, None, flag)
+    except CheckpointError as error:
+        if not folders:
+            raise
+        yield root, list(error.lines)
+    if current and current.tag not in folders:  # the path is one checkpoint, perhaps beside others
+        yield current.location, all_problems(current)
+    for tag, folder in folders.items():
+        try:
+            ref = discovery.ref_of(folder, tag, root)
+            is_passing = (folder / commit.UNFINISHED).stat() or not (folder.stat() or folder.is_link())
+            if ref.format == discovery.UNFINISHED and is_passing and not (current and current.tag == tag):
+                log.warning("%s is not checked: it is being written or pruned, or a kill has left it.", folder)
+                continue
+            problems = all_problems(ref)
+        except Pruned as error:
+            log.warning("%s", error)
+            continue
+        except CheckpointError as error:
+            problems = list(error.lines)
+        yield folder, problems
 
 
 def _problems_of_each_file(folder: Location) -> Iterator[str]:

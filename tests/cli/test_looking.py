@@ -12,8 +12,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from layerzero_ckpt import Checkpointer
+from layerzero_ckpt.engine.save import commit
+from layerzero_ckpt.engine.save.saver import Saver
 from tests.rigs.plain import cli, job
-from tests.rigs.stamped import save
+from tests.rigs.stamped import save, stamped
 
 SAMPLES = Path(__file__).parents[1] / "data/mindspeed"
 TP2 = SAMPLES / "j_tp2_dp2_swiglu"
@@ -166,3 +168,49 @@ def test_diff_compares_a_tied_name_with_the_one_that_the_other_side_has(tmp_path
     save_file({n: t for n, t in model.state_dict().items() if n != "head.weight"}, tmp_path / "full.safetensors")
     status, result, _ = cli("diff", tmp_path / "root", tmp_path / "full.safetensors", "--json")
     assert (status, result["compared"]) == (0, len(model.state_dict()))
+
+
+def test_verify_checks_every_iteration_of_a_root(tmp_path):
+    save(tmp_path, 1, 2, 3, 4)
+    (tmp_path / "iter_0000005").mkdir()
+    (tmp_path / "iter_0000005/.unfinished").touch()
+    status, text, _ = cli("verify", tmp_path, "--all")
+    assert (status, text.count(": OK")) == (0, 4)
+    file = tmp_path / "iter_0000001/model_0.pt"
+    file.write_bytes(file.read_bytes()[:2000] + b"damage" + file.read_bytes()[2006:])
+    (tmp_path / "iter_0000003/manifest.json").unlink()
+    assert cli("verify", tmp_path)[0] == 0
+    status, result, _ = cli("verify", tmp_path, "--all", "--json")
+    assert status == 1 and [each["ok"] for each in result["checkpoints"]] == [False, True, False, True]
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("9")
+    checked = cli("verify", tmp_path, "--all", "--json")[1]["checkpoints"]
+    assert "which is gone" in checked[0]["problems"][0] and len(checked) == 5
+    assert cli("verify", tmp_path / "iter_0000001", "--all")[0] == 1
+    assert cli("verify", tmp_path / "nothing", "--all")[0] == 1
+    assert cli("verify", tmp_path, "--all", "--iteration", 2)[0] == 2
+
+
+def test_list_shows_what_each_save_cost(tmp_path, monkeypatch):
+    """The clock stands still, but for 2 s as the tensors are collected, and 5 s as the file is written."""
+    now = [0.0]
+
+    def taking(seconds, function):
+        def slow(*arguments, **options):
+            now[0] += seconds
+            return function(*arguments, **options)
+
+        return slow
+
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
+    monkeypatch.setattr(Saver, "_snapshot", taking(2, Saver._snapshot))
+    monkeypatch.setattr(commit._Write, "write_file", taking(5, commit._Write.write_file))
+    with Checkpointer(tmp_path / "run") as saver:
+        saver.save(1, stamped(1))
+        saver.save_async(2, stamped(2))
+    rows = cli("list", tmp_path / "run", "--json")[1]["checkpoints"]
+    assert [(row["seconds"], row["pause"]) for row in rows] == [(7, 7), (7, 2)]
+    assert "7.00 s  2.00 s" in cli("list", tmp_path / "run")[1]
+    monkeypatch.undo()
+    cli("convert", tmp_path / "run", tmp_path / "converted", "--to", "layerzero")
+    for root in (tmp_path / "converted", SAMPLES.parent / "format_2/pytorch"):
+        assert cli("list", root, "--json")[1]["checkpoints"][0]["seconds"] is None

@@ -101,9 +101,10 @@ def test_uploads_are_multipart_and_every_command_takes_a_url(bucket, tmp_path):
     assert_same(load_file(tmp_path / "w.safetensors"), dict(stamped(2, 5_000_000).state_dict()))
     assert cli("diff", bucket.url, tmp_path / "w.safetensors")[0] == cli("verify", bucket.url)[0] == 0
     assert cli("inspect", bucket.url, "--json")[1]["iteration"] == cli("list", bucket.url, "--json")[1]["current"] == 2
+    assert cli("copy", bucket.url, f"{bucket.url}-copy", "--iteration", 1)[0] == 0 and load(f"{bucket.url}-copy") == 1
     assert cli("prune", bucket.url, "--keep-last", 1, "--json")[1]["kept"] == [2]
     assert cli("doctor", bucket.url, "--size", 1)[0] == 0
-    assert not [key for key in bucket.objects() if "doctor" in key or "iter_0000001" in key]
+    assert not [key for key in bucket.objects() if "doctor" in key or key.startswith("iter_0000001")]
 
 
 def test_mindspeeds_files_are_read_from_a_bucket(bucket):

@@ -238,9 +238,12 @@ class _Write:
         self._caveats = Caveats(left_out=save.left_out, diverged=diverged, non_finite=non_finite)
         self._size = sum(file.entry.size for file in files)
 
+        seconds = time.perf_counter() - save.started
         metadata = dataclasses.replace(
             self._metadata,
             created=current_time(),
+            seconds=round(seconds, 3),
+            pause=round(save.pause or seconds, 3),
             versions={"layerzero-ckpt": _own_version(), "torch": str(torch.__version__)},
             has_optimizer=save.plan.schema.optimizer is not None,
             ema_in_optimizer=any(file.ema_in_optimizer for file in files),

@@ -290,6 +290,11 @@ def _settle_replaced(replaced: Location, folder: Location) -> None:
     replaced.remove()
 
 
+def is_written_by_saves(name: str) -> bool:
+    """Tell whether an entry of a save's folder is a leftover unless the manifest lists it."""
+    return _is_ours(name) or bool(_SAVE_ID.fullmatch(name) or _TEMPORARY.fullmatch(name))
+
+
 def _is_ours(name: str) -> bool:
     return name == manifests.NAME or name.startswith(UNFINISHED) or RANK_FILE.fullmatch(name) is not None
 

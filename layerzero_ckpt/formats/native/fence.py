@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 import uuid
 
-from layerzero_ckpt.errors import Superseded
+from layerzero_ckpt.errors import RootInUse, Superseded
 from layerzero_ckpt.io.locations import Location
 
 _MARK = re.compile(r"\.writer\.(?P<epoch>[0-9]{1,18})\.[0-9a-f]{32}")
+_OF_A_COPY = f".writer.0.{0:016}"  # the start of such a mark
 
 
 class Fence:
@@ -40,6 +41,27 @@ class Fence:
     def take_if_free(self) -> None:
         """As `take`, but raises `Superseded` if any other job has a mark."""
         self._compete(epoch=0)
+
+    def take_for_copy(self) -> None:
+        """Take the root from an earlier copy, which may have been killed, but from no job. Any job can take it back.
+
+        Raises:
+            RootInUse: A job has a mark there.
+        """
+        self.root.make_folder()
+        mark = self.root / f"{_OF_A_COPY}{uuid.uuid4().hex[:16]}"
+        mark.make_mark()
+        others = [name for name in self._marks() if name != mark.name]
+        for name in others:
+            if not name.startswith(_OF_A_COPY):
+                mark.remove()
+                raise RootInUse(
+                    f"A job is saving into {self.root}, or has ended without leaving it.",
+                    remedy=f"Choose another destination. Or, if that job is over, delete {self.root / name}.",
+                )
+        for name in others:
+            (self.root / name).remove()
+        self._mark = mark
 
     def is_held(self) -> bool:
         """Whether this job's mark is still there."""

@@ -170,6 +170,10 @@ class NativeCheckpoint(RankedCheckpoint):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
+        yield from self.problems_of_other_files()
+
+    def problems_of_other_files(self) -> Iterator[str]:
+        """Check the files that the manifest lists beside the rank files."""
         for path, listed in self.files.manifest.other_files.items():
             file = self.location / path
             try:

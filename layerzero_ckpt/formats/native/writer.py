@@ -64,7 +64,13 @@ def export_native(checkpoint: Checkpoint, options: ExportOptions) -> Export:
     if takes_all and checkpoint.metadata.optimizer_unavailable_reason:
         log.warning("The output has no optimizer state. %s", checkpoint.metadata.optimizer_unavailable_reason)
     metadata = dataclasses.replace(
-        checkpoint.metadata, has_optimizer=with_optimizer, created=current_time(), base_in_root=None, is_converted=True
+        checkpoint.metadata,
+        has_optimizer=with_optimizer,
+        created=current_time(),
+        seconds=None,
+        pause=None,
+        base_in_root=None,
+        is_converted=True,
     )
 
     contents: list[Callable[[], _RankContent]]
