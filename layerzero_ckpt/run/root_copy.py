@@ -15,7 +15,7 @@ from layerzero_ckpt.errors import (
     Unsupported,
     UsageError,
 )
-from layerzero_ckpt.formats import discovery, local_record, tracker
+from layerzero_ckpt.formats import discovery, local_record, tracker, trainer_names
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.metadata import run_of
 from layerzero_ckpt.formats.native import commit, manifest
@@ -44,7 +44,9 @@ def choose_checkpoints(chosen: CheckpointRef, *, whole_root: bool) -> list[Check
     base = _base_beside(chosen)
     if base:
         refs.insert(0, base)
-    if whole_root and chosen.root and chosen.tag is not None:
+    if whole_root and chosen.root and chosen.tag is None:
+        log.warning("Only %s is copied, since the root's current checkpoint is no numbered one.", chosen.location)
+    elif whole_root and chosen.root:
         for tag, folder in discovery.folders(chosen.root).items():
             ref = discovery.ref_of(folder, tag, chosen.root)
             if ref.format != discovery.UNFINISHED and all(tag != earlier.tag for earlier in refs):
@@ -87,11 +89,10 @@ def copy(
                     raise
                 log.warning("%s", error)
             is_whole = not any(outcome.problem for outcome in outcomes)
-            # Other trainers' folders, such as checkpoint-100, go by no tracker.
-            if ref is chosen and is_whole and tracker.tag_of(_own_name(ref.location)) is not None:
-                _advance_tracker(fence, chosen.tag, current)
+            if ref is chosen and is_whole:
+                _advance_tracker(fence, chosen, current)
         if whole_root and chosen.root and not outcomes[refs.index(chosen)].problem:
-            outcomes += _copy_files_beside(chosen.root, destination)
+            outcomes += _copy_files_beside(chosen.root, destination, _tracker_name(chosen))
         return outcomes
     except StorageError:
         fence.require()  # a job that has taken the root meanwhile causes all kinds of errors
@@ -129,6 +130,11 @@ def _own_name(folder: Location) -> str:
     return folder.name.split(".")[1] if folder.name.endswith(commit.REPLACED) else folder.name
 
 
+def _has_megatrons_name(folder: Location) -> bool:
+    """Tell whether a tracker can name a folder. It cannot name those of Trainer and DeepSpeed."""
+    return tracker.tag_of(_own_name(folder)) is not None
+
+
 def _base_beside(ref: CheckpointRef) -> CheckpointRef | None:
     """Return the iteration of the same root that has a save's frozen weights. Warn of a base elsewhere."""
     if ref.format != discovery.OURS:
@@ -162,6 +168,12 @@ def _current_in(root: Location) -> Tag | None:
     tracked = tracker.read_tracker(root)
     if tracked is not None:
         return tracked
+    latest = trainer_names.latest_of_deepspeed(root, root.names())
+    if latest:
+        step = trainer_names.step_of(latest.name)
+        if step is None:
+            raise RootInUse(f"{root} resumes from {latest.name}, which may be later.", remedy=_CHOOSE_ANOTHER)
+        return step
     for tag, folder in reversed(discovery.folders(root).items()):
         if discovery.ref_of(folder).format != discovery.UNFINISHED:
             return tag
@@ -172,6 +184,8 @@ def _refuse_other_run(root: Location, current: Tag | None, chosen: CheckpointRef
     if (root / local_record.NAME).stat():
         raise RootInUse(f"{root} names a save in a local tier, which would no longer resume.", remedy=_CHOOSE_ANOTHER)
     folder = discovery.folders(root).get(current) if current is not None else None
+    if folder and _has_megatrons_name(folder) != _has_megatrons_name(chosen.location):
+        raise RootInUse(f"{root} holds the saves of another trainer, up to {folder.name}.", remedy=_CHOOSE_ANOTHER)
     save_id = manifest.save_id_in(folder) if folder else None
     if folder is None or save_id is None or run_of(save_id) in _runs_in(chosen.location.parent):
         return
@@ -184,24 +198,37 @@ def _runs_in(root: Location) -> Collection[str]:
     return {run_of(save_id) for save_id in save_ids if save_id}
 
 
-def _advance_tracker(fence: Fence, tag: Tag, current: Tag | None) -> None:
-    def position(each: Tag) -> int:
-        return each if isinstance(each, int) else -1
-
-    if current is not None and position(current) > position(tag):
+def _advance_tracker(fence: Fence, chosen: CheckpointRef, current: Tag | None) -> None:
+    """Make a copied checkpoint the current one, by the file that its trainer reads, unless a later one is."""
+    assert chosen.tag is not None
+    if current is not None and _position(current) > _position(chosen.tag):
         log.warning("A resume from %s still takes iteration %s, which is later.", fence.root, current)
-    elif tracker.read_tracker(fence.root) != tag:
+        return
+    name = _tracker_name(chosen)
+    if name:
+        text = str(chosen.tag) if name == tracker.NAME else chosen.location.name
         fence.require()
-        clear_temporaries(fence.root / tracker.NAME)
-        tracker.write_tracker(fence.guarded_root, tag)
+        clear_temporaries(fence.root / name)
+        (fence.guarded_root / name).replace_with(text.encode())
 
 
-def _copy_files_beside(root: Location, destination: Location) -> list[Copied]:
+def _tracker_name(ref: CheckpointRef) -> str:
+    """Return the file that names the current checkpoint of such a root, or "" if the highest is."""
+    if _has_megatrons_name(ref.location):
+        return tracker.NAME
+    return trainer_names.DEEPSPEED_LATEST if ref.format == discovery.DEEPSPEED else ""
+
+
+def _position(tag: Tag) -> int:
+    return tag if isinstance(tag, int) else -1
+
+
+def _copy_files_beside(root: Location, destination: Location, tracker_name: str) -> list[Copied]:
     """Copy the root's other files, such as an adapter's config, and name what is left out."""
     left_out = []
     outcomes = []
     for name, entry in root.entries().items():
-        if name.startswith(".") or name in (tracker.NAME, local_record.NAME) or tracker.tag_of(name) is not None:
+        if name.startswith(".") or name in (local_record.NAME, tracker_name) or tracker.tag_of(name) is not None:
             continue
         if entry.is_folder:
             left_out.append(name)

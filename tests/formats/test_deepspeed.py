@@ -7,7 +7,7 @@ import pytest
 
 import layerzero_ckpt
 from tests.formats.support import assert_same, flip, full, refused
-from tests.formats.trainer_checks import assert_holds, command, listed
+from tests.formats.trainer_checks import assert_copies, assert_holds, command, listed
 from tests.rigs import trainer_jobs as jobs
 from tests.rigs.trainers import tiny_qwen
 
@@ -82,3 +82,11 @@ def test_damage_is_named(saved, tmp_path):
     (root / "global_step2/zero_pp_rank_2_mp_rank_00_optim_states.pt").unlink()
     message = refused(root, tmp_path / "out.pt")
     assert "zero_pp_rank_2_mp_rank_00_optim_states.pt" in message and "--iteration 1" in message
+
+
+def test_a_copy_moves_the_file_latest_only_forward(saved, tmp_path):
+    command("copy", saved[0], tmp_path, "--iteration", 1)
+    assert (tmp_path / "latest").read_text() == "global_step1"
+    assert_copies(saved[0], tmp_path)
+    command("copy", saved[0], tmp_path, "--iteration", 1)
+    assert (tmp_path / "latest").read_text() == "global_step2"

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import layerzero_ckpt
-from tests.formats.support import assert_same, refused
-from tests.formats.trainer_checks import assert_exports, assert_holds, command, listed
+from tests.formats.support import assert_same, refused, sample
+from tests.formats.trainer_checks import assert_copies, assert_exports, assert_holds, command, listed
 from tests.rigs import trainer_jobs as jobs
 from tests.rigs.trainers import tiny_qwen
 
@@ -109,3 +109,8 @@ def test_sharded_weights_and_moments_are_the_live_ones(trainers, tmp_path, argum
 def test_lora_is_merged_into_its_base(trainers, tmp_path, arguments):
     _, logits = train(trainers, tmp_path / "run", lora=True, **arguments)
     assert_exports(tmp_path / "run", tmp_path / "out", logits, f"--base {tmp_path / 'base'}")
+
+
+def test_a_copy_gets_no_tracker_and_no_folder_that_would_hide_the_others(saved, tmp_path):
+    assert_copies(saved[0], tmp_path)
+    assert "another trainer" in command("copy", sample("a"), tmp_path, status=2).stderr

@@ -37,3 +37,14 @@ def assert_exports(source, destination, expected, flags=""):
     convert(source, destination, f"--to hf {flags}")
     exported = transformers.AutoModelForCausalLM.from_pretrained(destination)
     torch.testing.assert_close(logits(exported), expected)
+
+
+def assert_copies(root, destination):
+    """`copy` gives the same files and no others, and `verify --all` passes them."""
+
+    def contents(folder):
+        return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    command("copy", root, destination)
+    assert contents(destination) == contents(root)
+    assert command("verify", destination, "--all").stdout.count(": OK") == len(listed(root)[1])
