@@ -41,7 +41,7 @@ def _tokens(step):
     return TOKENS + 5 * dist.get_rank() + step
 
 
-def _wrapped_as_by_verl(model, kind, *, lora):
+def wrapped_as_by_verl(model, kind, *, lora):
     from verl.utils.fsdp_utils import apply_fsdp2, get_fsdp_wrap_policy
 
     world = dist.get_world_size()
@@ -66,7 +66,7 @@ def verl(root, kind, tied=False, lora=False, lora_only=False):
     model = tiny_qwen(tie_word_embeddings=tied)
     if dist.get_rank() == 0:
         model.save_pretrained(root.parent / "base")
-    model = _wrapped_as_by_verl(with_lora(model) if lora else model, kind, lora=lora)
+    model = wrapped_as_by_verl(with_lora(model) if lora else model, kind, lora=lora)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
     manager = verl_manager(model, optimizer, scheduler, **({"save_lora_only": True} if lora_only else {}))
