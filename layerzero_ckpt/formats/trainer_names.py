@@ -42,7 +42,10 @@ def is_checkpoint_name(name: str) -> bool:
 
 def is_of_verl(folder: Location, names: Collection[str]) -> bool:
     """Tell whether a folder is a step of verl's, or one role in it."""
-    if VERL_ACTOR in names or VERL_CONTENTS in names or VERL_DIST in names:
+    if VERL_ACTOR in names:
+        actor = folder / VERL_ACTOR
+        return folder.name.startswith(tracker.STEP_PREFIX) or is_of_verl(actor, actor.names())
+    if VERL_CONTENTS in names or VERL_DIST in names:
         return True
     if any(map(VERL_RANK_FILE.fullmatch, names)):
         return True
@@ -68,6 +71,6 @@ def latest_of_deepspeed(root: Location, names: Collection[str]) -> Location | No
     if entry is None or entry.is_folder or entry.size > _MOST_LATEST_BYTES:
         return None
     tag = (root / DEEPSPEED_LATEST).read_all(_MOST_LATEST_BYTES).decode(errors="replace").strip()
-    if tag in names or step_of(tag) is not None:
+    if step_of(tag) is not None or (tag in names and any(map(DEEPSPEED_FILE.fullmatch, (root / tag).names()))):
         return root / tag
     return None

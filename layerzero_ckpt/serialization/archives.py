@@ -79,6 +79,7 @@ class Archive:
         file: The file.
         base: Where in the file the archive starts.
         size: The size of the archive; by default that of the file.
+        only_records: Whether to leave the pickle unread, for a file that is only to be verified.
 
     Attributes:
         records: The zip's records, by name without the top folder.
@@ -89,7 +90,7 @@ class Archive:
         Unsupported: The file is in torch's format from before 1.6, or big-endian.
     """
 
-    def __init__(self, file: Location, base: int = 0, size: int | None = None) -> None:
+    def __init__(self, file: Location, base: int = 0, size: int | None = None, *, only_records: bool = False) -> None:
         self.file = file
         self.records = read_directory(file, base, size)
         if "data.pkl" not in self.records:
@@ -99,7 +100,9 @@ class Archive:
             for record in self.records.values():
                 record.crcs = None
         _require_little_endian(file, self.records)
-        self.document = load_document(self.records["data.pkl"], lambda key: self.records[f"data/{key}"])
+        self.document: Any = None
+        if not only_records:
+            self.document = load_document(self.records["data.pkl"], lambda key: self.records[f"data/{key}"])
 
 
 def _require_little_endian(file: Location, records: Mapping[str, Record]) -> None:

@@ -79,6 +79,8 @@ def test_damage_is_named(saved, tmp_path):
     assert "Pass its folder" in refused(file, tmp_path / "out.pt", status=2)
     flip(file, saved[1]["exp_avg"]["model.embed_tokens.weight"][4].numpy().tobytes())
     assert file.name in command("verify", root, status=1).stdout
+    shutil.copy(root / "global_step1" / file.name, file)
+    assert "different saves, at steps 1, 2" in refused(root, tmp_path / "out.pt")
     (root / "global_step2/zero_pp_rank_2_mp_rank_00_optim_states.pt").unlink()
     message = refused(root, tmp_path / "out.pt")
     assert "zero_pp_rank_2_mp_rank_00_optim_states.pt" in message and "--iteration 1" in message

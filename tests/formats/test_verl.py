@@ -70,6 +70,12 @@ def test_the_commands_and_a_base_take_a_root_a_step_and_a_role(saved, tmp_path):
     assert_same(model.state_dict(), state["model"])
 
 
+def test_what_the_files_leave_open_is_not_guessed(trainers, tmp_path):
+    trainers.call(2, jobs.verl_with_oddities, tmp_path / "actor")
+    assert "seen" in refused(tmp_path / "actor", tmp_path / "out.pt")
+    assert "does not follow the order" in refused(tmp_path / "actor", tmp_path / "out.pt", "--part exp_avg")
+
+
 def test_damage_is_named(saved, tmp_path):
     root = shutil.copytree(saved[0], tmp_path / "run")
     actor = root / "global_step_2/actor"

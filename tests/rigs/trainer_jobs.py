@@ -81,6 +81,17 @@ def verl(root, kind, tied=False, lora=False, lora_only=False):
     return whole_state(model, optimizer), logits(model)
 
 
+def verl_with_oddities(folder):
+    """Save a buffer in which the ranks differ, and an optimizer that has the parameters in another order."""
+    model = tiny_qwen()
+    model.register_buffer("seen", torch.tensor([float(dist.get_rank())]))
+    model = wrapped_as_by_verl(model, "fsdp2", lora=False)
+    optimizer = torch.optim.AdamW(reversed(list(model.parameters())))
+    model(TOKENS, labels=TOKENS).loss.backward()
+    optimizer.step()
+    verl_manager(model, optimizer).save_checkpoint(str(folder))
+
+
 def verl_merger(source, destination):
     from verl.model_merger.base_model_merger import ModelMergerConfig
     from verl.model_merger.fsdp_model_merger import FSDPModelMerger

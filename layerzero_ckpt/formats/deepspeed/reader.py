@@ -18,6 +18,7 @@ from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.serialization.archives import Archive
 from layerzero_ckpt.serialization.json_files import require
+from layerzero_ckpt.serialization.values import decode
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
@@ -156,6 +157,14 @@ def _stage(zero: Any) -> int:
     return stage if isinstance(stage, int) else int(stage.args[0])  # a pickled enum
 
 
+def _require_one_step(folder: Location, inner: Sequence[Any]) -> None:
+    """Refuse the files of two saves, which a kill leaves if the job saves under one tag again and again."""
+    stored = [of_rank["state"].get(0, {}).get("step", of_rank["param_groups"][0].get("step", 0)) for of_rank in inner]
+    steps = sorted({int(step) for step in decode(stored, "the optimizer's step")})
+    if len(steps) > 1:
+        raise CorruptCheckpoint(f"{folder} mixes the files of different saves, at steps {format_list(steps)}.")
+
+
 def _with_moments(
     checkpoint: ForeignCheckpoint, zeros: Sequence[Any], splits: Sequence[_Split], shapes: Sequence[Any]
 ) -> ForeignCheckpoint:
@@ -163,6 +172,7 @@ def _with_moments(
     inner = [zero.get("base_optimizer_state", zero.get("optimizer_state_dict")) for zero in zeros]
     if not isinstance(inner[0], dict):
         return without_optimizer(checkpoint, "Its optimizer state was removed, or saved with elastic_checkpoint.")
+    _require_one_step(checkpoint.location, inner)
     states: States = {}
     for number, split in enumerate(splits):
         for key, value in inner[0]["state"].get(number, {}).items():

@@ -39,8 +39,8 @@ def open_trainer(folder: Location) -> ForeignCheckpoint:
     names = folder.names()
     with treat_as_corrupt(folder / TRAINER_STATE):
         step = int(read_json(folder / TRAINER_STATE, limits.METADATA_BYTES)["global_step"])
-    archives = {name: Archive(folder / name) for name in sorted(names) if _STATE_FILE.fullmatch(name)}
-    checkpoint = _open_training_state(folder, names, archives.get(_GATHERED_OPTIMIZER))
+    archives = [Archive(folder / name, only_records=True) for name in sorted(names) if _STATE_FILE.fullmatch(name)]
+    checkpoint = _open_training_state(folder, names)
     if checkpoint is None:
         checkpoint = _open_saved_model(folder, names)
     else:
@@ -53,12 +53,12 @@ def open_trainer(folder: Location) -> ForeignCheckpoint:
         checkpoint = dataclasses.replace(checkpoint, format=discovery.TRAINER)
     if _NUMBERED_OPTIMIZER in names:
         checkpoint = without_optimizer(checkpoint, f"Its {_NUMBERED_OPTIMIZER} has no names for the parameters.")
-    checks = [functools.partial(archive_problems, archive) for archive in archives.values()]
+    checks = [functools.partial(archive_problems, archive) for archive in archives]
     return checkpoint.with_checks(*checks).at_iteration(step)
 
 
 def _open_training_state(
-    folder: Location, names: Collection[str], gathered_optimizer: Archive | None
+    folder: Location, names: Collection[str]
 ) -> ForeignCheckpoint | None:
     """Open what DeepSpeed or FSDP has saved, which has the exact weights and the optimizer state by name."""
     of_deepspeed = latest_of_deepspeed(folder, names)
@@ -66,9 +66,9 @@ def _open_training_state(
         return open_deepspeed(of_deepspeed)
     if TRAINER_FSDP_MODEL in names:
         return open_dcp(folder / TRAINER_FSDP_MODEL, folder / _FSDP_OPTIMIZER if _FSDP_OPTIMIZER in names else None)
-    if _GATHERED_MODEL in names and gathered_optimizer:
-        with treat_as_corrupt(gathered_optimizer.file):
-            optimizer = gathered_optimizer.document
+    if _GATHERED_MODEL in names and _GATHERED_OPTIMIZER in names:
+        with treat_as_corrupt(folder / _GATHERED_OPTIMIZER):
+            optimizer = Archive(folder / _GATHERED_OPTIMIZER).document
             return with_optimizer(open_full(folder / _GATHERED_MODEL), optimizer["state"], optimizer["param_groups"])
     return None
 

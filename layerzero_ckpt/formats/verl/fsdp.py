@@ -60,7 +60,7 @@ def open_rank_files(folder: Location, names: Collection[str]) -> ForeignCheckpoi
         checkpoint = _with_lora_config(with_model_folder(checkpoint, model_folder), names)
         if not optimizers:
             return checkpoint
-        parameters = _without_tied_head(checkpoint, sharded or list(weights))
+        parameters = sharded or list(weights)
         documents = [archive.document for archive in optimizers]
         return with_ranks_optimizer(checkpoint, documents, parameters, _ranks_per_replica(state_dicts, sharded))
 
@@ -111,15 +111,6 @@ def _ranks_per_replica(state_dicts: Sequence[Any], sharded: Sequence[str]) -> in
     if not sharded:
         return 1
     return dtensors.shard_of(sharded[0], state_dicts[-1][sharded[0]]).coordinate[-1] + 1
-
-
-def _without_tied_head(checkpoint: ForeignCheckpoint, names: Sequence[str]) -> list[str]:
-    """Leave out a head that the config ties to the embedding: the state dict has both, and the optimizer one."""
-    config = json.loads(checkpoint.training_state("hf_config").hf_config or "{}")
-    is_tied = config.get("tie_word_embeddings", (config.get("text_config") or {}).get("tie_word_embeddings"))
-    if is_tied is None:  # transformers 4 leaves out its default
-        is_tied = True
-    return [name for name in names if not (is_tied and bare_name(name) == "lm_head.weight")]
 
 
 def _with_lora_config(checkpoint: ForeignCheckpoint, names: Collection[str]) -> ForeignCheckpoint:

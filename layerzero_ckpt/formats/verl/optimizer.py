@@ -7,17 +7,18 @@ one number may stand for a flat parameter: the weights of one wrapped module, en
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from layerzero_ckpt.formats.foreign import ForeignCheckpoint
 from layerzero_ckpt.formats.named_optimizer import States, is_array, with_optimizer, without_optimizer
 from layerzero_ckpt.formats.verl import dtensors
-from layerzero_ckpt.models.wrapper_names import is_adapter
+from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.tensors.lazy import LazyTensor, concatenate
 
-_LAYER = re.compile(r".*?\.[0-9]+(?=\.)")
+_LAYER = re.compile(r"(.*?\.)??(layers?|blocks?|h)\.[0-9]+(?=\.)")
 _UNNAMED = "Its optimizer state has no names, and does not follow the order and sizes of the model's parameters."
 
 Unit = list[str]  # the names of the weights that the optimizer sees as one parameter
@@ -31,7 +32,7 @@ def with_ranks_optimizer(
     Args:
         checkpoint: The weights.
         documents: Each rank's `optimizer.state_dict()`.
-        parameters: The names of the saved parameters in the model's order, with a tied one only once.
+        parameters: The names of the saved parameters in the model's order.
         shards: The number of ranks that hold one replica of the model.
     """
     groups = documents[0].get("param_groups", ())
@@ -40,13 +41,21 @@ def with_ranks_optimizer(
     numbers = groups[0]["params"]
     if all(map(is_adapter, parameters)):  # the frozen parameters have numbers, but neither weights nor state
         numbers = [number for number in numbers if any(number in document["state"] for document in documents)]
-    for units in ([[name] for name in parameters], _flat_units(parameters)):
+    for units in _possible_units(parameters):
         if len(units) != len(numbers):
             continue
         states = _states(dict(zip(numbers, units)), documents, checkpoint.tensors[MODEL], shards)
         if states is not None:
-            return with_optimizer(checkpoint, states, [{**groups[0], "params": parameters}])
+            return with_optimizer(checkpoint, states, [{**groups[0], "params": list(chain(*units))}])
     return without_optimizer(checkpoint, _UNNAMED)
+
+
+def _possible_units(parameters: Sequence[str]) -> Iterator[list[Unit]]:
+    """Yield each way in which the optimizer may have seen the parameters. It has a tied head only as the embedding."""
+    without_head = [name for name in parameters if bare_name(name) != "lm_head.weight"]
+    for names in (parameters, without_head):
+        yield [[name] for name in names]
+        yield _flat_units(names)
 
 
 def _flat_units(parameters: Sequence[str]) -> list[Unit]:
