@@ -25,6 +25,7 @@ from layerzero_ckpt.errors import CheckpointError, Mismatch, Unsupported
 from layerzero_ckpt.formats import discovery, projections
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import CheckpointRef
+from layerzero_ckpt.formats.hf.reader import as_megatrons_base
 from layerzero_ckpt.formats.registry import OpenedCheckpoint
 from layerzero_ckpt.io.locations import redact
 from layerzero_ckpt.io.stores import locate
@@ -82,7 +83,7 @@ def _open(job: Job, request: LoadRequest) -> tuple[OpenedCheckpoint, bool]:
     will_train = request.is_resume and not getattr(versions.get_args(), "skip_train", False)
     checkpoint, ref = open_together(coordinator, request.ref, request.flags.ckpt_step, STEP_FLAG, will_train=will_train)
     checkpoint.require_plain_weights()  # all ranks have opened the same
-    checkpoint = mindspeed_mm.with_sections_of_job(checkpoint)
+    checkpoint = mindspeed_mm.with_sections_of_job(as_megatrons_base(checkpoint))
     same_layout = job.layout().has_same_ranks_as(checkpoint.metadata.layout)
     if same_layout:
         checkpoint = checkpoint.for_rank(coordinator.rank)
@@ -136,6 +137,7 @@ def _open_base(coordinator: Coordinator, ref: CheckpointRef, model: LocalModelSt
         base, _ = open_together(coordinator, ref, None, STEP_FLAG)
     except CheckpointError:  # it has been loaded, so Megatron can read what we cannot
         return []
+    base = as_megatrons_base(base)
     return with_experts_of_job(coordinator, [_with_projections_of_job(coordinator, base, model)], model)
 
 

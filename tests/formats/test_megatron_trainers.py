@@ -14,14 +14,15 @@ from layerzero_ckpt.models.megatron.names import LOCAL, convert_name
 from tests.formats.support import assert_same, convert, refused
 from tests.formats.trainer_checks import assert_exports, command, listed
 from tests.rigs import job as jobs
-from tests.rigs import trainers
+from tests.rigs import trainer_jobs
 from tests.rigs.trainer_jobs import TOKENS
+from tests.rigs.trainers import import_swift_saver, import_verl, require_packages, tiny_qwen
 
 FLAGS = """
     --train-iters 2 --num-layers 2 --ffn-hidden-size 48 --swiglu --normalization RMSNorm --norm-epsilon 1e-6
     --position-embedding-type rope --group-query-attention --num-query-groups 2 --disable-bias-linear --add-qkv-bias
-    --untie-embeddings-and-output-weights --tensor-model-parallel-size 2 --use-distributed-optimizer
 """
+LAYOUT = "--untie-embeddings-and-output-weights --tensor-model-parallel-size 2 --use-distributed-optimizer"
 
 
 def save_as_verl(job, folder, *, named):
@@ -51,7 +52,7 @@ def save_as_verl(job, folder, *, named):
 
 
 def save_as_swift(job, folder, *, named, weights=True):
-    saver = trainers.import_swift_saver()
+    saver = import_swift_saver()
     switches = ["no_save_rng", "async_save", "data_parallel_random_init", "dist_ckpt_save_pre_mcore_014"]
     args = argparse.Namespace(**dict.fromkeys(switches, False), no_save_optim=not weights)
     args.dist_ckpt_optim_fully_reshardable = named
@@ -65,7 +66,7 @@ def save_all(job, folder):
     def after_step(step):
         if step < 2:
             return
-        trainers.import_verl()
+        import_verl()
         for name, named in (("named", True), ("flat", False)):
             save_as_verl(job, folder / f"verl-{name}/global_step_2/actor", named=named)
             save_as_swift(job, folder / f"swift-{name}/checkpoint-2", named=named)
@@ -77,10 +78,10 @@ def save_all(job, folder):
 
 @pytest.fixture(scope="module")
 def saved(megatron, tmp_path_factory):
-    trainers.require_packages()
+    require_packages()
     folder = tmp_path_factory.mktemp("megatron-trainers")
-    run = megatron.pretrain(FLAGS, 2, patches=False, hook=functools.partial(save_all, folder=folder))
-    trainers.tiny_qwen(vocab_size=96, intermediate_size=48).config.save_pretrained(folder / "base")
+    run = megatron.pretrain(f"{FLAGS} {LAYOUT}", 2, patches=False, hook=functools.partial(save_all, folder=folder))
+    tiny_qwen(vocab_size=96, intermediate_size=48).config.save_pretrained(folder / "base")
     return types.SimpleNamespace(folder=folder, state=run.state(2), logits=run.ranks[0].notes["logits"])
 
 
@@ -100,6 +101,18 @@ def test_weights_and_moments_are_the_live_ones(saved, tmp_path, name):
         assert len(checkpoint.names(part)) == len(expected)
         stored = {name: checkpoint.read(name, part) for name in checkpoint.names(part)}
         assert_same({convert_name(name, LOCAL): tensor for name, tensor in stored.items()}, expected)
+
+
+@pytest.mark.parametrize("name", ["verl-named", "swift-flat"])
+def test_a_megatron_job_starts_from_them(megatron, saved, name):
+    flags = f"{FLAGS} --untie-embeddings-and-output-weights --pretrained-checkpoint {saved.folder / name}"
+    torch.testing.assert_close(megatron.logits(flags, TOKENS, patches=True), saved.logits)
+
+
+def test_a_megatron_job_starts_from_verls_rank_files(megatron, trainers, tmp_path):
+    _, logits = trainers.call(2, trainer_jobs.verl, tmp_path / "run", "fsdp2", True)[0][0]
+    flags = f"{FLAGS} --vocab-size 97 --ffn-hidden-size 50 --pretrained-checkpoint {tmp_path / 'run'}"
+    torch.testing.assert_close(megatron.logits(flags, TOKENS, patches=True)[..., : logits.shape[-1]], logits)
 
 
 def test_a_save_without_its_last_file_is_incomplete(saved, tmp_path):

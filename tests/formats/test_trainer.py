@@ -102,12 +102,16 @@ def test_sharded_weights_and_moments_are_the_live_ones(trainers, tmp_path, argum
     [
         zero(2),
         pytest.param(zero(3), marks=pytest.mark.exhaustive),
+        pytest.param(fsdp("SHARDED_STATE_DICT"), marks=pytest.mark.exhaustive),
         pytest.param({}, marks=pytest.mark.exhaustive),
         pytest.param(fsdp("FULL_STATE_DICT"), marks=pytest.mark.exhaustive),
     ],
 )
 def test_lora_is_merged_into_its_base(trainers, tmp_path, arguments):
     _, logits = train(trainers, tmp_path / "run", lora=True, **arguments)
+    if arguments == fsdp("SHARDED_STATE_DICT"):
+        assert "put the run's adapter_config.json" in refused(tmp_path / "run", tmp_path / "out", "--to hf")
+        jobs.with_lora(tiny_qwen()).peft_config["default"].save_pretrained(tmp_path / "run/checkpoint-4")
     assert_exports(tmp_path / "run", tmp_path / "out", logits, f"--base {tmp_path / 'base'}")
 
 

@@ -8,7 +8,8 @@ import json
 from collections.abc import Collection, Mapping
 
 from layerzero_ckpt.errors import CorruptCheckpoint, Mismatch, treat_as_corrupt
-from layerzero_ckpt.formats.discovery import HF
+from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.discovery import HF, OF_PLAIN_JOBS
 from layerzero_ckpt.formats.foreign import ForeignCheckpoint, label_records
 from layerzero_ckpt.formats.hf.rank_shards import join_rank_shards, require_whole_shapes
 from layerzero_ckpt.formats.metadata import CheckpointMetadata
@@ -42,8 +43,26 @@ def open_hf(folder: Location) -> ForeignCheckpoint:
     Raises:
         CorruptCheckpoint: Files are missing or damaged.
     """
-    as_stored = open_under_own_names(folder)
-    stored_config = without_quantisation(_config_in(folder))
+    return _under_megatrons_names(open_under_own_names(folder), _config_in(folder))
+
+
+def as_megatrons_base(checkpoint: Checkpoint) -> Checkpoint:
+    """Show another trainer's weights as their Hugging Face export would open. Any other checkpoint stays as it is."""
+    folder = checkpoint.model_folder
+    if folder is None or checkpoint.format not in OF_PLAIN_JOBS or checkpoint.has_adapters:
+        return checkpoint
+    weights = ForeignCheckpoint(
+        location=checkpoint.location,
+        format=checkpoint.format,
+        tensors={MODEL: checkpoint.tensors[MODEL]},
+        caveats=checkpoint.caveats,
+        model_folder=folder,
+    )
+    return _under_megatrons_names(weights, _config_in(folder))
+
+
+def _under_megatrons_names(as_stored: ForeignCheckpoint, config: Config) -> ForeignCheckpoint:
+    stored_config = without_quantisation(config)
     state = StoredState({"hf_config": json.dumps(stored_config)})
     as_stored = dataclasses.replace(as_stored, common_state=state)
     checkpoint = dataclasses.replace(as_stored, under_own_names=as_stored)
@@ -55,7 +74,7 @@ def open_hf(folder: Location) -> ForeignCheckpoint:
         metadata = CheckpointMetadata(unmapped_reason=why_no_family(stored_config))
         return dataclasses.replace(checkpoint, metadata=metadata)
 
-    with treat_as_corrupt(folder / CONFIG):
+    with treat_as_corrupt((as_stored.model_folder or as_stored.location) / CONFIG):
         try:
             model = family.to_megatron(family.complete(stored_config), as_stored.tensors[MODEL])
         except Mismatch as error:  # such as a classifier's head: still good for a plain PyTorch job

@@ -27,6 +27,7 @@ _FSDP_OPTIMIZER = "optimizer_0"
 _GATHERED_MODEL = "pytorch_model_fsdp.bin"
 _GATHERED_OPTIMIZER = "optimizer.bin"
 _NUMBERED_OPTIMIZER = "optimizer.pt"
+_NO_ALPHA = f"it does not say how its adapters act. To export them, put the run's {discovery.ADAPTER_CONFIG} into it"
 _STATE_FILE = re.compile(r"(optimizer|scheduler|scaler)\.pt|rng_state(_[0-9]+)?\.pth|(optimizer|training_args)\.bin")
 
 
@@ -48,6 +49,9 @@ def open_trainer(folder: Location) -> ForeignCheckpoint:
         if discovery.ADAPTER_CONFIG in names:
             state = checkpoint.common_state.with_fields(adapter_configs=adapter_configs_in(folder))
             checkpoint = dataclasses.replace(checkpoint, common_state=state)
+        elif checkpoint.has_adapters:  # as under sharded FSDP
+            metadata = dataclasses.replace(checkpoint.metadata, warnings=(*checkpoint.metadata.warnings, _NO_ALPHA))
+            checkpoint = dataclasses.replace(checkpoint, metadata=metadata)
         if _has_saved_model(folder, names):  # Trainer's own resume needs it too
             checkpoint = checkpoint.with_checks(_open_saved_model(folder, names).problems)
         checkpoint = dataclasses.replace(checkpoint, format=discovery.TRAINER)
@@ -57,9 +61,7 @@ def open_trainer(folder: Location) -> ForeignCheckpoint:
     return checkpoint.with_checks(*checks).at_iteration(step)
 
 
-def _open_training_state(
-    folder: Location, names: Collection[str]
-) -> ForeignCheckpoint | None:
+def _open_training_state(folder: Location, names: Collection[str]) -> ForeignCheckpoint | None:
     """Open what DeepSpeed or FSDP has saved, which has the exact weights and the optimizer state by name."""
     of_deepspeed = latest_of_deepspeed(folder, names)
     if of_deepspeed and (of_deepspeed.name in names or not _has_saved_model(folder, names)):
