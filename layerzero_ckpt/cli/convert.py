@@ -49,6 +49,14 @@ class ExpertForm(str, enum.Enum):
     TP_EXTEND_EP = "tp-extend-ep"
 
 
+class Trainer(str, enum.Enum):
+    """The values of --trainer."""
+
+    MINDSPEED_MM = "mindspeed-mm"
+    MINDSPEED_LLM = "mindspeed-llm"
+    PYTORCH = "pytorch"
+
+
 def _parallel_size_option(kind: str) -> object:
     return typer.Option(
         min=1, metavar="N", help=f"For megatron and torch-dist: the {kind}-parallel size; by default the source's."
@@ -79,7 +87,8 @@ def run(
         typer.Option(help="For megatron, full and dcp: packed is for --moe-grouped-gemm; by default the source's."),
     ] = None,
     release: Annotated[
-        bool, typer.Option("--release", help="For megatron and torch-dist: write release/, which starts a new run.")
+        bool,
+        typer.Option("--release", help="For megatron, torch-dist and dcp: write release/, which starts a new run."),
     ] = False,
     transformer_impl: Annotated[
         TransformerImpl | None,
@@ -89,6 +98,12 @@ def run(
         bool,
         typer.Option("--megatron-core", help="For torch-dist: latent attention and MTP as Megatron Core names them."),
     ] = False,
+    trainer: Annotated[
+        Trainer | None,
+        typer.Option(
+            help="For dcp from a Hugging Face folder: the job that will load it; by default the model's usual."
+        ),
+    ] = None,
     like: Annotated[
         str | None, typer.Option(metavar="DIR", help="A Hugging Face folder or hub name, for settings and a tokenizer.")
     ] = None,
@@ -151,6 +166,7 @@ def run(
         expert_tp=expert_tp,
         experts=experts.value if experts else None,
         release=release,
+        trainer=trainer.value if trainer else None,
         megatron_core=megatron_core,
         transformer_impl=transformer_impl.value if transformer_impl else None,
         like=None if like is None else locate_model(like),

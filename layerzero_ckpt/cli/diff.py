@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import typer
 
 from layerzero_ckpt.cli.output import Json, Pattern, matches, say, say_json, say_table
-from layerzero_ckpt.errors import CheckpointError, Mismatch
-from layerzero_ckpt.messages import format_list, log, natural_sort_key
+from layerzero_ckpt.errors import CheckpointError, Mismatch, Unsupported
+from layerzero_ckpt.messages import format_list, log, natural_sort_key, without_log
 
 if TYPE_CHECKING:
     from layerzero_ckpt.formats.checkpoint import Checkpoint
@@ -81,7 +81,30 @@ def _under_matching_names(a: Checkpoint, b: Checkpoint) -> tuple[Checkpoint, Che
         return len(one.tensors["model"].keys() ^ other.tensors["model"].keys())
 
     pairs = itertools.product((a, a.under_own_names or a), (b, b.under_own_names or b))
-    return min(pairs, key=unmatched_names)
+    a, b = min(pairs, key=unmatched_names)
+    return _as_exported(a, like=b), _as_exported(b, like=a)
+
+
+def _as_exported(run: Checkpoint, like: Checkpoint) -> Checkpoint:
+    """Give a model that was saved as it is in memory the form that it has in the files of a Hugging Face folder."""
+    from layerzero_ckpt.formats.discovery import HF
+    from layerzero_ckpt.formats.export_plan import ExportOptions
+    from layerzero_ckpt.formats.hf.choice import exported_model
+    from layerzero_ckpt.formats.hf.unloaded import mtp_tensors
+
+    def shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in checkpoint.tensors["model"].items()}
+
+    has_own_names = like.format == HF and like.under_own_names is None
+    if not has_own_names or run.format == HF or run.args or shapes(run) == shapes(like):
+        return run
+    try:
+        with without_log():
+            config, tensors = exported_model(run, ExportOptions(like=like.location)).model
+    except (Mismatch, Unsupported):  # it is another model, and the rows say how
+        return run
+    carried_over = {} if mtp_tensors(config, run.tensors["model"]) else mtp_tensors(config, tensors)
+    return run.with_weights({name: tensor for name, tensor in tensors.items() if name not in carried_over})
 
 
 def _common_parts(a: Checkpoint, b: Checkpoint) -> list[str]:

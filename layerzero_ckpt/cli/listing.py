@@ -52,12 +52,14 @@ class _Row:
 
 def run(root: Root, as_json: Json = False) -> None:
     """Show each iteration in a save root, and the one that a resume would take."""
+    from layerzero_ckpt.formats import discovery
     from layerzero_ckpt.io.stores import locate
 
     location = locate(root)
     if location.stat() is None:
         location.refuse_dead_link()
         raise Mismatch(f"{location} does not exist.")
+    location = discovery.save_root_in(location)
     rows, problem = _look_at(location)
     current_row = next((row for row in rows if row.current), None)
     if current_row:

@@ -10,10 +10,11 @@ from layerzero_ckpt.convert import adapter_folder, adapters, lora_names
 from layerzero_ckpt.convert.average import Averaging, averaged
 from layerzero_ckpt.convert.completeness import Remedies, require_all_layers, require_complete
 from layerzero_ckpt.convert.destination import check_destination, publish
+from layerzero_ckpt.convert.for_trainers import for_trainer
 from layerzero_ckpt.convert.prefix import with_plain_prefix
 from layerzero_ckpt.convert.targets import TARGETS, Target
 from layerzero_ckpt.formats.checkpoint import Checkpoint
-from layerzero_ckpt.formats.discovery import FULL, HF, OURS, PEFT, folders, format_of
+from layerzero_ckpt.formats.discovery import DCP, FULL, HF, OURS, PEFT, folders, format_of
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Progress
 from layerzero_ckpt.formats.hf.library import has_model_code
 from layerzero_ckpt.formats.hf.translation import carried_config
@@ -84,6 +85,8 @@ def convert(
             checkpoint = _whole(checkpoint, target, options, remedies)
         if target.name != OURS or not isinstance(checkpoint, RankedCheckpoint):  # rank files keep their layout
             checkpoint = with_sections_for(checkpoint)
+        if target.name == DCP:
+            checkpoint, options = for_trainer(checkpoint, options, destination)
         options = with_plain_prefix(checkpoint, target, options)
         if target.name != OURS and lora_names.has_two_paths(checkpoint):
             checkpoint = lora_names.with_one_path(checkpoint)
@@ -106,7 +109,8 @@ def convert(
             adapters.refuse_moved_statistics(checkpoint, options)
         with progress(export.nbytes) as advance:
             publish(export, destination, checkpoint.location, Progress(advance, remedies.allow_nan))
-    _warn_if_hidden(destination, target)
+    if not options.release:
+        _warn_if_hidden(destination, target)
     return checkpoint, export
 
 

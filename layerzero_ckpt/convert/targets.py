@@ -89,7 +89,13 @@ _ALL = (
         is_save_root=True,
         has_all_parts=True,
     ),
-    Target(name=discovery.DCP, export=export_dcp, options=_SET_OPTIONS, is_tensor_set=True, has_all_parts=True),
+    Target(
+        name=discovery.DCP,
+        export=export_dcp,
+        options=(*_SET_OPTIONS, "trainer", "release"),
+        is_tensor_set=True,
+        has_all_parts=True,
+    ),
     Target(name=discovery.HF, export=export_hf, options=_HF_OPTIONS),
     Target(
         name=discovery.PEFT,

@@ -325,6 +325,10 @@ class Checkpoint:
     def check_files(self, ranks: Iterable[int] | None = None) -> None:
         """Raise `CorruptCheckpoint` if a file that opening has not touched is missing or cut: any, or these ranks'."""
 
+    def checked_files(self) -> Collection[str] | None:
+        """Return the paths, in its folder, of the files that `problems` reads. None if the format does not tell."""
+        return None
+
     def problems(self) -> Iterator[str]:
         """Read everything, and list all damage."""
         for part, tensors in self.tensors.items():

@@ -47,6 +47,7 @@ MEGATRON_FOLDER_PREFIX = "mp_rank_"
 CONVERTED_MARK = ".converted"  # in an output of ours that could pass for the save of one of Megatron's jobs
 ADAPTER_CONFIG = "adapter_config.json"
 _DCP_METADATA = commit.DCP_METADATA
+_LLM_SUBFOLDER = "checkpoints"
 _HF_CONFIG = "config.json"
 _TRAINER_STATE = trainer_names.TRAINER_STATE
 _HF_WEIGHTS = re.compile(r"\.safetensors|pytorch_model.*\.bin")
@@ -175,6 +176,17 @@ def folders(root: Location) -> dict[Tag, Location]:
             if step is not None and entries[name].is_folder:
                 by_tag[step] = root / name
     return {tag: by_tag[tag] for tag in sorted(by_tag, key=lambda tag: -1 if tag == RELEASE else tag)}
+
+
+def save_root_in(output: Location) -> Location:
+    """Return the subfolder in which MindSpeed-LLM's FSDP2 trainer saves, if this is its output folder, or else this."""
+    entry = output.stat()
+    if entry is None or not entry.is_folder or folders(output):
+        return output
+    subfolder = output / _LLM_SUBFOLDER
+    entry = subfolder.stat()
+    has_steps = entry and entry.is_folder and any(name.startswith(tracker.STEP_PREFIX) for name in subfolder.names())
+    return subfolder if has_steps else output
 
 
 def folder_of_save(root: Location, tag: Tag, save_id: str) -> Location:

@@ -88,6 +88,7 @@ class ExportOptions:
     expert_tp: int | None = None
     keep_adapters: bool = False
     megatron_core: bool = False
+    trainer: str | None = None
 
 
 class Export(NamedTuple):

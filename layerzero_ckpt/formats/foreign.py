@@ -30,6 +30,7 @@ class ForeignCheckpoint(Checkpoint):
         trained: The optimizer's entries, by the parameter's name.
         archives: The torch.save files that it consists of, if it does.
         find_damage: Lists all damage, for a format that consists of other files with checksums.
+        file_names: The paths in the folder of the files that `find_damage` reads.
     """
 
     common_state: StoredState = field(default_factory=StoredState)
@@ -39,6 +40,10 @@ class ForeignCheckpoint(Checkpoint):
     trained: Mapping[str, SavedParam] = field(default_factory=dict)
     archives: Sequence[Archive] = ()
     find_damage: Callable[[], Iterator[str]] | None = None
+    file_names: Collection[str] | None = None
+
+    def checked_files(self) -> Collection[str] | None:
+        return self.file_names
 
     def stored_state(self, rank: int) -> StoredState:
         return self.common_state

@@ -96,9 +96,11 @@ def open_ref(ref: CheckpointRef) -> Checkpoint:
 
 def require(source: Location, iteration: int | None, flag: str) -> CheckpointRef:
     """The checkpoint that a path means. Raises `Mismatch` if there is none."""
-    ref = catalogue.find(source, iteration, flag)
+    ref = catalogue.find(source if iteration is None else discovery.save_root_in(source), iteration, flag)
     if ref is not None:
         return ref
+    if discovery.save_root_in(source) is not source:
+        return require(discovery.save_root_in(source), iteration, flag)
     if source.stat():
         raise Mismatch(f"{source} holds no complete checkpoint.")
     raise Mismatch(f"{source} does not exist.")

@@ -15,7 +15,7 @@ from layerzero_ckpt.formats.native import commit
 from layerzero_ckpt.formats.native.rank_file import file_name
 from layerzero_ckpt.formats.registry import open_ref, refuse_if_pruned, require, show_warnings, with_recovery_hint
 from layerzero_ckpt.io.locations import Location
-from layerzero_ckpt.messages import log
+from layerzero_ckpt.messages import format_list, log
 
 
 def all_problems(ref: CheckpointRef) -> list[str]:
@@ -32,6 +32,7 @@ def all_problems(ref: CheckpointRef) -> list[str]:
         show_warnings(checkpoint)
         with with_recovery_hint(ref, "--iteration {}"):
             problems = list(checkpoint.problems()) or _missing_layers(checkpoint)
+        _warn_of_unchecked_files(checkpoint)
     if problems:
         refuse_if_pruned(ref)
     return list(dict.fromkeys(problems))
@@ -42,6 +43,7 @@ def problems_in_root(root: Location, flag: str) -> Iterator[tuple[Location, list
 
     Saves that a job is writing or pruning are passed over, with a warning. `flag` spells the choice of an iteration.
     """
+    root = discovery.save_root_in(root)
     folders = discovery.folders(root)
     current = None
     try:
@@ -66,6 +68,31 @@ def problems_in_root(root: Location, flag: str) -> Iterator[tuple[Location, list
         except CheckpointError as error:
             problems = list(error.lines)
         yield folder, problems
+
+
+def _warn_of_unchecked_files(checkpoint: Checkpoint) -> None:
+    checked = checkpoint.checked_files()
+    if checked is None:
+        return
+    known = set(checked)
+    unchecked = [path for path in _files_in(checkpoint.location) if path not in known]
+    if unchecked:
+        names = format_list(sorted(unchecked))
+        log.warning(
+            "%s: these files have no checksums in the checkpoint, and were not checked: %s.", checkpoint.location, names
+        )
+
+
+def _files_in(folder: Location, depth: int = 3) -> Iterator[str]:
+    """List the files below a folder, without the hidden ones."""
+    for name, entry in folder.entries().items():
+        if name.startswith("."):
+            continue
+        if entry.is_folder and depth:
+            for path in _files_in(folder / name, depth - 1):
+                yield f"{name}/{path}"
+        else:
+            yield name
 
 
 def _problems_of_each_file(folder: Location) -> Iterator[str]:

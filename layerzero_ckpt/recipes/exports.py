@@ -48,7 +48,7 @@ _MOST_EXPERTS = 100_000  # in all layers together
 
 
 class Verdict(NamedTuple):
-    """An answer about a recipe: True, False, or None if it cannot be told. All but True have a reason."""
+    """An answer about a recipe: True, False, or None if it cannot be told. All but True must have a reason."""
 
     answer: bool | None
     reason: str = ""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from layerzero_ckpt.recipes import limits
-from layerzero_ckpt.recipes.other_trainers import OtherTrainer, other_trainer, saves_by_itself
+from layerzero_ckpt.recipes.other_trainers import FSDP2_TRAINERS, OtherTrainer, other_trainer, saves_by_itself
 from layerzero_ckpt.recipes.shell import Command, read_script, read_text
 from layerzero_ckpt.recipes.uncertainty import Unreadable, unknown_line
 from layerzero_ckpt.serialization.values import count_objects
@@ -118,7 +118,11 @@ def _launch_of(script: Path, command: Command) -> Launch | None:
     has_megatron_flags = "--save" in arguments and ("--num-layers" in arguments or "--mm-model" in arguments)
     if saves_by_itself(path) or not (_PROGRAM.search(program) or has_megatron_flags):
         other = other_trainer(path, is_distributed=found.is_distributed)
-        return Launch(script, other.program, (), other=other) if other else None
+        if other is None:
+            return None
+        if other.name not in FSDP2_TRAINERS:
+            return Launch(script, other.program, (), other=other)
+        return Launch(script, other.program, arguments, command.unset, other)
     if command.doubt or "eval" in words[: found.position]:
         raise Unreadable(command.doubt or "it starts training through `eval`")
     return Launch(script, program, arguments, command.unset)
@@ -143,7 +147,7 @@ def _find_program(words: Sequence[str]) -> _Program | None:
 
 def _with_flags_from_yaml(launch: Launch) -> Launch:
     """Given a YAML file first, MindSpeed-MM takes all flags from it, and none from the command line."""
-    if not launch.words or not launch.words[0].endswith(".yaml"):
+    if launch.other or not launch.words or not launch.words[0].endswith(".yaml"):
         return launch
     path = launch.words[0]
     settings = read_settings(launch, path)

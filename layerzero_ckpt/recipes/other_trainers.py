@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from layerzero_ckpt.recipes.uncertainty import unknown_line
 
-# By a pattern for the program's path or module, the trainers that are known to save with code of their own.
+FSDP2_TRAINERS = ("LLM's FSDP2 trainer", "MM's FSDP2 trainer")
+# By a pattern for the program's path or module, the trainers that are known to save without Megatron.
 _OWN_SAVES = {
-    r"(^|/)train_fsdp2\.py$": "MindSpeed-LLM's FSDP2 trainer",
-    r"mindspeed_mm/fsdp/.*train\w*\.py$": "MindSpeed-MM's FSDP2 trainer",
+    r"(^|/)train_fsdp2\.py$": FSDP2_TRAINERS[0],
+    r"mindspeed_mm/fsdp/.*train\w*\.py$": FSDP2_TRAINERS[1],
     r"(^|/)posttrain_\w*dancegrpo\.py$": "DanceGRPO",
     r"^verl\.trainer\.": "verl",
 }
@@ -21,10 +22,10 @@ _DOES_NOT_TRAIN = re.compile(
 
 
 class OtherTrainer(NamedTuple):
-    """A training program whose flags cannot be judged.
+    """A training program that does not take Megatron's flags.
 
     Attributes:
-        name: The trainer, if it is known to save with code of its own, and otherwise None.
+        name: The trainer, if it is known to save without Megatron, and otherwise None.
     """
 
     program: str

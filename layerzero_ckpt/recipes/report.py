@@ -14,8 +14,9 @@ from layerzero_ckpt.models.megatron.arguments import Arguments, is_multimodal
 from layerzero_ckpt.recipes import exports, groups
 from layerzero_ckpt.recipes.arguments import is_on_mindspore, parse_flags
 from layerzero_ckpt.recipes.exports import Verdict
+from layerzero_ckpt.recipes.fsdp2 import examine_fsdp2
 from layerzero_ckpt.recipes.launches import Launch, launches_in, read_settings
-from layerzero_ckpt.recipes.other_trainers import OtherTrainer
+from layerzero_ckpt.recipes.other_trainers import FSDP2_TRAINERS, OtherTrainer
 from layerzero_ckpt.recipes.uncertainty import Unreadable
 
 
@@ -60,6 +61,10 @@ def examine(path: Path, environment: Mapping[str, str] = os.environ) -> list[Fin
 
 def examine_launch(launch: Launch) -> Finding:
     """The finding for one launch. Raises `Unreadable`."""
+    if launch.other and launch.other.name in FSDP2_TRAINERS:
+        accepted, group, features = examine_fsdp2(launch, launch.other.name)
+        export = Verdict(None, "It exports if transformers has the model's class, or --like has its names and shapes.")
+        return Finding(str(launch.script), accepted, export, launch.program, group, features, launch.unset)
     if launch.other:
         return _finding_for_other(launch.script, launch.other)
     args = parse_flags(launch.words)

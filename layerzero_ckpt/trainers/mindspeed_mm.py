@@ -113,7 +113,8 @@ class _Checkpointer:
             return True
         scheduler = self._engine.lr_scheduler
         with_rng = not training.no_load_rng
-        resumed = self._job.resume(path, summary, state["model"], state.get("optimizer"), scheduler, with_rng=with_rng)
+        optimizer = None if training.no_load_optim else self._engine.optimizer  # FunASR's engine forgets to pass it
+        resumed = self._job.resume(path, summary, state["model"], optimizer, scheduler, with_rng=with_rng)
         self._move_sampler(resumed, summary.world_size)
         state["extra_state"] = resumed.extra_state
         training.lora.pretrained_lora_path = None  # the engine would put those adapters over the trained ones

@@ -119,8 +119,6 @@ def test_a_folder_gets_a_row_for_each_recipe_and_each_group(tmp_path):
 @pytest.mark.parametrize(
     ("command", "answer", "reason"),
     [
-        ("torchrun train_fsdp2.py job.yaml", False, "MindSpeed-LLM's FSDP2 trainer saves with code of its own"),
-        ("torchrun mindspeed_mm/fsdp/train/trainer.py job.yaml", False, "MindSpeed-MM's FSDP2 trainer"),
         ("torchrun posttrain_flux_dancegrpo.py --save out --mm-model m.json", False, "DanceGRPO"),
         ("python3 -m verl.trainer.main_ppo a=b", False, "verl"),
         ("accelerate launch run_clm.py", None, "It starts run_clm.py"),
@@ -137,6 +135,22 @@ def test_a_training_script_that_cannot_be_judged_gets_a_row(command, answer, rea
     assert status == 1
     assert [finding["accepted"]["answer"] for finding in report["recipes"]] == [True, answer]
     assert reason in report["recipes"][1]["accepted"]["reason"]
+
+
+def test_a_recipe_of_an_fsdp2_trainer_is_its_yaml_file_with_its_flags_on_top(tmp_path):
+    (tmp_path / "job.yaml").write_text("parallel: {ep_size: 4}\ntraining: {no_save_optim: true, no_save_rng: true}")
+    (tmp_path / "a.sh").write_text("torchrun train_fsdp2.py job.yaml --optimization.moe_grouped_gemm True")
+    (tmp_path / "b.sh").write_text("torchrun train_fsdp2.py job.yaml --parallel.ep_size=1")
+    (tmp_path / "c.sh").write_text("torchrun mindspeed_mm/fsdp/train/trainer.py job.yaml --training.save_format hf")
+    (tmp_path / "d.sh").write_text("torchrun train_fsdp2.py gone.yaml")
+    findings = cli("recipes", tmp_path, "--json")[1]["recipes"]
+    assert [(finding["group"], finding["accepted"]["answer"]) for finding in findings] == [
+        ("LLM's FSDP2 trainer + EP + grouped GEMM", True),
+        ("LLM's FSDP2 trainer", True),
+        ("MM's FSDP2 trainer + EP", False),
+        ("LLM's FSDP2 trainer", True),
+    ]
+    assert "not found: gone.yaml" in findings[3]["accepted"]["reason"]
 
 
 def test_the_attribute_file_that_macos_leaves_is_no_recipe(tmp_path):

@@ -19,7 +19,7 @@ from layerzero_ckpt.tensors.lazy import zeros
 from tests.rigs import manual, sources
 from tests.rigs.bash import arguments_under_bash
 
-COUNTS = {"MINDSPEED_LLM": (193, 100), "MINDSPEED_MM": (100, 42)}  # all that train, and those that are accepted
+COUNTS = {"MINDSPEED_LLM": (193, 121), "MINDSPEED_MM": (100, 64)}  # all that train, and those that are accepted
 
 
 @pytest.fixture(scope="module", params=COUNTS)
@@ -33,7 +33,7 @@ def findings(program):
     return examine(checkout / "examples", {})
 
 
-def test_every_recipe_is_counted_and_those_on_megatron_are_accepted(program, findings):
+def test_every_recipe_is_counted_and_those_of_served_programs_are_accepted(program, findings):
     accepted = [finding for finding in findings if finding.accepted.answer]
     assert (len({finding.script for finding in findings}), len(accepted)) == COUNTS[program]
     assert all("no part" in finding.accepted.reason for finding in findings if finding.accepted.answer is False)

@@ -10,6 +10,7 @@ import json
 import os
 import runpy
 import sys
+import types
 from pathlib import Path
 
 import torch
@@ -80,6 +81,7 @@ def _stand_in(*libraries):
     torch.npu.is_initialized = lambda: True
     torch.npu.current_device = lambda: 0
     torch.npu._is_in_bad_fork = lambda: False
+    torch.cpu.Stream.record_event = cpu_stand_in.Idle.record_event  # HSDP needs an event
     torch._C._get_accelerator = lambda: torch.device("cpu")  # for gloo's barrier
     dist.device_mesh.new_group = dist.new_group  # or a mesh of all ranks asks for NCCL
     importlib.import_module("mindspeed.fsdp.utils.torch_patch").apply_hccl_premul_sum_patch()  # gloo lacks that too
@@ -114,6 +116,34 @@ def train(program, settings, environment, stock):
         sys.argv.insert(0, "patches")
         runpy.run_module("patches", run_name="__main__")
     return record
+
+
+def logits_of(folder, inputs, adapter):
+    """What transformers computes with a model's folder, and peft's adapter if there is one."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model_class = getattr(transformers, config.architectures[0])
+    model, report = model_class.from_pretrained(folder, dtype=torch.bfloat16, output_loading_info=True)
+    assert not any(report.values()), report
+    if adapter:
+        model = importlib.import_module("peft").PeftModel.from_pretrained(model, adapter).get_base_model()
+    with torch.no_grad():
+        return model(**inputs).logits.float()
+
+
+def merge_dcp_to_hf(program, saved, output, base):
+    """Run the program's own script."""
+    if program == "mm":
+        script = script_of(program).parents[3] / "checkpoint/common/merge_dcp_to_hf.py"
+        flags = ["--model-assets-dir", base, "--sharded"]
+        auto = importlib.import_module("transformers").AutoProcessor  # the tiny base has none
+        auto.from_pretrained = lambda *args, **kwargs: types.SimpleNamespace(save_pretrained=lambda folder: None)
+    else:
+        script = script_of(program).parent / "mindspeed_llm/fsdp2/checkpoint/merge_dcp_to_hf.py"
+        flags = ["--model-configs", base]
+    sys.argv = [str(each) for each in (script, "--load-dir", saved, "--save-dir", output, *flags)]
+    runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def _whole(tensor):

@@ -44,6 +44,7 @@ class DcpFiles:
         tensors: The tensors by key.
         objects: The keys of all other values. `object` reads one.
         paths: Where a key was in the nested state dict, if that is known.
+        names: The names of all its files.
         writers: The number of ranks that have written data files.
         is_of_mindspeed_llm: Whether its FSDP2 trainer wrote the folder.
 
@@ -61,6 +62,7 @@ class DcpFiles:
         with treat_as_corrupt(self._file):
             metadata = unpickle(data, self._file).state
             self._spans = self._list_spans(folder, metadata["storage_data"])
+            self.names = {METADATA, *(span.file.name for span in self._spans.values())}
             ranks = {trainers.writer_of(span.file.name) or 0 for span in self._spans.values()}
             self.writers = max(ranks, default=0) + 1
             self.is_of_mindspeed_llm = trainers.is_of_mindspeed_llm(folder, metadata["state_dict_metadata"].keys())

@@ -62,6 +62,10 @@ def open_dcp(folder: Location, optimizer_folder: Location | None = None) -> Fore
         weights, extra_state = _weights_and_extra_state(_take_model(entries))
         if files.is_of_mindspeed_llm:
             weights = {name.removeprefix(LLM_WRAPPER): tensor for name, tensor in weights.items()}
+            entries.pop((trainers.MINDSPEED_LLM,), None)
+        adapter_configs = trainers.adapter_configs(folder, weights)
+        if adapter_configs:
+            weights = trainers.with_base_layers(weights)
         if not weights:
             raise CorruptCheckpoint(f"{folder} holds no weights.")
         tensors = {MODEL: weights}
@@ -90,13 +94,16 @@ def open_dcp(folder: Location, optimizer_folder: Location | None = None) -> Fore
         format=DCP,
         tensors=tensors,
         metadata=metadata,
-        common_state=StoredState.from_document(of_megatron).with_fields(user_values=user_values),
+        common_state=StoredState.from_document(of_megatron).with_fields(
+            user_values=user_values, adapter_configs=adapter_configs
+        ),
         stored_extra_state=extra_state,
         trained=optimizer_state.trained,
         user_values_of=functools.partial(_user_values_of, user_values, extra_states) if extra_states.count else None,
         find_damage=lambda: itertools.chain(
             files.problems(), apart.problems() if apart else (), extra_states.problems()
         ),
+        file_names=[*files.names, *map(trainers.extra_state_path, range(extra_states.count))],
     )
 
 

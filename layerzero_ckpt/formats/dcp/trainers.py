@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint
+from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, treat_as_corrupt
 from layerzero_ckpt.formats import tracker
+from layerzero_ckpt.formats.discovery import ADAPTER_CONFIG
 from layerzero_ckpt.formats.foreign import archive_problems
+from layerzero_ckpt.formats.model_config import MOST_JSON_BYTES
 from layerzero_ckpt.io.locations import Location
+from layerzero_ckpt.models import lora
 from layerzero_ckpt.serialization.archives import Archive
+from layerzero_ckpt.serialization.json_files import read_json
 from layerzero_ckpt.sharding.boxes import Box, Shape
+from layerzero_ckpt.tensors.lazy import LazyTensor
 
 EXTRA_STATE = "extra_state"  # the folder with each rank's step, scheduler, data loader and RNG state
 LLM_WRAPPER = "model."  # MindSpeed-LLM's parallel engine holds the model under this name
+MINDSPEED_MM = "mindspeed-mm"  # the values of --trainer
+MINDSPEED_LLM = "mindspeed-llm"  # also the key that marks a conversion for that trainer
+_ADAPTED = re.compile(r"(?P<layer>.*)\.lora_A\.[^.]+\.weight")
 _DATA_FILE = re.compile(r"__(?P<rank>[0-9]{1,9})_[0-9]+\.distcp")
 
 
@@ -31,6 +40,8 @@ def writer_of(file_name: str) -> int | None:
 
 def is_of_mindspeed_llm(folder: Location, keys: Collection[str]) -> bool:
     """Tell whether MindSpeed-LLM's trainer wrote a folder, by the wrapper around all of a transformers model."""
+    if MINDSPEED_LLM in keys:
+        return True
     of_model = [key for key in keys if key.startswith("model.")]
     is_wrapped = all(key.startswith(f"model.{LLM_WRAPPER}") for key in of_model)
     if not is_wrapped or not any(
@@ -38,6 +49,25 @@ def is_of_mindspeed_llm(folder: Location, keys: Collection[str]) -> bool:
     ):
         return False
     return folder.name.startswith(tracker.STEP_PREFIX) or (folder / EXTRA_STATE).stat() is not None
+
+
+def adapter_configs(folder: Location, weights: Collection[str]) -> str | None:
+    """Return, as a save of ours records it, the config that MindSpeed-MM writes beside a LoRA run's checkpoints."""
+    file = folder.parent / ADAPTER_CONFIG
+    if not any(map(_ADAPTED.fullmatch, weights)) or file.stat() is None:
+        return None
+    with treat_as_corrupt(file):
+        return json.dumps({"default": {lora.TRANSPOSED: False, **read_json(file, MOST_JSON_BYTES)}})
+
+
+def with_base_layers(weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """Give the adapted weights peft's `base_layer` back, which MindSpeed-MM drops from their names."""
+    adapted = {match["layer"] for match in map(_ADAPTED.fullmatch, weights) if match}
+    renamed = {}
+    for name, tensor in weights.items():
+        layer, _, attribute = name.rpartition(".")
+        renamed[f"{layer}.base_layer.{attribute}" if layer in adapted else name] = tensor
+    return renamed
 
 
 def true_expert_box(listed: Box, shape: Shape, writer: int) -> Box:

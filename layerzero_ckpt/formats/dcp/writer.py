@@ -10,9 +10,11 @@ import torch
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.dcp.file_writer import DATA_FILES, DcpWriter
 from layerzero_ckpt.formats.dcp.flattening import dotted, flatten
+from layerzero_ckpt.formats.dcp.trainers import LLM_WRAPPER, MINDSPEED_LLM
 from layerzero_ckpt.formats.export_plan import (
     Export,
     ExportOptions,
+    as_save_root,
     cast,
     module_extra_state,
     select,
@@ -20,6 +22,7 @@ from layerzero_ckpt.formats.export_plan import (
     with_chosen_experts,
 )
 from layerzero_ckpt.formats.parts import WEIGHT_PARTS, state_key_of
+from layerzero_ckpt.formats.tracker import RELEASE
 from layerzero_ckpt.formats.whole_optimizer import whole_optimizer
 from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.serialization.pickler import TensorStream
@@ -51,6 +54,8 @@ def export_dcp(checkpoint: Checkpoint, options: ExportOptions) -> Export:
     checkpoint = with_chosen_experts(checkpoint, options)
     weights = select(checkpoint, options)
     state: dict[str, object] = {"model": {**weights, **module_extra_state(checkpoint, options)}}
+    if options.trainer == MINDSPEED_LLM:
+        state = {"model": {LLM_WRAPPER + name: tensor for name, tensor in weights.items()}, MINDSPEED_LLM: True}
     if options.part is None:
         state.update(_other_parts(checkpoint, options))
     if checkpoint.iteration is not None:
@@ -67,6 +72,8 @@ def export_dcp(checkpoint: Checkpoint, options: ExportOptions) -> Export:
             writer.add_tensor(key, value)
         else:
             writer.add_object(key, value)
+    if options.release:
+        return as_save_root(RELEASE, writer.files(paths), len(weights), writer.nbytes)
     return Export(writer.files(paths), len(weights), writer.nbytes, supersedes=_SUPERSEDED)
 
 

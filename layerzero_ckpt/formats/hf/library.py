@@ -9,6 +9,7 @@ import torch
 
 from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.messages import format_list
+from layerzero_ckpt.models import stacked_experts
 from layerzero_ckpt.models.library_names import LibraryModel, as_saved
 from layerzero_ckpt.models.mapping.family import Tensors
 from layerzero_ckpt.models.mapping.operations import Config
@@ -109,6 +110,7 @@ def as_the_library_saves(model: LibraryModel, tensors: Tensors) -> dict[str, Laz
         Mismatch: The tensors are not the model's.
     """
     expected = model.state_dict(keep_vars=True)
+    tensors = stacked_experts.as_in(tensors, {name: tuple(weight.shape) for name, weight in expected.items()})
     names_by_weight = defaultdict(list)  # a tied weight has several names, and is stored under the first
     for name, weight in expected.items():
         names_by_weight[id(weight)].append(name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +19,7 @@ from layerzero_ckpt.formats.checkpoint import Diverged
 from layerzero_ckpt.formats.metadata import CheckpointMetadata
 from layerzero_ckpt.formats.native import FORMAT_NAME
 from layerzero_ckpt.formats.native import manifest as manifests
+from layerzero_ckpt.formats.native.manifest import NAME as MANIFEST_NAME
 from layerzero_ckpt.formats.native.manifest import Manifest, decode_index
 from layerzero_ckpt.formats.native.pruned import unless_pruned
 from layerzero_ckpt.formats.native.rank_file import RankFile, check_size
@@ -167,6 +168,9 @@ class NativeCheckpoint(RankedCheckpoint):
 
     def check_files(self, ranks: Iterable[int] | None = None) -> None:
         self.files.check(range(len(self.files)) if ranks is None else ranks)
+
+    def checked_files(self) -> Collection[str] | None:
+        return [MANIFEST_NAME, *self.files.manifest.paths()]
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
