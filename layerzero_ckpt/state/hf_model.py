@@ -124,9 +124,9 @@ def _config(model: Models) -> dict[str, object] | None:
     module: Any
     for module in _outermost(model):
         if _is_of(module, "transformers", "PreTrainedModel"):
-            return {**json.loads(module.config.to_json_string()), "architectures": [_class_name(module)]}
+            return {**json.loads(module.config.to_json_string()), "architectures": [_architecture(module)]}
         if _is_of(module, "diffusers", "ConfigMixin"):
-            return {**json.loads(module.to_json_string()), "_class_name": _class_name(module)}
+            return {**json.loads(module.to_json_string()), "_class_name": _class_of(module).__name__}
     return None
 
 
@@ -212,9 +212,17 @@ def _as_json(value: object) -> object:
     return sorted(value) if isinstance(value, set) else str(value)
 
 
-def _class_name(module: nn.Module) -> str:
-    """Return the name of a module's class, skipping the class that `fully_shard` adds."""
-    return next(kind.__name__ for kind in type(module).__mro__ if not kind.__module__.startswith("torch."))
+def _architecture(model: Any) -> str:
+    """Return the name of the class that loads a model. MindSpeed's trainers have their own for those in a config."""
+    kind = _class_of(model)
+    if kind.__module__.startswith(("mindspeed_llm.", "mindspeed_mm.")) and model.config.architectures:
+        return str(model.config.architectures[0])
+    return kind.__name__
+
+
+def _class_of(module: nn.Module) -> type:
+    """Return a module's class, skipping the class that `fully_shard` adds."""
+    return next(kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch."))
 
 
 def _outermost(model: Models) -> Iterator[nn.Module]:

@@ -82,6 +82,7 @@ def _stand_in(*libraries):
     torch.npu.current_device = lambda: 0
     torch.npu._is_in_bad_fork = lambda: False
     torch.cpu.Stream.record_event = cpu_stand_in.Idle.record_event  # HSDP needs an event
+    torch.accelerator.current_stream = cpu_stand_in.Idle
     torch._C._get_accelerator = lambda: torch.device("cpu")  # for gloo's barrier
     dist.device_mesh.new_group = dist.new_group  # or a mesh of all ranks asks for NCCL
     importlib.import_module("mindspeed.fsdp.utils.torch_patch").apply_hccl_premul_sum_patch()  # gloo lacks that too
