@@ -24,7 +24,7 @@ from zlib_ng.zlib_ng import crc32
 
 from layerzero_ckpt import Checkpointer, KeepLast
 from layerzero_ckpt.io import local
-from layerzero_ckpt.tensors.reader import as_bytes
+from layerzero_ckpt.tensors.memory import as_bytes
 from optim_state import torch_private
 from tests.rigs.ranks import RanksFailed, run_ranks
 

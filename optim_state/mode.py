@@ -35,6 +35,11 @@ class DerivedTensor:
         self._sources = [source.detach().view(-1) for source in sources]
         self._function = function
 
+    @property
+    def nbytes(self) -> int:
+        """Return the size of the values in bytes."""
+        return self.numel() * self.dtype.itemsize
+
     def numel(self) -> int:
         """Return the number of values."""
         return self.shape.numel()

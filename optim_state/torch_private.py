@@ -84,6 +84,11 @@ def flatten_tensors(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return flat
 
 
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """Copy each source into its target, in one kernel where the device has that."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
 def sparse_indices_and_values(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return a sparse COO tensor's indices and values. The public methods refuse an uncoalesced tensor."""
     return tensor._indices(), tensor._values()

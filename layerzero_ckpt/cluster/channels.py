@@ -16,6 +16,7 @@ from concurrent import futures
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
+from layerzero_ckpt import threads
 from layerzero_ckpt.cluster import rendezvous
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.cluster.failures import Interrupted
@@ -192,7 +193,7 @@ def start_thread(task: Callable[[], Result]) -> futures.Future[Result]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="layerzero-peer", daemon=True).start()
+    threads.start("layerzero-peer", run, daemon=True)
     return future
 
 

@@ -123,14 +123,19 @@ def folder_key(folder: Location) -> Hashable:
     """Return a value that is equal only for processes which surely see the same folder under this path."""
     if not folder.renames:  # an object store is the same from everywhere
         return ()
-    host = [socket.gethostname()]
-    with suppress(OSError):
-        host.append(Path("/proc/sys/kernel/random/boot_id").read_text())
     try:
         status = os.stat(folder.path)
     except OSError:
-        return (*host, None)
-    return (*host, status.st_dev, status.st_ino)
+        return (host_key(), None)
+    return (host_key(), status.st_dev, status.st_ino)
+
+
+def host_key() -> Hashable:
+    """Return a value that is equal for the processes of one host."""
+    host = [socket.gethostname()]
+    with suppress(OSError):
+        host.append(Path("/proc/sys/kernel/random/boot_id").read_text())
+    return tuple(host)
 
 
 def is_abandoned_probe(name: str) -> bool:

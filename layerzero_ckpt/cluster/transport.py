@@ -24,6 +24,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from layerzero_ckpt import threads
 from layerzero_ckpt.cluster import rendezvous
 from layerzero_ckpt.cluster.rendezvous import GREETING, Listener, Notice, Store
 from layerzero_ckpt.messages import log
@@ -111,8 +112,7 @@ class Transport:
             self._loop.call_soon(self._start_reading, 0, connection)
         self._loop.set_exception_handler(_stop_on_error)
         _transports.add(self)
-        self._thread = threading.Thread(target=self._run_loop, name="layerzero-transport", daemon=True)
-        self._thread.start()
+        self._thread = threads.start("layerzero-transport", self._run_loop, daemon=True)
 
     @property
     def is_sending(self) -> bool:

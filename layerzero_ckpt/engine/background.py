@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import queue
 import sys
@@ -9,10 +10,8 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-import torch
-
+from layerzero_ckpt import threads
 from layerzero_ckpt.messages import log
-from layerzero_ckpt.tensors import devices
 
 _unseen: set[PendingSave] = set()  # those that are running, or have failed with nobody told
 
@@ -21,13 +20,12 @@ class BackgroundThread:
     """A thread that can be waited for again after Ctrl-C, and by a signal handler that has interrupted a wait.
 
     Before Python 3.13, Ctrl-C ends Thread.join for good. An Event has a lock, which the handler might find taken.
-    It takes its caller's device: a new thread starts on device 0, where any call would open a context.
     """
 
     def __init__(self, name: str, work: Callable[[], None]) -> None:
         self._has_ended = False
         self._token: queue.SimpleQueue[None] = queue.SimpleQueue()  # comes at the end; each waiter passes it on
-        threading.Thread(target=self._run, args=(work, devices.current()), name=name).start()
+        threads.start(name, functools.partial(self._run, work))
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait for the work to end. Return false if the time ran out."""
@@ -36,10 +34,8 @@ class BackgroundThread:
                 self._token.put(self._token.get(timeout=None if timeout is None else max(timeout, 0)))
         return self._has_ended
 
-    def _run(self, work: Callable[[], None], callers_devices: list[torch.device]) -> None:
+    def _run(self, work: Callable[[], None]) -> None:
         try:
-            with suppress(RuntimeError):  # a device that has failed is for the work to report
-                devices.choose(callers_devices)
             work()
         finally:
             self._has_ended = True

@@ -17,6 +17,7 @@ from layerzero_ckpt.sharding.boxes import Shape
 from layerzero_ckpt.sharding.shards import Shard
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor
+from layerzero_ckpt.tensors.memory import as_bytes
 
 OPTIMIZER = "optimizer"  # in `diverged`, the part for what an optimizer keeps apart from any parameter
 
@@ -133,5 +134,5 @@ def shard_crc(label: str, stored: LazyTensor, shard: Shard) -> int:
     """The CRC-32 that a rank would compute of this shard, in bounded memory."""
     crc = 0
     for slab in reader.slabs(label, stored, shard=shard):
-        crc = crc32(reader.as_bytes(slab), crc)
+        crc = crc32(as_bytes(slab), crc)
     return crc

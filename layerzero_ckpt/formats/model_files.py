@@ -22,7 +22,7 @@ from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.io.local import LocalPath
 from layerzero_ckpt.io.locations import Location, is_url
 from layerzero_ckpt.serialization.json_files import parse_json, require
-from layerzero_ckpt.tensors.reader import as_bytes
+from layerzero_ckpt.tensors.memory import as_bytes
 
 GENERATION = "generation_config.json"
 SOURCE_CONFIG = "config.json"  # of the folder that the files came from

@@ -11,7 +11,7 @@ import secrets
 import shutil
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 from layerzero_ckpt.errors import StorageError
 from layerzero_ckpt.io import paths
@@ -33,6 +33,7 @@ class LocalPath(Location):
     """An absolute path on a mounted file system."""
 
     renames = True
+    open_file: _OpenFile | None = None  # within `kept_open`
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -79,18 +80,23 @@ class LocalPath(Location):
         return entries
 
     def read(self, offset: int, size: int, scratch: memoryview | None = None) -> memoryview:
+        file = self.open_file or _OpenFile(self.path, through_cache=False)
         with self.translate_os_errors("read"):
-            fd = os.open(self.path, os.O_RDONLY)
             try:
                 if scratch is None:
-                    return self._read_buffered(fd, offset, memoryview(bytearray(size)))
-                if size >= _DIRECT_FROM_BYTES and not _is_cached(fd, offset, size):
-                    data = self._read_direct(offset, size, scratch)
-                    if data is not None:
-                        return data
-                return self._read_buffered(fd, offset, scratch[:size])
+                    return self._read_buffered(file.buffered, offset, memoryview(bytearray(size)))
+                data = file.read_direct(offset, size, scratch)
+                return self._read_buffered(file.buffered, offset, scratch[:size]) if data is None else data
             finally:
-                os.close(fd)
+                if file is not self.open_file:
+                    file.close()
+
+    @contextmanager
+    def kept_open(self, *, through_cache: bool = False) -> Iterator[LocalPath]:
+        path = self.at(self.path)
+        path.open_file = _OpenFile(self.path, through_cache=through_cache)
+        with closing(path.open_file):
+            yield path
 
     def _read_buffered(self, fd: int, offset: int, buffer: memoryview) -> memoryview:
         done = 0
@@ -104,23 +110,6 @@ class LocalPath(Location):
     def _read_whole(self) -> bytes:
         with self.translate_os_errors("read"), open(self.path, "rb") as file:
             return file.read(os.fstat(file.fileno()).st_size)
-
-    def _read_direct(self, offset: int, size: int, scratch: memoryview) -> memoryview | None:
-        """Read past the page cache, which is about twice as fast for cold data. Return None if that does not work."""
-        start_in_page = offset % PAGE
-        stop = start_in_page + size
-        try:
-            fd = os.open(self.path, os.O_RDONLY | _O_DIRECT)
-            try:
-                count = os.preadv(fd, [scratch[: _round_up_to_page(stop)]], offset - start_in_page)
-            finally:
-                os.close(fd)
-        except OSError as error:
-            if error.errno not in _NOT_SUPPORTED:
-                raise
-            _report_buffered()
-            return None
-        return scratch[start_in_page:stop] if count >= stop else None
 
     def create(self, size_hint: int, *, is_new: bool = False) -> Sink:
         return Sink(_LocalFile(self, size_hint))
@@ -209,6 +198,46 @@ class _Detour(LocalPath):
         with self.translate_os_errors("create"), suppress(FileExistsError):
             os.mkdir(self.path)
         self.parent.sync_folder()
+
+
+class _OpenFile:
+    """The descriptors of a file that is being read. Each is opened at its first use, since NFS asks its server."""
+
+    def __init__(self, path: str, *, through_cache: bool) -> None:
+        self._path = path
+        self._tries_direct = not through_cache
+        self._descriptors: dict[int, int] = {}  # by the flags beside O_RDONLY
+
+    @property
+    def buffered(self) -> int:
+        """Return the descriptor for reads through the page cache."""
+        return self._open(0)
+
+    def read_direct(self, offset: int, size: int, scratch: memoryview) -> memoryview | None:
+        """Read cold data past the page cache, which is about twice as fast. Return None where that is not for it."""
+        if not self._tries_direct or size < _DIRECT_FROM_BYTES or _is_cached(self.buffered, offset, size):
+            return None
+        start_in_page = offset % PAGE
+        stop = start_in_page + size
+        try:
+            count = os.preadv(self._open(_O_DIRECT), [scratch[: _round_up_to_page(stop)]], offset - start_in_page)
+        except OSError as error:
+            if error.errno not in _NOT_SUPPORTED:
+                raise
+            self._tries_direct = False
+            _report_buffered()
+            return None
+        return scratch[start_in_page:stop] if count >= stop else None
+
+    def close(self) -> None:
+        """Close the descriptors."""
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+
+    def _open(self, flags: int) -> int:
+        if flags not in self._descriptors:
+            self._descriptors[flags] = os.open(self._path, os.O_RDONLY | flags)
+        return self._descriptors[flags]
 
 
 class _LocalFile:

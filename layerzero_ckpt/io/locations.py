@@ -82,6 +82,11 @@ class Location(ABC):
             CorruptCheckpoint: The file is missing, or ends before the range does.
         """
 
+    @contextmanager
+    def kept_open(self, *, through_cache: bool = False) -> Iterator[Location]:
+        """Return this file for one thread's many reads. `through_cache` keeps their bytes for other processes."""
+        yield self
+
     @abstractmethod
     def create(self, size_hint: int, *, is_new: bool = False) -> Sink:
         """Return a writer of this file, whose content is durable once it is closed.

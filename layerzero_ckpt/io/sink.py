@@ -13,6 +13,8 @@ from typing import Protocol
 
 import numpy as np
 
+from layerzero_ckpt import threads
+
 PAGE = mmap.PAGESIZE  # up to 64 KiB on aarch64, where Lustre wants direct I/O in whole pages
 # A deep queue: a disk that completes its requests in batches would idle while a short one is refilled.
 DISK_CHUNK = 8 << 20
@@ -100,9 +102,7 @@ class Sink:
             raise self._error
         self._full.put((number, self._buffer))
         if self._free.empty() and len(self._threads) < self._target.workers:
-            thread = threading.Thread(target=self._work, name="layerzero-write", daemon=True)
-            thread.start()
-            self._threads.append(thread)
+            self._threads.append(threads.start("layerzero-write", self._work, daemon=True))
             self._buffer = self._another_buffer()
         else:
             self._buffer = self._free.get()

@@ -36,12 +36,17 @@ def as_in(tensors: Mapping[str, LazyTensor], shapes: Mapping[str, Shape]) -> dic
     return arranged
 
 
-def in_layout(tensors: Mapping[str, LazyTensor], layout: Layout) -> dict[str, LazyTensor]:
-    """Return the tensors with all experts in stacks of this layout, also those that were separate."""
-    arranged = _stacked(tensors)
-    for gate_up, down in list(_pairs(arranged)):
+def rearranged(tensors: Mapping[str, LazyTensor], layout: Layout) -> dict[str, LazyTensor]:
+    """Return the tensors with each stack of experts in this layout."""
+    arranged = dict(tensors)
+    for gate_up, down in _pairs(tensors):
         _rearrange(arranged, gate_up, down, layout)
     return arranged
+
+
+def in_layout(tensors: Mapping[str, LazyTensor], layout: Layout) -> dict[str, LazyTensor]:
+    """Return the tensors with all experts in stacks of this layout, also those that were separate."""
+    return rearranged(_stacked(tensors), layout)
 
 
 def _pairs(tensors: Mapping[str, LazyTensor]) -> Iterator[tuple[str, str]]:

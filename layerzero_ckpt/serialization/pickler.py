@@ -21,6 +21,7 @@ from layerzero_ckpt.serialization.builders import STORAGES
 from layerzero_ckpt.sharding.boxes import dense_strides
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor
+from layerzero_ckpt.tensors.memory import as_bytes
 from optim_state import torch_private
 
 _STORAGE_CLASSES = {dtype: getattr(torch, name) for name, dtype in STORAGES.items()}
@@ -75,7 +76,7 @@ class TensorStream:
 
         def chunks() -> Iterator[memoryview]:
             for slab in slabs():
-                yield reader.as_bytes(slab)
+                yield as_bytes(slab)
                 if on_progress:
                     on_progress(slab.nbytes)
 
@@ -84,7 +85,7 @@ class TensorStream:
     @classmethod
     def of_tensor(cls, tensor: torch.Tensor) -> TensorStream:
         """The stream of a contiguous CPU tensor, which must not change until it is written."""
-        return cls(tensor.dtype, tensor.shape, lambda: [reader.as_bytes(tensor)])
+        return cls(tensor.dtype, tensor.shape, lambda: [as_bytes(tensor)])
 
     @property
     def nbytes(self) -> int:

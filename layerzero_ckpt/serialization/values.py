@@ -23,7 +23,7 @@ from layerzero_ckpt.serialization.tagged_values import ATOMS, FIELDS, TAG, is_ke
 from layerzero_ckpt.sharding.shards import Shard
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor, StridedLazyTensor
-from layerzero_ckpt.tensors.memory import has_memory, memory_order
+from layerzero_ckpt.tensors.memory import as_bytes, has_memory, memory_order
 from layerzero_ckpt.tensors.read_plan import Request
 from optim_state import torch_private
 
@@ -205,7 +205,7 @@ def content_checksum(encoded: object) -> int:
 
     def summary(leaf: object) -> object:
         if isinstance(leaf, torch.Tensor):
-            return leaf.dtype, leaf.shape, crc32(reader.as_bytes(leaf))
+            return leaf.dtype, leaf.shape, crc32(as_bytes(leaf))
         return leaf
 
     return crc32(repr(transform(encoded, summary)).encode())

@@ -7,21 +7,27 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, cast
 
 import torch
 
+from layerzero_ckpt import threads
 from layerzero_ckpt.io.sink import page_aligned
 from layerzero_ckpt.sharding.boxes import Box, flat_range
-from layerzero_ckpt.tensors.reader import as_bytes
+from layerzero_ckpt.tensors.memory import as_bytes
+from optim_state import torch_private
 from optim_state.mode import DerivedTensor, SavedTensor
 
 _BUFFER_BYTES = 32 << 20
 # Still in the processor's cache when it is read again for its checksum. A background save takes large slices instead:
 # each call waits for the GIL.
 _YIELD_BYTES = 512 << 10
+SMALL_BYTES = 256 << 10  # below this size, a copy between host and device costs more to start than to make
+_BATCH_BYTES = 8 << 20
+_BATCHES_KEPT = 4
 _NPU_PLAIN_FORMATS = (0, 2, 30)  # NCHW, ND and NCDHW: memory in row-major order
 _NPU_ND = 2
 
@@ -32,13 +38,8 @@ def api(kind: str) -> Any:
 
 
 def in_use() -> str:
-    """Return the kind of accelerator that this process has started, or "cpu". Asking starts none."""
-    kinds = ("npu", "cuda") if "torch_npu" in sys.modules else ("cuda",)
-    for kind in kinds:
-        with suppress(NotImplementedError):
-            if hasattr(torch, kind) and api(kind).is_initialized():
-                return kind
-    return "cpu"
+    """Return the kind of accelerator that this process has started, or "cpu"."""
+    return threads.device_in_use()
 
 
 def current() -> list[torch.device]:
@@ -47,12 +48,6 @@ def current() -> list[torch.device]:
     if kind == "cpu":
         return []
     return [torch.device(kind, api(kind).current_device())]
-
-
-def choose(devices: Iterable[torch.device]) -> None:
-    """Make these accelerators the current ones of this thread."""
-    for device in devices:
-        api(device.type).set_device(device)
 
 
 def working_on(tensors: Iterable[SavedTensor]) -> list[torch.device]:
@@ -82,11 +77,47 @@ def synchronize(devices: Iterable[torch.device]) -> None:
         api(device.type).synchronize(device)
 
 
+def is_tiled(tensor: torch.Tensor) -> bool:
+    """Return whether an NPU keeps a tensor in a private format. The host cannot reach a part of such a tensor."""
+    return tensor.device.type == "npu" and sys.modules["torch_npu"].get_npu_format(tensor) not in _NPU_PLAIN_FORMATS
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Return whether a tensor's memory is in row-major order. An NPU may keep it in a private, tiled format."""
-    if tensor.device.type == "npu" and sys.modules["torch_npu"].get_npu_format(tensor) not in _NPU_PLAIN_FORMATS:
+    """Return whether a tensor's memory is in row-major order."""
+    if is_tiled(tensor):
         return False
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def is_small(tensor: SavedTensor) -> bool:
+    """Return whether a tensor is on an accelerator, and should travel to the host in a batch with others."""
+    if not isinstance(tensor, torch.Tensor) or tensor.device.type == "cpu":
+        return False
+    return 0 < tensor.nbytes <= SMALL_BYTES and is_plain(tensor)
+
+
+def small_batches(tensors: Mapping[int, SavedTensor]) -> list[list[int]]:
+    """Group the numbers of the small tensors, in their order. A batch has one device and one dtype."""
+    batches: list[list[int]] = []
+    last: dict[Hashable, tuple[list[int], int]] = {}  # by device and dtype: the open batch, and its bytes
+    for number, tensor in tensors.items():
+        if not is_small(tensor):
+            continue
+        kind = (tensor.device, tensor.dtype)
+        batch, size = last.get(kind, ([], 0))
+        if not batch or size + tensor.nbytes > _BATCH_BYTES:
+            batch = []
+            size = 0
+            batches.append(batch)
+        batch.append(number)
+        last[kind] = (batch, size + tensor.nbytes)
+    return batches
+
+
+def joined(tensors: Iterable[SavedTensor]) -> torch.Tensor:
+    """Return the elements of a batch of small tensors as one flat tensor on their device."""
+    with torch.no_grad():
+        return torch_private.flatten_tensors(cast(list[torch.Tensor], list(tensors))).detach()
 
 
 def slices_of(tensor: SavedTensor, elements: int) -> Iterator[torch.Tensor]:
@@ -96,7 +127,7 @@ def slices_of(tensor: SavedTensor, elements: int) -> Iterator[torch.Tensor]:
             yield tensor.flat_slice(slice(start, start + elements))
         return
     tensor = tensor.detach().resolve_conj()
-    if tensor.device.type == "npu" and tensor.is_contiguous() and not is_plain(tensor):
+    if tensor.is_contiguous() and is_tiled(tensor):
         tensor = sys.modules["torch_npu"].npu_format_cast(tensor, _NPU_ND)
     if tensor.numel() <= elements:
         yield tensor
@@ -119,19 +150,46 @@ def host_buffer(size: int, *, pinned: bool) -> torch.Tensor:
 
 
 class HostReader:
-    """A reader of live tensors on any device, through one bounded buffer."""
+    """A reader of live tensors on any device, in bounded memory. Their own order is the fastest.
 
-    def __init__(self) -> None:
+    Args:
+        tensors: The tensors, by their numbers.
+    """
+
+    def __init__(self, tensors: Mapping[int, SavedTensor]) -> None:
+        self._tensors = tensors
         self._buffer: torch.Tensor | None = None
+        self._batch_of: dict[int, list[int]] = {}
+        for batch in small_batches(tensors):
+            self._batch_of.update(dict.fromkeys(batch, batch))
+        self._fetched: deque[dict[int, memoryview]] = deque(maxlen=_BATCHES_KEPT)
 
-    def chunks(self, tensor: SavedTensor) -> Iterator[memoryview]:
-        """Yield the tensor's bytes in row-major order. Each view is valid until the next is taken."""
+    def chunks(self, number: int) -> Iterator[memoryview]:
+        """Yield a tensor's bytes in row-major order. Each view is valid until the next is taken."""
+        if number in self._batch_of:
+            yield self._from_batch(number)
+            return
+        tensor = self._tensors[number]
         if not tensor.numel():
             return
         for values in slices_of(tensor, _BUFFER_BYTES // tensor.dtype.itemsize):
             data = as_bytes(self._on_host(values))
             for start in range(0, len(data), _YIELD_BYTES):
                 yield data[start : start + _YIELD_BYTES]
+
+    def _from_batch(self, number: int) -> memoryview:
+        for fetched in self._fetched:
+            if number in fetched:
+                return fetched[number]
+        batch = {member: self._tensors[member] for member in self._batch_of[number]}
+        data = memoryview(bytearray(as_bytes(self._on_host(joined(batch.values())))))
+        fetched = {}
+        start = 0
+        for member, tensor in batch.items():
+            fetched[member] = data[start : start + tensor.nbytes]
+            start += tensor.nbytes
+        self._fetched.append(fetched)
+        return fetched[number]
 
     def _on_host(self, values: torch.Tensor) -> torch.Tensor:
         if values.device.type == "cpu" and values.is_contiguous() and not values.is_neg():

@@ -14,22 +14,23 @@ import torch
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from layerzero_ckpt.tensors import devices
-from layerzero_ckpt.tensors.reader import as_bytes
+from layerzero_ckpt.tensors.memory import as_bytes
 from optim_state import torch_private
 from optim_state.mode import SavedTensor
 
 # The exponents of two multiples of CRC-32's polynomial. The first takes fewer XORs, and the second leaves less.
 _MULTIPLES = ((91639, 41678, 0), (300, 155, 117, 89, 0))
-_DEVICE_BATCH_BYTES = 64 << 20
+_DEVICE_BATCH_BYTES = 32 << 20
 _HOST_BATCH_BYTES = 512 << 10  # its copy stays in the processor's cache
 _TRANSFER_BYTES = 512 << 10  # sending this much costs less than the kernels that would shorten it
 _ALL_ONES = 0xFFFFFFFF  # CRC-32 starts from this, and inverts its result
 
 
 def full_crcs(tensors: Iterable[SavedTensor]) -> list[int]:
-    """Return the CRC-32 of each tensor as a file would hold it. All bytes pass through the host, a tensor at a time."""
-    reader = devices.HostReader()
-    return [crc_of(reader.chunks(tensor)) for tensor in tensors]
+    """Return the CRC-32 of each tensor as a file would hold it. All bytes pass through the host."""
+    numbered = dict(enumerate(tensors))
+    reader = devices.HostReader(numbered)
+    return [crc_of(reader.chunks(number)) for number in numbered]
 
 
 def crc_of(chunks: Iterable[memoryview]) -> int:
@@ -44,7 +45,7 @@ def crc_of(chunks: Iterable[memoryview]) -> int:
 def fingerprints(tensors: Iterable[SavedTensor]) -> list[int]:
     """Return the same as `full_crcs`, computed where each tensor lives, on the current stream.
 
-    A device needs two batches of extra memory at most, or one and the plain copy of a larger tiled tensor.
+    A device needs two batches of extra memory at most, or the plain copy of a larger tiled tensor.
     """
     tensors = list(tensors)
     alike: dict[tuple[torch.device, torch.dtype, int], list[int]] = defaultdict(list)
@@ -52,7 +53,6 @@ def fingerprints(tensors: Iterable[SavedTensor]) -> list[int]:
         if tensor.numel():
             alike[tensor.device, tensor.dtype, tensor.numel()].append(number)
 
-    reader = devices.HostReader()
     crcs = [0] * len(tensors)
     for (device, dtype, elements), numbers in alike.items():
         batch_bytes = _HOST_BATCH_BYTES if device.type == "cpu" else _DEVICE_BATCH_BYTES
@@ -63,8 +63,8 @@ def fingerprints(tensors: Iterable[SavedTensor]) -> list[int]:
                 for number, crc in zip(batch, _row_crcs([_whole(tensors[number]) for number in batch])):
                     crcs[number] = crc
         elif device.type == "cpu":
-            for number in numbers:
-                crcs[number] = crc_of(reader.chunks(tensors[number]))
+            for number, crc in zip(numbers, full_crcs(tensors[number] for number in numbers)):
+                crcs[number] = crc
         else:
             for number in numbers:
                 crcs[number] = _crc_by_slices(tensors[number])
@@ -79,17 +79,20 @@ def _whole(tensor: SavedTensor) -> torch.Tensor:
 
 
 def _crc_by_slices(tensor: SavedTensor) -> int:
+    is_copied = isinstance(tensor, torch.Tensor) and tensor.is_contiguous() and devices.is_tiled(tensor)
     crc = 0
     for values in devices.slices_of(tensor, _DEVICE_BATCH_BYTES // tensor.dtype.itemsize):
-        (of_slice,) = _row_crcs([values])
+        (of_slice,) = _row_crcs([values], may_overwrite=is_copied)
         crc = crc32_combine(crc, of_slice, values.nbytes)
     return crc
 
 
-def _row_crcs(tensors: Sequence[torch.Tensor]) -> list[int]:
+def _row_crcs(tensors: Sequence[torch.Tensor], *, may_overwrite: bool = False) -> list[int]:
     """Return the CRC-32s of tensors of one device, dtype and size, which become the rows of one matrix."""
     size = tensors[0].nbytes
-    if len(tensors) == 1:  # flattening would give a view of the live tensor
+    if may_overwrite:
+        joined = tensors[0].view(-1)
+    elif len(tensors) == 1:  # flattening would give a view of the live tensor
         joined = tensors[0].clone(memory_format=torch.contiguous_format).view(-1)
     else:
         joined = torch_private.flatten_tensors(tensors)

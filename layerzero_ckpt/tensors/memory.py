@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 
+import numpy as np
 import torch
 
 from layerzero_ckpt.sharding.boxes import span
@@ -66,3 +67,22 @@ def memory_order(tensor: torch.Tensor) -> list[int] | None:
         return None
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     return order if tensor.permute(order).is_contiguous() else None
+
+
+def as_bytes(tensor: torch.Tensor) -> memoryview:
+    """Return the memory of a contiguous CPU tensor, without a copy. Any other tensor is a ValueError."""
+    if not tensor.is_contiguous() or tensor.device.type != "cpu" or not has_memory(tensor):
+        raise ValueError("the tensor is not one stretch of the host's memory")
+    if not tensor.numel():
+        return memoryview(b"")
+    return np.asarray(_TensorMemory(tensor)).data
+
+
+class _TensorMemory:
+    """Keeps a tensor alive for NumPy's view of it. Tensor.numpy() would fix the size of its storage for good."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+        read_only = False
+        data = (tensor.data_ptr(), read_only)
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (tensor.nbytes,), "data": data}

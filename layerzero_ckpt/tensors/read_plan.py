@@ -32,7 +32,7 @@ class Request(NamedTuple):
     label: str  # the tensor's name in error messages
     stored: LazyTensor
     shard: Shard
-    target: torch.Tensor  # contiguous, with the shard's number of elements; of any dtype, on any device
+    target: torch.Tensor  # with the shard's number of elements, of any dtype, on any device: see `can_fill`
 
 
 class Copy(NamedTuple):
@@ -60,6 +60,7 @@ ReadJob = list[VerifiedRange]  # neighbours in one file, in its order
 
 
 @without_garbage_collection()
+@torch.inference_mode()
 def plan_jobs(requests: Iterable[Request]) -> list[ReadJob]:
     """Plan the reads that serve these requests. A tensor's padding needs no read, and is zeroed here.
 
@@ -79,6 +80,18 @@ def job_bytes(job: ReadJob) -> int:
     return sum(verified.stop - verified.start for verified in job)
 
 
+def job_range(job: ReadJob) -> tuple[int, int]:
+    """Return where in its file a job's bytes start and stop."""
+    return job[0].record.offset + job[0].start, job[-1].record.offset + job[-1].stop
+
+
+def can_fill(target: torch.Tensor, shard: Shard) -> bool:
+    """Return whether a read can fill a target of the shard's size. A strided one must be the shard's only box."""
+    if target.is_conj() or target.is_neg():
+        return False
+    return target.is_contiguous() or (len(shard.boxes) == 1 and shard.boxes[0].shape == target.shape)
+
+
 def target_view(target: torch.Tensor, start: int, box: Box, strides: Shape) -> torch.Tensor:
     """Return a view of a request's target with the shape of `box`, from element `start` on."""
     return target.detach().as_strided(box.shape, strides, int(target.storage_offset()) + start)
@@ -86,12 +99,12 @@ def target_view(target: torch.Tensor, start: int, box: Box, strides: Shape) -> t
 
 def _copies(request: Request) -> Iterator[Copy]:
     label, stored, shard, target = request
-    if target.numel() != shard.numel or not target.is_contiguous():
+    if target.numel() != shard.numel or not can_fill(target, shard):
         raise ValueError(f"{label}: the target must be contiguous, with {shard.numel} elements")
     if not has_memory(target):
         raise ValueError(f"{label}: the target's storage has been freed")
     for piece in shard.pieces():
-        target_strides = dense_strides(piece.box.shape)
+        target_strides = dense_strides(piece.box.shape) if target.is_contiguous() else target.stride()
         filled = 0
         for region in stored.regions(piece.box):
             filled += region.box.numel

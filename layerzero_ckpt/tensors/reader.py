@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import ctypes
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
-import numpy as np
 import torch
 
+from layerzero_ckpt import threads
+from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.io.sink import PAGE, page_aligned
 from layerzero_ckpt.sharding.boxes import is_dense
 from layerzero_ckpt.sharding.shards import Shard
 from layerzero_ckpt.tensors.lazy import LazyTensor
-from layerzero_ckpt.tensors.memory import has_memory
-from layerzero_ckpt.tensors.read_plan import MAX_JOB_BYTES, Copy, ReadJob, Request, job_bytes, plan_jobs, target_view
+from layerzero_ckpt.tensors.read_plan import (
+    MAX_JOB_BYTES,
+    Copy,
+    ReadJob,
+    Request,
+    job_bytes,
+    job_range,
+    plan_jobs,
+    target_view,
+)
+from layerzero_ckpt.tensors.records import ByteSource
+from layerzero_ckpt.tensors.uploads import Uploader
 
 _THREADS = 6
 _SLAB_BYTES = 16 << 20
@@ -39,36 +50,125 @@ def fill(requests: Iterable[Request], on_progress: Callable[[int], None] | None 
         StorageError: A file cannot be read.
         ValueError: A target does not fit its shard, or has no memory.
     """
-    requests = list(requests)
-    with torch.inference_mode():
-        jobs = plan_jobs(requests)
-    accelerator = next((request.target.device for request in requests if request.target.device.type != "cpu"), None)
-    size = sum(map(job_bytes, jobs))
-    further_threads = min(len(jobs), _THREADS) - 1  # the caller's thread works too
-    pending = iter(jobs)
+    return run_jobs(plan_jobs(requests), on_progress)
 
-    def work(device: torch.device | None = None) -> None:
+
+def run_jobs(
+    jobs: Sequence[ReadJob], on_progress: Callable[[int], None] | None = None, shared: Container[int] = ()
+) -> int:
+    """Do the reads that `plan_jobs` has planned. The result and the errors are those of `fill`.
+
+    Args:
+        jobs: The reads.
+        on_progress: As for `fill`.
+        shared: The numbers of the jobs whose bytes other processes read too. They go through the page cache.
+    """
+    numbered = list(enumerate(jobs))
+    pending = iter(numbered)
+
+    def work() -> None:
         try:
-            if device is not None:  # a new thread starts on device 0, where a copy could open a context
-                torch.get_device_module(device).set_device(device)
-            # The mode is each thread's own, and only in it can a tensor that was made in it be written.
-            with torch.inference_mode(), scratch_buffer() as scratch:
-                for job in pending:
-                    _run(job, scratch)
+            with Worker() as worker:
+                for number, job in pending:
+                    worker.deliver(job, worker.fetch(job, is_shared=number in shared))
                     if on_progress:
                         on_progress(job_bytes(job))
         finally:
-            jobs.clear()  # after an error or Ctrl-C, the other threads find no next job
+            numbered.clear()  # after an error or Ctrl-C, the other threads find no next job
 
     with ThreadPoolExecutor(_THREADS, thread_name_prefix="layerzero-read") as pool:
-        workers = []
+        others = []
         with suppress(RuntimeError):  # a pool takes no work while the process exits, so this thread does it all
-            for _ in range(further_threads):
-                workers.append(pool.submit(work, accelerator))
+            for _ in range(min(len(jobs), _THREADS) - 1):
+                others.append(pool.submit(threads.for_new_thread(work)))
         work()
-    for worker in workers:
-        worker.result()
-    return size
+    for other in others:
+        other.result()
+    return sum(map(job_bytes, jobs))
+
+
+class Worker:
+    """One thread's part in a read. Use it as a context manager: at its end, all that it has delivered is in place."""
+
+    def __enter__(self) -> Worker:
+        self._resources = ExitStack()
+        # The mode is each thread's own, and only in it can a tensor that was made in it be written.
+        self._resources.enter_context(torch.inference_mode())
+        self._scratch = self._resources.enter_context(scratch_buffer())
+        self._open_file = self._resources.enter_context(ExitStack())
+        self._opened: tuple[ByteSource, bool] | None = None
+        self._file: ByteSource
+        self._uploaders: dict[torch.device, Uploader] = {}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._resources.close()
+
+    def fetch(self, job: ReadJob, *, is_shared: bool = False) -> memoryview:
+        """Return a job's bytes, still unverified. They are valid until the next call."""
+        file = self._kept_open(job[0].record.file, is_shared)
+        learn_block_crcs(job, file, self._scratch)
+        start, stop = job_range(job)
+        return file.read(start, stop - start, self._scratch)
+
+    def deliver(self, job: ReadJob, data: memoryview) -> None:
+        """For each range in a job's bytes, verify the checksum and then make the copies."""
+        job_start, _ = job_range(job)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(data))
+        for record, start, stop, copies in job:
+            record_start = record.offset - job_start  # in `data`; negative if the read began inside the record
+            record.check(start, data[record_start + start : record_start + stop], copies[0].request.label)
+            for copy in copies:
+                source_address = address + record_start + copy.start
+                if _is_plain(copy):
+                    itemsize = copy.region.extent.dtype.itemsize
+                    target_address = copy.request.target.data_ptr() + copy.target_start * itemsize
+                    ctypes.memmove(target_address, source_address, copy.stop - copy.start)
+                else:
+                    source = data[record_start + copy.start : record_start + copy.stop]
+                    self._copy_with_torch(copy, source, source_address)
+
+    def _kept_open(self, file: ByteSource, is_shared: bool) -> ByteSource:
+        """Keep one file open at a time. The jobs come in the order of their files."""
+        if self._opened is None or self._opened[0] is not file or self._opened[1] != is_shared:
+            self._open_file.close()
+            self._opened = (file, is_shared)
+            self._file = file
+            if isinstance(file, Location):
+                self._file = self._open_file.enter_context(file.kept_open(through_cache=is_shared))
+        return self._file
+
+    def _copy_with_torch(self, copy: Copy, data: memoryview, address: int) -> None:
+        """Make a copy that changes the dtype, the strides or the device. `data` is the source, at `address`."""
+        box, extent, strides = copy.region
+        target = copy.request.target
+        is_aligned = address % extent.dtype.itemsize == 0
+        if not is_aligned:
+            data = memoryview(bytearray(data))
+        source = torch.frombuffer(data, dtype=extent.dtype).as_strided(box.shape, strides)
+        cast_dtype = copy.request.stored.dtype
+        if cast_dtype not in (extent.dtype, target.dtype):  # the rounding of a `LazyTensor.cast` on the way
+            source = source.to(cast_dtype)
+        view = target_view(target, copy.target_start, box, copy.target_strides)
+        if target.device.type != "cpu":
+            self._uploader(target.device).copy(view, source)
+        elif box.shape and source.stride(-1) > 1 and box.numel > _STRIP * box.shape[-1]:
+            for view_strip, source_strip in zip(view.split(_STRIP, -1), source.split(_STRIP, -1)):
+                view_strip.copy_(source_strip)
+        else:
+            view.copy_(source)
+
+    def _uploader(self, device: torch.device) -> Uploader:
+        if device not in self._uploaders:
+            self._uploaders[device] = Uploader(device)
+            self._resources.callback(self._uploaders[device].finish)
+        return self._uploaders[device]
+
+
+def learn_block_crcs(job: ReadJob, file: ByteSource, scratch: memoryview) -> None:
+    """Make a job's ranges checkable. That reads each record once that has only one checksum, and is needed in part."""
+    for record, start, stop, copies in job:
+        record.learn_block_crcs(start, stop, copies[0].request.label, file, scratch)
 
 
 def read(label: str, stored: LazyTensor) -> torch.Tensor:
@@ -128,46 +228,6 @@ def scratch_buffer() -> Iterator[memoryview]:
         _idle_buffers.append(buffer)
 
 
-def as_bytes(tensor: torch.Tensor) -> memoryview:
-    """Return the memory of a contiguous CPU tensor, without a copy. Any other tensor is a ValueError."""
-    if not tensor.is_contiguous() or tensor.device.type != "cpu" or not has_memory(tensor):
-        raise ValueError("the tensor is not one stretch of the host's memory")
-    if not tensor.numel():
-        return memoryview(b"")
-    return np.asarray(_TensorMemory(tensor)).data
-
-
-class _TensorMemory:
-    """Keeps a tensor alive for NumPy's view of it. Tensor.numpy() would fix the size of its storage for good."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor = tensor
-        read_only = False
-        data = (tensor.data_ptr(), read_only)
-        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (tensor.nbytes,), "data": data}
-
-
-def _run(job: ReadJob, scratch: memoryview) -> None:
-    """Read a job's bytes. For each of its ranges, verify the checksum and then make the copies."""
-    for record, start, stop, copies in job:
-        record.learn_block_crcs(start, stop, copies[0].request.label, scratch)
-    job_start = job[0].record.offset + job[0].start
-    job_stop = job[-1].record.offset + job[-1].stop
-    data = job[0].record.file.read(job_start, job_stop - job_start, scratch)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(data))
-    for record, start, stop, copies in job:
-        record_start = record.offset - job_start  # in `data`; negative if the read began inside the record
-        record.check(start, data[record_start + start : record_start + stop], copies[0].request.label)
-        for copy in copies:
-            source_address = address + record_start + copy.start
-            if _is_plain(copy):
-                itemsize = copy.region.extent.dtype.itemsize
-                target_address = copy.request.target.data_ptr() + copy.target_start * itemsize
-                ctypes.memmove(target_address, source_address, copy.stop - copy.start)
-            else:
-                _copy_with_torch(copy, data[record_start + copy.start : record_start + copy.stop], source_address)
-
-
 def _is_plain(copy: Copy) -> bool:
     """Return whether a copy can be a plain memmove: into CPU memory, with the same dtype and layout."""
     box, extent, strides = copy.region
@@ -175,23 +235,3 @@ def _is_plain(copy: Copy) -> bool:
     if target.device.type != "cpu" or not target.dtype == extent.dtype == copy.request.stored.dtype:
         return False
     return is_dense(box.shape, strides) and is_dense(box.shape, copy.target_strides)
-
-
-def _copy_with_torch(copy: Copy, data: memoryview, address: int) -> None:
-    """Make a copy that changes the dtype, the strides or the device. `data` is the source, at `address`."""
-    box, extent, strides = copy.region
-    target = copy.request.target
-    is_aligned = address % extent.dtype.itemsize == 0
-    if not is_aligned:
-        data = memoryview(bytearray(data))
-    source = torch.frombuffer(data, dtype=extent.dtype).as_strided(box.shape, strides)
-    cast_dtype = copy.request.stored.dtype
-    if cast_dtype not in (extent.dtype, target.dtype):  # the rounding of a `LazyTensor.cast` on the way
-        source = source.to(cast_dtype)
-    view = target_view(target, copy.target_start, box, copy.target_strides)
-    is_transposing = bool(box.shape) and source.stride(-1) > 1 and box.numel > _STRIP * box.shape[-1]
-    if is_transposing and target.device.type == "cpu":
-        for view_strip, source_strip in zip(view.split(_STRIP, -1), source.split(_STRIP, -1)):
-            view_strip.copy_(source_strip)
-    else:
-        view.copy_(source)

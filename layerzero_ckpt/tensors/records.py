@@ -85,7 +85,7 @@ class Record:
         bytes_after = -stop % self.block
         return start - bytes_before, min(stop + bytes_after, self.size)
 
-    def learn_block_crcs(self, start: int, stop: int, label: str, scratch: memoryview | None = None) -> None:
+    def learn_block_crcs(self, start: int, stop: int, label: str, file: ByteSource, scratch: memoryview) -> None:
         """Make bytes start..stop checkable. A record with a single CRC is verified once, to learn its blocks' CRCs."""
         if self._lock is None or stop - start == self.size:
             return
@@ -95,7 +95,7 @@ class Record:
                 return
             block_crcs = []
             crc = 0
-            for data in self._chunks(scratch):
+            for data in self._chunks(file, scratch):
                 for block_start in range(0, len(data), self.block):
                     crc = crc32(data[block_start : block_start + self.block], crc)
                     block_crcs.append(crc)
@@ -124,14 +124,14 @@ class Record:
         if self.crcs is None:
             return
         crc = 0
-        for data in self._chunks(scratch):
+        for data in self._chunks(self.file, scratch):
             crc = crc32(data, crc)
         if crc != self.crcs[-1]:
             raise self._damaged(label)
 
-    def _chunks(self, scratch: memoryview | None) -> Iterator[memoryview]:
+    def _chunks(self, file: ByteSource, scratch: memoryview | None) -> Iterator[memoryview]:
         for start in range(0, self.size, LARGEST_BLOCK):
-            yield self.file.read(self.offset + start, min(LARGEST_BLOCK, self.size - start), scratch)
+            yield file.read(self.offset + start, min(LARGEST_BLOCK, self.size - start), scratch)
 
     def _damaged(self, label: str) -> CorruptCheckpoint:
         if len(self.labels) > 1:

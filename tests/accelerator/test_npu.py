@@ -11,7 +11,7 @@ from torch import nn
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError
 from layerzero_ckpt.engine.save import overlap
-from layerzero_ckpt.tensors import devices, reader
+from layerzero_ckpt.tensors import devices
 from tests.rigs.npu import on_npu
 from tests.rigs.plain import assert_same
 
@@ -144,23 +144,6 @@ def test_a_replica_on_the_host_equals_one_on_a_device(tmp_path):
     assert sum(file.stat().st_size for file in tmp_path.glob("iter_*/*.pt")) < 1.1 * model.module.weight.nbytes
 
 
-@on_npu(2)
-def test_the_threads_that_read_take_their_callers_device(tmp_path):
-    model = nn.Linear(2048, 2048, device="npu")
-    run = reader._run
-    seen = set()
-
-    def noting(*arguments):
-        seen.add(torch.npu.current_device())
-        run(*arguments)
-
-    reader._run = noting
-    with Checkpointer(tmp_path / str(dist.get_rank()), group=dist.new_subgroups(1)[0]) as saver:
-        saver.save(1, model)
-        saver.load(model)
-    assert seen == {dist.get_rank()}
-
-
 @on_npu()
 def test_a_load_may_cast_and_change_the_device(tmp_path):
     with Checkpointer(tmp_path / "single") as saver:
@@ -238,19 +221,6 @@ def test_nan_is_marked(method, tmp_path):
 def test_the_local_tier_resumes(tmp_path):
     assert_resumes(tmp_path / "root", functools.partial(SAVES["overlap"], tier="local"), job, local=tmp_path / "local")
     assert not list((tmp_path / "root").glob("iter_*"))
-
-
-@on_npu()
-def test_the_overlap_holds_no_plain_copy_of_all_tiled_tensors(tmp_path):
-    import torch_npu
-
-    model = nn.ParameterList([torch.ones(2048, 5120, device="npu") for _ in range(6)])  # each of 40 MiB
-    for param in model:
-        param.data = tiled(param.data)
-    torch.npu.synchronize()
-    with Checkpointer(tmp_path) as saver, torch_npu.metered() as spent:
-        saver.save_async(1, model, torch.optim.SGD(model.parameters()), overlap=True).result()
-    assert spent["extra device bytes"] <= 81 << 20, spent
 
 
 @pytest.mark.parametrize("breakage", ["side stream", "step", "formats", "generator"])

@@ -26,7 +26,6 @@ def assert_computes_as(trainer, run, folder, adapter=None):
     """Both compute in bf16, with other kernels."""
     (logits,), _ = trainer.call(1, fsdp2_job.logits_of, folder, run.inputs, adapter)
     error = (logits - run.logits.float()).abs().max() / logits.abs().max()
-    print("ERROR", error)
     assert error < 0.02
 
 

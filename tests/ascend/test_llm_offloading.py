@@ -61,7 +61,7 @@ def forbid_copies_of_mapped_memory():
     torch.Tensor.copy_ = copy
     if "patches" in sys.modules:
         from layerzero_ckpt.megatron import hooks
-        from layerzero_ckpt.tensors.reader import as_bytes
+        from layerzero_ckpt.tensors.memory import as_bytes
 
         def as_ordinary_bytes(tensor):
             assert not is_mapped(tensor)

@@ -6,20 +6,20 @@ import torch
 
 
 def _after_each_read(part, change, _):
-    from layerzero_ckpt.tensors import reader
+    from layerzero_ckpt.engine.load import loader
 
-    fill = reader.fill
+    fill = loader.fill_on_all_ranks
 
-    def fill_and_change(requests, *arguments):
-        requests = list(requests)
-        size = fill(requests, *arguments)
+    def fill_and_change(coordinator, make_requests):
+        requests = make_requests()
+        size = fill(coordinator, lambda: requests)
         with torch.no_grad():
             for request in requests:
                 if request.label.endswith(f"({part})"):
                     request.target.copy_(change(request.target))
         return size
 
-    reader.fill = fill_and_change
+    loader.fill_on_all_ranks = fill_and_change
 
 
 def _reversed(tensor):
@@ -35,5 +35,5 @@ load_weights_as_zeros = functools.partial(_after_each_read, "model", torch.zeros
 def save_tensors_reversed(_):
     from layerzero_ckpt.tensors.devices import HostReader
 
-    chunks = HostReader.chunks
-    HostReader.chunks = lambda reader, tensor: chunks(reader, _reversed(tensor.detach()))
+    make = HostReader.__init__
+    HostReader.__init__ = lambda reader, tensors: make(reader, {n: _reversed(t.detach()) for n, t in tensors.items()})

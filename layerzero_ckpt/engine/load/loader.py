@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from layerzero_ckpt.engine.load.opening import with_recovery_hint
 from layerzero_ckpt.engine.load.optimizer.planner import OptimizerPlanner
 from layerzero_ckpt.engine.load.optimizer.restore import OptimizerLoad
 from layerzero_ckpt.engine.load.options import LoadOptions, matches_any
+from layerzero_ckpt.engine.load.reading import fill_on_all_ranks
 from layerzero_ckpt.engine.load.report import LoadReport
 from layerzero_ckpt.engine.load.unsaved_buffers import plan_unsaved_buffers
 from layerzero_ckpt.engine.load.verdict import RankFindings, require_fit
@@ -34,7 +34,6 @@ from layerzero_ckpt.sharding.assignment import LocalPlan
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.state.local_tensor import LocalModelState
 from layerzero_ckpt.state.unsaved_buffers import BufferRecord
-from layerzero_ckpt.tensors import devices, reader
 from layerzero_ckpt.tensors.garbage import without_garbage_collection
 from layerzero_ckpt.tensors.read_plan import Request
 from optim_state.protocols import OptimizerLike
@@ -122,7 +121,7 @@ class Load:
         coordinator = self._coordinator
         with self._explaining_errors():
             coordinator.run_on_all(self._before_reading)
-            size = coordinator.all_reduce(self._read, lambda by_rank: sum(by_rank))
+            size = fill_on_all_ranks(coordinator, self._requests)
         coordinator.run_on_all(self._after_reading)
         if coordinator.is_rank_0:
             log.info("Loaded %s: %s", self._main.location, throughput(size, time.perf_counter() - self._started))
@@ -270,10 +269,6 @@ class Load:
                 mode.before_load()
 
     @torch.no_grad()
-    def _read(self) -> int:
-        """Fill this rank's tensors, and return the number of bytes read."""
-        return _fill(self._requests(), self._coordinator)
-
     @without_garbage_collection()
     def _requests(self) -> list[Request]:
         targets = [(read, read.tensor.data) for read in self._weight_reads if read.tensor.shard.numel]
@@ -295,32 +290,3 @@ class Load:
         for model in self._models:
             for step in model.after_load:
                 step()
-
-
-def _fill(requests: Sequence[Request], coordinator: Coordinator) -> int:
-    """Read into live tensors on any device, and return the number of bytes read."""
-    turn = threading.Lock()
-
-    def report_progress(_: int) -> None:
-        with turn:  # two reading threads in the coordinator at once would lose a message
-            coordinator.check()
-
-    accelerators = devices.working_on(request.target for request in requests)
-    devices.synchronize(accelerators)
-    direct: list[Request] = []
-    through_host: list[Request] = []
-    for request in requests:
-        if devices.is_plain(request.target):
-            direct.append(request)
-        else:
-            through_host.append(request)
-    size = reader.fill(direct, report_progress)
-    for request in through_host:
-        on_host = torch.empty(request.target.shape, dtype=request.target.dtype, device="cpu")
-        size += reader.fill([request._replace(target=on_host)], report_progress)
-        with torch.inference_mode():  # the only mode in which any tensor can be written
-            request.target.detach().copy_(on_host)
-    devices.synchronize(accelerators)
-    # So that autograd notices a load between a forward and a backward pass.
-    torch.autograd.graph.increment_version([request.target for request in requests])
-    return size

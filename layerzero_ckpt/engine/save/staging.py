@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Set
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
@@ -10,7 +12,7 @@ import torch
 
 from layerzero_ckpt.engine.save.plan import TensorBytes
 from layerzero_ckpt.tensors import devices
-from layerzero_ckpt.tensors.reader import as_bytes
+from layerzero_ckpt.tensors.memory import as_bytes
 from optim_state.mode import DerivedTensor, SavedTensor
 
 # Pinned allocators round up to a power of two, so one big buffer could waste nearly as much again.
@@ -24,19 +26,26 @@ class _Slab(NamedTuple):
     memory: memoryview  # the same bytes
 
 
+class _Batch(NamedTuple):
+    view: torch.Tensor  # flat
+    ranges: dict[int, range]  # by a tensor's number: its elements in the view
+
+
 class Staging:
     """Host memory for each tensor of a snapshot, by its number. A large tensor is kept in several parts.
 
     Attributes:
         forms: What each tensor was like when its memory was laid out.
-        views: Each tensor's parts, to copy into.
-        memory: The same parts as bytes, to write from.
+        views: Each tensor's parts, to copy into. One in a batch has none.
+        memory: Each tensor's bytes, in the same parts, to write from.
+        batches: The small tensors of a device, which lie end to end so that they can be copied together.
     """
 
     def __init__(self) -> None:
         self.forms: dict[int, Hashable] = {}
         self.views: dict[int, list[torch.Tensor]] = {}
         self.memory: dict[int, list[memoryview]] = {}
+        self.batches: list[_Batch] = []
         self._slabs: list[_Slab] = []
         self._pinned = False
 
@@ -51,21 +60,44 @@ class Staging:
         self._slabs = []
         self._pinned = pinned
 
-        parts = []
+        self.batches = []
+
+        parts: list[tuple[list[int], Sequence[int], bool]] = []  # its tensors' numbers, its shape, and is it a batch
+        batches = devices.small_batches(tensors)
+        for batch in batches:
+            parts.append((batch, (sum(tensors[number].numel() for number in batch),), True))
+        in_batches = set().union(*batches)
         for number, tensor in tensors.items():
-            parts += [(number, part.shape, part.nbytes) for part in _parts(tensor)]
-        bytes_left = sum(_aligned(size) for _, _, size in parts)
+            if number not in in_batches:
+                parts += [([number], part.shape, False) for part in _parts(tensor)]
+        sizes = [math.prod(shape) * tensors[numbers[0]].dtype.itemsize for numbers, shape, _ in parts]
+
+        bytes_left = sum(map(_aligned, sizes))
         start = 0
-        for number, shape, size in parts:
+        for (numbers, shape, is_batch), size in zip(parts, sizes):
             if not self._slabs or start + size > len(self._slabs[-1].memory):
                 self._add_slab(spare_slabs, size=max(min(bytes_left, _SLAB), _ALIGNMENT))
                 start = 0
             slab = self._slabs[-1]
-            self.views[number].append(slab.tensor[start : start + size].view(tensors[number].dtype).view(shape))
-            self.memory[number].append(slab.memory[start : start + size])
+            view = slab.tensor[start : start + size].view(tensors[numbers[0]].dtype).view(shape)
+            if is_batch:
+                self._add_batch({number: tensors[number] for number in numbers}, view, slab.memory[start:])
+            else:
+                self.views[numbers[0]].append(view)
+                self.memory[numbers[0]].append(slab.memory[start : start + size])
             start += _aligned(size)
             bytes_left -= _aligned(size)
         self.forms = {number: _form(tensor) for number, tensor in tensors.items()}
+
+    def _add_batch(self, tensors: Mapping[int, SavedTensor], view: torch.Tensor, memory: memoryview) -> None:
+        ranges = {}
+        start = 0
+        for number, tensor in tensors.items():
+            stop = start + tensor.numel()
+            ranges[number] = range(start, stop)
+            self.memory[number].append(memory[start * view.itemsize : stop * view.itemsize])
+            start = stop
+        self.batches.append(_Batch(view, ranges))
 
     def _add_slab(self, spare_slabs: list[_Slab], size: int) -> None:
         """Add a slab, reusing a spare one if it is large enough, so that one changed tensor does not reallocate all."""
@@ -95,9 +127,11 @@ class StagingCopy:
         if not fitting:
             return
         with self._streams.issuing(devices.working_on(fitting.values())):
+            for batch in self._staging.batches:
+                _start_batch(batch, fitting)
             for number, tensor in fitting.items():
-                for view, part in zip(self._staging.views[number], _parts(tensor), strict=True):
-                    view.copy_(part, non_blocking=True)
+                if self._staging.views[number]:
+                    _start_parts(self._staging.views[number], tensor)
         self._started.update(fitting)
 
     def finish(self, tensors: Mapping[int, SavedTensor], later: Set[int] = frozenset()) -> dict[int, list[memoryview]]:
@@ -134,11 +168,10 @@ class LiveTensors:
 
     def __init__(self, tensors: Mapping[int, SavedTensor]) -> None:
         self._tensors = tensors
-        self._reader = devices.HostReader()
 
     def open(self) -> TensorBytes:
         devices.synchronize(devices.working_on(self._tensors.values()))
-        return lambda number: self._reader.chunks(self._tensors[number])
+        return devices.HostReader(self._tensors).chunks
 
 
 class StagedTensors:
@@ -158,6 +191,21 @@ class StagedTensors:
         if self._error:
             raise self._error
         return self._memory.__getitem__
+
+
+def _start_batch(batch: _Batch, tensors: Mapping[int, SavedTensor]) -> None:
+    """Start one copy for each run of neighbours in the batch that are among these tensors."""
+    for is_among, run in itertools.groupby(batch.ranges, key=tensors.__contains__):
+        if is_among:
+            numbers = list(run)
+            view = batch.view[batch.ranges[numbers[0]].start : batch.ranges[numbers[-1]].stop]
+            view.copy_(devices.joined(tensors[number] for number in numbers), non_blocking=True)
+
+
+def _start_parts(views: Sequence[torch.Tensor], tensor: SavedTensor) -> None:
+    """Start a tensor's copies. The plain copy of a tiled tensor is freed on return, before the next one is made."""
+    for view, part in zip(views, _parts(tensor), strict=True):
+        view.copy_(part, non_blocking=True)
 
 
 def _form(tensor: SavedTensor) -> Hashable:

@@ -54,20 +54,27 @@ def is_of_mindspeed_llm(folder: Location, keys: Collection[str]) -> bool:
 def adapter_configs(folder: Location, weights: Collection[str]) -> str | None:
     """Return, as a save of ours records it, the config that MindSpeed-MM writes beside a LoRA run's checkpoints."""
     file = folder.parent / ADAPTER_CONFIG
-    if not any(map(_ADAPTED.fullmatch, weights)) or file.stat() is None:
+    layers = _adapted_layers(weights)
+    if not layers or file.stat() is None:
         return None
     with treat_as_corrupt(file):
-        return json.dumps({"default": {lora.TRANSPOSED: False, **read_json(file, MOST_JSON_BYTES)}})
+        config = {lora.TRANSPOSED: False, **read_json(file, MOST_JSON_BYTES)}
+    config["target_modules"] = sorted(layers)  # the file has MindSpeed-MM's own patterns, which peft does not know
+    return json.dumps({"default": config})
 
 
 def with_base_layers(weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """Give the adapted weights peft's `base_layer` back, which MindSpeed-MM drops from their names."""
-    adapted = {match["layer"] for match in map(_ADAPTED.fullmatch, weights) if match}
+    adapted = _adapted_layers(weights)
     renamed = {}
     for name, tensor in weights.items():
         layer, _, attribute = name.rpartition(".")
         renamed[f"{layer}.base_layer.{attribute}" if layer in adapted else name] = tensor
     return renamed
+
+
+def _adapted_layers(weights: Collection[str]) -> set[str]:
+    return {match["layer"] for match in map(_ADAPTED.fullmatch, weights) if match}
 
 
 def true_expert_box(listed: Box, shape: Shape, writer: int) -> Box:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 
 from layerzero_ckpt.errors import Mismatch
+from layerzero_ckpt.models import stacked_experts
 from layerzero_ckpt.models.mapping.family import Tensors
 from layerzero_ckpt.models.mapping.rules import TensorMapping
 from layerzero_ckpt.tensors.lazy import LazyTensor
@@ -23,6 +24,7 @@ def unfused(tensors: Tensors, mappings: Iterable[TensorMapping]) -> dict[str, La
     Raises:
         Mismatch: A layer's two tensors do not fit each other, or hold another number of experts than the rules.
     """
+    tensors = stacked_experts.rearranged(tensors, stacked_experts.Layout.OUTPUTS_FIRST)
     separate = dict(tensors)
     unused = {name: set(range(tensor.shape[0])) for name, tensor in tensors.items() if name.endswith(FUSED_INPUT)}
     for (megatron_name, hf_names), _ in mappings:

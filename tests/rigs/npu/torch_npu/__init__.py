@@ -8,8 +8,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 import torch
-from torch_npu import kernels, npu, streams
+from torch_npu import kernels, npu, streams, utils
 from torch_npu.library import native
+
+__all__ = ["npu", "utils"]
 
 FRACTAL_Z_3D = 33
 
