@@ -61,7 +61,9 @@ class OpaqueObject:
         return isinstance(other, OpaqueObject) and vars(self) == vars(other)
 
     def __hash__(self) -> int:
-        return hash(self.name)
+        # DCP's metadata has a dict with one such key for each chunk. Only these kinds of value are final by then.
+        fields = self.state.values() if isinstance(self.state, dict) else self.args
+        return hash((self.name, frozenset(field for field in fields if isinstance(field, str | int | torch.Size))))
 
 
 class PendingArray:

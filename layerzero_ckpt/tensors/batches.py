@@ -13,6 +13,7 @@ from layerzero_ckpt.tensors.read_plan import Request
 
 _BATCH_BYTES = 32 << 20
 _LARGEST_MEMBER = _BATCH_BYTES // 2
+_MOST_MEMBERS = 1024  # the plan of a read takes a few KiB for each
 
 
 class BatchReader:
@@ -60,7 +61,7 @@ def _batches(tensors: Mapping[str, LazyTensor]) -> Iterator[list[str]]:
     size = 0
     for name, tensor in tensors.items():
         is_member = 0 < tensor.nbytes <= _LARGEST_MEMBER
-        fits = is_member and size + tensor.nbytes <= _BATCH_BYTES
+        fits = is_member and size + tensor.nbytes <= _BATCH_BYTES and len(batch) < _MOST_MEMBERS
         if batch and not (fits and tensor.dtype == tensors[batch[0]].dtype):
             yield batch
             batch = []

@@ -28,7 +28,7 @@ _FILE_BYTES = 4 << 30
 
 
 class _ObjectItem(NamedTuple):
-    key: str
+    keys: list[str]
     value: object
 
 
@@ -61,11 +61,20 @@ class DcpWriter:
         self._megatron_data: dict[str, dict[str, Shape]] = {}
         self._items_by_file: list[list[_Item]] = [[]]
         self._bytes_in_last_file = 0
+        self._options: dict[str, _ObjectItem] = {}
         self._written: list[StoredItem] = []
 
     def add_object(self, key: str, value: object) -> None:
-        """Add a value that is stored whole, as a pickle."""
-        self._items_by_file[-1].append(_ObjectItem(key, value))
+        """Add a value that is stored whole, as a pickle. Equal options, which each parameter has, are stored once."""
+        members = value if isinstance(value, tuple) else (value,)
+        is_option = all(isinstance(member, int | float | str | None) for member in members)
+        item = self._options.get(repr(value)) if is_option else None
+        if item is None:
+            item = _ObjectItem([], value)
+            self._items_by_file[-1].append(item)
+        if is_option:
+            self._options[repr(value)] = item
+        item.keys.append(key)
 
     def add_tensor(
         self, key: str, tensor: LazyTensor | TensorStream, index: Shape = (), stack_shape: Shape = ()
@@ -126,8 +135,11 @@ class DcpWriter:
                 start = sink.position
                 value = item.stream(progress) if isinstance(item, _ChunkItem) else item.value
                 ArchiveWriter(value).write(sink)
-                box = item.box if isinstance(item, _ChunkItem) else None
-                self._written.append(StoredItem(item.key, box, file.name, start, sink.position - start))
+                place = (file.name, start, sink.position - start)
+                if isinstance(item, _ChunkItem):
+                    self._written.append(StoredItem(item.key, item.box, *place))
+                else:
+                    self._written += [StoredItem(key, None, *place) for key in item.keys]
 
     def _write_metadata(self, paths: Mapping[str, KeyPath] | None, file: Location, _: Progress) -> None:
         data = dump_metadata(self._dtypes_and_shapes, self._written, paths, self._megatron_data)

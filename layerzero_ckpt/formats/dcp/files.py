@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ from layerzero_ckpt.serialization.stubs import HEAD_BYTES, refuse_stub
 from layerzero_ckpt.serialization.unpickler import unpickle
 from layerzero_ckpt.sharding.boxes import Box, Shape, is_dense
 from layerzero_ckpt.sharding.shards import Shard
+from layerzero_ckpt.tensors.garbage import without_garbage_collection
 from layerzero_ckpt.tensors.lazy import LazyTensor, StridedLazyTensor
 
 METADATA = ".metadata"
@@ -59,7 +60,7 @@ class DcpFiles:
         refuse_stub(self._file, data[:HEAD_BYTES])
         self.tensors: dict[str, LazyTensor] = {}
         self.objects: dict[str, _Span] = {}
-        with treat_as_corrupt(self._file):
+        with treat_as_corrupt(self._file), without_garbage_collection():
             metadata = unpickle(data, self._file).state
             self._spans = self._list_spans(folder, metadata["storage_data"])
             self.names = {METADATA, *(span.file.name for span in self._spans.values())}
@@ -130,8 +131,7 @@ class DcpFiles:
                 writer = trainers.writer_of(span.file.name) if self.is_of_mindspeed_llm else None
                 if writer is not None:
                     shard = Shard.of(trainers.true_expert_box(box, shape, writer))
-                open_chunk = functools.partial(_open_chunk, key, span, dtype, box.shape, is_flattened=is_flattened)
-                chunks.append(Chunk(shard, functools.cache(open_chunk)))
+                chunks.append(Chunk(shard, _ChunkOpener(key, span, dtype, box.shape, is_flattened)))
         tensor = ChunkedTensor(dtype, shape, chunks)
         flaw = tensor.sharding.flaw([(number,) for number in range(len(chunks))], holder="chunk")
         if flaw:
@@ -164,10 +164,31 @@ def _zero_range(chunk: Box, stored_shape: Shape, shape: Shape) -> Shard:
     return Shard.of(Box(box_offset, box_shape)).narrow(start, start + chunk.numel)
 
 
-def _open_chunk(key: str, span: _Span, dtype: torch.dtype, shape: Shape, *, is_flattened: bool) -> StridedLazyTensor:
-    stored = Archive(*span).document
-    if isinstance(stored, StridedLazyTensor) and stored.dtype == dtype and stored.numel == math.prod(shape):
-        can_follow_strides = stored.shape == shape and not is_flattened
-        if can_follow_strides or is_dense(stored.shape, stored.strides):
-            return stored
-    raise CorruptCheckpoint(f"{span.file}: a foreign file: it lacks the chunk of {key} that {METADATA} lists.")
+@dataclass(slots=True)
+class _ChunkOpener:
+    """Opens a chunk's archive at the first call. It takes a fifth of the memory of a cached function."""
+
+    key: str
+    span: _Span
+    dtype: torch.dtype
+    shape: Shape
+    is_flattened: bool
+    opened: StridedLazyTensor | None = None
+
+    def __call__(self) -> StridedLazyTensor:
+        if self.opened is None:
+            self.opened = self._open()
+        return self.opened
+
+    def _open(self) -> StridedLazyTensor:
+        stored = Archive(*self.span).document
+        if isinstance(stored, StridedLazyTensor) and (stored.dtype, stored.numel) == (
+            self.dtype,
+            math.prod(self.shape),
+        ):
+            can_follow_strides = stored.shape == self.shape and not self.is_flattened
+            if can_follow_strides or is_dense(stored.shape, stored.strides):
+                return stored
+        raise CorruptCheckpoint(
+            f"{self.span.file}: a foreign file: it lacks the chunk of {self.key} that {METADATA} lists."
+        )

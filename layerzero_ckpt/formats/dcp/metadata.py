@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -43,15 +44,17 @@ def dump_metadata(
     for key, (dtype, shape) in tensors.items():
         entries[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), torch.Size(shape), [])
     storage_data = {}
+    of_value = dcp.BytesStorageMetadata()
+    storage_info = functools.cache(torch_private.dcp_storage_info)  # several keys may share a value
     for key, box, file_name, offset, length in items:
         if box is None:
             index = dcp.MetadataIndex(key)
-            entries[key] = dcp.BytesStorageMetadata()
+            entries[key] = of_value
         else:
             chunks = entries[key].chunks
             index = dcp.MetadataIndex(key, box.offset, len(chunks))
             chunks.append(dcp.ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.shape)))
-        storage_data[index] = torch_private.dcp_storage_info(file_name, offset, length)
+        storage_data[index] = storage_info(file_name, offset, length)
     metadata = dcp.Metadata(entries, None if paths is None else dict(paths), storage_data)
     if megatron_data:
         vars(metadata)["mcore_data"] = megatron_data
