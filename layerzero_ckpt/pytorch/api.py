@@ -37,6 +37,7 @@ def save(
     overwrite: bool = False,
     iteration: int | None = None,
     as_dcp: bool = False,
+    only_trainable: bool = False,
     group: dist.ProcessGroup | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> str:
@@ -51,6 +52,7 @@ def save(
         overwrite: Replace a checkpoint of ours that is there. A kill leaves either that or the new one.
         iteration: The number that the checkpoint records. By default 0, or N for a folder named `iter_N`.
         as_dcp: Make the folder readable by `torch.distributed.checkpoint.load` too. No tensor is stored twice.
+        only_trainable: Leave out the model's frozen parameters. A load checks that its model has the same values.
         group: The process group. By default all ranks; a single process needs none.
         storage_options: For fsspec, if `path` is a URL.
 
@@ -66,7 +68,9 @@ def save(
     session = _session_of(group)
     with session.saver.turn():
         destination, save_id = session.destination(path, storage_options, overwrite=overwrite)
-        prepared = session.prepare(state, destination, iteration, SaveMode.BLOCKING, as_dcp=as_dcp)
+        prepared = session.prepare(
+            state, destination, iteration, SaveMode.BLOCKING, as_dcp=as_dcp, only_trainable=only_trainable
+        )
         return _commit(prepared, save_id, destination)
 
 
@@ -77,6 +81,7 @@ def save_async(
     overwrite: bool = False,
     iteration: int | None = None,
     as_dcp: bool = False,
+    only_trainable: bool = False,
     group: dist.ProcessGroup | None = None,
     storage_options: Mapping[str, Any] | None = None,
     overlap: bool = False,
@@ -96,7 +101,12 @@ def save_async(
     with session.saver.turn():
         destination, save_id = session.destination(path, storage_options, overwrite=overwrite)
         prepared = session.prepare(
-            state, destination, iteration, SaveMode.in_background(overlap=overlap), as_dcp=as_dcp
+            state,
+            destination,
+            iteration,
+            SaveMode.in_background(overlap=overlap),
+            as_dcp=as_dcp,
+            only_trainable=only_trainable,
         )
         return session.saver.in_background(functools.partial(_commit, prepared, save_id, destination))
 
@@ -199,6 +209,7 @@ class _Session:
         mode: SaveMode,
         *,
         as_dcp: bool,
+        only_trainable: bool,
     ) -> PreparedSave:
         """Collect a state dict, and have the engine prepare its save."""
         coordinator = self.saver.coordinator
@@ -207,7 +218,9 @@ class _Session:
                 tag = tracker.tag_of(destination.folder.name)
                 iteration = tag if isinstance(tag, int) else 0
             iteration = operator.index(iteration)
-            collected = state_dicts.collect_state_dict(coordinator, state, iteration, as_dcp=as_dcp)
+            collected = state_dicts.collect_state_dict(
+                coordinator, state, iteration, as_dcp=as_dcp, only_trainable=only_trainable
+            )
         return self.saver.prepare(collected, iteration, [destination.nodes], mode)
 
 

@@ -43,13 +43,7 @@ def collect_state(
     frozen = ignored_by_wrapper(local_model)
     if only_trainable:  # a parameter that was stepped and then frozen no longer equals the base's
         local_model = with_stepped_as_trainable(local_model, optimizer)
-        has_changed_base = hf_model.has_changed_base(model)
-        for tensor in local_model.tensors:
-            if has_changed_base and lora.is_adapted(tensor.name):
-                continue
-            is_of_base = tensor.param is not None and not lora.is_of_peft(tensor.name)  # LoRA-FA freezes some
-            if is_of_base and not tensor.trainable and tensor.param not in once_trainable:
-                frozen[tensor.name] = tensor.data.dtype
+        frozen |= frozen_weights(model, local_model, once_trainable)
     model_devices = devices.working_on(tensor.data for tensor in local_model.tensors)
     devices.synchronize(model_devices)  # counters are read here, ahead of the large tensors
     training_state = dataclasses.replace(
@@ -67,6 +61,21 @@ def collect_state(
         frozen=frozen,
         other_optimizers=[each for each in entries if isinstance(each, torch.optim.Optimizer)],
     )
+
+
+def frozen_weights(
+    model: Models, local_model: LocalModelState, once_trainable: Container[object] = ()
+) -> dict[str, torch.dtype]:
+    """Return the names of the parameters that `only_trainable` leaves out, with their dtypes."""
+    frozen = {}
+    has_changed_base = hf_model.has_changed_base(model)
+    for tensor in local_model.tensors:
+        if has_changed_base and lora.is_adapted(tensor.name):
+            continue
+        is_of_base = tensor.param is not None and not lora.is_of_peft(tensor.name)  # LoRA-FA freezes some
+        if is_of_base and not tensor.trainable and tensor.param not in once_trainable:
+            frozen[tensor.name] = tensor.data.dtype
+    return frozen
 
 
 def with_model_description(

@@ -15,6 +15,7 @@ from layerzero_ckpt.engine.load.matcher import Matcher
 from layerzero_ckpt.engine.load.opening import open_together, with_recovery_hint
 from layerzero_ckpt.engine.load.options import FlagNames, LoadOptions, matches_any
 from layerzero_ckpt.engine.load.report import LoadReport
+from layerzero_ckpt.errors import UsageError
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.dcp.flattening import KeyPath, dotted
 from layerzero_ckpt.formats.discovery import CheckpointRef
@@ -24,9 +25,10 @@ from layerzero_ckpt.formats.training_state import StoredState, TrainingState
 from layerzero_ckpt.pytorch.base import with_names_of_job
 from layerzero_ckpt.pytorch.load import expected_buffers
 from layerzero_ckpt.pytorch.model_settings import require_same_settings
-from layerzero_ckpt.pytorch.save import with_model_description
+from layerzero_ckpt.pytorch.save import frozen_weights, with_model_description
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.state import job_files, unsaved_buffers, user_state
+from layerzero_ckpt.state.optimizers import with_stepped_as_trainable
 from layerzero_ckpt.state.rank_state import DcpView, RankState
 from layerzero_ckpt.state.small_values import RestorePlan, SmallValues
 from layerzero_ckpt.state.state_dict import NamedState, StateTree, find_model, name_tensors
@@ -46,7 +48,7 @@ OPTIONS = LoadOptions(
 
 
 def collect_state_dict(
-    coordinator: Coordinator, state: Mapping[str, Any], iteration: int, *, as_dcp: bool
+    coordinator: Coordinator, state: Mapping[str, Any], iteration: int, *, as_dcp: bool, only_trainable: bool
 ) -> RankState:
     """Collect what this rank holds of a state dict."""
     devices.synchronize(devices.current())  # counters are read here, ahead of the large tensors
@@ -66,8 +68,18 @@ def collect_state_dict(
         training_state = dataclasses.replace(training_state, unsaved_buffers=buffers)
         if coordinator.is_rank_0:
             training_state = with_model_description(training_state, named.module, named.model, pretrained=None)
+    model = named.model
+    frozen = {}
+    if only_trainable:
+        if named.module is None or len(tree.modules) > 1 or as_dcp:
+            raise UsageError('only_trainable needs one module in the state, under "model", and takes no as_dcp.')
+        model = with_stepped_as_trainable(model, named.optimizers)
+        frozen = frozen_weights(named.module, model)
+        for path in tree.tensors:  # these are beside the model
+            frozen.pop(dotted(path), None)
     return RankState(
-        model=named.model,
+        model=model,
+        frozen=frozen,
         optimizer=named.optimizers or None,
         training_state=StoredState.of(training_state),
         ema=named.ema,

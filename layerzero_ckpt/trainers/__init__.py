@@ -1,4 +1,4 @@
-"""The integrations with trainers other than Megatron's loop. Each is a client of `Checkpointer`'s public calls.
+"""The integrations with trainers other than Megatron's loop. Each is a client of the public calls.
 
 Importing this package imports neither a trainer nor torch.
 """
@@ -13,11 +13,12 @@ import wrapt
 _PATCHED_AFTER = {
     "mindspeed_mm": "mindspeed_mm.fsdp.checkpoint.dcp_checkpointer",
     "mindspeed_llm": "mindspeed_llm.fsdp2.train.trainer",
+    "hf_trainer": "transformers.trainer",
 }
 
 
 def install() -> None:
-    """Patch the FSDP2 trainers of MindSpeed-MM and MindSpeed-LLM, now if they are imported, or else when they are."""
+    """Patch MindSpeed's FSDP2 trainers and transformers' Trainer: now if they are imported, or else when they are."""
     for ours, theirs in _PATCHED_AFTER.items():
         wrapt.register_post_import_hook(functools.partial(_patch, ours), theirs)
 

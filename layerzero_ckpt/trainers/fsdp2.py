@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import io
-import random
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -17,9 +14,9 @@ from torch import nn
 from layerzero_ckpt import Checkpointer, CheckpointError, DcpView
 from layerzero_ckpt.errors import Mismatch, RootInUse
 from layerzero_ckpt.formats.dcp.trainers import EXTRA_STATE, extra_state_path
-from layerzero_ckpt.messages import log
 from layerzero_ckpt.pytorch.checkpointer import FolderPrefix, Summary
-from layerzero_ckpt.trainers.settings import PREFIX, Settings
+from layerzero_ckpt.trainers.rng import seed_all_ranks_alike
+from layerzero_ckpt.trainers.settings import Settings, naming_variables
 
 _BATCH = "batch_size"  # beside `extra_state`: the size of a batch that the position in the data is counted in
 _TORCH_RNG = "torch_rng_state"
@@ -99,7 +96,7 @@ class Fsdp2Job:
         state = self._load(source, model, optimizer, state={EXTRA_STATE: None}, restore_rng=with_rng and is_exact)
         extra_state = state[EXTRA_STATE]
         if with_rng and not is_exact:
-            _seed_all_ranks_alike(source, summary.iteration)
+            seed_all_ranks_alike(source, summary.iteration)
         if _TORCH_RNG in extra_state and has_other_ranks:
             extra_state[_TORCH_RNG] = torch.get_rng_state()
         extra_state[_SCHEDULER] = _for_scheduler(scheduler, extra_state[_SCHEDULER])
@@ -157,15 +154,12 @@ class Fsdp2Job:
             self._last_durable = iteration
 
     def _load(self, source: str, model: nn.Module, optimizer: Any, **options: Any) -> dict[str, Any]:
-        settings = self._settings
         with self._in_trainers_words():
             restored = self._checkpointer.load(
                 model,
                 optimizer,
                 source=source,
-                allow_missing=settings.allow_missing,
-                allow_change=settings.allow_change,
-                take_first_copy=settings.take_first_copy,
+                **self._settings.for_loads(),
                 **options,
             )
         assert restored is not None, "find() comes first"
@@ -175,40 +169,23 @@ class Fsdp2Job:
     def _in_trainers_words(self) -> Iterator[None]:
         """Add to an error how this trainer's user gives what `Checkpointer` takes as arguments."""
         try:
-            yield
+            with naming_variables():
+                yield
         except CheckpointError as error:
             hints = []
             if isinstance(error, RootInUse):
                 hints.append(f"In this trainer, to continue that run, name {self._root} in {self._resume_setting}.")
             if "iteration=" in str(error):
                 hints.append(f"To choose an iteration, name its folder in {self._resume_setting}.")
-            for argument in ("allow_missing", "allow_change", "take_first_copy"):
-                if f"{argument}=" in str(error):
-                    hints.append(f"For {argument}, set the environment variable {PREFIX}{argument.upper()}.")
             if not hints:
                 raise
             raise error.with_remedy(" ".join(hints)) from error
-
-
-def warn(message: str) -> None:
-    """Log a warning on rank 0."""
-    if dist.get_rank() == 0:
-        log.warning("%s", message)
 
 
 def _as_torch_saves(value: object) -> bytes:
     data = io.BytesIO()
     torch.save(value, data)
     return data.getvalue()
-
-
-def _seed_all_ranks_alike(source: str, iteration: int | None) -> None:
-    """Seed anew, and alike on all ranks as the trainers do: ranks that share a sample must draw the same noise."""
-    seed = zlib.crc32(f"{torch.initial_seed()} {iteration}".encode())
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-    warn(f"{source} has no device RNG states for these ranks, so they are seeded anew, from the seed and the step.")
 
 
 def _for_scheduler(scheduler: Any, stored: dict[str, Any]) -> dict[str, Any]:

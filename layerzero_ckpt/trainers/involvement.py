@@ -16,7 +16,8 @@ from layerzero_ckpt.messages import log
 
 _ADVICE = (
     "Its checkpoints are written and read by its own code, without layerzero-ckpt's guarantees. The patches serve "
-    "Megatron's save_checkpoint and MindSpeed's FSDP2 trainers; any other program can use layerzero_ckpt.Checkpointer."
+    "Megatron's save_checkpoint, MindSpeed's FSDP2 trainers and transformers' Trainer. Any other program can use "
+    "layerzero_ckpt.Checkpointer."
 )
 
 
@@ -44,6 +45,12 @@ class Involvement:
         if _is_first_rank():
             log.info("Patched %s: they serve this job.", patched)
 
+    def stand_aside(self, reason: str) -> None:
+        """Say that a trainer which the patches could serve keeps its own saves in this job."""
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"The patches have no part in this job's saves: {reason}. They lack layerzero-ckpt's guarantees.")
+
     def _watch_steps(self, module: Any) -> None:
         register = getattr(module, "register_optimizer_step_pre_hook", None)  # MindSpore's stand-in may lack it
         if register and not self._is_confirmed:
@@ -68,7 +75,16 @@ class Involvement:
 involvement = Involvement()
 
 
+def warn(message: str) -> None:
+    """Log a warning on rank 0."""
+    if _is_first_rank():
+        log.warning("%s", message)
+
+
 def _is_first_rank() -> bool:
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_available() and dist.is_initialized():
+        return bool(dist.get_rank() == 0)
     return os.environ.get("RANK", "0") == "0"
 
 

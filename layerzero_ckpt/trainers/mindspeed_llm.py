@@ -10,8 +10,8 @@ from typing import Any
 
 import wrapt
 
-from layerzero_ckpt.trainers.fsdp2 import Fsdp2Job, warn
-from layerzero_ckpt.trainers.involvement import involvement
+from layerzero_ckpt.trainers.fsdp2 import Fsdp2Job
+from layerzero_ckpt.trainers.involvement import involvement, warn
 
 
 def patch(module: ModuleType) -> None:

@@ -11,9 +11,9 @@ import torch
 import wrapt
 
 import layerzero_ckpt
-from layerzero_ckpt.trainers.fsdp2 import Fsdp2Job, Resumed, warn
-from layerzero_ckpt.trainers.involvement import involvement
-from layerzero_ckpt.trainers.settings import Settings
+from layerzero_ckpt.trainers.fsdp2 import Fsdp2Job, Resumed
+from layerzero_ckpt.trainers.involvement import involvement, warn
+from layerzero_ckpt.trainers.settings import Settings, naming_variables
 
 _ENGINE = "mindspeed_mm.fsdp.train.train_engine"
 _SAMPLER_STATE = "_index_sampler_state"  # in the state of torchdata's loader
@@ -31,10 +31,8 @@ def patch(stock: ModuleType) -> None:
 
 
 def _load_for_inference(path: str, state: dict[str, Any], **_: object) -> bool:
-    settings = Settings.from_environment()
-    layerzero_ckpt.load(
-        {"model": state["model"]}, path, allow_missing=settings.allow_missing, allow_change=settings.allow_change
-    )
+    with naming_variables():
+        layerzero_ckpt.load({"model": state["model"]}, path, **Settings.from_environment().for_loads())
     return True
 
 

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
-from layerzero_ckpt.errors import UsageError
+from layerzero_ckpt.errors import CheckpointError, UsageError
 from layerzero_ckpt.run.retention import KeepEvery, KeepLast, Policy
 
 PREFIX = "LAYERZERO_"
+_OF_LOADS = ("allow_missing", "allow_change", "take_first_copy")
 _SWITCHES = {"": False, "0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The variables `LAYERZERO_<FIELD>`. docs/fsdp2.md describes each."""
+    """The variables `LAYERZERO_<FIELD>`. docs/trainers.md describes each."""
 
     keep_last: int | None
     keep_every: int | None
@@ -56,11 +60,28 @@ class Settings:
             policies.append(KeepEvery(self.keep_every))
         return policies
 
+    def for_loads(self) -> dict[str, Any]:
+        """Return the settings that are arguments of a load."""
+        return {name: getattr(self, name) for name in _OF_LOADS}
+
     def save_interval(self, durable_interval: int) -> int:
         """Return the interval at which the trainer is to call its save, so that local saves come in between."""
         if self.local_every and durable_interval > 0 and durable_interval % self.local_every:
             raise UsageError(f"{PREFIX}LOCAL_EVERY must divide the trainer's save interval, {durable_interval}.")
         return self.local_every or durable_interval
+
+
+@contextmanager
+def naming_variables() -> Iterator[None]:
+    """Where an error's remedy names an argument of a load, add the variable that stands for it."""
+    try:
+        yield
+    except CheckpointError as error:
+        named = [name for name in _OF_LOADS if f"{name}=" in str(error)]
+        if not named:
+            raise
+        hints = [f"For {name}, set the environment variable {PREFIX}{name.upper()}." for name in named]
+        raise error.with_remedy(" ".join(hints)) from error
 
 
 def _text(name: str) -> str:

@@ -1,0 +1,279 @@
+"""transformers' `Trainer`: each `checkpoint-N` gets our save in place of its weights, optimizer and RNG files.
+
+The Trainer still writes `trainer_state.json`, keeps track of the best checkpoint, and deletes the old ones.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+import wrapt
+
+import layerzero_ckpt
+from layerzero_ckpt import PendingSave, PerRank
+from layerzero_ckpt.errors import CorruptCheckpoint, RootInUse
+from layerzero_ckpt.formats.hf.library import installed_config, vocabulary_of
+from layerzero_ckpt.trainers.involvement import involvement, warn
+from layerzero_ckpt.trainers.rng import RngStates
+from layerzero_ckpt.trainers.settings import Settings, naming_variables
+
+_FOLDER = re.compile(r"checkpoint-([0-9]+)")
+_MARK = ".layerzero"  # the first file in a folder of ours, as the manifest is the last
+_MANIFEST = "manifest.json"
+_TRAINER_STATE = "trainer_state.json"  # the last file in a folder of the stock Trainer
+
+
+def patch(module: ModuleType) -> None:
+    """Patch the Trainer, whose module has just been imported."""
+    wrapt.wrap_function_wrapper(module.Trainer, "train", _train)
+    wrapt.wrap_function_wrapper(module.Trainer, "save_model", _save_model)
+    wrapt.wrap_function_wrapper(module.Trainer, "_load_from_checkpoint", _load_from_checkpoint)
+    import transformers.trainer_utils
+
+    for owner in (module, transformers.trainer_utils):
+        vars(owner)["get_last_checkpoint"] = _last_checkpoint
+
+
+def _train(original: Callable[..., Any], trainer: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    source = arguments[0] if arguments else named.get("resume_from_checkpoint")
+    if trainer.is_deepspeed_enabled or trainer.args.push_to_hub:
+        involvement.stand_aside("DeepSpeed makes them" if trainer.is_deepspeed_enabled else "push_to_hub uploads them")
+        return original(*arguments, **named)
+    involvement.confirm("the save and the load of transformers' Trainer")
+    job = _Job(trainer, _last_checkpoint(trainer.args.output_dir) if source is True else source)
+    with _replaced(trainer, **job.methods()):
+        result = original(*arguments, **named)
+    job.finish_save()
+    return result
+
+
+def _save_model(original: Callable[..., None], trainer: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+    """Write the model for `from_pretrained` also under FSDP's sharded state dict, where the Trainer writes nothing."""
+    plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    if not trainer.is_fsdp_enabled or named.get("_internal_call") or plugin is None:
+        return original(*arguments, **named)
+    from torch.distributed.fsdp import StateDictType
+
+    with _replaced(plugin, state_dict_type=StateDictType.FULL_STATE_DICT):
+        return original(*arguments, **named)
+
+
+def _load_from_checkpoint(
+    original: Callable[..., None], trainer: Any, arguments: tuple[Any, ...], named: dict[str, Any]
+) -> None:
+    folder = arguments[0] if arguments else named["resume_from_checkpoint"]
+    if not _is_ours(folder):
+        original(*arguments, **named)
+    elif not trainer.is_in_train or trainer.args.push_to_hub:  # otherwise the weights come with the optimizer
+        _load({"model": trainer.model}, folder)
+
+
+class _Job:
+    """The saves and the resume of one call of `train`."""
+
+    def __init__(self, trainer: Any, source: str | None) -> None:
+        self._trainer = trainer
+        self._stock = {name: getattr(trainer, name) for name in self.methods()}
+        self._settings = Settings.from_environment()
+        self._rng = RngStates()
+        self._pending: PendingSave | None = None
+        self._run_folder = trainer.args.output_dir
+        if source and (Path(source) / _MARK).exists() and not _is_ours(source):
+            raise CorruptCheckpoint(f"The save of {source} did not finish.", remedy="Pass resume_from_checkpoint=True.")
+        if trainer.args.save_strategy != "no":
+            _require_own_folder(Path(trainer.args.output_dir), source)
+
+    def methods(self) -> dict[str, Callable[..., None]]:
+        """Return what stands in for the Trainer's methods."""
+        return {
+            "_save_checkpoint": self._save_checkpoint,
+            "_load_optimizer_and_scheduler": self._resume,
+            "_load_rng_state": self._load_rng_state,
+            "_load_best_model": self._load_best_model,
+        }
+
+    def finish_save(self) -> None:
+        """Wait for a background save, and only then let the Trainer delete old checkpoints."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+            self._rotate()
+
+    def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **named: Any) -> None:
+        self.finish_save()
+        trainer = self._trainer
+        args = trainer.args
+        step = trainer.state.global_step
+        self._run_folder = trainer._get_output_dir(trial=trial)
+        folder = Path(self._run_folder, f"checkpoint-{step}")
+        skipped = dict.fromkeys(
+            ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state"), _pass
+        )
+        self._begin(folder)
+        with _replaced(trainer, **skipped), _replaced(args, save_total_limit=None):
+            self._stock["_save_checkpoint"](model, trial, *arguments, **named)
+        if args.should_save:
+            with open(folder / _TRAINER_STATE) as file:
+                os.fsync(file.fileno())
+
+        state = {"model": trainer.model, "global_batch": None}
+        if not args.save_only_model:
+            state = {**self._run_state(), "global_batch": self._global_batch()}
+        options = {"overwrite": True, "iteration": step, "only_trainable": _has_base(trainer.model)}
+        in_background = self._settings.async_save or self._settings.overlap
+        if in_background and not trainer.control.should_training_stop:
+            self._pending = layerzero_ckpt.save_async(state, folder, overlap=self._settings.overlap, **options)
+        else:
+            layerzero_ckpt.save(state, folder, **options)
+            self._rotate()
+
+    def _begin(self, folder: Path) -> None:
+        """Make a checkpoint's folder, with the small files that the Trainer keeps beside a model."""
+        trainer = self._trainer
+        if trainer.args.should_save:
+            if folder.exists() and not _is_whole(folder):
+                shutil.rmtree(folder)
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / _MARK).touch()
+            torch.save(trainer.args, folder / "training_args.bin")
+            if trainer.processing_class is not None:
+                trainer.processing_class.save_pretrained(folder)
+        trainer.accelerator.wait_for_everyone()
+
+    def _rotate(self) -> None:
+        import transformers.trainer_utils
+
+        trainer = self._trainer
+        if not trainer.args.should_save:
+            return
+        if hasattr(trainer, "_rotate_checkpoints"):  # before transformers 5.2
+            trainer._rotate_checkpoints(use_mtime=False, output_dir=self._run_folder)
+        else:
+            limit = trainer.args.save_total_limit
+            best = trainer.state.best_model_checkpoint
+            transformers.trainer_utils.rotate_checkpoints(self._run_folder, limit, best, use_mtime=True)
+
+    def _resume(self, folder: str | None) -> None:
+        if folder is None or not _is_ours(folder):
+            self._stock["_load_optimizer_and_scheduler"](folder)
+            return
+        saved: dict[str, Any] = {"global_batch": None}
+        _load(saved, folder)
+        if saved["global_batch"] is None:
+            warn(f"{folder} was saved with save_only_model, so the optimizer and the scheduler start afresh.")
+            _load({"model": self._trainer.model}, folder)
+            return
+        _load(self._run_state(), folder)
+        if saved["global_batch"] != self._global_batch() and not self._trainer.args.ignore_data_skip:
+            warn(
+                f"The global batch size was {saved['global_batch']}, and is now {self._global_batch()}. The Trainer "
+                "finds its place in the data by the step, so it repeats or skips samples."
+            )
+
+    def _load_rng_state(self, folder: str | None) -> None:
+        if folder is not None and _is_ours(folder):
+            self._rng.restore(folder, self._trainer.state.global_step)
+        else:
+            self._stock["_load_rng_state"](folder)
+
+    def _load_best_model(self) -> None:
+        self.finish_save()
+        folder = self._trainer.state.best_model_checkpoint
+        if _is_ours(folder):
+            _load({"model": self._trainer.model}, folder)
+        else:
+            self._stock["_load_best_model"]()
+
+    def _run_state(self) -> dict[str, Any]:
+        trainer = self._trainer
+        state = {
+            "model": trainer.model,
+            "optimizer": trainer.optimizer,
+            "scheduler": trainer.lr_scheduler,
+            "rng": PerRank(self._rng),
+        }
+        if getattr(trainer.accelerator, "scaler", None) is not None:
+            state["scaler"] = trainer.accelerator.scaler
+        return state
+
+    def _global_batch(self) -> int:
+        args = self._trainer.args
+        return int(args.train_batch_size * args.gradient_accumulation_steps * args.world_size)
+
+
+def _load(state: dict[str, Any], folder: str) -> None:
+    with naming_variables():
+        layerzero_ckpt.load(state, folder, **Settings.from_environment().for_loads())
+
+
+def _has_base(model: Any) -> bool:
+    """Tell whether a model has peft's adapters on a pretrained model, whose vocabulary the script has left alone."""
+    if not getattr(model, "peft_config", None) or not getattr(model, "name_or_path", None):
+        return False
+    return vocabulary_of(installed_config(model.name_or_path)) == vocabulary_of(model.config.to_dict()) is not None
+
+
+def _is_ours(folder: str | Path) -> bool:
+    return Path(folder, _MARK).exists() and Path(folder, _MANIFEST).exists()
+
+
+def _is_whole(folder: Path) -> bool:
+    return (folder / (_MANIFEST if (folder / _MARK).exists() else _TRAINER_STATE)).exists()
+
+
+def _whole_checkpoints(output: Path) -> dict[int, Path]:
+    found = {}
+    for folder in output.iterdir() if output.is_dir() else ():
+        match = _FOLDER.fullmatch(folder.name)
+        if match and _is_whole(folder):
+            found[int(match[1])] = folder
+    return found
+
+
+def _last_checkpoint(output: str) -> str | None:
+    """Return the newest checkpoint that is whole. The stock function also takes one whose save was cut off."""
+    found = _whole_checkpoints(Path(output))
+    return str(found[max(found)]) if found else None
+
+
+def _require_own_folder(output: Path, source: str | None) -> None:
+    """Stop a job, before it trains, whose saves would replace checkpoints that it does not continue."""
+    found = _whole_checkpoints(output)
+    resumed = [step for step, folder in found.items() if source and os.path.exists(source) and folder.samefile(source)]
+    if found and not resumed:
+        raise RootInUse(
+            f"{output} holds {found[max(found)].name} of a run that this job does not continue. Nothing was changed.",
+            remedy="To continue it, pass resume_from_checkpoint=True. For a new run, choose another output_dir.",
+        )
+    in_the_way = [folder.name for step, folder in found.items() if step > resumed[0] and not _is_ours(folder)]
+    if in_the_way:
+        raise RootInUse(
+            f"{output} holds the later {in_the_way[0]}, which another writer made. Nothing was changed.",
+            remedy="Resume from that one, move it away, or choose another output_dir.",
+        )
+
+
+@contextmanager
+def _replaced(owner: object, **values: object) -> Iterator[None]:
+    """Give an object these attributes within the block."""
+    own = vars(owner)
+    before = {name: own[name] for name in values if name in own}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del own[name]
+        own.update(before)
+
+
+def _pass(*_: object, **__: object) -> None:
+    pass
