@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from layerzero_ckpt.engine.background import PendingSave
     from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint
     from layerzero_ckpt.formats.registry import open_checkpoint as open
     from layerzero_ckpt.pytorch.api import close, load, save, save_async
@@ -19,6 +20,7 @@ __all__ = [
     "DcpView",
     "KeepEvery",
     "KeepLast",
+    "PendingSave",
     "PerRank",
     "close",
     "load",
@@ -35,6 +37,7 @@ _HOMES = {
     "DcpView": ("state.rank_state", "DcpView"),
     "KeepEvery": ("run.retention", "KeepEvery"),
     "KeepLast": ("run.retention", "KeepLast"),
+    "PendingSave": ("engine.background", "PendingSave"),
     "PerRank": ("state.user_state", "PerRank"),
     "close": ("pytorch.api", "close"),
     "load": ("pytorch.api", "load"),

@@ -114,7 +114,7 @@ def format_of(folder: Location, entries: Collection[str] | None = None) -> str:
     if manifest.NAME in entries and (rank_files or manifest.FORMAT.encode() in manifest.head_in(folder)):
         return OURS
     is_as_good_as_empty = all(name.startswith(".") and name != _DCP_METADATA for name in entries)
-    if commit.UNFINISHED in entries or is_as_good_as_empty:
+    if commit.UNFINISHED in entries or trainer_names.OURS_FOR_TRAINER in entries or is_as_good_as_empty:
         return UNFINISHED
     if rank_files:
         return UNFINISHED if _are_our_rank_files(folder, rank_files) else MINDSPEED

@@ -19,6 +19,7 @@ DEEPSPEED_LATEST = "latest"  # names the current checkpoint's folder
 TRAINER_PREFIX = "checkpoint-"
 TRAINER_STATE = "trainer_state.json"  # Trainer writes it last
 TRAINER_ARGUMENTS = "training_args.bin"
+OURS_FOR_TRAINER = ".layerzero"  # our first file in a `checkpoint-N`, where Trainer's own come before our manifest
 TRAINER_FSDP_MODEL = "pytorch_model_fsdp_0"
 
 SWIFT_ARGUMENTS = "args.json"

@@ -6,7 +6,6 @@ The Trainer still writes `trainer_state.json`, keeps track of the best checkpoin
 from __future__ import annotations
 
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,14 +20,17 @@ import layerzero_ckpt
 from layerzero_ckpt import PendingSave, PerRank
 from layerzero_ckpt.errors import CorruptCheckpoint, RootInUse
 from layerzero_ckpt.formats.hf.library import installed_config, vocabulary_of
+from layerzero_ckpt.formats.native import manifest
+from layerzero_ckpt.formats.trainer_names import (
+    OURS_FOR_TRAINER,
+    TRAINER_ARGUMENTS,
+    TRAINER_PREFIX,
+    TRAINER_STATE,
+    step_of,
+)
 from layerzero_ckpt.trainers.involvement import involvement, warn
 from layerzero_ckpt.trainers.rng import RngStates
 from layerzero_ckpt.trainers.settings import Settings, naming_variables
-
-_FOLDER = re.compile(r"checkpoint-([0-9]+)")
-_MARK = ".layerzero"  # the first file in a folder of ours, as the manifest is the last
-_MANIFEST = "manifest.json"
-_TRAINER_STATE = "trainer_state.json"  # the last file in a folder of the stock Trainer
 
 
 def patch(module: ModuleType) -> None:
@@ -86,7 +88,7 @@ class _Job:
         self._rng = RngStates()
         self._pending: PendingSave | None = None
         self._run_folder = trainer.args.output_dir
-        if source and (Path(source) / _MARK).exists() and not _is_ours(source):
+        if source and (Path(source) / OURS_FOR_TRAINER).exists() and not _is_ours(source):
             raise CorruptCheckpoint(f"The save of {source} did not finish.", remedy="Pass resume_from_checkpoint=True.")
         if trainer.args.save_strategy != "no":
             _require_own_folder(Path(trainer.args.output_dir), source)
@@ -113,7 +115,7 @@ class _Job:
         args = trainer.args
         step = trainer.state.global_step
         self._run_folder = trainer._get_output_dir(trial=trial)
-        folder = Path(self._run_folder, f"checkpoint-{step}")
+        folder = Path(self._run_folder, f"{TRAINER_PREFIX}{step}")
         skipped = dict.fromkeys(
             ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state"), _pass
         )
@@ -121,7 +123,7 @@ class _Job:
         with _replaced(trainer, **skipped), _replaced(args, save_total_limit=None):
             self._stock["_save_checkpoint"](model, trial, *arguments, **named)
         if args.should_save:
-            with open(folder / _TRAINER_STATE) as file:
+            with open(folder / TRAINER_STATE) as file:
                 os.fsync(file.fileno())
 
         state = {"model": trainer.model, "global_batch": None}
@@ -142,8 +144,8 @@ class _Job:
             if folder.exists() and not _is_whole(folder):
                 shutil.rmtree(folder)
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / _MARK).touch()
-            torch.save(trainer.args, folder / "training_args.bin")
+            (folder / OURS_FOR_TRAINER).touch()
+            torch.save(trainer.args, folder / TRAINER_ARGUMENTS)
             if trainer.processing_class is not None:
                 trainer.processing_class.save_pretrained(folder)
         trainer.accelerator.wait_for_everyone()
@@ -222,19 +224,19 @@ def _has_base(model: Any) -> bool:
 
 
 def _is_ours(folder: str | Path) -> bool:
-    return Path(folder, _MARK).exists() and Path(folder, _MANIFEST).exists()
+    return Path(folder, OURS_FOR_TRAINER).exists() and Path(folder, manifest.NAME).exists()
 
 
 def _is_whole(folder: Path) -> bool:
-    return (folder / (_MANIFEST if (folder / _MARK).exists() else _TRAINER_STATE)).exists()
+    return (folder / (manifest.NAME if (folder / OURS_FOR_TRAINER).exists() else TRAINER_STATE)).exists()
 
 
 def _whole_checkpoints(output: Path) -> dict[int, Path]:
     found = {}
     for folder in output.iterdir() if output.is_dir() else ():
-        match = _FOLDER.fullmatch(folder.name)
-        if match and _is_whole(folder):
-            found[int(match[1])] = folder
+        step = step_of(folder.name)
+        if step is not None and folder.name.startswith(TRAINER_PREFIX) and _is_whole(folder):
+            found[step] = folder
     return found
 
 

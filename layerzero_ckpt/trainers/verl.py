@@ -21,16 +21,16 @@ import wrapt
 import layerzero_ckpt
 from layerzero_ckpt import PendingSave, PerRank, threads
 from layerzero_ckpt.formats import tracker
+from layerzero_ckpt.formats.native import manifest
+from layerzero_ckpt.formats.trainer_names import VERL_ACTOR
 from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.trainers.involvement import involvement
 from layerzero_ckpt.trainers.rng import RngStates, seed_all_ranks_alike
 from layerzero_ckpt.trainers.settings import Settings, naming_variables
 
-_ACTOR = "actor"
-_ROLES = (_ACTOR, "critic")
+_ROLES = (VERL_ACTOR, "critic")
 _DATA = "data.pt"  # the driver writes it when it has called the saves of all roles
-_MANIFEST = "manifest.json"
 _MARK = ".in_background"  # in a step's folder: the driver leaves the tracker to the actor
 _POLL_SECONDS = 0.05
 
@@ -71,7 +71,7 @@ class _Role:
         options["only_trainable"] = "model" in state and manager.should_save_lora_only and manager._has_lora()
 
         is_async = bool(manager.checkpoint_config and manager.checkpoint_config.get("async_save", False))
-        writes_tracker = is_async and folder.name == _ACTOR
+        writes_tracker = is_async and folder.name == VERL_ACTOR
         if writes_tracker and manager.rank == 0:
             folder.parent.mkdir(parents=True, exist_ok=True)
             (folder.parent / _MARK).touch()
@@ -214,7 +214,7 @@ def _is_whole(step_folder: Path, began: int) -> bool:
 
     if not is_new(step_folder / _DATA) or not zipfile.is_zipfile(step_folder / _DATA):
         return False
-    return all(is_new(step_folder / role / _MANIFEST) for role in _ROLES if (step_folder / role).exists())
+    return all(is_new(step_folder / role / manifest.NAME) for role in _ROLES if (step_folder / role).exists())
 
 
 def _role_of(manager: Any) -> _Role:

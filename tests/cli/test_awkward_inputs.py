@@ -76,4 +76,5 @@ def test_weights_with_nan_are_exported_only_on_request(target, tmp_path):
     assert "holds NaN" in refused(tmp_path / "hf", output, f"--to {target}")
     convert(tmp_path / "hf", output, f"--to {target} --allow-nan")
     convert(output, tmp_path / "back.safetensors", "--allow-nan")
-    assert load_file(tmp_path / "back.safetensors")["decoder.layers.1.mlp.linear_fc2.weight"][3, 5].isnan()
+    name = "model.layers.1.mlp.down_proj.weight" if target == "dcp" else "decoder.layers.1.mlp.linear_fc2.weight"
+    assert load_file(tmp_path / "back.safetensors")[name][3, 5].isnan()

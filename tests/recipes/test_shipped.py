@@ -65,7 +65,7 @@ def test_the_flags_are_those_that_bash_passes(program, findings, tmp_path):
         )
         assert launch.words == expected, script
         compared += 1
-    assert compared >= 0.8 * len(findings)
+    assert compared >= 0.8 * len([finding for finding in findings if "FSDP2 trainer" not in finding.group])
 
 
 def test_no_recipe_is_stopped_by_a_base_with_the_config_of_its_own_export():

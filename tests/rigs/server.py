@@ -17,6 +17,7 @@ import torch
 
 from tests.rigs.ranks import RanksFailed, run_ranks
 
+_PATCHING = ("layerzero_ckpt.megatron", "layerzero_ckpt.trainers")
 _HARMLESS = ("torch.", "transformers", "megatron.core.", "layerzero_ckpt.")
 
 
@@ -75,7 +76,7 @@ def launch(world, call, timeout, device, *, learn_imports=True):
 def preload(modules):
     """Import here what a rank imported late, so that the next ranks start with it."""
     for name in modules:
-        if name not in sys.modules and name.startswith(_HARMLESS) and not name.startswith("layerzero_ckpt.megatron"):
+        if name not in sys.modules and name.startswith(_HARMLESS) and not name.startswith(_PATCHING):
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
     gc.freeze()  # or each rank's first collection copies the whole heap

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+import torch
+from zlib_ng.zlib_ng import crc32_combine
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.engine.load.matcher import Matcher
@@ -14,6 +17,8 @@ from layerzero_ckpt.formats.caveats import LeftOut, digest_of, shard_crc
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.models.wrapper_names import bare_name
 from layerzero_ckpt.serialization.builders import DTYPES
+from layerzero_ckpt.sharding.boxes import is_dense
+from layerzero_ckpt.sharding.coverage import Sharding
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.state.local_tensor import LocalTensor
 from layerzero_ckpt.tensors import devices, fingerprints
@@ -34,9 +39,13 @@ class _BaseLocation(NamedTuple):
     name_in_base: str = ""
 
 
-class _ShardCrc(NamedTuple):
+class _RunCrc(NamedTuple):
+    """The CRC of consecutive elements of a shard that a saving rank held."""
+
     name: str
     number: int  # of the shard, in the manifest's record
+    start: int
+    stop: int
     crc: int
 
 
@@ -112,7 +121,7 @@ def _read_bases(
     bases: Sequence[Checkpoint],
     locations: Mapping[str, _BaseLocation],
     records: Mapping[str, LeftOut],
-) -> list[_ShardCrc]:
+) -> list[_RunCrc]:
     """Return the CRCs of this rank's share of the bases' shards, cut as the saving ranks held them."""
     shards = []
     for name, where in locations.items():
@@ -122,41 +131,80 @@ def _read_bases(
         if stored is not None:
             shards += [(name, number, stored, shard) for number, shard in enumerate(records[name].shards)]
     own_share = shards[coordinator.rank :: coordinator.size]
-    return [_ShardCrc(name, number, shard_crc(name, stored, shard)) for name, number, stored, shard in own_share]
-
-
-def _read_model(tensors: Sequence[LocalTensor], records: Mapping[str, LeftOut]) -> list[_ShardCrc]:
-    """Return the CRCs of those of this rank's shards that a saving rank held too."""
-    devices.synchronize(devices.working_on(tensor.data for tensor in tensors))
     crcs = []
-    for tensor in tensors:
-        record = records[tensor.name]
-        if tensor.shard in record.shards:
-            (crc,) = fingerprints.full_crcs([tensor.data.detach().to(DTYPES[record.dtype])])
-            crcs.append(_ShardCrc(tensor.name, record.shards.index(tensor.shard), crc))
+    for name, number, stored, shard in own_share:
+        crcs.append(_RunCrc(name, number, 0, shard.numel, shard_crc(name, stored, shard)))
     return crcs
 
 
-def _compare(by_rank: list[list[_ShardCrc]], records: Mapping[str, LeftOut]) -> tuple[frozenset[str], frozenset[str]]:
+def _read_model(tensors: Sequence[LocalTensor], records: Mapping[str, LeftOut]) -> list[_RunCrc]:
+    """Return the CRCs of this rank's values, cut where the saving ranks' shards begin and end."""
+    devices.synchronize(devices.working_on(tensor.data for tensor in tensors))
+    sharding_of = functools.cache(Sharding)
+    crcs = []
+    for tensor in tensors:
+        record = records[tensor.name]
+        for number, start, values in _runs(tensor, sharding_of(tuple(record.shape), tuple(record.shards))):
+            (crc,) = fingerprints.full_crcs([values.to(DTYPES[record.dtype])])
+            crcs.append(_RunCrc(tensor.name, number, start, start + values.numel(), crc))
+    return crcs
+
+
+def _runs(tensor: LocalTensor, saved: Sharding) -> Iterator[tuple[int, int, torch.Tensor]]:
+    """Yield the parts of a rank's shard that were consecutive in a saved shard: its number, the start, the values."""
+    data = tensor.data.detach()
+    if tensor.shard in saved.shards:
+        yield saved.shards.index(tensor.shard), 0, data
+        return
+    if tuple(tensor.spec.shape) != saved.shape:
+        return
+    for piece in tensor.shard.pieces():
+        values = data.reshape(-1)[piece.start : piece.start + piece.box.numel].view(piece.box.shape)
+        for number, box, start, strides in saved.plan(piece.box):
+            if is_dense(box.shape, strides):
+                lows = [own - first for own, first in zip(box.offset, piece.box.offset)]
+                yield number, start, values[tuple(slice(low, low + size) for low, size in zip(lows, box.shape))]
+
+
+def _compare(by_rank: list[list[_RunCrc]], records: Mapping[str, LeftOut]) -> tuple[frozenset[str], frozenset[str]]:
     """Return the names of the tensors that match their digest, and of those that do not.
 
-    A tensor of which some shard has no CRC is in neither set.
+    A tensor of which some elements have no CRC is in neither set.
     """
-    seen: dict[str, dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
-    for crcs in by_rank:
-        for name, number, crc in crcs:
-            seen[name][number].add(crc)
+    seen: dict[tuple[str, int], set[_RunCrc]] = defaultdict(set)
+    for runs in by_rank:
+        for run in runs:
+            seen[run.name, run.number].add(run)
     right = set()
     wrong = set()
     for name, record in records.items():
-        crcs_by_shard = seen[name]
-        if len(crcs_by_shard) != len(record.shards):
+        by_shard = [sorted(seen[name, number]) for number in range(len(record.shards))]
+        if any(map(_have_differing_copies, by_shard)):
+            wrong.add(name)
             continue
-        in_order: list[int] = []
-        for number in sorted(crcs_by_shard):
-            in_order += crcs_by_shard[number]
-        if digest_of(in_order) == record.digest:
+        itemsize = DTYPES[record.dtype].itemsize
+        crcs = [_joined_crc(runs, shard.numel, itemsize) for runs, shard in zip(by_shard, record.shards)]
+        known = [crc for crc in crcs if crc is not None]
+        if len(known) < len(crcs):
+            continue
+        if digest_of(known) == record.digest:
             right.add(name)
         else:
             wrong.add(name)
     return frozenset(right), frozenset(wrong)
+
+
+def _have_differing_copies(runs: Sequence[_RunCrc]) -> bool:
+    return len({(run.start, run.stop) for run in runs}) < len(runs)
+
+
+def _joined_crc(runs: Sequence[_RunCrc], numel: int, itemsize: int) -> int | None:
+    """Return the CRC of a whole shard, or None unless the sorted runs cover it exactly."""
+    crc = 0
+    covered = 0
+    for run in runs:
+        if run.start != covered:
+            return None
+        crc = crc32_combine(crc, run.crc, (run.stop - run.start) * itemsize)
+        covered = run.stop
+    return crc if covered == numel else None

@@ -103,7 +103,7 @@ def open_dcp(folder: Location, optimizer_folder: Location | None = None) -> Fore
         find_damage=lambda: itertools.chain(
             files.problems(), apart.problems() if apart else (), extra_states.problems()
         ),
-        file_names=[*files.names, *map(trainers.extra_state_path, range(extra_states.count))],
+        file_names=None if apart else [*files.names, *map(trainers.extra_state_path, range(extra_states.count))],
     )
 
 

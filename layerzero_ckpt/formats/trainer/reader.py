@@ -54,7 +54,7 @@ def open_trainer(folder: Location) -> ForeignCheckpoint:
             checkpoint = dataclasses.replace(checkpoint, metadata=metadata)
         if _has_saved_model(folder, names):  # Trainer's own resume needs it too
             checkpoint = checkpoint.with_checks(_open_saved_model(folder, names).problems)
-        checkpoint = dataclasses.replace(checkpoint, format=discovery.TRAINER)
+        checkpoint = dataclasses.replace(checkpoint, format=discovery.TRAINER, file_names=None)
     if _NUMBERED_OPTIMIZER in names:
         checkpoint = without_optimizer(checkpoint, f"Its {_NUMBERED_OPTIMIZER} has no names for the parameters.")
     checks = [functools.partial(archive_problems, archive) for archive in archives]

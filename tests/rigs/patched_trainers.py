@@ -1,0 +1,187 @@
+"""Jobs of the real Trainer and of verl's real checkpoint manager, with our saves and without, for `trainers.call`."""
+
+import importlib
+import os
+import signal
+import time
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from tests.rigs import trainer_jobs
+from tests.rigs.trainer_jobs import TOKENS, whole_state, with_lora
+from tests.rigs.trainers import tiny_qwen, verl_manager
+
+FSDP2 = {"fsdp": "full_shard auto_wrap", "fsdp_config": {"fsdp_version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
+
+
+class Outcome(NamedTuple):
+    losses: dict  # by step
+    states: dict  # by the number of steps taken, and "end": weights and moments by name
+    rates: dict
+
+
+def train(output, arguments=(), *, resume=None, stock=False, base=None, variables=(), kill_in_step=None, best=None):
+    """Train six steps with dropout on a global batch of 6. With `base` it is LoRA, and `best` evaluates best."""
+    import transformers
+
+    os.environ.update(variables, LOCAL_WORLD_SIZE=os.environ["WORLD_SIZE"], MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    if not stock:
+        importlib.import_module("patches")
+    settings = {"max_steps": 6, "save_steps": 2, "logging_steps": 1, "learning_rate": 0.01, "optim": "adamw_torch"}
+    settings.update(per_device_train_batch_size=6 // dist.get_world_size(), disable_tqdm=True, report_to=[])
+    settings.update(arguments, use_cpu="deepspeed" not in arguments)
+    if "fsdp" in settings:
+        trainer_jobs._allow_fsdp_on_the_cpu()
+    if best:
+        settings.update(eval_strategy="steps", eval_steps=2, load_best_model_at_end=True, metric_for_best_model="miss")
+        settings.update(greater_is_better=False)
+    training_arguments = transformers.TrainingArguments(str(output), **settings)
+    model = tiny_qwen(attention_dropout=0.1)
+    if base:
+        model = with_lora(transformers.AutoModelForCausalLM.from_pretrained(base))
+    outcome = Outcome({}, {}, {})
+
+    class Watcher(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step in (2, 4) and "deepspeed" not in settings:
+                outcome.states[state.global_step] = whole_state(job.model, job.optimizer.optimizer)
+
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == kill_in_step:
+                _die_before_the_manifest()
+
+        def on_log(self, args, state, control, logs, **_):
+            if "loss" in logs:
+                outcome.losses[state.global_step] = logs["loss"]
+                outcome.rates[state.global_step] = logs["learning_rate"]
+
+    samples = [{"input_ids": TOKENS[0] + number, "labels": TOKENS[0] + number} for number in range(24)]
+    job = transformers.Trainer(
+        model,
+        training_arguments,
+        train_dataset=samples,
+        eval_dataset=samples[:2],
+        compute_metrics=lambda _: {"miss": abs(job.state.global_step - best)},
+        callbacks=[Watcher()],
+    )
+    job.train(resume_from_checkpoint=resume if resume in (None, True) else str(resume))
+    job.save_model()
+    if "deepspeed" not in settings:
+        outcome.states["end"] = whole_state(job.model, job.optimizer.optimizer)
+    return outcome
+
+
+def _die_before_the_manifest():
+    from layerzero_ckpt.formats.native.commit import InPlaceCommit
+
+    InPlaceCommit.seal = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+
+
+class VerlJob:
+    """An actor and a critic in one process, saved and loaded in the order of verl's driver."""
+
+    def __init__(self, root, kind, *, stock=False, lora=False, **config):
+        if not stock:
+            importlib.import_module("layerzero_ckpt.trainers.verl")
+        self.root = root
+        self.is_async = config.get("async_save", False)
+        self.managers = {}
+        for role, layers in (("actor", 2), ("critic", 1)):
+            model = tiny_qwen(attention_dropout=0.1, num_hidden_layers=layers)
+            model = trainer_jobs._wrapped_as_by_verl(with_lora(model) if lora else model, kind, lora=lora)
+            optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+            scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+            self.managers[role] = verl_manager(model, optimizer, scheduler, **config)
+        torch.manual_seed(dist.get_rank())
+
+    def step(self, number):
+        for manager in self.managers.values():
+            tokens = TOKENS + 5 * dist.get_rank() + number
+            manager.model(tokens, labels=tokens).loss.backward()
+            manager.optimizer.step()
+            manager.lr_scheduler.step()
+            manager.optimizer.zero_grad()
+
+    def save(self, step, keep=None):
+        folder = self.root / f"global_step_{step}"
+        for role, manager in self.managers.items():
+            manager.save_checkpoint(local_path=str(folder / role), global_step=step, max_ckpt_to_keep=keep)
+        if dist.get_rank() == 0:
+            torch.save({}, folder / "data.pt")
+            if not self.is_async:
+                (self.root / "latest_checkpointed_iteration.txt").write_text(str(step))
+        dist.barrier()
+
+    def load(self, step):
+        for role, manager in self.managers.items():
+            manager.load_checkpoint(local_path=str(self.root / f"global_step_{step}" / role))
+
+    def state(self):
+        return {
+            role: {**whole_state(manager.model, manager.optimizer), "rate": manager.lr_scheduler.get_last_lr()}
+            for role, manager in self.managers.items()
+        }
+
+    def tracked(self):
+        from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
+
+        return find_latest_ckpt_path(str(self.root))
+
+
+def verl(root, kind, *, resume=False, keep=None, **options):
+    """Take steps 1 to 4, or 3 and 4 after a resume. Return the states after steps 2 and 4."""
+    job = VerlJob(root, kind, **options)
+    for step in () if resume else (1, 2):
+        job.step(step)
+        job.save(step, keep)
+    if resume:
+        job.load(2)
+    halfway = job.state()
+    job.step(3)
+    job.step(4)
+    return halfway, job.state()
+
+
+def verl_saves(root, count, keep):
+    job = VerlJob(root, "fsdp2")
+    for step in range(1, count + 1):
+        job.save(step, keep)
+
+
+def verl_with_a_slow_critic(root):
+    """Save in the background, and free the weights as an offload does. Return the state, and what the tracker said."""
+    from layerzero_ckpt.formats.native.commit import InPlaceCommit
+
+    job = VerlJob(root, "fsdp2", async_save=True)
+    seal = InPlaceCommit.seal
+
+    def seal_when_told(commit, *arguments):
+        while "critic" in str(commit._folder) and not (root / "go").exists():
+            time.sleep(0.01)
+        seal(commit, *arguments)
+
+    InPlaceCommit.seal = seal_when_told
+    for manager in job.managers.values():
+        importlib.import_module("layerzero_ckpt.trainers.verl")._role_of(manager).last_step = 9
+    job.step(1)
+    state = job.state()
+    job.save(1)
+    for manager in job.managers.values():
+        for param in manager.model.parameters():
+            param.to_local().untyped_storage().resize_(0)
+    _wait_for(lambda: (root / "global_step_1/actor/manifest.json").exists())
+    time.sleep(0.3)
+    while_in_flight = job.tracked()
+    dist.barrier()
+    (root / "go").touch()
+    _wait_for(job.tracked)
+    return state, while_in_flight, job.tracked()
+
+
+def _wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

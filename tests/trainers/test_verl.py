@@ -1,0 +1,55 @@
+"""Our saves behind verl's real checkpoint manager. The oracle is an unbroken run."""
+
+import functools
+import os
+
+import pytest
+import transformers
+
+import layerzero_ckpt
+from tests.rigs import patched_trainers
+from tests.rigs.plain import assert_same, cli
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("trainers")]
+
+
+def run(trainers, root, kind, ranks=2, **options):
+    return trainers.call(ranks, functools.partial(patched_trainers.verl, **options), root, kind)[0][0]
+
+
+@pytest.mark.parametrize("stock", [False, True], ids=["from ours", "from verl's"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("fsdp2", {}), ("fsdp1", {}), ("fsdp2", {"lora": True, "save_lora_only": True})],
+    ids=["FSDP2", "FSDP1", "LoRA alone"],
+)
+def test_actor_and_critic_resume_exactly_and_on_other_ranks(trainers, tmp_path, kind, options, stock):
+    whole = run(trainers, tmp_path, kind, stock=stock, **options)
+    saved = layerzero_ckpt.open(tmp_path)
+    assert saved.format == ("verl" if stock else "layerzero")
+    assert all("lora_" in name for name in saved.names()) == bool(options)
+    assert_same(run(trainers, tmp_path, kind, resume=True, **options), whole)
+    assert_same(run(trainers, tmp_path, kind, ranks=3, resume=True, **options)[0], whole[0])
+
+
+def test_the_limit_spares_the_tracked_step_and_the_model_for_transformers_is_written(trainers, tmp_path):
+    contents = ["model", "optimizer", "extra", "hf_model"]
+    halfway, _ = run(trainers, tmp_path / "run", "fsdp2", keep=1, save_contents=contents)
+    assert [os.path.exists(tmp_path / f"run/global_step_{step}/actor") for step in (1, 2)] == [True, True]
+    assert cli("convert", tmp_path / "run", tmp_path / "hf", "--to", "hf")[0] == 0
+    for folder in (tmp_path / "hf", tmp_path / "run/global_step_2/actor/huggingface"):
+        weights = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32").state_dict()
+        assert_same(weights, halfway["actor"]["model"])
+
+
+def test_older_saves_are_deleted(trainers, tmp_path):
+    trainers.call(1, patched_trainers.verl_saves, tmp_path, 4, 2)
+    assert sorted(path.parent.name for path in tmp_path.glob("*/actor")) == ["global_step_3", "global_step_4"]
+
+
+def test_the_tracker_waits_for_the_background_saves_of_all_roles(trainers, tmp_path):
+    state, while_in_flight, at_last = trainers.call(2, patched_trainers.verl_with_a_slow_critic, tmp_path)[0][0]
+    assert (while_in_flight, at_last) == (None, str(tmp_path / "global_step_1"))
+    for role, expected in state.items():
+        saved = layerzero_ckpt.open(tmp_path / "global_step_1" / role)
+        assert_same({name: saved.read(name) for name in saved.names()}, expected["model"])
