@@ -13,6 +13,7 @@ _OWN_RUNS = {
     "test_llm_experts": "experts",
     "test_llm_groups": "groups",
     "test_fsdp2_trainers": "fsdp2",
+    "test_fsdp2_commands": "fsdp2",
     "test_llm_tensor_parallel": "groups",
 }
 
