@@ -22,7 +22,7 @@ from .options import parse_options
 from .peers import MemoryCopy, Ours, TunedDcp, Unchecked, Unsearched
 
 GROWTH_CASES = ((100, 1 << 19), (100, 10 << 19), (5000, 1024), (20_000, 1024), (50_000, 1024))  # tensors, their size
-GROWTH_STEPS = ("first save", "next save", "cold load", "torch.load")
+GROWTH_STEPS = ("first save", "next save", "torch.save", "cold load", "torch.load", "safetensors")
 
 
 def on_ranks(world, function, *arguments, **named):

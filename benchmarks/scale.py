@@ -6,6 +6,7 @@ import pickle
 import time
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from layerzero_ckpt import Checkpointer
 from layerzero_ckpt.formats.metadata import SaveIdentity
@@ -22,27 +23,42 @@ PARTS = ("model", "exp_avg", "exp_avg_sq")
 
 
 def growth(folder, tensors, elements):
-    """Time two saves and a cold load of a model of equal tensors, ten to a module; and torch.load into the same."""
+    """Time two saves and a cold load of a model of equal tensors, ten to a module; and the same of peers."""
     model = torch.nn.ModuleList()
     for _ in range(tensors // 10):
         model.append(torch.nn.ParameterList(torch.rand(elements) for _ in range(10)))
 
-    def torch_load():
+    def torch_save():
+        torch.save(model.state_dict(), folder / "weights.pt")
+        fsync(folder / "weights.pt")
+
+    def fill(stored):
         # Not load_state_dict, whose time grows with the square of the modules.
-        stored = torch.load(folder / "weights.pt")
         for name, tensor in model.state_dict().items():
             tensor.copy_(stored[name])
 
     results = {}
     empty(folder)
+    with Checkpointer(folder) as saver:  # so that the first save is not timed with its imports
+        saver.save(0, model[0])
+        saver.load(model[0])
+    empty(folder)
     with Checkpointer(folder) as saver:
+        gc.collect()
         with ExtraMemory() as memory:
             results["first save"] = timed(lambda: saver.save(0, model))
             results["next save"] = timed(lambda: saver.save(1, model))
         results["save memory"] = memory.peak
-        torch.save(model.state_dict(), folder / "weights.pt")
-        fsync(folder / "weights.pt")
-        for name, load in (("cold load", lambda: saver.load(model)), ("torch.load", torch_load)):
+        gc.collect()
+        results["torch.save"] = timed(torch_save)
+        save_file(model.state_dict(), folder / "weights.safetensors")
+        fsync(folder / "weights.safetensors")
+        loads = {
+            "cold load": lambda: saver.load(model),
+            "torch.load": lambda: fill(torch.load(folder / "weights.pt")),
+            "safetensors": lambda: fill(load_file(folder / "weights.safetensors")),
+        }
+        for name, load in loads.items():
             set_cache(folder, warm=False)
             gc.collect()  # so that neither pays for the other's garbage
             results[name] = timed(load)

@@ -29,6 +29,7 @@ from layerzero_ckpt.state.local_tensor import (
 from layerzero_ckpt.state.main_params import with_optimizer
 from layerzero_ckpt.state.module_state import CustomModule
 from layerzero_ckpt.tensors import dtensor
+from layerzero_ckpt.tensors.garbage import without_garbage_collection
 from optim_state import torch_private
 from optim_state.names import walk
 from optim_state.protocols import OptimizerLike, is_a
@@ -39,6 +40,7 @@ _QUANTIZED_CLASSES = ("QuantizedTensor", "Params4bit", "Int8Params")
 _select = functools.lru_cache(maxsize=4096)(Shard.select)
 
 
+@without_garbage_collection()
 def collect_local_state(
     chunks: Sequence[nn.Module],
     resolvers: Sequence[SpecResolver],

@@ -79,7 +79,9 @@ def synchronize(devices: Iterable[torch.device]) -> None:
 
 def is_tiled(tensor: torch.Tensor) -> bool:
     """Return whether an NPU keeps a tensor in a private format. The host cannot reach a part of such a tensor."""
-    return tensor.device.type == "npu" and sys.modules["torch_npu"].get_npu_format(tensor) not in _NPU_PLAIN_FORMATS
+    if "torch_npu" not in sys.modules or tensor.device.type != "npu":
+        return False
+    return sys.modules["torch_npu"].get_npu_format(tensor) not in _NPU_PLAIN_FORMATS
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -91,7 +93,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def is_small(tensor: SavedTensor) -> bool:
     """Return whether a tensor is on an accelerator, and should travel to the host in a batch with others."""
-    if not isinstance(tensor, torch.Tensor) or tensor.device.type == "cpu":
+    if not isinstance(tensor, torch.Tensor) or tensor.is_cpu:
         return False
     return 0 < tensor.nbytes <= SMALL_BYTES and is_plain(tensor)
 
@@ -171,6 +173,9 @@ class HostReader:
             return
         tensor = self._tensors[number]
         if not tensor.numel():
+            return
+        if isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.nbytes <= _YIELD_BYTES and is_plain(tensor):
+            yield as_bytes(tensor)  # the same as below, for a model of very many tensors
             return
         for values in slices_of(tensor, _BUFFER_BYTES // tensor.dtype.itemsize):
             data = as_bytes(self._on_host(values))

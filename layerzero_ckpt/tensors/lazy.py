@@ -159,7 +159,9 @@ class ShardedLazyTensor(LazyTensor):
 
     def regions(self, box: Box) -> Iterator[StoredRegion]:
         for overlap in self.sharding.plan(box):
-            extent = self.locate_shard(overlap.shard).advanced(overlap.start)
+            extent = self.locate_shard(overlap.shard)
+            if overlap.start:
+                extent = extent.advanced(overlap.start)
             yield StoredRegion(overlap.box, extent, overlap.strides)
 
 

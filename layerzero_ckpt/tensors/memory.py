@@ -37,7 +37,7 @@ def why_unwritable(tensor: torch.Tensor) -> str | None:
         return "its storage has been freed"
     if not tensor.is_contiguous() and _is_expanded(tensor):
         return "it is an expanded view, whose elements share memory"
-    if tensor.device.type == "cpu" and not tensor.untyped_storage().resizable() and _is_read_only(tensor.data_ptr()):
+    if tensor.is_cpu and not tensor.untyped_storage().resizable() and _is_read_only(tensor.data_ptr()):
         return "its memory is mapped read-only"
     return None
 
@@ -71,7 +71,7 @@ def memory_order(tensor: torch.Tensor) -> list[int] | None:
 
 def as_bytes(tensor: torch.Tensor) -> memoryview:
     """Return the memory of a contiguous CPU tensor, without a copy. Any other tensor is a ValueError."""
-    if not tensor.is_contiguous() or tensor.device.type != "cpu" or not has_memory(tensor):
+    if not tensor.is_contiguous() or not tensor.is_cpu or not has_memory(tensor):
         raise ValueError("the tensor is not one stretch of the host's memory")
     if not tensor.numel():
         return memoryview(b"")

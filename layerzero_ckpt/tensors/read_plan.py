@@ -6,6 +6,7 @@ A `Request` becomes `Copy`s, each from one stored region. Copies that share chec
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -15,7 +16,7 @@ import torch
 from layerzero_ckpt.errors import CorruptCheckpoint
 from layerzero_ckpt.io.sink import PAGE
 from layerzero_ckpt.sharding.boxes import Box, Shape, dense_strides, flat_range, is_dense, span
-from layerzero_ckpt.sharding.shards import Shard
+from layerzero_ckpt.sharding.shards import Piece, Shard
 from layerzero_ckpt.tensors.garbage import without_garbage_collection
 from layerzero_ckpt.tensors.lazy import LazyTensor, StoredRegion
 from layerzero_ckpt.tensors.memory import has_memory
@@ -103,8 +104,9 @@ def _copies(request: Request) -> Iterator[Copy]:
         raise ValueError(f"{label}: the target must be contiguous, with {shard.numel} elements")
     if not has_memory(target):
         raise ValueError(f"{label}: the target's storage has been freed")
-    for piece in shard.pieces():
-        target_strides = dense_strides(piece.box.shape) if target.is_contiguous() else target.stride()
+    is_contiguous = target.is_contiguous()
+    for piece, dense, numel in _pieces(shard):
+        target_strides = dense if is_contiguous else target.stride()
         filled = 0
         for region in stored.regions(piece.box):
             filled += region.box.numel
@@ -122,10 +124,18 @@ def _copies(request: Request) -> Iterator[Copy]:
             for part in parts:
                 if part is not region:
                     start, stop = _byte_range(part)
-                target_start = piece.start + piece.box.distance(part.box, target_strides)
+                target_start = piece.start
+                if part.box != piece.box:
+                    target_start += piece.box.distance(part.box, target_strides)
                 yield Copy(record, start, stop, part, request, target_start, target_strides)
-        if filled != piece.box.numel:
+        if filled != numel:
             raise CorruptCheckpoint(f"{label}: the stored pieces do not fill the tensor exactly once.")
+
+
+@functools.lru_cache(maxsize=4096)  # a model has many tensors, and few kinds of shard
+def _pieces(shard: Shard) -> list[tuple[Piece, Shape, int]]:
+    """Return each piece of a shard, with its dense strides and its number of elements."""
+    return [(piece, dense_strides(piece.box.shape), piece.box.numel) for piece in shard.pieces()]
 
 
 def _byte_range(region: StoredRegion) -> tuple[int, int]:

@@ -232,6 +232,6 @@ def _is_plain(copy: Copy) -> bool:
     """Return whether a copy can be a plain memmove: into CPU memory, with the same dtype and layout."""
     box, extent, strides = copy.region
     target = copy.request.target
-    if target.device.type != "cpu" or not target.dtype == extent.dtype == copy.request.stored.dtype:
+    if not target.is_cpu or not target.dtype == extent.dtype == copy.request.stored.dtype:
         return False
     return is_dense(box.shape, strides) and is_dense(box.shape, copy.target_strides)

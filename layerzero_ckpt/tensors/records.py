@@ -6,6 +6,7 @@ CRC that a zip file stores, and any run of blocks is verified in one call, seede
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
@@ -19,6 +20,7 @@ SMALLEST_BLOCK = 64 << 10
 LARGEST_BLOCK = 2 << 20
 
 
+@functools.lru_cache(maxsize=4096)
 def block_size(size: int) -> int:
     """Return the size of the checksummed blocks of a record of `size` bytes. This is part of the file format.
 
@@ -28,6 +30,7 @@ def block_size(size: int) -> int:
     return min(max(next_power_of_two // 32, SMALLEST_BLOCK), LARGEST_BLOCK)
 
 
+@functools.lru_cache(maxsize=4096)
 def block_count(size: int) -> int:
     """Return the number of checksums of a record of `size` bytes. An empty record has one."""
     block = block_size(size)

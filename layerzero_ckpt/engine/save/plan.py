@@ -20,6 +20,7 @@ from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.serialization.json_files import to_json
 from layerzero_ckpt.serialization.pickler import TensorStream, legacy_preamble
 from layerzero_ckpt.sharding.assignment import LocalPlan, WriteAssignment, assign
+from layerzero_ckpt.tensors.garbage import without_garbage_collection
 
 TensorBytes = Callable[[int], Iterable[memoryview]]  # an entry's bytes, by its number
 
@@ -68,6 +69,7 @@ class FilePlan:
         return chunks_of(self.schema.dcp_keys or (), self.schema.entries, offsets)
 
     @functools.cached_property
+    @without_garbage_collection()
     def _file_layout(self) -> tuple[RankFileWriter, list[int | None]]:
         """Made by the first write, so that a background save does not pause for it."""
         streams = {}

@@ -17,6 +17,7 @@ from layerzero_ckpt.serialization.archives import parse_document
 from layerzero_ckpt.serialization.builders import checked_shape
 from layerzero_ckpt.serialization.json_files import parse_json, require_within_limits
 from layerzero_ckpt.serialization.pickler import TensorStream
+from layerzero_ckpt.tensors.garbage import without_garbage_collection
 from layerzero_ckpt.tensors.records import Record
 
 MAX_METADATA_BYTES = 2 * limits.METADATA_BYTES  # of a rank file: the pickle, and as much again for the rest
@@ -58,6 +59,7 @@ def require_loadable_index(file: Location, index_json: bytes, metadata_size: int
             raise ValueError(f"it is over the limit of {MAX_METADATA_BYTES} bytes")
 
 
+@without_garbage_collection()
 def require_loadable(manifest: Manifest, folder: Location, *, with_contents: bool = True) -> None:
     """Reads a manifest as a load would, before it is written.
 
