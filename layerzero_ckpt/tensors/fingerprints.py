@@ -20,7 +20,7 @@ from optim_state.mode import SavedTensor
 
 # The exponents of two multiples of CRC-32's polynomial. The first takes fewer XORs, and the second leaves less.
 _MULTIPLES = ((91639, 41678, 0), (300, 155, 117, 89, 0))
-_DEVICE_BATCH_BYTES = 32 << 20
+_DEVICE_BATCH_BYTES = 64 << 20
 _HOST_BATCH_BYTES = 512 << 10  # its copy stays in the processor's cache
 _TRANSFER_BYTES = 512 << 10  # sending this much costs less than the kernels that would shorten it
 _ALL_ONES = 0xFFFFFFFF  # CRC-32 starts from this, and inverts its result
@@ -45,7 +45,7 @@ def crc_of(chunks: Iterable[memoryview]) -> int:
 def fingerprints(tensors: Iterable[SavedTensor]) -> list[int]:
     """Return the same as `full_crcs`, computed where each tensor lives, on the current stream.
 
-    A device needs two batches of extra memory at most, or the plain copy of a larger tiled tensor.
+    A device needs one batch of extra memory at most, or the plain copy of a larger tiled tensor.
     """
     tensors = list(tensors)
     alike: dict[tuple[torch.device, torch.dtype, int], list[int]] = defaultdict(list)
@@ -56,6 +56,8 @@ def fingerprints(tensors: Iterable[SavedTensor]) -> list[int]:
     crcs = [0] * len(tensors)
     for (device, dtype, elements), numbers in alike.items():
         batch_bytes = _HOST_BATCH_BYTES if device.type == "cpu" else _DEVICE_BATCH_BYTES
+        if not all(_is_plain(tensors[number]) for number in numbers):  # each is first copied by itself
+            batch_bytes //= 2
         per_batch = batch_bytes // (elements * dtype.itemsize)
         if per_batch > 1:
             for start in range(0, len(numbers), per_batch):
@@ -69,6 +71,10 @@ def fingerprints(tensors: Iterable[SavedTensor]) -> list[int]:
             for number in numbers:
                 crcs[number] = _crc_by_slices(tensors[number])
     return crcs
+
+
+def _is_plain(tensor: SavedTensor) -> bool:
+    return isinstance(tensor, torch.Tensor) and devices.is_plain(tensor)
 
 
 def _whole(tensor: SavedTensor) -> torch.Tensor:

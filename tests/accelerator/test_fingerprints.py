@@ -58,7 +58,7 @@ def test_on_a_device(accelerator):
     accelerator.call(1, assert_all_are_crcs_on_the_device)
 
 
-@pytest.mark.parametrize(("form", "most_mib"), [("plain", 64), ("strided", 64), ("tiled", 128 + 64), ("small", 64)])
+@pytest.mark.parametrize(("form", "most_mib"), [("plain", 64), ("strided", 64), ("tiled", 128), ("small", 64)])
 @on_npu()
 def test_little_leaves_the_device_and_its_extra_memory_is_bounded(form, most_mib):
     import torch_npu

@@ -159,6 +159,9 @@ class WeightsPlanner:
             report.warning("The program that wrote the checkpoint left out these buffers; they stay as they are", label)
         elif may_be_new_adapter and not any(checkpoint.has_adapters for checkpoint in checkpoints):
             report.note("New adapter tensors, which start as the script set them", tensor.name)
+        elif tensor.name in self._base_check.wrong_in_model and not options.flags.base and not is_excused:
+            remedy = "build the model from the same pretrained weights as at its first start"
+            report.problem(f"frozen, and with other values than the run was trained with ({remedy})", label)
         elif not tensor.ignored and not is_excused:
             remedy = f"to go on without them: {options.flags.allow_missing}"
             if options.flags.base and part == MODEL:
