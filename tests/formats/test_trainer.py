@@ -52,6 +52,12 @@ def test_the_final_model_comes_before_the_checkpoints_beside_it(saved, tmp_path)
     assert_exports(output, tmp_path / "fourth", saved[2], "--iteration 4")
 
 
+def test_prune_leaves_the_checkpoints_alone(saved, tmp_path):
+    output = shutil.copytree(saved[0], tmp_path / "run")
+    command("prune", output, "--keep-last", "1")
+    assert listed(output) == (4, {2: "complete", 4: "complete"})
+
+
 def test_a_half_written_checkpoint_is_told_from_a_whole_one(saved, tmp_path):
     output = shutil.copytree(saved[0], tmp_path / "run")
     last = output / "checkpoint-4"
