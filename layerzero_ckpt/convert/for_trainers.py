@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
 import re
 from collections import defaultdict
 
@@ -62,6 +63,8 @@ def _usual_trainer(config: Config) -> str:
 
 def _as_in_memory(stored: Tensors, config: Config) -> Tensors:
     """Return what `state_dict()` has after `from_pretrained`, and the MTP layers, which some trainers add."""
+    if importlib.util.find_spec("transformers") is None:
+        raise Unsupported("Only transformers can tell a model's names in memory.", remedy="Install it.")
     model = empty_model(config)
     if model is None:  # a model with code of its own has the names of its files
         return stored

@@ -28,6 +28,7 @@ from layerzero_ckpt.formats.trainer_names import (
     TRAINER_STATE,
     step_of,
 )
+from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.trainers.involvement import involvement, warn
 from layerzero_ckpt.trainers.rng import RngStates
 from layerzero_ckpt.trainers.settings import Settings, naming_variables
@@ -90,7 +91,7 @@ class _Job:
         self._run_folder = trainer.args.output_dir
         if source and (Path(source) / OURS_FOR_TRAINER).exists() and not _is_ours(source):
             raise CorruptCheckpoint(f"The save of {source} did not finish.", remedy="Pass resume_from_checkpoint=True.")
-        if trainer.args.save_strategy != "no":
+        if trainer.args.save_strategy != "no" and not getattr(trainer.args, "overwrite_output_dir", False):
             _require_own_folder(Path(trainer.args.output_dir), source)
 
     def methods(self) -> dict[str, Callable[..., None]]:
@@ -141,7 +142,7 @@ class _Job:
         """Make a checkpoint's folder, with the small files that the Trainer keeps beside a model."""
         trainer = self._trainer
         if trainer.args.should_save:
-            if folder.exists() and not _is_whole(folder):
+            if folder.exists() and not _is_ours(folder):  # it is half-written, or the user allows overwriting
                 shutil.rmtree(folder)
             folder.mkdir(parents=True, exist_ok=True)
             (folder / OURS_FOR_TRAINER).touch()
@@ -224,7 +225,8 @@ def _has_base(model: Any) -> bool:
 
 
 def _is_ours(folder: str | Path) -> bool:
-    return Path(folder, OURS_FOR_TRAINER).exists() and Path(folder, manifest.NAME).exists()
+    is_marked = Path(folder, OURS_FOR_TRAINER).exists()  # a copy may lack hidden files
+    return Path(folder, manifest.NAME).exists() and (is_marked or manifest.save_id_in(locate(folder)) is not None)
 
 
 def _is_whole(folder: Path) -> bool:

@@ -20,6 +20,7 @@ import wrapt
 
 import layerzero_ckpt
 from layerzero_ckpt import PendingSave, PerRank, threads
+from layerzero_ckpt.errors import UsageError
 from layerzero_ckpt.formats import tracker
 from layerzero_ckpt.formats.native import manifest
 from layerzero_ckpt.formats.trainer_names import VERL_ACTOR
@@ -100,6 +101,8 @@ class _Role:
         self._wait()
         rng = RngStates()
         contents = self._manager.checkpoint_load_contents
+        if "optimizer" in contents and "model" not in contents:
+            raise UsageError("load_contents has the optimizer without the model.", remedy="Add model to it.")
         stock_extra = sorted(folder.glob("extra_state_world_size_*_rank_0.pt"))
         state = self._state([each for each in contents if each != "extra" or not stock_extra], rng)
         options = Settings.from_environment().for_loads()

@@ -37,7 +37,9 @@ def train(output, arguments=(), *, resume=None, stock=False, base=None, variable
     if best:
         settings.update(eval_strategy="steps", eval_steps=2, load_best_model_at_end=True, metric_for_best_model="miss")
         settings.update(greater_is_better=False)
+    overwrite = settings.pop("overwrite_output_dir", False)
     training_arguments = transformers.TrainingArguments(str(output), **settings)
+    training_arguments.overwrite_output_dir = overwrite  # as transformers 4 and LLaMA-Factory have it
     model = tiny_qwen(attention_dropout=0.1)
     if base:
         model = with_lora(transformers.AutoModelForCausalLM.from_pretrained(base))

@@ -102,6 +102,12 @@ def test_a_lora_run_stores_no_base_and_resumes(train, tmp_path):
         train(tmp_path / "other", FSDP2, ranks=3, base=base, resume=tmp_path / "whole/checkpoint-2")
 
 
+def test_overwrite_output_dir_starts_over_in_a_stock_runs_folder(train, tmp_path):
+    train(tmp_path, {"max_steps": 2}, ranks=1, stock=True)
+    train(tmp_path, {"max_steps": 2, "overwrite_output_dir": True}, ranks=1)
+    assert layerzero_ckpt.open(tmp_path / "checkpoint-2").format == "layerzero"
+
+
 def test_a_save_of_the_model_alone_resumes_with_a_warning(train, tmp_path):
     whole = train(tmp_path / "whole", {"save_only_model": True}, ranks=1)
     resumed = train(tmp_path / "resumed", ranks=1, resume=tmp_path / "whole/checkpoint-2")
