@@ -9,7 +9,7 @@ from torch import nn
 from layerzero_ckpt import Checkpointer
 from layerzero_ckpt.cluster import coordinator
 from layerzero_ckpt.cluster.mailbox import Mailbox
-from layerzero_ckpt.tensors import reader
+from layerzero_ckpt.tensors import read_plan, reader
 from tests.rigs.ranks import run_ranks
 from tests.rigs.stamped import load, rank, save
 
@@ -33,7 +33,7 @@ def test_a_reading_thread_that_stalls_loses_no_message(tmp_path):
         save(tmp_path, 1, size=size)
         if rank() == 0:
             coordinator._POLL_SECONDS = 0.001
-            slow_down(reader, "_run", 1)  # so that the other rank's result is waiting
+            slow_down(reader.Worker, "deliver", 1)  # so that the other rank's result is waiting
             slow_down(Mailbox, "_sort", 0.1)
         return load(tmp_path, size)
 
@@ -46,7 +46,9 @@ def test_a_rank_that_fills_strided_tensors_does_not_pass_for_frozen(tmp_path):
         with Checkpointer(tmp_path) as saver:
             saver.save(1, model)
         if rank():
-            slow_down(reader, "_run", 0.25)
+            reader._THREADS = 1
+            read_plan._MAX_GAP = -1  # each tensor is a read of its own
+            slow_down(reader.Worker, "deliver", 0.25)
         with Checkpointer(tmp_path, timeout=3) as saver:
             return saver.load(model).iteration
 
