@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from layerzero_ckpt.cli import convert, copy, diff, doctor, inspect, listing, prune, recipes, verify
+from layerzero_ckpt.cli import convert, copy, diff, doctor, examples, inspect, listing, prune, recipes, verify
 from layerzero_ckpt.cli.output import guarded, say, show_warnings
 
 _PROGRAM = "layerzero-ckpt"
@@ -28,6 +28,7 @@ def build() -> typer.Typer:
         name=_PROGRAM,
         help="Convert, check and look at training checkpoints. Exit status: 0 fine, 1 a bad checkpoint or a "
         "difference, 2 bad usage.",
+        epilog=examples.OF_PROGRAM,
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -37,7 +38,7 @@ def build() -> typer.Typer:
     app.callback()(_before_any_command)
     for name, command in _COMMANDS.items():
         summary = (command.__doc__ or "").partition(". ")[0].rstrip(".")
-        app.command(name, short_help=f"{summary}.")(guarded(command))
+        app.command(name, short_help=f"{summary}.", epilog=examples.OF_COMMAND[name])(guarded(command))
     return app
 
 

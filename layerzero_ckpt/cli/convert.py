@@ -66,7 +66,7 @@ def _parallel_size_option(kind: str) -> object:
 def run(
     source: Source,
     destination: Annotated[str, typer.Argument(metavar="DEST", help="A .safetensors or .pt file, or a folder.")],
-    to: Annotated[OutputFormat, typer.Option(help="The format to write.")] = OutputFormat.FULL,
+    to: Annotated[OutputFormat, typer.Option(help="The format to write; see the list below.")] = OutputFormat.FULL,
     part: Annotated[
         str | None, typer.Option(metavar="NAME", help="model, ema, or an optimizer state such as exp_avg.")
     ] = None,
@@ -121,7 +121,10 @@ def run(
         str | None, typer.Option(metavar="PATH", help="The base model that has what a partial checkpoint left out.")
     ] = None,
     allow_other_base: Annotated[
-        bool, typer.Option("--allow-other-base", help="For a stock save of adapters: --base need not be the run's.")
+        bool,
+        typer.Option(
+            "--allow-other-base", help="For another program's save of adapters: --base need not be the run's."
+        ),
     ] = False,
     keep_adapters: Annotated[
         bool, typer.Option("--keep-adapters", help="For megatron and torch-dist: do not merge LoRA into its base.")
