@@ -5,11 +5,13 @@ commands, and test_example.py, test_demo.py and test_packaging.py run what their
 """
 
 import copy
+import dataclasses
 import inspect
 import os
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,21 +21,23 @@ from torch.distributed.run import parse_args as parse_torchrun
 
 import layerzero_ckpt
 from benchmarks.options import parse_options as parse_benchmark
-from layerzero_ckpt import Checkpointer, convert_to_megatron
+from layerzero_ckpt import Checkpointer, convert_to_megatron, errors
 from layerzero_ckpt.cli import build
 from layerzero_ckpt.models.families.registry import FAMILIES
+from layerzero_ckpt.trainers.settings import Settings
 from tests.rigs import manual
 from tests.rigs.manual import PAGES, ROOT
 from tests.rigs.plain import assert_same, cli
 
 # What the README's training commands leave behind, as the stock programs wrote it.
 SAMPLES = {"wan_ckpt": "tests/data/programs/mm_layerzero", "qwen_ckpt": "tests/data/programs/llm_tp2"}
+REFERENCE = "docs/reference.md"
 
 
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
     """The current folder is a new one, with the repository's samples and scripts in their places."""
-    for name in ("tests", "examples", "scripts"):
+    for name in ("tests", "examples", "scripts", ".ci"):
         (tmp_path / name).symlink_to(ROOT / name)
     for name, sample in SAMPLES.items():
         (tmp_path / name).symlink_to(ROOT / sample)
@@ -51,8 +55,8 @@ def run_command(words):
         words = words[1:]
     match words:
         case ["layerzero-ckpt", *arguments]:
-            status, _, errors = cli(*arguments)
-            assert status == 0, errors
+            status, _, message = cli(*arguments)
+            assert status == 0, message
         case ["python", "-m", "layerzero_ckpt.convert_to_megatron", *arguments]:
             convert_to_megatron.main(arguments)
         case ["python", "-m", "benchmarks.soak", *_]:
@@ -68,7 +72,7 @@ def run_command(words):
             parse_benchmark(arguments)
         case ["python", "-m", "pytest", *arguments]:
             assert_paths_exist(arguments)
-        case [script, *arguments] if script.startswith("scripts/"):
+        case [script, *arguments] if script.startswith(("scripts/", ".ci/")):
             assert os.access(script, os.X_OK)
             assert_paths_exist(arguments)
         case ["pip", "install", requirement]:
@@ -102,8 +106,8 @@ def run_examples(page, names):
 
 
 def test_only_these_pages_have_python_examples():
-    pages = {page for page in PAGES if manual.blocks(page, "python")} - {"docs/architecture.md"}
-    assert pages == {"docs/converting.md", "docs/format.md", "docs/pytorch.md"}
+    pages = {page for page in PAGES if manual.blocks(page, "python")}
+    assert pages == {"docs/architecture.md", "docs/converting.md", "docs/format.md", "docs/pytorch.md"}
 
 
 def small_job(seed):
@@ -176,6 +180,25 @@ def test_the_example_opens_a_rank_file_with_torch_alone():
     assert names["content"]["iteration"] == 3
 
 
+@pytest.mark.usefixtures("checkout")
+def test_the_example_of_a_client_resumes_a_trainer():
+    client = {}
+    run_examples("docs/architecture.md", client)
+    model, optimizer = small_job(seed=0)
+    train_one_step(model, optimizer)
+    client["save_checkpoint"](SimpleNamespace(model=model, optimizer=optimizer, step=7), "step-7")
+    next_draw = torch.rand(3)
+
+    new_model, new_optimizer = small_job(seed=1)
+    trainer = SimpleNamespace(model=new_model, optimizer=new_optimizer, step=0)
+    client["load_checkpoint"](trainer, "step-7")
+    layerzero_ckpt.close()
+    assert trainer.step == 7
+    assert_same(torch.rand(3), next_draw)
+    assert_same(new_model.state_dict(), model.state_dict())
+    assert_same(new_optimizer.state_dict()["state"], optimizer.state_dict()["state"])
+
+
 def rows_of_decision_table():
     rows = re.findall(r"^\| ((?:no|yes) \| (?:none|given) \|.*) \|$", manual.text_of("docs/pytorch.md"), re.MULTILINE)
     assert len(rows) == 6
@@ -208,16 +231,39 @@ def test_a_load_follows_the_table_of_base_and_weights_only(row):
             assert (restored.iteration if restored else None) == iterations[iteration]
 
 
-@pytest.mark.parametrize("method", [Checkpointer.__init__, Checkpointer.save, Checkpointer.load])
-def test_the_reference_has_every_argument_of_checkpointer(method):
-    _, *arguments = inspect.signature(method).parameters
-    signature = ".*".join(arguments)
-    assert re.search(rf"\({signature}.*\)`", manual.text_of("docs/pytorch.md"))
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("save", layerzero_ckpt.save),
+        ("load", layerzero_ckpt.load),
+        ("close", layerzero_ckpt.close),
+        ("open", layerzero_ckpt.open),
+        ("Checkpointer", Checkpointer),
+        (".save", Checkpointer.save),
+        (".load", Checkpointer.load),
+        (".find", Checkpointer.find),
+        (".check_save", Checkpointer.check_save),
+    ],
+)
+def test_the_reference_has_the_signature_of_each_call(name, call):
+    signature = inspect.signature(call)
+    parameters = [each.replace(annotation=each.empty) for each in signature.parameters.values() if each.name != "self"]
+    expected = str(inspect.Signature(parameters)).replace("'", '"')
+    assert f"`{name}{expected}`" in manual.text_of(REFERENCE)
 
 
-def test_every_option_of_the_command_line_is_in_the_manual():
-    for name, command in typer.main.get_command(build()).commands.items():
-        text = manual.text_of("docs/converting.md" if name == "convert" else "docs/commands.md")
+def test_the_reference_has_every_export_exception_and_variable():
+    exceptions = [
+        name for name, value in vars(errors).items() if inspect.isclass(value) and issubclass(value, Exception)
+    ]
+    variables = [f"LAYERZERO_{field.name.upper()}" for field in dataclasses.fields(Settings)]
+    shown = set(re.findall(r"`(\w+)", manual.text_of(REFERENCE)))
+    assert {*layerzero_ckpt.__all__, *exceptions, *variables} - shown == set()
+
+
+def test_every_option_of_the_command_line_is_in_the_reference():
+    text = manual.text_of(REFERENCE)
+    for command in typer.main.get_command(build()).commands.values():
         options = [option for parameter in command.params for option in parameter.opts if option.startswith("--")]
         assert [option for option in options if option not in text] == []
 
@@ -232,7 +278,7 @@ def test_the_table_of_families_is_that_of_the_family_files():
 def test_the_manual_has_all_of_our_megatron_flags_and_no_other():
     source = "".join(path.read_text() for path in ROOT.glob("layerzero_ckpt/megatron/*.py"))
     flags = set(re.findall(r'"(--layerzero-[a-z-]+)"', source))
-    assert flags <= set(re.findall(r"--[a-z-]+", manual.text_of("docs/megatron.md")))
+    assert flags <= set(re.findall(r"--[a-z-]+", manual.text_of(REFERENCE)))
     for page in PAGES:
         assert set(re.findall(r"--layerzero-[a-z-]+", manual.text_of(page))) <= flags
 

@@ -18,7 +18,7 @@ _SWITCHES = {"": False, "0": False, "false": False, "no": False, "1": True, "tru
 
 @dataclass(frozen=True)
 class Settings:
-    """The variables `LAYERZERO_<FIELD>`. docs/trainers.md describes each."""
+    """The variables `LAYERZERO_<FIELD>`. docs/reference.md describes each."""
 
     keep_last: int | None
     keep_every: int | None
