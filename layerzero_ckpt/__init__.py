@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint
     from layerzero_ckpt.formats.registry import open_checkpoint as open
     from layerzero_ckpt.pytorch.api import close, load, save, save_async
-    from layerzero_ckpt.pytorch.checkpointer import Checkpointer
+    from layerzero_ckpt.pytorch.checkpointer import Checkpointer, Restored, Summary
     from layerzero_ckpt.run.retention import KeepEvery, KeepLast
     from layerzero_ckpt.state.rank_state import DcpView
     from layerzero_ckpt.state.user_state import PerRank
@@ -22,6 +22,8 @@ __all__ = [
     "KeepLast",
     "PendingSave",
     "PerRank",
+    "Restored",
+    "Summary",
     "close",
     "load",
     "open",
@@ -39,6 +41,8 @@ _HOMES = {
     "KeepLast": ("run.retention", "KeepLast"),
     "PendingSave": ("engine.background", "PendingSave"),
     "PerRank": ("state.user_state", "PerRank"),
+    "Restored": ("pytorch.checkpointer", "Restored"),
+    "Summary": ("pytorch.checkpointer", "Summary"),
     "close": ("pytorch.api", "close"),
     "load": ("pytorch.api", "load"),
     "save": ("pytorch.api", "save"),

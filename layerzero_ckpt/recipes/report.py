@@ -92,10 +92,13 @@ def examine_launch(launch: Launch) -> Finding:
 
 
 def _finding_for_other(script: Path, other: OtherTrainer) -> Finding:
+    if other.name == "verl":
+        reason = "verl's FSDP engines are served if VERL_USE_EXTERNAL_MODULES names layerzero_ckpt.trainers.verl."
+        return Finding(str(script), Verdict(None, reason), Verdict(None, reason), other.program, other.name)
     if other.name:
         reason = f"{other.name} saves with code of its own, so the patches have no part in its checkpoints."
         return Finding(str(script), Verdict(False, reason), Verdict(None, reason), other.program, other.name)
-    reason = f"It starts {other.program}, which the patches serve only if it calls Megatron's save_checkpoint."
+    reason = f"It starts {other.program}, which the patches serve only if it uses Megatron's loop or Trainer."
     return Finding(str(script), Verdict(None, reason), Verdict(None, reason), other.program, "other programs")
 
 

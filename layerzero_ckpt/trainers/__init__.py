@@ -1,4 +1,4 @@
-"""The integrations with trainers other than Megatron's loop. Each is a client of the public calls.
+"""The integrations with trainers other than Megatron's loop. Each saves and loads through the public calls.
 
 Importing this package imports neither a trainer nor torch.
 """

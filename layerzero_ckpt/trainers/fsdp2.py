@@ -5,16 +5,15 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from layerzero_ckpt import Checkpointer, CheckpointError, DcpView
+from layerzero_ckpt import Checkpointer, CheckpointError, DcpView, Summary
 from layerzero_ckpt.errors import Mismatch, RootInUse
 from layerzero_ckpt.formats.dcp.trainers import EXTRA_STATE, extra_state_path
-from layerzero_ckpt.pytorch.checkpointer import FolderPrefix, Summary
 from layerzero_ckpt.trainers.rng import seed_all_ranks_alike
 from layerzero_ckpt.trainers.settings import Settings, naming_variables
 
@@ -53,7 +52,12 @@ class Fsdp2Job:
     """
 
     def __init__(
-        self, root: str, folder_prefix: FolderPrefix, interval: int, limit: int | None, resume_setting: str
+        self,
+        root: str,
+        folder_prefix: Literal["iter_", "global_step_"],
+        interval: int,
+        limit: int | None,
+        resume_setting: str,
     ) -> None:
         self._settings = settings = Settings.from_environment()
         self.interval = settings.save_interval(interval)

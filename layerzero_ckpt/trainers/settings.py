@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from layerzero_ckpt import KeepEvery, KeepLast
 from layerzero_ckpt.errors import CheckpointError, UsageError
-from layerzero_ckpt.run.retention import KeepEvery, KeepLast, Policy
 
 PREFIX = "LAYERZERO_"
 _OF_LOADS = ("allow_missing", "allow_change", "take_first_copy")
@@ -50,9 +50,9 @@ class Settings:
             raise UsageError(f"{PREFIX}LOCAL_EVERY needs a folder on each node, in {PREFIX}LOCAL_DIR.")
         return settings
 
-    def retention(self, trainers_limit: int | None = None) -> list[Policy]:
+    def retention(self, trainers_limit: int | None = None) -> list[KeepLast | KeepEvery]:
         """Return the policies of retention. The trainer's own limit holds unless `keep_last` is set."""
-        policies: list[Policy] = []
+        policies: list[KeepLast | KeepEvery] = []
         last = self.keep_last or trainers_limit
         if last and last > 0:
             policies.append(KeepLast(last))

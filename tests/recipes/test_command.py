@@ -120,7 +120,7 @@ def test_a_folder_gets_a_row_for_each_recipe_and_each_group(tmp_path):
     ("command", "answer", "reason"),
     [
         ("torchrun posttrain_flux_dancegrpo.py --save out --mm-model m.json", False, "DanceGRPO"),
-        ("python3 -m verl.trainer.main_ppo a=b", False, "verl"),
+        ("python3 -m verl.trainer.main_ppo a=b", None, "VERL_USE_EXTERNAL_MODULES"),
         ("accelerate launch run_clm.py", None, "It starts run_clm.py"),
         ("python finetune.py", None, "It starts finetune.py"),
         ("msrun pretrain_gpt.py --ai-framework mindspore", None, "MindSpore"),
