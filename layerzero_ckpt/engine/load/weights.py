@@ -159,10 +159,12 @@ class WeightsPlanner:
             report.warning("The program that wrote the checkpoint left out these buffers; they stay as they are", label)
         elif may_be_new_adapter and not any(checkpoint.has_adapters for checkpoint in checkpoints):
             report.note("New adapter tensors, which start as the script set them", tensor.name)
-        elif tensor.name in self._base_check.wrong_in_model and not options.flags.base and not is_excused:
-            remedy = "build the model from the same pretrained weights as at its first start"
+        elif tensor.ignored or is_excused:
+            return
+        elif tensor.name in self._base_check.wrong_in_model and not options.flags.base:
+            remedy = "start from the same pretrained weights as at the run's first start"
             report.problem(f"frozen, and with other values than the run was trained with ({remedy})", label)
-        elif not tensor.ignored and not is_excused:
+        else:
             remedy = f"to go on without them: {options.flags.allow_missing}"
             if options.flags.base and part == MODEL:
                 remedy = f"to take them from another: {options.flags.base}; {remedy}"
