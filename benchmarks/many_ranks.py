@@ -48,7 +48,7 @@ class Counts(threading.local):
     """Of this process, by what each thread is doing. Threads that are no ranks are those of pruning."""
 
     phase = "save"
-    totals = Counter()  # noqa: RUF012
+    totals = Counter()
     lock = threading.RLock()
 
     def add(self, what, amount=1):

@@ -14,6 +14,8 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 
+pytest_plugins = ["tests.rigs.bucket"]
+
 
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 
 import layerzero_ckpt
+from tests.formats.old_saves import OLD_EXPERTS
 from tests.formats.support import convert
-from tests.formats.test_packed_experts import OLD
 from tests.rigs.llm_recipes import DEEPSEEK, EP2, GROUPED_GEMM, QWEN3_MOE, TP2
 from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors, assert_same_training
 from tests.rigs.program_state import assert_same_logits, assert_same_state
@@ -165,8 +165,8 @@ def test_sliced_experts_resume_bit_for_bit(llm):
 
 
 def test_version_1_resumes_on_its_layout_and_on_another(llm, tmp_path):
-    case = json.loads((OLD / "case.json").read_text())
-    shutil.copytree(OLD / "iter_0000002", tmp_path / "iter_0000002")
+    case = json.loads((OLD_EXPERTS / "case.json").read_text())
+    shutil.copytree(OLD_EXPERTS / "iter_0000002", tmp_path / "iter_0000002")
     flags = f"{case['model']} --load {tmp_path / 'iter_0000002'}"
     losses = {step: case["losses"][str(step)] for step in (3, 4)}
     same = llm.run(f"{flags} {LAYOUTS['ep2'][1]}")

@@ -7,23 +7,21 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.formats.support import assert_same, convert, refused
-from tests.rigs.llm_recipes import DEEPSEEK, EP2, GROUPED_GEMM, LLAMA_FP32, MTP, PP2, QWEN3, QWEN3_FP32, QWEN3_MOE, TP2
+from tests.rigs.llm_recipes import (
+    DEEPSEEK,
+    EP2,
+    EXPRESSIBLE,
+    GROUPED_GEMM,
+    LLAMA_FP32,
+    MTP,
+    PP2,
+    QWEN3,
+    QWEN3_FP32,
+    QWEN3_MOE,
+    TP2,
+    YARN,
+)
 from tests.rigs.program import assert_same_training
-
-LLAMA3 = """
-    --rope-scaling-type llama3 --rope-scaling-factor 4 --low-freq-factor 1 --high-freq-factor 4
-    --original-max-position-embeddings 16
-"""
-YARN = "--rope-scaling-type yarn --rope-scaling-original-max-position-embeddings 16 --rope-scaling-mscale 2"
-# MindSpeed-LLM's script passes neither of these on to the model.
-UNPASSED = "--use-rope-scaling --rope-scaling-factor 32 --rotary-seq-len-interpolation-factor 4"
-GELU = LLAMA_FP32.replace("--swiglu", "").replace("--use-fused-swiglu", "")
-EXPRESSIBLE = {
-    "mistral": f"{LLAMA_FP32} --sliding-window 8 {LLAMA3}",
-    "qwen3": f"{QWEN3_FP32} --sliding-window 8 {YARN} --query-pre-attn-scalar 16",
-    "qwen2": f"{GELU} --gelu-tanh --add-qkv-bias {UNPASSED}",
-    "llama": f"{GELU} --geglu",
-}
 
 
 @pytest.mark.parametrize("family", EXPRESSIBLE)

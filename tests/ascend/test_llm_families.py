@@ -2,15 +2,21 @@
 
 import functools
 import json
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 
 import layerzero_ckpt
 from layerzero_ckpt.recipes import arguments
-from tests.ascend.test_llm_forecasts import assert_shapes_are_foreseen
+from tests.ascend.llm_families import (
+    DEEPSEEK3,
+    GROUPED_SIGMOID,
+    INDEXER,
+    LONG_ROPE,
+    assert_shapes_are_foreseen,
+    newest_logits,
+    without,
+)
 from tests.formats.support import assert_same, convert, full, refused
 from tests.rigs import llm_inputs
 from tests.rigs.llm_groups import GROUPS
@@ -29,23 +35,9 @@ from tests.rigs.llm_recipes import (
 )
 from tests.rigs.program import WEIGHTS_ONLY
 
-
-def without(flags, *unwanted):
-    return " ".join(word for word in flags.split() if word not in unwanted)
-
-
-PROJECT = Path(__file__).resolve().parents[2]
-NEWEST_PYTHON = PROJECT / ".venv/bin/python"
 SPECS = "--spec mindspeed_llm.tasks.models.spec"
 EXPERTS = "--num-experts 4 --moe-router-topk 2 --moe-ffn-hidden-size 24 --moe-token-dispatcher-type alltoall_seq"
 EVERY_LAYER = "--moe-layer-freq -1 --first-k-dense-replace -1"
-# At this rate, two steps give the biases a say in the choice of experts.
-GROUPED_SIGMOID = """
-    --num-experts 8 --moe-router-topk 4 --moe-router-num-groups 4 --moe-router-group-topk 2
-    --moe-router-score-function sigmoid --moe-router-enable-expert-bias --moe-router-bias-update-rate 0.1
-    --moe-router-load-balancing-type none --moe-router-topk-scaling-factor 2.5
-"""
-DEEPSEEK3 = f"{without(DEEPSEEK, '--bf16')} {GROUPED_SIGMOID} --rope-scaling-mscale-all-dim 1"
 DEEPSEEK2 = f"""
     {without(DEEPSEEK, "--bf16", "--moe-router-enable-expert-bias").replace("--q-lora-rank 16", "")}
     --moe-router-score-function softmax --moe-router-load-balancing-type pai_megatron_aux_loss
@@ -60,12 +52,7 @@ GEMMA = f"""
     --group-query-attention --num-query-groups 2 --gelu-tanh --post-norm --add-rmsnorm-offset --input-embeds-norm
     --query-pre-attn-scalar 20 --output-logit-softcapping 3 --interleave-sliding-window 8
 """
-LONG_ROPE = """
-    --rope-scaling-type longrope --rope-scaling-original-max-position-embeddings 16 --longrope-freqs-type outer
-    --long-factor 1,2,3,4 --short-factor 1,1,1.5,2
-"""
 NEXT = f"{without(GROUPS['qwen3-next'].model, '--bf16', '--moe-grouped-gemm')} --norm-topk-prob"
-INDEXER = "--enable-dsa-indexer --index-topk 8 --index-n-heads 16 --index-head-dim 8"
 # By the model type: the flags of a run, and the name that the program's converter has for such a model.
 RUNS = {
     "qwen3_moe": (f"{without(QWEN3_MOE, '--bf16')} {EP2}", "qwen3-moe"),
@@ -116,18 +103,6 @@ def test_an_import_gives_the_tensors_of_the_programs_converter(llm, family, tmp_
     _, folder = exported(llm, flags)
     theirs = by_the_programs_converter(llm, folder, model_type, "--mtp-num-layers 1" if MTP in flags else "")
     assert_same(full(folder, tmp_path), full(theirs, tmp_path))
-
-
-def newest_logits(folder, tokens):
-    """By the transformers that scripts/test installs."""
-    if not NEWEST_PYTHON.exists():
-        pytest.skip("needs the transformers that scripts/test installs")
-    file = folder.with_suffix(".pt")
-    torch.save(tokens, file)
-    code = "import sys, torch; from tests.rigs.llm_inputs import logits; _, folder, file = sys.argv; "
-    code += "torch.save(logits(folder, torch.load(file)), file)"
-    subprocess.run([NEWEST_PYTHON, "-c", code, folder, file], check=True, timeout=300, cwd=PROJECT)
-    return torch.load(file)
 
 
 def test_deepseek_v32_chooses_the_same_tokens_in_the_newest_transformers(llm, tmp_path):

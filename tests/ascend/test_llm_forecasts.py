@@ -5,8 +5,8 @@ import pytest
 import layerzero_ckpt
 from layerzero_ckpt.models.megatron.known_arguments import MAPPED, NEUTRAL
 from layerzero_ckpt.recipes import arguments
-from layerzero_ckpt.recipes.gpt_model import gpt_shapes
-from tests.ascend.test_llm_exports import EXPRESSIBLE
+from tests.ascend.llm_families import assert_shapes_are_foreseen
+from tests.rigs.llm_recipes import EXPRESSIBLE
 
 
 @pytest.mark.parametrize("family", EXPRESSIBLE)
@@ -21,9 +21,3 @@ def test_the_arguments_and_the_tensors_are_those_of_the_run(llm, family):
         names.remove("rope_scaling_factor")
     assert {name: args[name] for name in names} == {name: saved[name] for name in names}
     assert_shapes_are_foreseen(checkpoint, args)
-
-
-def assert_shapes_are_foreseen(checkpoint, args):
-    saved = vars(checkpoint.args)
-    shapes = {name: checkpoint.info(name).shape for name in checkpoint.names()}
-    assert gpt_shapes({**args, "vocab_size": saved["padded_vocab_size"]}) == shapes

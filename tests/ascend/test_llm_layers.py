@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import layerzero_ckpt
+from tests.formats.old_saves import OLD_LAYERS, old_truth
 from tests.formats.support import assert_same, convert, full
-from tests.formats.test_layers import OLD, old_truth
 from tests.rigs.llm_recipes import DUALPIPEV, PP2, QWEN3, QWEN3_FP32, UNTIED
 from tests.rigs.program import WEIGHTS_ONLY, assert_same_training
 
@@ -43,8 +43,8 @@ def test_the_converters_dualpipev_checkpoint_starts_as_in_the_stock_program(llm,
 
 def old_case(name, root):
     """MindSpeed-LLM would take a folder with a safetensors file for a Hugging Face model."""
-    shutil.copytree(OLD / name, root, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
-    case = json.loads((OLD / name / "case.json").read_text())
+    shutil.copytree(OLD_LAYERS / name, root, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+    case = json.loads((OLD_LAYERS / name / "case.json").read_text())
     return case, {int(step): loss for step, loss in case["losses"].items()}
 
 

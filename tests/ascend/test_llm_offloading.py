@@ -7,8 +7,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import layerzero_ckpt
-from tests.ascend.test_llm_optimizer_modes import DETERMINISTIC, REUSE
-from tests.rigs.llm_recipes import QWEN3, TP2
+from tests.rigs.llm_recipes import DETERMINISTIC, QWEN3, REUSE, TP2
 from tests.rigs.offloading import pretend_to_have_a_device
 from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_training
 from tests.rigs.program_state import MOMENTS, assert_same_logits, assert_same_state, assert_stores_the_state_of

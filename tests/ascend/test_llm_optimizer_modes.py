@@ -8,11 +8,10 @@ import torch
 import layerzero_ckpt
 from tests.formats.support import convert
 from tests.rigs.exhaustive import cases
-from tests.rigs.llm_recipes import QWEN3, QWEN3_LORA, TP2
+from tests.rigs.llm_recipes import DETERMINISTIC, QWEN3, QWEN3_LORA, REUSE, SWAP, TP2
 from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_training
 from tests.rigs.program_state import assert_same_logits, assert_same_state, assert_stores_the_state_of
 
-REUSE, SWAP, DETERMINISTIC = "--reuse-fp32-param", "--swap-optimizer", "--npu-deterministic"
 PLAIN = QWEN3.replace("--use-distributed-optimizer", "")
 BUCKETS = "--overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 5000"
 OVERLAP = "--layerzero-overlap-copy"

@@ -11,8 +11,7 @@ import layerzero_ckpt
 from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.recipes import arguments
-from tests.ascend.test_llm_families import DEEPSEEK3, INDEXER, LONG_ROPE, newest_logits, without
-from tests.ascend.test_llm_forecasts import assert_shapes_are_foreseen
+from tests.ascend.llm_families import DEEPSEEK3, INDEXER, LONG_ROPE, assert_shapes_are_foreseen, newest_logits, without
 from tests.formats.support import assert_same, convert, full, refused
 from tests.rigs import llm_inputs
 from tests.rigs.exhaustive import cases

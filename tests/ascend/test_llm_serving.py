@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.formats.hf_models import download
 from tests.formats.support import assert_same, convert
-from tests.formats.test_hf import download
 from tests.rigs.llm_recipes import COMMON, QWEN3, SFT
 
 SMOLLM2 = f"""

@@ -1,14 +1,13 @@
 """MindSpeed-MM under FSDP2: its own checkpoints, --downcast-to-bf16, and its patches that load while building."""
 
 import shutil
-import sys
-from unittest import mock
 
 import pytest
 import torch
 
 import layerzero_ckpt
 from tests.rigs import tiny_wan
+from tests.rigs.mindspeed_mm import without_the_bridges_for_qwen
 from tests.rigs.program import assert_exact_resume, assert_same_tensors, assert_same_training
 from tests.rigs.tiny_wan import DDP, FSDP2, LORA
 
@@ -73,11 +72,6 @@ def test_the_patch_that_loads_while_building_trains_as_in_the_stock_program(mm, 
     model = {"patch": {"get_dist_model_load_from_pt": True}}
     run = mm.run(f"{DOWNCAST} {NO_STATE} --load {fp32_base / 'stock'}", model=model)
     assert_same_training(run, stock_run.run)
-
-
-def without_the_bridges_for_qwen(record):
-    """They name the NPU as they are imported."""
-    sys.modules["bridge.models.qwen_vl"] = mock.Mock()
 
 
 def test_the_bridge_patch_reads_a_hugging_face_folder_by_itself(mm):

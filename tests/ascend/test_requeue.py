@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from tests.ascend.test_mm_fsdp2 import without_the_bridges_for_qwen
 from tests.rigs.llm_recipes import DPO, DROPOUT, QWEN3, QWEN3_LORA
+from tests.rigs.mindspeed_mm import without_the_bridges_for_qwen
 from tests.rigs.program import assert_exact_resume
 from tests.rigs.tiny_wan import DDP, FSDP2, LAYERZERO, LORA
 

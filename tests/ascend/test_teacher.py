@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from tests.formats.support import convert
-from tests.megatron.support import assert_same_state, refusal
-from tests.megatron.test_stock import stock_weights
+from tests.megatron.support import assert_same_state, refusal, stock_weights
 from tests.rigs.mindspeed import PATCHES_FIRST, MindSpeed
 
 

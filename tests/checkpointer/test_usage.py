@@ -15,7 +15,7 @@ from torch.optim.swa_utils import AveragedModel
 import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError
 from layerzero_ckpt.pytorch.checkpointer import Restored
-from tests.optim_state.test_by_name import GroupStep
+from tests.rigs.optimizers import GroupStep
 from tests.rigs.plain import assert_same, job, train
 from tests.rigs.ranks import run_ranks
 

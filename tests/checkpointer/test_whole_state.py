@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from layerzero_ckpt import Checkpointer, CheckpointError, PerRank
+from tests.rigs.optimizers import Lookahead
 from tests.rigs.plain import OLD_TORCH, assert_same, cli, wrap
 from tests.rigs.ranks import run_ranks
 
@@ -52,26 +53,6 @@ class Counting(torch.optim.SGD):
         for param in self.param_groups[0]["params"]:
             param.grad /= count
         super().step()
-
-
-class Lookahead:
-    def __init__(self, params):
-        self.optimizer, self.count = torch.optim.Adam(params), 0
-        self.slow = [param.detach().clone() for param in self.optimizer.param_groups[0]["params"]]
-
-    @torch.no_grad()
-    def step(self):
-        self.optimizer.step()
-        self.count += 1
-        for slow, param in zip(self.slow, self.optimizer.param_groups[0]["params"]) if self.count % 2 == 0 else ():
-            param.copy_(slow.lerp_(param, 0.5))
-
-    def state_dict(self):
-        return {"inner": self.optimizer.state_dict(), "count": self.count, "slow": self.slow}
-
-    def load_state_dict(self, state):
-        self.optimizer.load_state_dict(state["inner"])
-        self.count, self.slow = state["count"], state["slow"]
 
 
 class MergedLookahead(Lookahead):

@@ -11,20 +11,9 @@ import sys
 import pytest
 
 from layerzero_ckpt import Checkpointer, CheckpointError, KeepLast
+from tests.faults.file_calls import before_each_call
 from tests.rigs.ranks import RanksFailed, run_ranks
 from tests.rigs.stamped import load, rank, save, stamped
-
-CALLS = ("pwrite", "ftruncate", "fsync", "replace", "mkdir", "unlink", "rmdir")
-
-
-def before_each_call(hook, patch=setattr):
-    for name, real in {name: getattr(os, name) for name in CALLS}.items():
-
-        def call(*arguments, name=name, real=real, **options):
-            hook(name, arguments)
-            return real(*arguments, **options)
-
-        patch(os, name, call)
 
 
 def killed_save(root, iteration, method, victim, at, acknowledged):

@@ -10,7 +10,7 @@ import pytest
 
 from layerzero_ckpt import Checkpointer, KeepLast
 from layerzero_ckpt.errors import Superseded
-from tests.faults.test_crashes import CALLS, before_each_call
+from tests.faults.file_calls import CALLS, before_each_call
 from tests.rigs.plain import Gate, cli
 from tests.rigs.ranks import RanksFailed, run_ranks
 from tests.rigs.stamped import iterations, load, save, stamped

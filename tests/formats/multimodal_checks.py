@@ -3,8 +3,11 @@
 import torch
 
 from tests.formats.support import assert_same, convert, load
+from tests.rigs import mm_records
 from tests.rigs.mm_settings import CASES, LIBRARY_MODULES, MEGATRON_LAYERS
 from tests.rigs.tiny_multimodal import library_output, strictly_loaded
+
+RECORDS = mm_records.recorded()
 
 
 def weights_by_rank(root):
@@ -35,3 +38,9 @@ def assert_imports_as(label, export, stock, folder):
         if label == "hunyuan1.5-t2v":  # Diffusers has an image embedder for it too
             imported = {name: tensor for name, tensor in imported.items() if ":vision_in." not in name}
         assert_same(imported, weights_by_rank(stock))
+
+
+def trained(label, folder):
+    """Writes the model's checkpoint to `stock`, and gives the flags that export it."""
+    mm_records.write_checkpoint(RECORDS[label], folder / "stock")
+    return f"--to hf --like {mm_records.write_config(CASES[label].model, folder / 'like')}"

@@ -12,6 +12,7 @@ from layerzero_ckpt.cli import build
 
 SAMPLES = Path(__file__).resolve().parents[1] / "data/mindspeed"
 WEIGHTS_ONLY = "--no-load-optim --no-load-rng"
+LETTERS = [folder.name[0] for folder in sorted(SAMPLES.iterdir()) if folder.name[0] != "s"]
 
 
 def sample(letter):

@@ -10,8 +10,8 @@ import layerzero_ckpt
 from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.models import lora_merge
 from layerzero_ckpt.tensors import reader
+from tests.formats.hf_models import tiny_model
 from tests.formats.support import assert_same, convert, flip, refused
-from tests.formats.test_hf import tiny_model
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")

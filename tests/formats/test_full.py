@@ -3,9 +3,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import layerzero_ckpt
-from tests.formats.support import SAMPLES, assert_same, convert, full, load, refused, sample, truth
+from tests.formats.support import LETTERS, assert_same, convert, full, load, refused, sample, truth
 
-LETTERS = [folder.name[0] for folder in sorted(SAMPLES.iterdir()) if folder.name[0] != "s"]
 HARM = {"d": "tied weights", "o": "decoder.layers.3.", "p": "equal slices", "t": "matched by position"}
 
 

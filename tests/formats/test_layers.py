@@ -4,11 +4,9 @@ import json
 import re
 import shutil
 import zipfile
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import layerzero_ckpt
@@ -18,9 +16,9 @@ from layerzero_ckpt.formats.native.reader import open_native
 from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.sharding.shards import Shard
 from layerzero_ckpt.tensors import reader
+from tests.formats.old_saves import OLD_LAYERS, old_truth
 from tests.formats.support import assert_same, convert, full, load, refused, sample, truth
 
-OLD = Path(__file__).resolve().parents[1] / "data/format_1_layers"
 OLD_CASES = [
     "layer_list_3_1",
     "layer_list_3_1_dp2",
@@ -31,30 +29,27 @@ OLD_CASES = [
 ]
 
 
-def old_truth(case, part="model"):
-    everything = load_file(OLD / case / "expected.safetensors")
-    return {name.removeprefix(f"{part}."): t for name, t in everything.items() if name.startswith(f"{part}.")}
-
-
 def verify(path):
     return CliRunner().invoke(build(), ["verify", str(path)], catch_exceptions=False)
 
 
 @pytest.mark.parametrize("case", OLD_CASES)
 def test_a_misnumbered_checkpoint_opens_whole_under_the_right_names(case, tmp_path):
-    assert_same(full(OLD / case, tmp_path), old_truth(case))
+    assert_same(full(OLD_LAYERS / case, tmp_path), old_truth(case))
     moments = old_truth(case, "exp_avg")
     if moments:
-        assert_same(full(OLD / case, tmp_path, "--part exp_avg"), moments)
-    assert verify(OLD / case).exit_code == 0
+        assert_same(full(OLD_LAYERS / case, tmp_path, "--part exp_avg"), moments)
+    assert verify(OLD_LAYERS / case).exit_code == 0
 
 
 @pytest.mark.parametrize("case", OLD_CASES)
 def test_a_copy_of_a_misnumbered_checkpoint_needs_no_repair(case, tmp_path):
-    assert "wrong numbers" in convert(OLD / case, tmp_path / "copy", "--to layerzero").stderr
+    assert "wrong numbers" in convert(OLD_LAYERS / case, tmp_path / "copy", "--to layerzero").stderr
     assert "wrong numbers" not in convert(tmp_path / "copy", tmp_path / "copy.pt").stderr
     assert_same(load(tmp_path / "copy.pt"), old_truth(case))
-    assert_same(full(tmp_path / "copy", tmp_path, "--part exp_avg"), full(OLD / case, tmp_path, "--part exp_avg"))
+    assert_same(
+        full(tmp_path / "copy", tmp_path, "--part exp_avg"), full(OLD_LAYERS / case, tmp_path, "--part exp_avg")
+    )
     with layerzero_ckpt.open(tmp_path / "copy") as copy:
         wanted = {name: Shard.whole(copy.info(name).shape) for name in copy.names()}
         assert copy.saved_params(wanted).keys() == old_truth(case).keys()
@@ -64,7 +59,7 @@ def test_a_copy_of_a_misnumbered_checkpoint_needs_no_repair(case, tmp_path):
 def test_a_node_with_only_its_own_files_reads_its_own_layers_and_no_others(tmp_path):
     case, last, third = "layer_list_3_1_dp2", "decoder.layers.3.mlp.linear_fc1.weight", "decoder.layers.2."
     for node, absent in (("first", (2, 3)), ("second", (0, 1))):
-        shutil.copytree(OLD / case / "iter_0000002", tmp_path / node)
+        shutil.copytree(OLD_LAYERS / case / "iter_0000002", tmp_path / node)
         for rank in absent:
             (tmp_path / node / f"model_{rank}.pt").unlink()
     first, second = (open_native(locate(tmp_path / node)) for node in ("first", "second"))
@@ -78,7 +73,7 @@ def test_a_node_with_only_its_own_files_reads_its_own_layers_and_no_others(tmp_p
 
 
 def test_an_old_run_with_noop_layers_exports_as_the_plain_model(tmp_path):
-    source = OLD / "noop_dualpipev"
+    source = OLD_LAYERS / "noop_dualpipev"
     assert layerzero_ckpt.open(source).args.noop_layers == [0, 3, 4, 7]
     for target, flags in (("megatron", ""), ("torch-dist", "--pp 1")):
         convert(source, tmp_path / target, f"--to {target} {flags}")
@@ -90,7 +85,7 @@ def test_an_old_run_with_noop_layers_exports_as_the_plain_model(tmp_path):
 
 
 def test_noop_layers_stay_where_only_they_make_the_stages_even(tmp_path):
-    said = convert(OLD / "noop_dualpipev", tmp_path / "out", "--to megatron --pp 8").stderr
+    said = convert(OLD_LAYERS / "noop_dualpipev", tmp_path / "out", "--to megatron --pp 8").stderr
     assert "--num-layers 8 --noop-layers 0,3,4,7" in said
     stages = [load(file)["model"] for file in sorted((tmp_path / "out").glob("iter_*/*/*.pt"))]
     assert [any(".layers.0." in name for name in stage) for stage in stages] == [n in (1, 2, 5, 6) for n in range(8)]
@@ -103,7 +98,7 @@ WHOLE = "layer_list_1_3"
 def write_stages(root, ranks, **arguments):
     """Megatron's `torch` format. For each rank and chunk, `ranks` lists the layers: None is one without tensors."""
     weights = old_truth(WHOLE)
-    args = layerzero_ckpt.open(OLD / WHOLE).args
+    args = layerzero_ckpt.open(OLD_LAYERS / WHOLE).args
     vars(args).update({"num_layer_list": None, "pipeline_model_parallel_size": len(ranks), **arguments})
     last = max(layer or 0 for chunks in ranks for layers in chunks for layer in layers)
     for rank, chunks in enumerate(ranks):

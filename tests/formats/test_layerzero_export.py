@@ -2,8 +2,7 @@ import pytest
 import torch
 
 import layerzero_ckpt
-from tests.formats.support import assert_same, convert, load, sample, truth
-from tests.formats.test_full import LETTERS
+from tests.formats.support import LETTERS, assert_same, convert, load, sample, truth
 
 
 def contents(source):

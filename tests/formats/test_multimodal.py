@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.formats.folders import needs_transformers_5, rewrite
-from tests.formats.multimodal_checks import assert_computes, assert_imports_as, weights_by_rank
+from tests.formats.multimodal_checks import RECORDS, assert_computes, assert_imports_as, trained, weights_by_rank
 from tests.formats.support import assert_same, convert, full, load, refused
 from tests.rigs import mm_records, mm_settings, tiny_multimodal
 from tests.rigs.mm_settings import CASES
@@ -16,14 +16,7 @@ from tests.rigs.tiny_multimodal import strictly_loaded, video_model, vision_lang
 
 pytest.importorskip("diffusers")
 pytest.importorskip("transformers")
-RECORDS = mm_records.recorded()
 DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
-
-
-def trained(label, folder):
-    """Writes the model's checkpoint to `stock`, and gives the flags that export it."""
-    mm_records.write_checkpoint(RECORDS[label], folder / "stock")
-    return f"--to hf --like {mm_records.write_config(CASES[label].model, folder / 'like')}"
 
 
 def as_file(weights, folder):

@@ -1,7 +1,6 @@
 """Packed experts without a training program: format 1's, the conversions, and tensors that only have such names."""
 
 import itertools
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,14 +11,14 @@ from torch import nn
 import layerzero_ckpt
 from layerzero_ckpt.sharding.boxes import Box
 from layerzero_ckpt.tensors import lazy, reader
+from tests.formats.old_saves import OLD_EXPERTS
 from tests.formats.support import assert_same, convert, full, load, refused, sample
 
-OLD = Path(__file__).resolve().parents[1] / "data/format_1_experts"
 EXPERTS = "decoder.layers.0.mlp.experts."
 
 
 def old_experts():
-    return load_file(OLD / "expected.safetensors")
+    return load_file(OLD_EXPERTS / "expected.safetensors")
 
 
 def packed(layer, experts):
@@ -33,7 +32,7 @@ def experts_of(tensors):
 
 
 def test_version_1_opens_with_a_weight_for_each_expert():
-    checkpoint = layerzero_ckpt.open(OLD)
+    checkpoint = layerzero_ckpt.open(OLD_EXPERTS)
     assert_same(experts_of({name: checkpoint.read(name) for name in checkpoint.names()}), old_experts())
     assert checkpoint.names("exp_avg") == checkpoint.names()
 
@@ -43,14 +42,14 @@ def test_a_packed_matrix_is_still_read_and_exported_under_its_own_name(tmp_path)
         f"{EXPERTS}weight1": packed("linear_fc1", range(4)).view(8, 48),
         f"{EXPERTS}weight2": packed("linear_fc2", range(4)).view(24, 8),
     }
-    checkpoint = layerzero_ckpt.open(OLD)
+    checkpoint = layerzero_ckpt.open(OLD_EXPERTS)
     assert_same(experts_of({name: checkpoint.read(name) for name in expected}), expected)
-    assert_same(experts_of(full(OLD, tmp_path)), expected)
-    assert_same(experts_of(full(OLD, tmp_path, "--experts separate")), old_experts())
+    assert_same(experts_of(full(OLD_EXPERTS, tmp_path)), expected)
+    assert_same(experts_of(full(OLD_EXPERTS, tmp_path, "--experts separate")), old_experts())
 
 
 def test_each_file_of_a_conversion_has_its_ranks_experts(tmp_path):
-    convert(OLD, tmp_path / "out", "--to megatron --dtype bf16 --tp 2 --ep 2 --experts tp-extend-ep")
+    convert(OLD_EXPERTS, tmp_path / "out", "--to megatron --dtype bf16 --tp 2 --ep 2 --experts tp-extend-ep")
     for ep_rank, tp_rank in itertools.product(range(2), range(2)):
         stored = load(tmp_path / f"out/iter_0000002/mp_rank_0{tp_rank}_00{ep_rank}/model_optim_rng.pt")["model"]
         assert torch.equal(stored[f"{EXPERTS}weight1"], packed("linear_fc1", [2 * ep_rank + tp_rank]).view(8, 12))
@@ -58,14 +57,14 @@ def test_each_file_of_a_conversion_has_its_ranks_experts(tmp_path):
 
 @pytest.mark.parametrize("flags", ["--to torch-dist", "--to layerzero", "--to megatron --tp 2 --ep 1"])
 def test_every_format_keeps_the_experts(tmp_path, flags):
-    convert(OLD, tmp_path / "out", flags)
+    convert(OLD_EXPERTS, tmp_path / "out", flags)
     assert_same(experts_of(full(tmp_path / "out", tmp_path, "--experts separate")), old_experts())
 
 
 @pytest.mark.parametrize(("form", "name"), [("packed", "weight2"), ("separate", "local_experts.3.linear_fc2.weight")])
 def test_dcp_gets_the_optimizer_in_either_form(tmp_path, form, name):
-    convert(OLD, tmp_path / "out", f"--to dcp --experts {form}")
-    expected = layerzero_ckpt.open(OLD).read(EXPERTS + name, "exp_avg")
+    convert(OLD_EXPERTS, tmp_path / "out", f"--to dcp --experts {form}")
+    expected = layerzero_ckpt.open(OLD_EXPERTS).read(EXPERTS + name, "exp_avg")
     state = {"exp_avg": torch.zeros_like(expected), "step": torch.zeros(())}
     dcp.load({"optimizer": {"state": {EXPERTS + name: state}}}, checkpoint_id=tmp_path / "out", no_dist=True)
     assert expected.any()
@@ -82,7 +81,7 @@ def test_dcp_gets_the_optimizer_in_either_form(tmp_path, form, name):
     ],
 )
 def test_an_impossible_division_is_refused(tmp_path, flags, message):
-    assert message in refused(OLD, tmp_path / "out", f"--to megatron {flags}")
+    assert message in refused(OLD_EXPERTS, tmp_path / "out", f"--to megatron {flags}")
 
 
 def test_a_model_without_experts_takes_no_form_for_them(tmp_path):

@@ -5,20 +5,20 @@ import torch
 
 import layerzero_ckpt
 from layerzero_ckpt.models.families.registry import FAMILIES, family_of
-from tests.formats import test_hf
+from tests.formats import hf_models
 from tests.formats.folders import EXPERTS, config_in, loaded, logits, rewrite, small, tensors_in, transformers
+from tests.formats.multimodal_checks import trained
 from tests.formats.support import assert_same, convert, full, load
-from tests.formats.test_multimodal import trained
 from tests.rigs.mm_settings import CASES
 
 pytestmark = pytest.mark.slow
 
 LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 LANGUAGE_MODELS = {
-    **dict(test_hf.FAMILIES.values()),
-    **test_hf.OF_MINDSPEED_LLM,
-    "deepseek_v32": {**test_hf.OF_MINDSPEED_LLM["deepseek_v3"], **test_hf.INDEXER},
-    "qwen3_next": {**test_hf.TINY, **EXPERTS, **LINEAR, "head_dim": 16, "shared_expert_intermediate_size": 16},
+    **dict(hf_models.FAMILIES.values()),
+    **hf_models.OF_MINDSPEED_LLM,
+    "deepseek_v32": {**hf_models.OF_MINDSPEED_LLM["deepseek_v3"], **hf_models.INDEXER},
+    "qwen3_next": {**hf_models.TINY, **EXPERTS, **LINEAR, "head_dim": 16, "shared_expert_intermediate_size": 16},
 }
 LAYOUTS = ("--tp 2", "--pp 2", "--ep 2", "--pp 3", "", "--tp 2 --pp 2 --ep 2", "--tp 2 --ep 2 --expert-tp 1")
 
@@ -41,9 +41,9 @@ def assert_round_trips(folder, tmp_path, export_options=""):
 
 @pytest.mark.parametrize("kind", LANGUAGE_MODELS)
 def test_a_language_model(kind, tmp_path):
-    test_hf.skip_without_class(transformers, kind)
+    hf_models.skip_without_class(transformers, kind)
     config = transformers.AutoConfig.for_model(kind, **LANGUAGE_MODELS[kind])
-    test_hf.randomised(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path / "hf")
+    hf_models.randomised(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path / "hf")
     if kind == "deepseek_v4":  # an export has DeepSeek's names, and transformers saves others
         convert((tmp_path / "hf").rename(tmp_path / "saved"), tmp_path / "hf", "--to hf")
         assert torch.equal(logits(loaded(tmp_path / "hf")), logits(loaded(tmp_path / "saved")))
@@ -55,8 +55,8 @@ def test_a_language_model(kind, tmp_path):
 
 def ling_folder(tmp_path):
     """Write a GLM-4.5 of transformers under Ling's names, with a config that leaves its defaults out."""
-    sizes = {**test_hf.OF_MINDSPEED_LLM["glm4_moe"], "attention_bias": False}
-    test_hf.randomised(small("glm4_moe", **sizes)).save_pretrained(tmp_path / "glm")
+    sizes = {**hf_models.OF_MINDSPEED_LLM["glm4_moe"], "attention_bias": False}
+    hf_models.randomised(small("glm4_moe", **sizes)).save_pretrained(tmp_path / "glm")
     tensors = tensors_in(tmp_path / "glm")
     for layer in range(2):
         start = f"model.layers.{layer}.self_attn."
@@ -64,7 +64,7 @@ def ling_folder(tmp_path):
     renamed = {"embed_tokens": "word_embeddings", "self_attn": "attention", "o_proj": "dense"}
     renamed |= {"q_norm": "query_layernorm", "k_norm": "key_layernorm", "e_score_correction_bias": "expert_bias"}
     tensors = {".".join(renamed.get(part, part) for part in name.split(".")): value for name, value in tensors.items()}
-    config = {**test_hf.TINY, "head_dim": 16, "moe_intermediate_size": 24, "num_experts": sizes["n_routed_experts"]}
+    config = {**hf_models.TINY, "head_dim": 16, "moe_intermediate_size": 24, "num_experts": sizes["n_routed_experts"]}
     config |= {"num_shared_experts": config_in(tmp_path / "glm")["n_shared_experts"], "rotary_dim": 4}
     config |= {"model_type": "bailing_moe", "architectures": ["BailingMoeV2ForCausalLM"]}
     (tmp_path / "ling").mkdir()

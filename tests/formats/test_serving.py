@@ -13,10 +13,9 @@ import torch
 from layerzero_ckpt import Checkpointer
 from layerzero_ckpt.formats.model_files import ModelFiles
 from tests.formats.folders import config_in, loaded, saved, small, transformers
-from tests.formats.multimodal_checks import assert_computes
+from tests.formats.hf_models import download
+from tests.formats.multimodal_checks import RECORDS, assert_computes, trained
 from tests.formats.support import convert, flip, load, refused
-from tests.formats.test_hf import download
-from tests.formats.test_multimodal import RECORDS, trained
 from tests.rigs.mm_settings import CASES
 from tests.rigs.ranks import run_ranks
 

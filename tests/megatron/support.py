@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from tests.rigs.megatron import Run
+from tests.rigs.megatron import SAMPLES, Run, sample_flags
 from tests.rigs.ranks import RanksFailed
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -21,6 +22,7 @@ NO_DROPOUT = "--hidden-dropout 0 --attention-dropout 0"
 # Megatron's clipping and weight decay see other parameters under FSDP, so they cannot be compared across wrappers.
 COMPARABLE = f"{NO_DROPOUT} --clip-grad 0 --weight-decay 0"
 PARTS = ("model", "exp_avg", "exp_avg_sq", "ema")
+SCHEDULE = "--global-batch-size 24 --train-iters 20 --min-lr 1e-3 --weight-decay 0.1"
 
 
 @dataclass
@@ -86,3 +88,21 @@ def under_local_names(state):
         return name.replace("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm.")
 
     return {part: {local(name): tensor for name, tensor in found.items()} for part, found in state.items()}
+
+
+def flags_for(sample, root=None):
+    return f"{sample_flags(sample)} {SCHEDULE} --load {root or SAMPLES / sample}"
+
+
+def truth(sample):
+    tensors = load_file(SAMPLES / sample / "expected.safetensors")
+    parts = {p: {k.partition(".")[2]: t for k, t in tensors.items() if k.startswith(f"{p}.")} for p in PARTS}
+    return {part: found for part, found in parts.items() if found}
+
+
+def stock_weights(root, weights, **more):
+    (root / "release/mp_rank_00").mkdir(parents=True)
+    (root / TRACKER).write_text("release")
+    file = root / "release/mp_rank_00/model_optim_rng.pt"
+    torch.save({"model": weights, "checkpoint_version": 3.0, **more}, file)
+    return file

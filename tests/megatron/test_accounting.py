@@ -8,8 +8,7 @@ import threading
 import pytest
 import torch
 
-from tests.megatron.support import DISTOPT, MOE, PP2, assert_same_state, refusal
-from tests.megatron.test_stock import stock_weights
+from tests.megatron.support import DISTOPT, MOE, PP2, assert_same_state, refusal, stock_weights
 from tests.rigs.job import only_setup
 
 LOST = "decoder.layers.1.mlp.linear_fc2.weight"

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import layerzero_ckpt
+from tests.megatron.hooks import evaluate_then_load, use_video_model
 from tests.megatron.support import (
     NO_DROPOUT,
     PARTS,
@@ -19,13 +20,12 @@ from tests.megatron.support import (
     Unbroken,
     assert_exact_resume,
     assert_same_state,
+    flags_for,
     loss_gap,
     refusal,
+    truth,
     under_local_names,
 )
-from tests.megatron.test_other_models import use_video_model
-from tests.megatron.test_resume import evaluate_then_load
-from tests.megatron.test_samples import flags_for, truth
 from tests.rigs import job
 from tests.rigs.mindspeed import PATCHES_FIRST, PATCHES_LAST, UNPATCHED, MindSpeed
 from tests.rigs.ranks import RanksFailed

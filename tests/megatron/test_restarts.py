@@ -8,10 +8,9 @@ import pytest
 
 import layerzero_ckpt
 from tests.formats.support import convert
+from tests.megatron.hooks import use_settings
 from tests.megatron.support import TRACKER, assert_exact_resume, iterations, refusal
-from tests.megatron.test_s3 import use_settings
 from tests.rigs.job import only_setup
-from tests.storage.test_s3 import bucket, endpoint  # noqa: F401
 
 REQUEUE = "--layerzero-requeue"
 RECIPE = "--finetune --no-load-optim --no-load-rng --no-save-optim --no-save-rng"
@@ -147,7 +146,7 @@ def test_a_run_whose_saves_record_no_origin_resumes(megatron, unbroken, tmp_path
     assert layerzero_ckpt.open(tmp_path).metadata.origin is None
 
 
-def test_a_base_at_a_url_is_told_from_another(megatron, unbroken, bucket, tmp_path):  # noqa: F811
+def test_a_base_at_a_url_is_told_from_another(megatron, unbroken, bucket, tmp_path):
     settings = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "NO_PROXY"))}
     hook = functools.partial(use_settings, settings=settings)
     megatron.pretrain(f"--save '{bucket.url}' --save-interval 1 --exit-interval 1", 1, hook=hook)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import layerzero_ckpt
+from tests.megatron.hooks import evaluate_then_load
 from tests.megatron.support import (
     DISTOPT,
     EP2,
@@ -146,18 +147,6 @@ def test_replicas_are_written_once_and_spread_over_the_ranks(unbroken):
             file = torch.load(base.root / f"iter_0000003/model_{rank}.pt", weights_only=True)
         states = [file["model"], *file["optimizer"]["optimizer"]["state"].values()]
         assert sum(tensor.nbytes for state in states for tensor in state.values()) == pytest.approx(unique / 2, rel=0.1)
-
-
-def evaluate_then_load(rank, root, input_ids):
-    def load():
-        from layerzero_ckpt.megatron.load import in_place_of_layerzero_load
-
-        rank.record.notes["before"] = job.logits(rank.model, input_ids)
-        in_place_of_layerzero_load(None, rank.model, str(root), rank.optimizer, rank.scheduler)
-        rank.record.notes["after"] = job.logits(rank.model, input_ids)
-        raise SystemExit
-
-    rank.after_setup = load
 
 
 @pytest.mark.parametrize("flags", [f"--bf16 {DISTOPT}", "--fsdp 1", "--fsdp 2"])

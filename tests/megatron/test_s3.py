@@ -3,17 +3,11 @@
 import functools
 import os
 
+from tests.megatron.hooks import use_settings
 from tests.megatron.support import assert_exact_resume
-from tests.storage.test_s3 import bucket, endpoint  # noqa: F401
 
 
-def use_settings(job, settings):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        del os.environ[name]
-    os.environ.update(settings)
-
-
-def test_a_job_saves_prunes_and_resumes_on_s3(megatron, unbroken, bucket):  # noqa: F811
+def test_a_job_saves_prunes_and_resumes_on_s3(megatron, unbroken, bucket):
     settings = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "NO_PROXY"))}
     hook = functools.partial(use_settings, settings=settings)
     flags = f"--save '{bucket.url}' --load '{bucket.url}' --save-interval 2 --async-save --layerzero-keep-last 1"

@@ -8,23 +8,21 @@ from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
-from tests.megatron.support import DISTOPT, PARTS, PP2, TP2, VPP, assert_same_state, refusal, under_local_names
+from tests.megatron.support import (
+    DISTOPT,
+    PARTS,
+    PP2,
+    TP2,
+    VPP,
+    assert_same_state,
+    flags_for,
+    refusal,
+    truth,
+    under_local_names,
+)
 from tests.rigs.job import only_setup
-from tests.rigs.megatron import SAMPLES, sample_flags
-
-SCHEDULE = "--global-batch-size 24 --train-iters 20 --min-lr 1e-3 --weight-decay 0.1"
-
-
-def flags_for(sample, root=None):
-    return f"{sample_flags(sample)} {SCHEDULE} --load {root or SAMPLES / sample}"
-
-
-def truth(sample):
-    tensors = load_file(SAMPLES / sample / "expected.safetensors")
-    parts = {p: {k.partition(".")[2]: t for k, t in tensors.items() if k.startswith(f"{p}.")} for p in PARTS}
-    return {part: found for part, found in parts.items() if found}
+from tests.rigs.megatron import SAMPLES
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from tests.megatron.support import (
     assert_same_state,
     iterations,
     refusal,
+    stock_weights,
 )
 from tests.rigs.job import only_setup
 
@@ -100,14 +101,6 @@ class MakesAFolder:
 
     def __reduce__(self):
         return os.mkdir, (str(self.path),)
-
-
-def stock_weights(root, weights, **more):
-    (root / "release/mp_rank_00").mkdir(parents=True)
-    (root / TRACKER).write_text("release")
-    file = root / "release/mp_rank_00/model_optim_rng.pt"
-    torch.save({"model": weights, "checkpoint_version": 3.0, **more}, file)
-    return file
 
 
 def test_the_pickled_code_of_a_stock_file_does_not_run(megatron, unbroken, tmp_path):

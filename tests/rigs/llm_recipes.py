@@ -50,3 +50,18 @@ DEEPSEEK = f"""
     --moe-router-num-groups 2 --moe-router-group-topk 1 --moe-router-topk-scaling-factor 2.5
     --rope-scaling-type yarn --rope-scaling-factor 4 --rope-scaling-original-max-position-embeddings 16
 """
+LLAMA3 = """
+    --rope-scaling-type llama3 --rope-scaling-factor 4 --low-freq-factor 1 --high-freq-factor 4
+    --original-max-position-embeddings 16
+"""
+YARN = "--rope-scaling-type yarn --rope-scaling-original-max-position-embeddings 16 --rope-scaling-mscale 2"
+# MindSpeed-LLM's script passes neither of these on to the model.
+UNPASSED = "--use-rope-scaling --rope-scaling-factor 32 --rotary-seq-len-interpolation-factor 4"
+GELU = LLAMA_FP32.replace("--swiglu", "").replace("--use-fused-swiglu", "")
+EXPRESSIBLE = {
+    "mistral": f"{LLAMA_FP32} --sliding-window 8 {LLAMA3}",
+    "qwen3": f"{QWEN3_FP32} --sliding-window 8 {YARN} --query-pre-attn-scalar 16",
+    "qwen2": f"{GELU} --gelu-tanh --add-qkv-bias {UNPASSED}",
+    "llama": f"{GELU} --geglu",
+}
+REUSE, SWAP, DETERMINISTIC = "--reuse-fp32-param", "--swap-optimizer", "--npu-deterministic"

@@ -10,7 +10,9 @@ The flags are in tiny_wan.py. Otherwise it works as the rig in mindspeed_llm.py 
 
 import functools
 import json
+import sys
 from pathlib import Path
+from unittest import mock
 
 from tests.rigs import mm_records, mm_settings, sources, tiny_vlms, tiny_wan
 from tests.rigs.program import Program
@@ -71,3 +73,8 @@ class MindSpeedMM(Program):
             flags, script=script, model=tiny_vlms.qwen2_5vl(), data=tiny_vlms.DATA, environment={"CASES": str(root)}
         )
         return root
+
+
+def without_the_bridges_for_qwen(record):
+    """They name the NPU as they are imported."""
+    sys.modules["bridge.models.qwen_vl"] = mock.Mock()

@@ -16,7 +16,7 @@ from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.models.wrapper_names import bare_name
 from layerzero_ckpt.tensors import reader
-from tests.checkpointer.test_whole_state import Lookahead
+from tests.rigs.optimizers import Lookahead
 from tests.rigs.plain import assert_same, cli, job, whole
 from tests.rigs.ranks import run_ranks
 

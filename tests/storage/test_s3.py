@@ -2,7 +2,6 @@
 
 import os
 import signal
-import urllib.parse
 import uuid
 from pathlib import Path
 
@@ -14,67 +13,13 @@ import layerzero_ckpt
 from layerzero_ckpt import Checkpointer, CheckpointError, KeepLast
 from layerzero_ckpt.io import remote, s3
 from layerzero_ckpt.io.stores import locate
-from tests.rigs import minio
+from tests.rigs.bucket import SECRET
 from tests.rigs.plain import assert_same, cli
 from tests.rigs.ranks import RanksFailed, run_ranks
 from tests.rigs.stamped import load, save, stamped
 
-s3fs, boto3 = pytest.importorskip("s3fs"), pytest.importorskip("boto3")
+s3fs = pytest.importorskip("s3fs")
 pytestmark = pytest.mark.slow
-SECRET = "dummy-secret-4711"
-
-
-@pytest.fixture(
-    scope="module", params=["minio", pytest.param("moto", marks=[pytest.mark.exhaustive] if minio.PROGRAM else [])]
-)
-def endpoint(request, tmp_path_factory):
-    if request.param == "moto":
-        yield request.getfixturevalue("s3_server").endpoint
-    elif given := os.environ.get("S3_TEST_ENDPOINT"):
-        assert urllib.parse.urlparse(given).hostname == "127.0.0.1"
-        yield given
-    else:
-        with minio.serving(tmp_path_factory.mktemp("minio"), "dummy", SECRET) as started:
-            yield started
-
-
-class Bucket:
-    """boto3 is the witness."""
-
-    def __init__(self):
-        self.client, self.name = boto3.session.Session().client("s3"), uuid.uuid4().hex
-        self.client.create_bucket(Bucket=self.name)
-        self.url = f"s3://{self.name}/my run"
-
-    def objects(self):
-        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name)
-        return sorted(item["Key"].removeprefix("my run/") for page in pages for item in page.get("Contents", ()))
-
-    def get(self, key):
-        return self.client.get_object(Bucket=self.name, Key=f"my run/{key}")
-
-    def uploads(self):
-        return self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
-
-
-@pytest.fixture
-def bucket(endpoint, monkeypatch, tmp_path):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    (tmp_path / "credentials").write_text(f"[trainer]\naws_access_key_id=dummy\naws_secret_access_key={SECRET}\n")
-    settings = {
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_ENDPOINT_URL": endpoint,
-        "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "credentials"),
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_PROFILE": "trainer",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "NO_PROXY": "127.0.0.1",
-    }
-    for name, value in settings.items():
-        monkeypatch.setenv(name, value)
-    s3fs.S3FileSystem.clear_instance_cache()
-    return Bucket()
 
 
 def test_ranks_save_again_prune_and_resume(bucket):
