@@ -48,7 +48,7 @@ class Counts(threading.local):
     """Of this process, by what each thread is doing. Threads that are no ranks are those of pruning."""
 
     phase = "save"
-    totals = Counter()
+    totals = Counter()  # noqa: RUF012
     lock = threading.RLock()
 
     def add(self, what, amount=1):

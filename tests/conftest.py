@@ -14,6 +14,9 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 
+pytest.register_assert_rewrite(
+    "tests.megatron.support", "tests.rigs.job_server", "tests.rigs.program_state", "tests.rigs.runs"
+)
 pytest_plugins = ["tests.rigs.bucket"]
 
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.rigs.megatron import EXAMPLE
+from tests.rigs.server import EXAMPLE
 
 
 @pytest.mark.slow

@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.megatron.support import DISTOPT, TP2, assert_exact_resume
+from tests.megatron.support import DISTOPT, TP2
 from tests.rigs import slow_copy
+from tests.rigs.runs import assert_exact_resume
 
 pytestmark = pytest.mark.slow
 OVERLAP = "--async-save --layerzero-overlap-copy"
@@ -34,8 +35,8 @@ def watch(job):
 )
 def test_a_resume_is_exact_and_each_rank_keeps_to_its_device(npu_megatron, flags, tmp_path):
     flags += " --num-layers 2"
-    run = npu_megatron.pretrain(f"{flags} --save {tmp_path} --save-interval 3", hook=watch)
-    resumed = npu_megatron.pretrain(f"{flags} --load {tmp_path} --ckpt-step 3", hook=watch)
+    run = npu_megatron.run(f"{flags} --save {tmp_path} --save-interval 3", hook=watch)
+    resumed = npu_megatron.run(f"{flags} --load {tmp_path} --ckpt-step 3", hook=watch)
     assert_exact_resume(resumed, run)
     for rank, (saver, loader) in enumerate(zip(run.ranks, resumed.ranks)):
         assert saver.notes == {"late copies": int(OVERLAP in flags), "opened": [rank], "type": "npu"}

@@ -2,11 +2,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("tests.rigs.program", "tests.rigs.program_state")
-
-from tests.rigs.fsdp2 import LlmTrainer, MmTrainer  # noqa: E402
-from tests.rigs.mindspeed_llm import MindSpeedLLM  # noqa: E402
-from tests.rigs.mindspeed_mm import MindSpeedMM  # noqa: E402
+from tests.rigs.fsdp2 import LlmTrainer, MmTrainer
+from tests.rigs.mindspeed_llm import MindSpeedLLM
+from tests.rigs.mindspeed_mm import MindSpeedMM
 
 _OWN_RUNS = {
     "test_llm_families": "families",

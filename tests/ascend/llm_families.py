@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from layerzero_ckpt.recipes.gpt_model import gpt_shapes
-from tests.rigs.llm_recipes import DEEPSEEK
+from tests.rigs.llm_recipes import DEEPSEEK, without
 
 # At this rate, two steps give the biases a say in the choice of experts.
 GROUPED_SIGMOID = """
@@ -23,10 +23,6 @@ LONG_ROPE = """
 INDEXER = "--enable-dsa-indexer --index-topk 8 --index-n-heads 16 --index-head-dim 8"
 PROJECT = Path(__file__).resolve().parents[2]
 NEWEST_PYTHON = PROJECT / ".venv/bin/python"
-
-
-def without(flags, *unwanted):
-    return " ".join(word for word in flags.split() if word not in unwanted)
 
 
 def newest_logits(folder, tokens):

@@ -5,8 +5,8 @@ import pytest
 import layerzero_ckpt
 from tests.rigs import breakages
 from tests.rigs.llm_recipes import QWEN3, TP2
-from tests.rigs.program import assert_exact_resume, assert_same_training
 from tests.rigs.program_state import assert_same_logits, assert_same_state, assert_stores_the_state_of
+from tests.rigs.runs import assert_exact_resume, assert_same_training
 
 
 def test_moments_in_the_wrong_places_are_found_on_another_layout(llm):

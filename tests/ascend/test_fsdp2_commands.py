@@ -24,8 +24,9 @@ def converted(*arguments):
 
 def assert_computes_as(trainer, run, folder, adapter=None):
     """Both compute in bf16, with other kernels."""
-    (logits,), _ = trainer.call(1, fsdp2_job.logits_of, folder, run.inputs, adapter)
-    error = (logits - run.logits.float()).abs().max() / logits.abs().max()
+    live = run.ranks[0].notes
+    (logits,), _ = trainer.call(1, fsdp2_job.logits_of, folder, live["inputs"], adapter)
+    error = (logits - live["logits"].float()).abs().max() / logits.abs().max()
     assert error < 0.02
 
 
@@ -81,7 +82,7 @@ def test_the_stock_trainer_loads_a_converted_hugging_face_folder(request, tmp_pa
     run = trainer.trained(PLAIN if program == "mm" else recipe)
     export = converted(run.root, tmp_path / "hf", "--to", "hf")
     start = converted(export, tmp_path / "dcp", "--to", "dcp", *flags)
-    assert_same(trainer.run(recipe, resume=start, stock=True).states[0]["model"], run.states[6]["model"])
+    assert_same(trainer.run(recipe, resume=start, stock=True).state(0)["model"], run.state(6)["model"])
     assert cli("diff", start, run.root, "--part", "model")[0] == 0
 
 

@@ -13,6 +13,7 @@ import layerzero_ckpt
 from tests.rigs.fsdp2 import Recipe
 from tests.rigs.plain import assert_same, cli, flip_bit
 from tests.rigs.ranks import run_ranks
+from tests.rigs.runs import assert_exact_resume
 
 DROPOUT = Recipe(dropout=0.1)
 PLAIN = Recipe()
@@ -25,22 +26,22 @@ def trainer(request):
     return request.getfixturevalue(f"{request.param}_fsdp2")
 
 
-def later(losses, step=2):
-    return {each: loss for each, loss in losses.items() if each > step}
+def rates(run):
+    return {step: facts["rates"] for step, facts in run.ranks[0].facts.items()}
 
 
-def assert_exact_resume(resumed, whole):
-    assert resumed.losses == later(whole.losses) != {}
-    assert_same(resumed.states[6], whole.states[6])
+def samples(run, step):
+    """The samples that all ranks took together."""
+    return sorted(sample for rank in run.ranks for sample in rank.facts[step]["samples"])
 
 
 def assert_goes_on(resumed, whole):
     """On another layout: the same weights and moments by name, and then the same rates and samples."""
-    assert set(whole.states[2]) == {"model", "exp_avg", "exp_avg_sq"}
-    assert_same(resumed.states[2], whole.states[2])
-    assert resumed.rates == later(whole.rates)
-    found, expected = resumed.samples_from(3), whole.samples_from(3)
-    assert [found[step] for step in (3, 4, 5)] == [expected[step] for step in (3, 4, 5)]  # the sixth starts an epoch
+    assert set(whole.state(2)) == {"model", "exp_avg", "exp_avg_sq"}
+    assert_same(resumed.state(2), whole.state(2))
+    assert rates(resumed) == {step: used for step, used in rates(whole).items() if step > 2}
+    for step in (3, 4, 5):  # the sixth starts an epoch
+        assert samples(resumed, step) == samples(whole, step)
 
 
 def halfway(run, tmp_path):
@@ -135,18 +136,18 @@ def test_the_experts_of_a_stock_save_under_expert_fsdp_are_read_in_their_true_pl
     name = "model.layers.0.mlp.experts.down_proj"
     for run, is_right_for_dcp in ((stock, False), (llm_fsdp2.trained(recipe), True)):
         checkpoint = layerzero_ckpt.open(run.folder(2))
-        found = {part: {each: checkpoint.read(each, part) for each in checkpoint.names(part)} for part in run.states[2]}
-        assert_same(found, run.states[2])
+        found = {part: {each: checkpoint.read(each, part) for each in checkpoint.names(part)} for part in run.state(2)}
+        assert_same(found, run.state(2))
         dcp_to_torch_save(run.folder(2), tmp_path / "whole.pt")
         by_dcp = torch.load(tmp_path / "whole.pt", weights_only=False)["model"][f"model.{name}"]
-        assert torch.equal(by_dcp, run.states[2]["model"][name]) == is_right_for_dcp
+        assert torch.equal(by_dcp, run.state(2)["model"][name]) == is_right_for_dcp
     assert not (llm_fsdp2.trained(recipe).folder(2) / "extra_state").exists()
 
 
 def test_a_flipped_bit_stops_the_resume(trainer, tmp_path):
     whole = trainer.trained(PLAIN)
     _, root = halfway(whole, tmp_path)
-    weight = whole.states[2]["model"]["lm_head.weight"]
+    weight = whole.state(2)["model"]["lm_head.weight"]
     flip_bit(root / whole.folder(2).name / "model_0.pt", weight[0])
     assert "checksum mismatch in lm_head.weight" in trainer.refusal(PLAIN, resume=root)
 
@@ -184,7 +185,7 @@ def test_verify_covers_the_files_for_the_stock_trainer(trainer, tmp_path):
 def test_mm_starts_from_a_release_on_the_meta_device_and_stops_if_that_lacks_a_layer(mm_fsdp2, tmp_path):
     whole = mm_fsdp2.trained(PLAIN)
     recipe = Recipe(meta=True, weights_only=True, training=(("save_ckpt_dtype", "bf16"), ("save_async", True)))
-    weights = whole.states[0]["model"]
+    weights = whole.state(0)["model"]
 
     def release(name, tensors):
         run_ranks(1, lambda: dcp.save({"model": tensors}, checkpoint_id=tmp_path / name / "release") and None)
@@ -195,10 +196,8 @@ def test_mm_starts_from_a_release_on_the_meta_device_and_stops_if_that_lacks_a_l
     assert run.losses == whole.losses
     saved = layerzero_ckpt.open(run.root)
     assert saved.parts == ["model"]
-    assert_same({name: saved.read(name) for name in saved.names()}, to_bf16(run.states[6]["model"]))
-    assert_same(
-        mm_fsdp2.run(recipe, resume=run.folder(4)).states[4]["model"], to_bf16(run.states[4]["model"], back=True)
-    )
+    assert_same({name: saved.read(name) for name in saved.names()}, to_bf16(run.state(6)["model"]))
+    assert_same(mm_fsdp2.run(recipe, resume=run.folder(4)).state(4)["model"], to_bf16(run.state(4)["model"], back=True))
 
     partial = {name: tensor for name, tensor in weights.items() if ".layers.1.self_attn" not in name}
     message = mm_fsdp2.refusal(recipe, resume=release("partial", partial))
@@ -215,13 +214,13 @@ def test_mm_resumes_lora_and_keeps_its_adapter_file(mm_fsdp2, tmp_path):
     assert_exact_resume(mm_fsdp2.run(recipe, resume=whole.folder(2)), whole)
     assert_exact_resume(mm_fsdp2.run(recipe, resume=halfway(whole, tmp_path)[1], stock=True), whole)
     adapters = load_file(whole.root / "lora_adapter_iteration_6.safetensors")
-    trained = [tensor for name, tensor in whole.states[6]["model"].items() if "lora_" in name]
+    trained = [tensor for name, tensor in whole.state(6)["model"].items() if "lora_" in name]
     assert sorted(float(each.sum()) for each in adapters.values()) == sorted(float(each.sum()) for each in trained)
 
 
 def test_llm_keeps_its_limit_and_its_final_export(llm_fsdp2):
     run = llm_fsdp2.run(Recipe(weights_only=True, training=(("save_total_limit", 1), ("save_async", True))))
     assert [path.name for path in run.root.iterdir() if path.is_dir()] == ["global_step_6"]
-    assert_same(load_file(run.output / "model.safetensors"), to_bf16(run.states[6]["model"]))
+    assert_same(load_file(run.output / "model.safetensors"), to_bf16(run.state(6)["model"]))
     anew = llm_fsdp2.run(PLAIN, resume=run.root)
-    assert_same(anew.states[0]["model"], run.states[6]["model"])
+    assert_same(anew.state(0)["model"], run.state(6)["model"])

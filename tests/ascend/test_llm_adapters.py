@@ -10,7 +10,7 @@ from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.io.stores import locate
 from tests.formats.support import convert
 from tests.rigs.llm_recipes import DISTOPT, EP2, GROUPED_GEMM, LORA, PP2, QWEN3, QWEN3_LORA, QWEN3_MOE
-from tests.rigs.program import assert_exact_resume
+from tests.rigs.runs import assert_exact_resume
 
 FILTERED = f"{QWEN3_LORA} --lora-ckpt-filter"
 PIPELINED = "--target-pipeline-parallel-size 2"

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from tests.formats.support import convert
 from tests.rigs.llm_recipes import EP2, QWEN3, QWEN3_MOE, TP2
-from tests.rigs.program import assert_same_tensors, assert_same_training
+from tests.rigs.runs import assert_same_tensors, assert_same_training
 
 NO_STATE = "--no-load-optim --no-load-rng"  # as in the recipes, which then start at iteration 1
 

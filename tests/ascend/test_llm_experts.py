@@ -12,8 +12,9 @@ import layerzero_ckpt
 from tests.formats.old_saves import OLD_EXPERTS
 from tests.formats.support import convert
 from tests.rigs.llm_recipes import DEEPSEEK, EP2, GROUPED_GEMM, QWEN3_MOE, TP2
-from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors, assert_same_training
+from tests.rigs.program import WEIGHTS_ONLY
 from tests.rigs.program_state import assert_same_logits, assert_same_state
+from tests.rigs.runs import assert_exact_resume, assert_same_tensors, assert_same_training
 
 _TARGET_TP2 = "--target-tensor-parallel-size 2"
 _TARGET_EP2 = "--target-expert-parallel-size 2"

@@ -21,7 +21,7 @@ from tests.rigs.llm_recipes import (
     TP2,
     YARN,
 )
-from tests.rigs.program import assert_same_training
+from tests.rigs.runs import assert_same_training
 
 
 @pytest.mark.parametrize("family", EXPRESSIBLE)

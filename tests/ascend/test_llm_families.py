@@ -15,7 +15,6 @@ from tests.ascend.llm_families import (
     LONG_ROPE,
     assert_shapes_are_foreseen,
     newest_logits,
-    without,
 )
 from tests.formats.support import assert_same, convert, full, refused
 from tests.rigs import llm_inputs
@@ -32,6 +31,7 @@ from tests.rigs.llm_recipes import (
     QWEN3_MOE,
     SFT,
     UNTIED,
+    without,
 )
 from tests.rigs.program import WEIGHTS_ONLY
 

@@ -4,8 +4,8 @@ import pytest
 
 from tests.rigs.exhaustive import cases
 from tests.rigs.llm_groups import GROUPS
-from tests.rigs.program import assert_exact_resume
 from tests.rigs.program_state import assert_same_logits, assert_same_state
+from tests.rigs.runs import assert_exact_resume
 
 # Each of these cuts its tensors as one of the other groups does, or has tests of its own.
 FURTHER = (

@@ -9,7 +9,8 @@ import layerzero_ckpt
 from tests.formats.old_saves import OLD_LAYERS, old_truth
 from tests.formats.support import assert_same, convert, full
 from tests.rigs.llm_recipes import DUALPIPEV, PP2, QWEN3, QWEN3_FP32, UNTIED
-from tests.rigs.program import WEIGHTS_ONLY, assert_same_training
+from tests.rigs.program import WEIGHTS_ONLY
+from tests.rigs.runs import assert_same_training
 
 LAYER_LIST = f"{QWEN3_FP32} {PP2} --num-layer-list 3,1"
 NOOP = f"{QWEN3_FP32} {PP2} --num-layers 6 --noop-layers 0,4"

@@ -6,8 +6,9 @@ import pytest
 
 from tests.formats.support import convert
 from tests.rigs.llm_recipes import DEEPSEEK, DPO, DROPOUT, GROUPED_GEMM, MTP, PP2, QWEN3, QWEN3_LORA
-from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors, assert_same_training
+from tests.rigs.program import WEIGHTS_ONLY
 from tests.rigs.program_job import weights_of
+from tests.rigs.runs import assert_exact_resume, assert_same_tensors, assert_same_training
 
 ONE_STEP = f"{WEIGHTS_ONLY} --train-iters 1"
 

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from tests.rigs.llm_recipes import DUALPIPEV, PP2, QWEN3, UNTIED, VPP
-from tests.rigs.program import assert_exact_resume
+from tests.rigs.runs import assert_exact_resume
 
 FLAGS = f"{QWEN3} {PP2} --no-shared-storage"
 TRACKER = "latest_checkpointed_iteration.txt"

@@ -9,8 +9,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import layerzero_ckpt
 from tests.rigs.llm_recipes import DETERMINISTIC, QWEN3, REUSE, TP2
 from tests.rigs.offloading import pretend_to_have_a_device
-from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_training
+from tests.rigs.program import WEIGHTS_ONLY
 from tests.rigs.program_state import MOMENTS, assert_same_logits, assert_same_state, assert_stores_the_state_of
+from tests.rigs.runs import assert_exact_resume, assert_same_training
 
 VIRTUAL = f"{QWEN3} --virtual-optimizer 0.00005"  # GiB, and enough for only some of the moments
 OFFLOAD = f"{QWEN3} --optimizer-cpu-offload --use-precision-aware-optimizer --optimizer-offload-fraction 0.5"
@@ -30,7 +31,7 @@ def watch(record):
     record.notes.update(mapped=[], kinds=set())
 
     def note(optimizer, *_):
-        is_step_3 = max(record.progress, default=0) == 3
+        is_step_3 = max(record.facts, default=0) == 3
         if not is_step_3 or hasattr(optimizer, "sub_optimizers"):
             return
         record.notes["kinds"].add(type(optimizer).__module__)

@@ -9,8 +9,9 @@ import layerzero_ckpt
 from tests.formats.support import convert
 from tests.rigs.exhaustive import cases
 from tests.rigs.llm_recipes import DETERMINISTIC, QWEN3, QWEN3_LORA, REUSE, SWAP, TP2
-from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_training
+from tests.rigs.program import WEIGHTS_ONLY
 from tests.rigs.program_state import assert_same_logits, assert_same_state, assert_stores_the_state_of
+from tests.rigs.runs import assert_exact_resume, assert_same_training
 
 PLAIN = QWEN3.replace("--use-distributed-optimizer", "")
 BUCKETS = "--overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 5000"

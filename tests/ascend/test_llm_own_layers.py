@@ -11,13 +11,14 @@ import layerzero_ckpt
 from layerzero_ckpt.formats.native.manifest import Manifest
 from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.recipes import arguments
-from tests.ascend.llm_families import DEEPSEEK3, INDEXER, LONG_ROPE, assert_shapes_are_foreseen, newest_logits, without
+from tests.ascend.llm_families import DEEPSEEK3, INDEXER, LONG_ROPE, assert_shapes_are_foreseen, newest_logits
 from tests.formats.support import assert_same, convert, full, refused
 from tests.rigs import llm_inputs
 from tests.rigs.exhaustive import cases
 from tests.rigs.llm_groups import GROUPS
-from tests.rigs.llm_recipes import EP2, GROUPED_GEMM, LORA, MTP, PP2, SFT, TP2
-from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume
+from tests.rigs.llm_recipes import EP2, GROUPED_GEMM, LORA, MTP, PP2, SFT, TP2, without
+from tests.rigs.program import WEIGHTS_ONLY
+from tests.rigs.runs import assert_exact_resume
 
 
 def in_fp32(group):

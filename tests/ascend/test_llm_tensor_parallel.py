@@ -8,8 +8,9 @@ from layerzero_ckpt.models.wrapper_names import bare_name
 from tests.formats.support import assert_same, convert, full
 from tests.rigs.llm_groups import GROUPS
 from tests.rigs.llm_recipes import DEEPSEEK, EP2, GROUPED_GEMM, LORA, MTP, QWEN3, QWEN3_MOE, TP2
-from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors
+from tests.rigs.program import WEIGHTS_ONLY
 from tests.rigs.program_state import assert_same_logits
+from tests.rigs.runs import assert_exact_resume, assert_same_tensors
 
 
 def trained_group(llm, name, **options):

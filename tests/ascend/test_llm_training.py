@@ -4,7 +4,8 @@ import pytest
 
 from tests.formats.support import convert
 from tests.rigs.llm_recipes import DEEPSEEK, DROPOUT, EP2, GROUPED_GEMM, MTP, QWEN3, QWEN3_FP32, SFT, TP2, VPP
-from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_training
+from tests.rigs.program import WEIGHTS_ONLY
+from tests.rigs.runs import assert_exact_resume, assert_same_training
 
 RECIPES = {
     "qwen3": QWEN3,

@@ -8,7 +8,7 @@ import torch
 import layerzero_ckpt
 from tests.rigs import tiny_wan
 from tests.rigs.mindspeed_mm import without_the_bridges_for_qwen
-from tests.rigs.program import assert_exact_resume, assert_same_tensors, assert_same_training
+from tests.rigs.runs import assert_exact_resume, assert_same_tensors, assert_same_training
 from tests.rigs.tiny_wan import DDP, FSDP2, LORA
 
 NO_STATE = "--no-load-optim --no-load-rng"  # as in the recipes

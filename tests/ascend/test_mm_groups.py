@@ -12,8 +12,9 @@ import layerzero_ckpt
 from tests.formats.support import assert_same, convert, full
 from tests.rigs import mm_groups, tiny_multimodal, tiny_wan
 from tests.rigs.exhaustive import cases
-from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors, assert_same_training
+from tests.rigs.program import WEIGHTS_ONLY
 from tests.rigs.program_state import assert_same_logits, assert_same_state, assert_stores_the_state_of
+from tests.rigs.runs import assert_exact_resume, assert_same_tensors, assert_same_training
 
 GROUPS = {
     "wandit + DPO": mm_groups.video_dpo,

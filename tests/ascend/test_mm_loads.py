@@ -9,7 +9,7 @@ import torch
 import layerzero_ckpt
 from tests.formats.support import assert_same, convert, full
 from tests.rigs import tiny_wan
-from tests.rigs.program import assert_exact_resume, assert_same_tensors, assert_same_training
+from tests.rigs.runs import assert_exact_resume, assert_same_tensors, assert_same_training
 from tests.rigs.tiny_wan import DDP, EMA, LORA
 
 NO_STATE = "--no-load-optim --no-load-rng"  # as in the recipes
@@ -88,7 +88,8 @@ def test_load_base_model_gives_the_base_and_nothing_else(mm, plain, request, ada
     run = mm.run(f"{DDP} {LORA} {flags}", ranks=1)
     assert run.steps == [3, 4]
     assert ("other values than the run was trained with" in run.log) == (adapters == "our_lora")
-    assert run.ranks[0].progress == {step: trained.run.ranks[0].progress[step] for step in (3, 4)}
+    assert run.ranks[0].facts == {step: trained.run.ranks[0].facts[step] for step in (3, 4)}
+    assert run.ranks[0].draws == {step: trained.run.ranks[0].draws[step] for step in (3, 4)}
     assert_same_tensors(split(run.ranks[0].first_weights)[1], plain.run.ranks[0].last_weights)
 
 

@@ -9,7 +9,8 @@ import pytest
 
 import layerzero_ckpt
 from tests.formats.support import convert
-from tests.rigs.program import WEIGHTS_ONLY, assert_exact_resume, assert_same_tensors, assert_same_training
+from tests.rigs.program import WEIGHTS_ONLY
+from tests.rigs.runs import assert_exact_resume, assert_same_tensors, assert_same_training
 from tests.rigs.tiny_wan import DDP, EMA, FSDP2, LAYERZERO, PREDICTOR, run_converter
 
 RECIPES = {"layerzero": LAYERZERO, "ddp-ema": f"{DDP} {EMA}", "fsdp2": FSDP2}

@@ -6,7 +6,7 @@ import pytest
 
 from tests.rigs.llm_recipes import DPO, DROPOUT, QWEN3, QWEN3_LORA
 from tests.rigs.mindspeed_mm import without_the_bridges_for_qwen
-from tests.rigs.program import assert_exact_resume
+from tests.rigs.runs import assert_exact_resume
 from tests.rigs.tiny_wan import DDP, FSDP2, LAYERZERO, LORA
 
 RECIPE = "--no-load-optim --no-load-rng --no-save-optim --no-save-rng"

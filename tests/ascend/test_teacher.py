@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from tests.formats.support import convert
-from tests.megatron.support import assert_same_state, refusal, stock_weights
+from tests.megatron.support import stock_weights
 from tests.rigs.mindspeed import PATCHES_FIRST, MindSpeed
+from tests.rigs.runs import assert_same_parts
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,7 @@ def mindspeed():
 def trained(mindspeed, tmp_path_factory):
     """A run's folder and its record. It has no teacher itself."""
     root = tmp_path_factory.mktemp("teacher")
-    return root, mindspeed.pretrain(f"--no-qad-enable --save {root} --save-interval 3", 1)
+    return root, mindspeed.run(f"--no-qad-enable --save {root} --save-interval 3", 1)
 
 
 def note_the_teacher(job):
@@ -42,9 +43,9 @@ def test_the_teacher_gets_its_weights_and_the_run_its_own_state(mindspeed, train
     if form == "stock":
         teacher = tmp_path / "stock"
         convert(root, teacher, "--to megatron")
-    resumed = mindspeed.pretrain(f"--qad-teacher-load {teacher} --load {root} --ckpt-step 3", 1, hook=note_the_teacher)
+    resumed = mindspeed.run(f"--qad-teacher-load {teacher} --load {root} --ckpt-step 3", 1, hook=note_the_teacher)
     torch.testing.assert_close(resumed.ranks[0].notes["teacher"], run.state(6)["model"], rtol=0, atol=0)
-    assert_same_state(resumed.state(3), run.state(3), ["model", "exp_avg"])
+    assert_same_parts(resumed.state(3), run.state(3), ["model", "exp_avg"])
     assert resumed.ranks[0].facts[3]["train_samples"] == 3 * 8
     assert resumed.ranks[0].draws[3] == run.ranks[0].draws[3]
 
@@ -53,4 +54,4 @@ def test_a_teacher_that_lacks_a_weight_is_refused(mindspeed, trained, tmp_path):
     weights = trained[1].state(6)["model"]
     del weights["decoder.layers.2.mlp.linear_fc1.weight"]
     stock_weights(tmp_path, weights)
-    assert "decoder.layers.2.mlp.linear_fc1.weight" in refusal(mindspeed, f"--qad-teacher-load {tmp_path}", 1)
+    assert "decoder.layers.2.mlp.linear_fc1.weight" in mindspeed.refusal(f"--qad-teacher-load {tmp_path}", 1)

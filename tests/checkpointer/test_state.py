@@ -123,7 +123,7 @@ def test_each_rank_gets_its_own_streams_back_or_new_distinct_ones(tmp_path, capf
     def moved():
         import logging
 
-        logging.getLogger("layerzero_ckpt").handlers = [logging.StreamHandler(open(2, "w", closefd=False))]
+        logging.getLogger("layerzero_ckpt").handlers = [logging.StreamHandler(open(2, "w", closefd=False))]  # noqa: SIM115
         return streams(tmp_path, "load")
 
     capfd.readouterr()

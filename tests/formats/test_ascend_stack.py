@@ -30,15 +30,15 @@ def patched():
 
 
 def test_an_upgraded_mindspeed_save_resumes_bit_for_bit(stock, patched, tmp_path):
-    run = stock.pretrain(f"--save {tmp_path}/run --save-interval 3")
+    run = stock.run(f"--save {tmp_path}/run --save-interval 3")
     convert(tmp_path / "run/iter_0000003", tmp_path / "ours", "--to layerzero")
-    resumed = patched.pretrain(f"--load {tmp_path}/ours")
+    resumed = patched.run(f"--load {tmp_path}/ours")
     assert resumed.losses == {step: run.losses[step] for step in (4, 5, 6)}
 
 
 def test_unpatched_layerzero_starts_from_our_megatron_output(stock, tmp_path):
     convert(sample("c"), tmp_path, "--to megatron --tp 1 --release")
-    run = stock.pretrain(f"{sample_flags(sample('c').name)} --load {tmp_path} {WEIGHTS_ONLY}", hook=only_setup)
+    run = stock.run(f"{sample_flags(sample('c').name)} --load {tmp_path} {WEIGHTS_ONLY}", hook=only_setup)
     assert_same(run.state(0)["model"], truth("c"))
 
 
@@ -71,22 +71,22 @@ def plain():
 def test_megatron_0_12_loads_our_torch_dist_output(plain, tmp_path):
     convert(sample("e"), tmp_path, "--to torch-dist --pp 1")
     flags = f"{sample_flags(sample('e').name)} {TORCH_DIST_TP2} --load {tmp_path} {WEIGHTS_ONLY}"
-    run = plain.pretrain(flags, hook=functools.partial(without_layerzero, then=only_setup))
+    run = plain.run(flags, hook=functools.partial(without_layerzero, then=only_setup))
     assert_same(run.state(3)["model"], truth("e"))
 
 
 def test_megatron_0_12s_flattened_optimizer_state_is_read_by_name(plain, tmp_path):
     flags = f"{TORCH_DIST_TP2} --swiglu --use-distributed-optimizer --bf16 --clip-grad 0"
-    run = plain.pretrain(f"{flags} --save {tmp_path}/run --save-interval 6", 4, hook=without_layerzero)
+    run = plain.run(f"{flags} --save {tmp_path}/run --save-interval 6", 4, hook=without_layerzero)
     for part in ("model", "exp_avg", "exp_avg_sq"):
         assert_same(full(tmp_path / "run", tmp_path, f"--part {part}"), run.state(6)[part])
 
 
 def test_a_layerzero_run_leaves_for_plain_megatron_0_12(patched, plain, tmp_path):
     flags = "--hidden-dropout 0 --attention-dropout 0 --clip-grad 0"
-    run = patched.pretrain(f"{flags} --save {tmp_path}/run --save-interval 3")
+    run = patched.run(f"{flags} --save {tmp_path}/run --save-interval 3")
     convert(tmp_path / "run/iter_0000003", tmp_path / "out", "--to torch-dist")
-    resumed = plain.pretrain(f"{flags} --ckpt-format torch_dist --load {tmp_path}/out", hook=without_layerzero)
+    resumed = plain.run(f"{flags} --ckpt-format torch_dist --load {tmp_path}/out", hook=without_layerzero)
     for part in ("model", "exp_avg", "exp_avg_sq"):
         assert_same(resumed.state(3)[part], run.state(3)[part])
     assert resumed.losses == pytest.approx({step: run.losses[step] for step in (4, 5, 6)}, abs=1e-5)

@@ -86,15 +86,15 @@ def test_sources_of_other_layouts_and_formats_go_to_any_target(target, tmp_path)
 @pytest.mark.slow
 def test_the_fp32_masters_of_a_bf16_run_that_changed_its_layout(megatron, tmp_path):
     flags = f"--bf16 --use-distributed-optimizer --save {tmp_path / 'run'} --save-interval 1 --layerzero-requeue"
-    first = megatron.pretrain(f"{flags} --exit-interval 2", 2)
-    second = megatron.pretrain(f"{flags} --exit-interval 3 --pipeline-model-parallel-size 2", 2)
+    first = megatron.run(f"{flags} --exit-interval 2", 2)
+    second = megatron.run(f"{flags} --exit-interval 3 --pipeline-model-parallel-size 2", 2)
     masters = [first.state(1)["model"], first.state(2)["model"], second.state(3)["model"]]
     found = full(tmp_path / "run", tmp_path, "--average-last 3")
     assert any(not torch.equal(value, value.bfloat16().float()) for value in masters[0].values())
     assert_is_mean(found, mean(masters))
 
     other = tmp_path / "other"
-    megatron.pretrain(f"--bf16 --norm-epsilon 1e-2 --save {other} --save-interval 1 --exit-interval 1", 1)
+    megatron.run(f"--bf16 --norm-epsilon 1e-2 --save {other} --save-interval 1 --exit-interval 1", 1)
     assert "differ in --norm-epsilon" in refused(tmp_path / "run", tmp_path / "out.pt", f"--average-with {other}")
 
 

@@ -172,9 +172,9 @@ SCALED = "--rotary-base 500000 --use-rope-scaling --rope-scaling-factor 32"
 def test_the_export_has_the_rope_that_the_script_gave_the_model(megatron, tmp_path, flags, options):
     transformers = pytest.importorskip("transformers")
     flags = f"{LLAMA} {flags} --train-iters 1 --save-interval 1 --load {tmp_path}/run"
-    megatron.pretrain(f"{flags} --save {tmp_path}/run", 1, hook=functools.partial(build_with, options=options))
+    megatron.run(f"{flags} --save {tmp_path}/run", 1, hook=functools.partial(build_with, options=options))
     hook = functools.partial(build_with, options=options, input_ids=TOKENS)
-    expected = megatron.pretrain(flags, 1, hook=hook).ranks[0].notes["logits"]
+    expected = megatron.run(flags, 1, hook=hook).ranks[0].notes["logits"]
     convert(tmp_path / "run", tmp_path / "hf", "--to hf")
     found = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")(TOKENS).logits
     torch.testing.assert_close(found, expected[..., : found.shape[-1]], atol=1e-4, rtol=1e-4)
@@ -185,7 +185,7 @@ def test_the_export_has_the_rope_that_the_script_gave_the_model(megatron, tmp_pa
 @pytest.mark.slow
 def test_rope_that_no_flag_describes_is_refused(megatron, tmp_path):
     flags = f"{LLAMA} --train-iters 1 --save-interval 1 --save {tmp_path}/run"
-    megatron.pretrain(flags, 1, hook=functools.partial(build_with, options={"rotary_base": 77}))
+    megatron.run(flags, 1, hook=functools.partial(build_with, options={"rotary_base": 77}))
     assert "RoPE frequencies are not those" in refused(tmp_path / "run", tmp_path / "hf", "--to hf")
 
 

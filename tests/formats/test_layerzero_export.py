@@ -57,8 +57,8 @@ def test_a_full_file_becomes_a_checkpoint_that_a_job_loads(tmp_path):
 @pytest.mark.slow
 def test_a_rewritten_checkpoint_resumes_bit_for_bit(megatron, tmp_path):
     flags = "--fsdp 1 --ema"
-    run = megatron.pretrain(f"{flags} --save {tmp_path}/run --save-interval 3")
+    run = megatron.run(f"{flags} --save {tmp_path}/run --save-interval 3")
     convert(tmp_path / "run", tmp_path / "copy", "--to layerzero --iteration 3")
-    resumed = megatron.pretrain(f"{flags} --load {tmp_path}/copy")
+    resumed = megatron.run(f"{flags} --load {tmp_path}/copy")
     assert resumed.losses == {step: run.losses[step] for step in (4, 5, 6)}
     assert_same(resumed.state(6)["ema"], run.state(6)["ema"])

@@ -5,20 +5,10 @@ import torch
 
 import layerzero_ckpt
 from tests.formats.support import assert_same, convert, full, sample
-from tests.megatron.support import (
-    COMPARABLE,
-    DISTOPT,
-    EP2,
-    MOE,
-    NO_DROPOUT,
-    PP2,
-    TP2,
-    Unbroken,
-    assert_same_state,
-    loss_gap,
-)
+from tests.megatron.support import COMPARABLE, DISTOPT, EP2, MOE, NO_DROPOUT, PP2, TP2, loss_gap
 from tests.rigs.megatron import wheel_server
 from tests.rigs.ranks import RanksFailed
+from tests.rigs.runs import assert_same_parts
 
 pytestmark = pytest.mark.slow
 PARTS = ("model", "exp_avg", "exp_avg_sq")
@@ -26,10 +16,10 @@ PARTS = ("model", "exp_avg", "exp_avg_sq")
 
 def leave(megatron, tmp_path, flags, world, *, options="", then=None, then_world=None):
     """The unbroken run, and the stock run that took over after three steps."""
-    unbroken = Unbroken.train(megatron, flags, world, tmp_path)
+    unbroken = megatron.train_unbroken(flags, world)
     convert(unbroken.halfway, tmp_path / "out", f"--to torch-dist {options}")
     flags = f"{flags if then is None else then} --ckpt-format torch_dist --load {tmp_path / 'out'}"
-    resumed = megatron.pretrain(flags, then_world or world, patches=False)
+    resumed = megatron.run(flags, then_world or world, patches=False)
     assert resumed.steps == [4, 5, 6]
     return unbroken.run, resumed
 
@@ -47,7 +37,7 @@ def leave(megatron, tmp_path, flags, world, *, options="", then=None, then_world
 def test_stock_megatron_resumes_bit_for_bit(megatron, tmp_path, flags):
     unbroken, resumed = leave(megatron, tmp_path, flags, 2)
     assert resumed.losses == {step: unbroken.losses[step] for step in resumed.steps}
-    assert_same_state(resumed.state(6), unbroken.state(6), PARTS)
+    assert_same_parts(resumed.state(6), unbroken.state(6), PARTS)
     assert_same(full(tmp_path / "out", tmp_path, "--part exp_avg_sq"), unbroken.state(3)["exp_avg_sq"])
 
 
@@ -65,7 +55,7 @@ def test_it_resumes_on_another_layout(megatron, tmp_path):
     unbroken, resumed = leave(
         megatron, tmp_path, f"{model} {EP2}", 2, options="--ep 1", then=f"{model} {PP2} --no-load-rng"
     )
-    assert_same_state(resumed.state(3), unbroken.state(3), PARTS)
+    assert_same_parts(resumed.state(3), unbroken.state(3), PARTS)
     assert loss_gap(resumed, unbroken) < 1e-5
 
 
@@ -74,8 +64,8 @@ def test_a_run_with_sharded_parameters_leaves_for_plain_megatron(megatron, tmp_p
     decaying = f"{COMPARABLE} --weight-decay 0.1"
     unbroken, resumed = leave(megatron, tmp_path, f"--fsdp 1 {decaying}", 2, then=COMPARABLE)
     with pytest.raises(RanksFailed, match="weight decay"):
-        megatron.pretrain(f"{decaying} --ckpt-format torch_dist --load {tmp_path / 'out'}", 2, patches=False)
-    assert_same_state(resumed.state(3), unbroken.state(3), PARTS)
+        megatron.run(f"{decaying} --ckpt-format torch_dist --load {tmp_path / 'out'}", 2, patches=False)
+    assert_same_parts(resumed.state(3), unbroken.state(3), PARTS)
     assert loss_gap(resumed, unbroken) < 1e-5
 
 

@@ -19,7 +19,7 @@ RANK_0 = "iter_0000003/mp_rank_00/model_optim_rng.pt"
 
 
 def stock_run(megatron, folder, flags, world):
-    run = megatron.pretrain(f"{flags} --save {folder} --save-interval 3", world, patches=False)
+    run = megatron.run(f"{flags} --save {folder} --save-interval 3", world, patches=False)
     (folder / "latest_checkpointed_iteration.txt").write_text("3")
     (folder / "latest_train_state.pt").unlink(missing_ok=True)
     return run
@@ -40,7 +40,7 @@ def weights_in(files):
 
 def stock_logits(megatron, flags, input_ids, world=1):
     hook = functools.partial(only_logits, input_ids=input_ids)
-    run = megatron.pretrain(f"{flags} {WEIGHTS_ONLY}", world, patches=False, hook=hook)
+    run = megatron.run(f"{flags} {WEIGHTS_ONLY}", world, patches=False, hook=hook)
     assert "successfully loaded checkpoint" in run.log
     assert "load_return" not in run.log  # what Megatron prints when it falls back from a strict load
     return run.ranks[-1].notes["logits"]
@@ -122,7 +122,7 @@ def claim_packed_masters(job):
 @pytest.mark.slow
 def test_packed_masters_are_not_taken_for_weights(megatron, tmp_path):
     flags = f"{NAMED} --save {tmp_path}/run --save-interval 3 --exit-interval 3"
-    run = megatron.pretrain(flags, 1, patches=False, hook=claim_packed_masters)
+    run = megatron.run(flags, 1, patches=False, hook=claim_packed_masters)
     weights = {name: master.bfloat16() for name, master in run.state(3)["model"].items()}
     assert_same(full(tmp_path / "run", tmp_path), weights)
     assert "--reuse-fp32-param" in refused(tmp_path / "run", tmp_path / "out.pt", "--part exp_avg")
@@ -131,7 +131,7 @@ def test_packed_masters_are_not_taken_for_weights(megatron, tmp_path):
 @pytest.mark.slow
 def test_we_resume_from_a_stock_torch_dist_save_with_the_losses_of_the_unbroken_run(megatron, tmp_path):
     run = stock_run(megatron, tmp_path / "run", NAMED, 2)
-    resumed = megatron.pretrain(f"{NAMED} --load {tmp_path}/run", 2)
+    resumed = megatron.run(f"{NAMED} --load {tmp_path}/run", 2)
     assert resumed.losses == {step: run.losses[step] for step in (4, 5, 6)}
 
 
@@ -142,7 +142,7 @@ def test_our_own_reader_resumes_a_torch_dist_save_on_another_layout(megatron, tm
     run = stock_run(megatron, tmp_path / "run", f"{calm} {TP2}", 2)
     convert(tmp_path / "run", tmp_path / "ours", "--to layerzero")
     for source in ("run/iter_0000003", "ours"):
-        resumed = megatron.pretrain(f"{calm} --load {tmp_path}/{source} --no-load-rng", 1)
+        resumed = megatron.run(f"{calm} --load {tmp_path}/{source} --no-load-rng", 1)
         assert resumed.losses == pytest.approx({step: run.losses[step] for step in (4, 5, 6)}, rel=1e-5)
 
 

@@ -80,7 +80,7 @@ def save_all(job, folder):
 def saved(megatron, tmp_path_factory):
     require_packages()
     folder = tmp_path_factory.mktemp("megatron-trainers")
-    run = megatron.pretrain(f"{FLAGS} {LAYOUT}", 2, patches=False, hook=functools.partial(save_all, folder=folder))
+    run = megatron.run(f"{FLAGS} {LAYOUT}", 2, patches=False, hook=functools.partial(save_all, folder=folder))
     tiny_qwen(vocab_size=96, intermediate_size=48).config.save_pretrained(folder / "base")
     return types.SimpleNamespace(folder=folder, state=run.state(2), logits=run.ranks[0].notes["logits"])
 

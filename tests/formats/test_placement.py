@@ -45,7 +45,7 @@ def stamp_layers_and_spoil_their_numbers(job):
 )
 def test_layers_are_numbered_by_their_order_and_not_by_their_own_word(megatron, tmp_path, layout):
     flags = f"{ONE_STEP} {PP2} {layout} --save {tmp_path}"
-    megatron.pretrain(flags, hook=stamp_layers_and_spoil_their_numbers)
+    megatron.run(flags, hook=stamp_layers_and_spoil_their_numbers)
     with layerzero_ckpt.open(tmp_path) as checkpoint:
         stamps = {name: checkpoint.read(name).item() for name in checkpoint.names() if name.endswith("stamp")}
     assert stamps == {f"decoder.layers.{number}.stamp": number for number in range(4)}
@@ -53,8 +53,8 @@ def test_layers_are_numbered_by_their_order_and_not_by_their_own_word(megatron, 
 
 def test_megatrons_own_files_with_an_uneven_layout_have_the_same_names(megatron, tmp_path):
     flags = f"{ONE_STEP} {PP2} --pipeline-model-parallel-layout 'Et|tt||tL' --ckpt-format torch"
-    megatron.pretrain(f"{flags} --save {tmp_path / 'ours'}")
-    megatron.pretrain(f"{flags} --save {tmp_path / 'stock'}", patches=False)
+    megatron.run(f"{flags} --save {tmp_path / 'ours'}")
+    megatron.run(f"{flags} --save {tmp_path / 'stock'}", patches=False)
     assert_same(full(tmp_path / "stock", tmp_path), full(tmp_path / "ours", tmp_path))
 
 
@@ -83,7 +83,7 @@ def run_the_stages_backwards(job):
 )
 def test_layers_that_cannot_be_numbered_stop_the_job_at_set_up(megatron, tmp_path, hook, message):
     with pytest.raises(RanksFailed, match=message):
-        megatron.pretrain(f"{ONE_STEP} {PP2} --save {tmp_path}", hook=hook)
+        megatron.run(f"{ONE_STEP} {PP2} --save {tmp_path}", hook=hook)
 
 
 def add_a_sink_for_each_head(job):
@@ -102,6 +102,6 @@ def add_a_sink_for_each_head(job):
 
 def test_a_modules_own_parameter_is_placed_by_its_marks(megatron, tmp_path):
     flags = f"{ONE_STEP} --tensor-model-parallel-size 2 --save {tmp_path}"
-    megatron.pretrain(flags, hook=add_a_sink_for_each_head)
+    megatron.run(flags, hook=add_a_sink_for_each_head)
     with layerzero_ckpt.open(tmp_path) as checkpoint:
         assert checkpoint.read("decoder.layers.0.self_attention.sink").tolist() == [0, 1, 2, 3]

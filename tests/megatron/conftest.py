@@ -1,13 +1,9 @@
-import functools
 import os
 from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("tests.megatron.support")
-
-from tests.megatron.support import Unbroken  # noqa: E402
-from tests.rigs.megatron import wheel_server  # noqa: E402
+from tests.rigs.megatron import wheel_server
 
 
 def pytest_collection_modifyitems(items):
@@ -26,15 +22,6 @@ def older_megatron():
 
 
 @pytest.fixture(scope="session")
-def unbroken_on(tmp_path_factory):
-    @functools.cache
-    def train(server, flags, world):
-        return Unbroken.train(server, flags, world, tmp_path_factory.mktemp("unbroken"))
-
-    return train
-
-
-@pytest.fixture(scope="session")
-def unbroken(megatron, unbroken_on):
-    """unbroken(flags, world): trained once for the whole session."""
-    return lambda flags="", world=2: unbroken_on(megatron, flags, world)
+def unbroken(megatron):
+    """unbroken(flags, world): trained once for all tests."""
+    return megatron.trained

@@ -2,17 +2,18 @@
 
 import pytest
 
-from tests.megatron.support import NO_DROPOUT, PARTS, TP2, assert_exact_resume, assert_same_state, loss_gap
+from tests.megatron.support import NO_DROPOUT, TP2, loss_gap
 from tests.rigs import breakages
+from tests.rigs.runs import PARTS, assert_exact_resume, assert_same_parts
 
 
 @pytest.mark.parametrize("hook", [breakages.load_moments_reversed, breakages.load_weights_as_zeros])
 def test_a_wrong_load_is_found_on_the_same_layout_and_on_another(megatron, unbroken, hook):
     base = unbroken(NO_DROPOUT)
-    resumed = megatron.pretrain(f"{NO_DROPOUT} --load {base.halfway}", hook=hook)
+    resumed = megatron.run(f"{NO_DROPOUT} --load {base.halfway}", hook=hook)
     with pytest.raises(AssertionError, match="not equal"):
         assert_exact_resume(resumed, base.run)
-    moved = megatron.pretrain(f"{NO_DROPOUT} {TP2} --load {base.halfway}", hook=hook)
+    moved = megatron.run(f"{NO_DROPOUT} {TP2} --load {base.halfway}", hook=hook)
     with pytest.raises(AssertionError, match="not equal"):
-        assert_same_state(moved.state(3), base.run.state(3), PARTS)
+        assert_same_parts(moved.state(3), base.run.state(3), PARTS)
     assert loss_gap(moved, base.run) > 1e-4  # the widest that a test allows

@@ -9,7 +9,7 @@ POST_NORM = "--apply-residual-connection-post-layernorm"
 
 
 def warnings_of(megatron, flags, root):
-    run = megatron.pretrain(f"{flags} --save {root} --save-interval 6", 2)
+    run = megatron.run(f"{flags} --save {root} --save-interval 6", 2)
     before_first_step = run.log.partition("consumed samples:")[0]
     return [line for line in before_first_step.splitlines() if "--to hf" in line]
 

@@ -7,48 +7,39 @@ import sys
 import pytest
 import torch
 
-from tests.megatron.support import (
-    DISTOPT,
-    PP2,
-    TP2,
-    TRACKER,
-    UNTIED,
-    assert_exact_resume,
-    assert_same_state,
-    iterations,
-    refusal,
-)
+from tests.megatron.support import DISTOPT, PP2, TP2, TRACKER, UNTIED, iterations
 from tests.rigs.job import drop_flags, only_setup
+from tests.rigs.runs import assert_exact_resume, assert_same_parts
 
 EMA = "--fsdp 1 --ema"
 
 
 def test_an_empty_folder_starts_a_new_run_and_says_so(megatron, unbroken, tmp_path):
-    run = megatron.pretrain(f"--load {tmp_path} --exit-interval 1")
+    run = megatron.run(f"--load {tmp_path} --exit-interval 1")
     assert run.losses == {1: unbroken().run.losses[1]}
     assert "new run" in run.log
 
 
 def test_exit_on_missing_checkpoint(megatron, tmp_path):
-    run = megatron.pretrain(f"--load {tmp_path} --exit-on-missing-checkpoint")
+    run = megatron.run(f"--load {tmp_path} --exit-on-missing-checkpoint")
     assert run.steps == []
     assert [rank.exit_status for rank in run.ranks] == [int(megatron.version >= (0, 20))] * 2  # as stock does
 
 
 def test_ckpt_step_chooses_an_earlier_checkpoint(megatron, unbroken):
-    assert_exact_resume(megatron.pretrain(f"--load {unbroken().root} --ckpt-step 3"), unbroken().run)
+    assert_exact_resume(megatron.run(f"--load {unbroken().root} --ckpt-step 3"), unbroken().run)
 
 
 def test_ckpt_step_that_is_not_there_is_an_error(megatron, unbroken):
-    assert "iter_0000005" in refusal(megatron, f"--load {unbroken().root} --ckpt-step 5")
+    assert "iter_0000005" in megatron.refusal(f"--load {unbroken().root} --ckpt-step 5")
 
 
 @pytest.mark.parametrize("how", ["--finetune --load", "--load missing --pretrained-checkpoint"])
 def test_finetuning_takes_only_the_weights_and_restarts_the_ema(megatron, unbroken, how):
     base = unbroken(EMA)
-    run = megatron.pretrain(f"{EMA} {how} {base.root} --exit-interval 1")
+    run = megatron.run(f"{EMA} {how} {base.root} --exit-interval 1")
     assert run.steps == [1]
-    assert_same_state(run.state(0), {"model": base.run.state(6)["model"]})
+    assert_same_parts(run.state(0), {"model": base.run.state(6)["model"]})
     assert run.ranks[0].facts[1] == base.run.ranks[0].facts[1]
     assert run.ranks[0].draws[1] == base.run.ranks[0].draws[1]
     before, after = run.state(0)["model"], run.state(1)
@@ -56,27 +47,27 @@ def test_finetuning_takes_only_the_weights_and_restarts_the_ema(megatron, unbrok
 
 
 def test_the_runs_own_checkpoint_wins_over_the_pretrained_one(megatron, unbroken):
-    run = megatron.pretrain(f"--load {unbroken().halfway} --pretrained-checkpoint {unbroken().root}")
+    run = megatron.run(f"--load {unbroken().halfway} --pretrained-checkpoint {unbroken().root}")
     assert_exact_resume(run, unbroken().run)
 
 
 def test_a_missing_pretrained_checkpoint_is_an_error(megatron, tmp_path):
-    assert str(tmp_path) in refusal(megatron, f"--pretrained-checkpoint {tmp_path}")
+    assert str(tmp_path) in megatron.refusal(f"--pretrained-checkpoint {tmp_path}")
 
 
 @pytest.mark.parametrize("flags", ["--bf16", f"--bf16 {DISTOPT}"])
 def test_a_step_with_rate_zero_does_not_undo_loaded_weights(megatron, unbroken, flags):
     base = unbroken(f"--bf16 {DISTOPT}")
-    run = megatron.pretrain(f"{flags} --load {base.root} --finetune --lr 0 --exit-interval 1")
+    run = megatron.run(f"{flags} --load {base.root} --finetune --lr 0 --exit-interval 1")
     for step in (0, 1):
-        assert_same_state(run.state(step), base.run.state(6), ["model", "compute"])
+        assert_same_parts(run.state(step), base.run.state(6), ["model", "compute"])
 
 
 def test_no_load_optim_keeps_progress_and_the_ema_with_zero_moments(megatron, unbroken):
     base = unbroken(EMA)
-    run = megatron.pretrain(f"{EMA} --load {base.halfway} --no-load-optim --exit-interval 4")
+    run = megatron.run(f"{EMA} --load {base.halfway} --no-load-optim --exit-interval 4")
     assert run.steps == [4]
-    assert_same_state(run.state(3), base.run.state(3), ["model", "ema"])
+    assert_same_parts(run.state(3), base.run.state(3), ["model", "ema"])
     assert not any(tensor.any() for part in ("exp_avg", "exp_avg_sq") for tensor in run.state(3)[part].values())
     facts = run.ranks[0].facts[4]
     assert (facts["train_samples"], facts["ema_updates"], facts["adam_step"]) == (24, [4], ["1"])
@@ -86,16 +77,16 @@ def test_no_load_optim_keeps_progress_and_the_ema_with_zero_moments(megatron, un
 def test_state_that_was_not_saved_is_an_error_that_names_the_flag(megatron, unbroken):
     base = unbroken(f"{EMA} --no-save-optim --no-save-rng")
     load = f"{EMA} --load {base.halfway}"
-    assert "--no-load-optim" in refusal(megatron, f"{load} --no-load-rng")
-    assert "--no-load-rng" in refusal(megatron, f"{load} --no-load-optim")
-    run = megatron.pretrain(f"{load} --no-load-optim --no-load-rng", hook=only_setup)
-    assert_same_state(run.state(3), base.run.state(3), ["model", "ema"])
+    assert "--no-load-optim" in megatron.refusal(f"{load} --no-load-rng")
+    assert "--no-load-rng" in megatron.refusal(f"{load} --no-load-optim")
+    run = megatron.run(f"{load} --no-load-optim --no-load-rng", hook=only_setup)
+    assert_same_parts(run.state(3), base.run.state(3), ["model", "ema"])
     assert run.ranks[0].facts[3]["ema_updates"] == [3]
 
 
 def test_the_scheduler_flags(megatron, unbroken):
     def rate(flags):
-        run = megatron.pretrain(f"--load {unbroken().halfway} {flags}", 1, hook=only_setup)
+        run = megatron.run(f"--load {unbroken().halfway} {flags}", 1, hook=only_setup)
         return run.ranks[0].facts[3]["lr"], run.ranks[0].facts[3]["weight_decay"]
 
     saved = unbroken().run.ranks[0].facts[3]
@@ -107,9 +98,9 @@ def test_the_scheduler_flags(megatron, unbroken):
 def test_the_override_puts_the_scheduler_where_stock_megatron_does(megatron, tmp_path):
     def rate(patches):
         flags = f"--load {tmp_path}/{patches} --save {tmp_path}/{patches} --save-interval 100 --ckpt-format torch"
-        megatron.pretrain(f"{flags} --exit-interval 2", 1, patches=patches)
-        megatron.pretrain(f"{flags} --exit-interval 3 --no-load-optim", 1, patches=patches)  # its scheduler lags
-        run = megatron.pretrain(f"{flags} --override-opt_param-scheduler", 1, patches=patches, hook=only_setup)
+        megatron.run(f"{flags} --exit-interval 2", 1, patches=patches)
+        megatron.run(f"{flags} --exit-interval 3 --no-load-optim", 1, patches=patches)  # its scheduler lags
+        run = megatron.run(f"{flags} --override-opt_param-scheduler", 1, patches=patches, hook=only_setup)
         return run.ranks[0].facts[3]["lr"]
 
     assert rate(True) == rate(False)
@@ -118,7 +109,7 @@ def test_the_override_puts_the_scheduler_where_stock_megatron_does(megatron, tmp
 def test_another_number_of_heads_is_refused_though_all_shapes_fit(megatron, unbroken):
     flags = f"--load {unbroken().halfway} --num-attention-heads 8"
     for start in ("", "--finetune"):
-        assert "--num-attention-heads is 4 in the checkpoint, and 8" in refusal(megatron, f"{flags} {start}")
+        assert "--num-attention-heads is 4 in the checkpoint, and 8" in megatron.refusal(f"{flags} {start}")
 
 
 def use_other_tokenizer(job, vocab_file):
@@ -136,34 +127,34 @@ def use_other_tokenizer(job, vocab_file):
 
 def test_another_tokenizer_is_refused_where_megatron_refuses_it(megatron, unbroken):
     flags = f"--load {unbroken().halfway}"
-    message = refusal(megatron, flags, hook=functools.partial(use_other_tokenizer, vocab_file="vocab.json"))
+    message = megatron.refusal(flags, hook=functools.partial(use_other_tokenizer, vocab_file="vocab.json"))
     assert "--tokenizer-type is 'NullTokenizer' in the checkpoint, and 'GPT2BPETokenizer' in this job" in message
-    assert megatron.pretrain(flags, hook=functools.partial(use_other_tokenizer, vocab_file=None)).start == 3
+    assert megatron.run(flags, hook=functools.partial(use_other_tokenizer, vocab_file=None)).start == 3
 
 
 def test_untied_weights_are_refused_by_a_pipeline_that_ties_them(megatron, unbroken):
-    message = refusal(megatron, f"--load {unbroken(UNTIED).halfway} {PP2}")
+    message = megatron.refusal(f"--load {unbroken(UNTIED).halfway} {PP2}")
     assert "output_layer.weight and embedding.word_embeddings.weight" in message
 
 
 def test_use_checkpoint_args_finds_a_non_persistent_checkpoint(megatron, unbroken, tmp_path):
     shutil.copytree(unbroken().halfway, tmp_path / "non_persistent")
     flags = f"--load {tmp_path} --non-persistent-ckpt-type global --use-checkpoint-args --swiglu"
-    assert_same_state(megatron.pretrain(flags, 1, hook=only_setup).state(3), unbroken().run.state(3), ["model"])
+    assert_same_parts(megatron.run(flags, 1, hook=only_setup).state(3), unbroken().run.state(3), ["model"])
 
 
 def test_another_schedule_without_those_flags_is_refused(megatron, unbroken):
-    assert "--override-opt" in refusal(megatron, f"--load {unbroken().halfway} --lr 0.5")
+    assert "--override-opt" in megatron.refusal(f"--load {unbroken().halfway} --lr 0.5")
 
 
 def test_use_checkpoint_args_takes_the_model_from_the_checkpoint(megatron, unbroken):
     flags = f"--load {unbroken().halfway} --use-checkpoint-args --swiglu --hidden-dropout 0.5"
     hook = functools.partial(drop_flags, names=["--num-layers", "--hidden-size", "--num-attention-heads"])
-    assert_exact_resume(megatron.pretrain(flags, hook=hook), unbroken().run)
+    assert_exact_resume(megatron.run(flags, hook=hook), unbroken().run)
 
 
 def test_all_mismatched_names_and_shapes_are_listed(megatron, unbroken):
-    message = refusal(megatron, f"--load {unbroken().root} --finetune --num-layers 6 --ffn-hidden-size 64 {TP2}")
+    message = megatron.refusal(f"--load {unbroken().root} --finetune --num-layers 6 --ffn-hidden-size 64 {TP2}")
     assert "Nothing was changed" in message
     for layer in (0, 3, 4, 5):
         assert f"decoder.layers.{layer}.mlp.linear_fc1.weight" in message
@@ -180,7 +171,7 @@ def test_a_damaged_checkpoint_stops_the_job_and_names_the_last_good_one(megatron
         victim.write_bytes(data)
     else:
         victim.unlink()
-    message = refusal(megatron, f"--load {root}")
+    message = megatron.refusal(f"--load {root}")
     assert "iter_0000006" in message
     assert "--ckpt-step 3" in message
 
@@ -188,6 +179,6 @@ def test_a_damaged_checkpoint_stops_the_job_and_names_the_last_good_one(megatron
 def test_a_run_is_rewound_by_editing_the_tracker(megatron, unbroken, tmp_path):
     root = shutil.copytree(unbroken().root, tmp_path / "root")
     (root / TRACKER).write_text("3\n")
-    assert_exact_resume(megatron.pretrain(f"--load {root} --save {root} --save-interval 2"), unbroken().run)
+    assert_exact_resume(megatron.run(f"--load {root} --save {root} --save-interval 2"), unbroken().run)
     assert iterations(root) == [3, 4, 6]
     assert (root / TRACKER).read_text().strip() == "6"

@@ -15,7 +15,7 @@ import pytest
 
 from tests.megatron.support import DISTOPT
 from tests.rigs.hosts import Hosts, can_make_namespaces
-from tests.rigs.megatron import EXAMPLE, ROOT
+from tests.rigs.server import EXAMPLE, ROOT
 
 NODES = int(os.environ.get("HOSTS", 2))
 KILLS = int(os.environ.get("HOST_KILLS", 1))
@@ -48,7 +48,7 @@ def wait_until(condition, hosts):
 @pytest.mark.exhaustive
 @pytest.mark.skipif("MEGATRON_VERSION" in os.environ, reason="the hosts run the installed Megatron")
 def test_losses_are_bit_equal_though_hosts_die_and_come_back_empty(megatron, tmp_path):
-    unbroken = megatron.pretrain(MODEL, NODES)
+    unbroken = megatron.run(MODEL, NODES)
     chance = random.Random(os.environ.get("HOST_SEED", "0"))
     arguments = f"-m tests.rigs.host_job {MODEL} {TIERS} --save {tmp_path}/root --load {tmp_path}/root".split()
     environment = {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, EXAMPLE)))}

@@ -10,25 +10,11 @@ import torch
 
 import layerzero_ckpt
 from tests.megatron.hooks import evaluate_then_load, use_video_model
-from tests.megatron.support import (
-    NO_DROPOUT,
-    PARTS,
-    PP2,
-    TP2,
-    UNTIED,
-    VPP,
-    Unbroken,
-    assert_exact_resume,
-    assert_same_state,
-    flags_for,
-    loss_gap,
-    refusal,
-    truth,
-    under_local_names,
-)
+from tests.megatron.support import NO_DROPOUT, PP2, TP2, UNTIED, VPP, flags_for, loss_gap, truth, under_local_names
 from tests.rigs import job
 from tests.rigs.mindspeed import PATCHES_FIRST, PATCHES_LAST, UNPATCHED, MindSpeed
 from tests.rigs.ranks import RanksFailed
+from tests.rigs.runs import PARTS, assert_exact_resume, assert_same_parts
 
 pytestmark = pytest.mark.xdist_group("layerzero")
 EMA = "--optimizer-selection fused_ema_adamw --ema-decay 0.9"
@@ -79,53 +65,53 @@ def mindspeed(servers):
 
 @pytest.mark.parametrize("optimizer", ["", EMA], ids=["adamw", "ema"])
 @pytest.mark.parametrize("imports", [PATCHES_FIRST, PATCHES_LAST], ids=["patches-first", "patches-last"])
-def test_resume_is_bit_exact_in_both_import_orders(servers, unbroken_on, imports, optimizer):
+def test_resume_is_bit_exact_in_both_import_orders(servers, imports, optimizer):
     server = servers(imports, optimizer)
-    base = unbroken_on(server, "", 2)
+    base = server.trained()
     assert ("ema" in base.run.state(3)) == bool(optimizer)
-    assert_exact_resume(server.pretrain(f"--load {base.halfway}"), base.run)
+    assert_exact_resume(server.run(f"--load {base.halfway}"), base.run)
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_resume_is_bit_exact(mindspeed, tmp_path, case):
+def test_resume_is_bit_exact(mindspeed, case):
     flags, world, yaml = CASES[case]
-    base = Unbroken.train(mindspeed, flags, world, tmp_path, yaml=yaml)
-    assert_exact_resume(mindspeed.pretrain(f"{flags} --load {base.halfway}", world, yaml=yaml), base.run)
+    base = mindspeed.train_unbroken(flags, world, yaml=yaml)
+    assert_exact_resume(mindspeed.run(f"{flags} --load {base.halfway}", world, yaml=yaml), base.run)
 
 
-def test_background_saves_resume_bit_for_bit(mindspeed, unbroken_on, tmp_path):
-    base = Unbroken.train(mindspeed, "--async-save", 2, tmp_path)
-    assert_exact_resume(mindspeed.pretrain(f"--load {base.halfway}"), unbroken_on(mindspeed, "", 2).run)
+def test_background_saves_resume_bit_for_bit(mindspeed):
+    base = mindspeed.train_unbroken("--async-save", 2)
+    assert_exact_resume(mindspeed.run(f"--load {base.halfway}"), mindspeed.trained().run)
 
 
-def test_so_do_those_with_the_overlap(mindspeed, unbroken_on, tmp_path):
-    base = Unbroken.train(mindspeed, "--async-save --layerzero-overlap-copy", 2, tmp_path)
+def test_so_do_those_with_the_overlap(mindspeed):
+    base = mindspeed.train_unbroken("--async-save --layerzero-overlap-copy", 2)
     assert "takes the full pause" not in base.run.log
-    assert_exact_resume(mindspeed.pretrain(f"--load {base.halfway}"), unbroken_on(mindspeed, "", 2).run)
+    assert_exact_resume(mindspeed.run(f"--load {base.halfway}"), mindspeed.trained().run)
 
 
-def test_without_the_rng_state_the_losses_differ(mindspeed, unbroken_on):
-    base = unbroken_on(mindspeed, "", 2)
-    assert loss_gap(mindspeed.pretrain(f"--load {base.halfway} --no-load-rng"), base.run) > 1e-4
+def test_without_the_rng_state_the_losses_differ(mindspeed):
+    base = mindspeed.trained()
+    assert loss_gap(mindspeed.run(f"--load {base.halfway} --no-load-rng"), base.run) > 1e-4
 
 
-def test_ckpt_load_path_in_the_yaml_wins_over_load(mindspeed, unbroken_on):
-    base = unbroken_on(mindspeed, "", 2)
-    run = mindspeed.pretrain(f"--load {base.root}", yaml={"ckpt_load_path": base.root / "iter_0000003"})
+def test_ckpt_load_path_in_the_yaml_wins_over_load(mindspeed):
+    base = mindspeed.trained()
+    run = mindspeed.run(f"--load {base.root}", yaml={"ckpt_load_path": base.root / "iter_0000003"})
     assert_exact_resume(run, base.run)
     assert [line for line in run.log.splitlines() if "ckpt_load_path" in line and "--load" in line]
 
 
 def test_a_ckpt_load_path_that_holds_nothing_is_an_error(mindspeed, tmp_path):
-    assert str(tmp_path) in refusal(mindspeed, "", yaml={"ckpt_load_path": tmp_path})
+    assert str(tmp_path) in mindspeed.refusal("", yaml={"ckpt_load_path": tmp_path})
 
 
-def test_ema_survives_no_save_optim_and_no_load_optim(servers, unbroken_on):
+def test_ema_survives_no_save_optim_and_no_load_optim(servers):
     server = servers(PATCHES_LAST, EMA)
-    base = unbroken_on(server, "--no-save-optim", 2)
-    run = server.pretrain(f"--load {base.halfway} --no-load-optim")
+    base = server.trained("--no-save-optim", 2)
+    run = server.run(f"--load {base.halfway} --no-load-optim")
     assert run.steps == [4, 5, 6]
-    assert_same_state(run.state(3), base.run.state(3), ["model", "ema"])
+    assert_same_parts(run.state(3), base.run.state(3), ["model", "ema"])
     assert run.ranks[0].facts[4]["ema_updates"] == [4]
 
 
@@ -138,62 +124,62 @@ def test_ema_survives_no_save_optim_and_no_load_optim(servers, unbroken_on):
     ],
     ids=["dp1", "dp3", "other-wrapped-classes"],
 )
-def test_dp2_resumes_on_another_layout(mindspeed, unbroken_on, world, yaml):
+def test_dp2_resumes_on_another_layout(mindspeed, world, yaml):
     flags = f"{TWELVE} --clip-grad 0"
-    base = unbroken_on(mindspeed, flags, 2)
-    resumed = mindspeed.pretrain(f"{flags} --load {base.halfway}", world, yaml=yaml)
-    assert_same_state(resumed.state(3), base.run.state(3))
+    base = mindspeed.trained(flags, 2)
+    resumed = mindspeed.run(f"{flags} --load {base.halfway}", world, yaml=yaml)
+    assert_same_parts(resumed.state(3), base.run.state(3))
     assert loss_gap(resumed, base.run) < 1e-5
 
 
-def test_tp2_resumes_on_pp2(mindspeed, unbroken_on):
+def test_tp2_resumes_on_pp2(mindspeed):
     flags, world, _ = CASES["tp2"]
-    base = unbroken_on(mindspeed, flags, world)
+    base = mindspeed.trained(flags, world)
     flags = f"{flags} --tensor-model-parallel-size 1 {PP2} --load {base.halfway}"
-    assert_same_state(mindspeed.pretrain(flags, 4, hook=job.only_setup).state(3), base.run.state(3))
+    assert_same_parts(mindspeed.run(flags, 4, hook=job.only_setup).state(3), base.run.state(3))
 
 
-def test_dp2_resumes_on_cp2(servers, mindspeed, unbroken_on):
-    base = unbroken_on(mindspeed, "", 2)
+def test_dp2_resumes_on_cp2(servers, mindspeed):
+    base = mindspeed.trained()
     server = servers(PATCHES_LAST, "--context-parallel-size 2 --context-parallel-algo ulysses_cp_algo --use-flash-attn")
-    resumed = server.pretrain(f"--load {base.halfway}", 4, hook=job.only_setup)
-    assert_same_state(resumed.state(3), base.run.state(3))
+    resumed = server.run(f"--load {base.halfway}", 4, hook=job.only_setup)
+    assert_same_parts(resumed.state(3), base.run.state(3))
     host = [rank.draws[3]["python"] for rank in resumed.ranks]
     assert host[0] == host[1] != host[2] == host[3]  # CP ranks share their samples
 
 
-def test_local_names_load_into_transformer_engine_layers(servers, mindspeed, unbroken_on):
-    base = unbroken_on(mindspeed, "", 2)
-    found = servers(PATCHES_LAST, TE).pretrain(f"--load {base.halfway}", hook=job.only_setup).state(3)
+def test_local_names_load_into_transformer_engine_layers(servers, mindspeed):
+    base = mindspeed.trained()
+    found = servers(PATCHES_LAST, TE).run(f"--load {base.halfway}", hook=job.only_setup).state(3)
     assert "decoder.layers.0.mlp.linear_fc1.layer_norm_weight" in found["model"]
-    assert_same_state(under_local_names(found), base.run.state(3))
+    assert_same_parts(under_local_names(found), base.run.state(3))
 
 
 def test_a_wrapping_that_loses_half_of_a_tensor_is_refused_at_set_up(servers, tmp_path):
-    message = refusal(servers(PATCHES_LAST, TE), f"{TP2} --save {tmp_path} --save-interval 3", 4)
+    message = servers(PATCHES_LAST, TE).refusal(f"{TP2} --save {tmp_path} --save-interval 3", 4)
     assert "linear_qkv.weight" in message
     assert "--transformer-impl local" in message
 
 
-def test_a_layerzero_run_goes_on_under_a_newer_megatron_with_fsdp2(mindspeed, megatron, unbroken_on):
+def test_a_layerzero_run_goes_on_under_a_newer_megatron_with_fsdp2(mindspeed, megatron):
     flags = f"{TWELVE} --clip-grad 0"
-    base = unbroken_on(mindspeed, flags, 2)
-    resumed = megatron.pretrain(f"{flags} --fsdp 2 --load {base.halfway}")
-    assert_same_state(resumed.state(3), base.run.state(3))
+    base = mindspeed.trained(flags, 2)
+    resumed = megatron.run(f"{flags} --fsdp 2 --load {base.halfway}")
+    assert_same_parts(resumed.state(3), base.run.state(3))
     assert loss_gap(resumed, base.run) < 1e-4  # the two Megatrons fuse other operations
 
 
 @pytest.mark.parametrize(("sample", "world"), [("c_tp2_dp2_tied", 3), ("e_tp2_pp2_dp2_llama", 2)])
 def test_mindspeeds_own_files_resume_on_another_layout(mindspeed, sample, world):
-    run = mindspeed.pretrain(f"{flags_for(sample)} --exit-interval 4", world)
+    run = mindspeed.run(f"{flags_for(sample)} --exit-interval 4", world)
     assert run.steps == [4]
-    assert_same_state(run.state(3), truth(sample), PARTS)
+    assert_same_parts(run.state(3), truth(sample), PARTS)
 
 
-def test_a_run_saved_by_mindspeed_resumes_bit_for_bit_with_its_ema(servers, tmp_path):
-    base = Unbroken.train(servers(UNPATCHED, EMA), "", 2, tmp_path)
+def test_a_run_saved_by_mindspeed_resumes_bit_for_bit_with_its_ema(servers):
+    base = servers(UNPATCHED, EMA).train_unbroken("", 2)
     assert not (base.root / "iter_0000003/manifest.json").exists()
-    assert_exact_resume(servers(PATCHES_LAST, EMA).pretrain(f"--load {base.root} --ckpt-step 3"), base.run)
+    assert_exact_resume(servers(PATCHES_LAST, EMA).run(f"--load {base.root} --ckpt-step 3"), base.run)
 
 
 def trust_pickles(job):
@@ -217,31 +203,31 @@ def save_as_stock_megatron(rank, folder):
 
 @pytest.mark.parametrize("how", ["--no-load-optim --no-load-rng --load", "--load missing --pretrained-checkpoint"])
 def test_a_recipe_starts_from_a_stock_checkpoint(mindspeed, tmp_path, how):
-    mindspeed.pretrain("", 1, hook=functools.partial(save_as_stock_megatron, folder=tmp_path))
-    run = mindspeed.pretrain(f"{how} {tmp_path} --exit-interval 1")
+    mindspeed.run("", 1, hook=functools.partial(save_as_stock_megatron, folder=tmp_path))
+    run = mindspeed.run(f"{how} {tmp_path} --exit-interval 1")
     saved = torch.load(tmp_path / "release/mp_rank_00/model_optim_rng.pt", weights_only=True)["model"]
     assert run.steps == [1]
-    assert_same_state(run.state(0), {"model": {name: value for name, value in saved.items() if value is not None}})
+    assert_same_parts(run.state(0), {"model": {name: value for name, value in saved.items() if value is not None}})
 
 
-def test_a_load_after_an_evaluation_pass_reaches_the_next_forward_pass(mindspeed, tmp_path):
-    root, input_ids = Unbroken.train(mindspeed, "--bf16", 2, tmp_path, yaml=BF16).root, torch.arange(32).view(2, 16)
+def test_a_load_after_an_evaluation_pass_reaches_the_next_forward_pass(mindspeed):
+    root, input_ids = mindspeed.train_unbroken("--bf16", 2, yaml=BF16).root, torch.arange(32).view(2, 16)
     hook = functools.partial(evaluate_then_load, root=root, input_ids=input_ids)
-    notes = mindspeed.pretrain("--bf16", yaml=BF16, hook=hook).ranks[0].notes
+    notes = mindspeed.run("--bf16", yaml=BF16, hook=hook).ranks[0].notes
     hook = functools.partial(job.only_logits, input_ids=input_ids)
-    fresh = mindspeed.pretrain(f"--bf16 --load {root}", yaml=BF16, hook=hook).ranks[0].notes["logits"]
+    fresh = mindspeed.run(f"--bf16 --load {root}", yaml=BF16, hook=hook).ranks[0].notes["logits"]
     assert torch.equal(notes["after"], fresh)
     assert not torch.allclose(notes["before"], fresh, atol=0.1)
 
 
 @pytest.mark.parametrize("case", ["dp2", "tp2"])
-def test_mindspeeds_own_loader_reads_what_we_wrote(servers, mindspeed, unbroken_on, case):
+def test_mindspeeds_own_loader_reads_what_we_wrote(servers, mindspeed, case):
     flags, world, _ = CASES.get(case, ("", 2, {}))
-    base = unbroken_on(mindspeed, flags, world)
+    base = mindspeed.trained(flags, world)
     yaml = {"ckpt_load_path": base.root / "iter_0000003"}
-    resumed = servers(UNPATCHED, "").pretrain(flags, world, yaml=yaml, hook=trust_pickles)
+    resumed = servers(UNPATCHED, "").run(flags, world, yaml=yaml, hook=trust_pickles)
     assert loss_gap(resumed, base.run) == 0
-    assert_same_state(resumed.state(6), base.run.state(6))
+    assert_same_parts(resumed.state(6), base.run.state(6))
 
 
 def convert_with_mindspeed(source, target):
@@ -252,16 +238,16 @@ def convert_with_mindspeed(source, target):
     return {name: value for name, value in file["model"].items() if value is not None}
 
 
-def test_mindspeeds_own_converter_reads_what_we_wrote(servers, mindspeed, unbroken_on, tmp_path):
-    base = unbroken_on(mindspeed, "", 2)
+def test_mindspeeds_own_converter_reads_what_we_wrote(servers, mindspeed, tmp_path):
+    base = mindspeed.trained()
     (weights,), _ = servers(UNPATCHED, "").call(1, convert_with_mindspeed, base.root / "iter_0000006", tmp_path)
-    assert_same_state({"model": weights}, base.run.state(6), ["model"])
+    assert_same_parts({"model": weights}, base.run.state(6), ["model"])
 
 
-def test_a_parent_module_that_overrides_state_dict(mindspeed, tmp_path):
+def test_a_parent_module_that_overrides_state_dict(mindspeed):
     options = {"yaml": {"ignored_modules": ["ae"]}, "hook": use_video_model}
-    base = Unbroken.train(mindspeed, UNTIED, 2, tmp_path, **options)
-    assert_exact_resume(mindspeed.pretrain(f"{UNTIED} --load {base.halfway}", **options), base.run)
+    base = mindspeed.train_unbroken(UNTIED, 2, **options)
+    assert_exact_resume(mindspeed.run(f"{UNTIED} --load {base.halfway}", **options), base.run)
     with layerzero_ckpt.open(base.root) as checkpoint:
         name = "predictor.patch.weight"
         assert torch.equal(checkpoint.read(name), base.run.state(6)["model"][name])
@@ -270,7 +256,7 @@ def test_a_parent_module_that_overrides_state_dict(mindspeed, tmp_path):
 
 def test_frozen_ignored_modules_come_from_the_base_at_every_start(mindspeed, tmp_path):
     def frozen_weight(flags, **yaml):
-        run = mindspeed.pretrain(f"{UNTIED} {flags}", yaml={"ignored_modules": ["ae"], **yaml}, hook=use_video_model)
+        run = mindspeed.run(f"{UNTIED} {flags}", yaml={"ignored_modules": ["ae"], **yaml}, hook=use_video_model)
         return run.state(run.steps[-1])["model"]["ae.weight"], run
 
     base, root, marked = tmp_path / "base.pt", tmp_path / "run", torch.full((4, 1), 0.25)
@@ -313,8 +299,8 @@ def repatch(job):
     skip_compiling()
 
 
-def test_the_patches_survive_mindspeeds_repatch(mindspeed, unbroken_on, tmp_path):
-    base = unbroken_on(mindspeed, "", 2)
+def test_the_patches_survive_mindspeeds_repatch(mindspeed, tmp_path):
+    base = mindspeed.trained()
     yaml = {"ckpt_load_path": base.halfway}
-    assert_exact_resume(mindspeed.pretrain(f"--save {tmp_path} --save-interval 3", yaml=yaml, hook=repatch), base.run)
+    assert_exact_resume(mindspeed.run(f"--save {tmp_path} --save-interval 3", yaml=yaml, hook=repatch), base.run)
     assert (tmp_path / "iter_0000006/manifest.json").exists()

@@ -3,22 +3,10 @@
 import pytest
 import torch
 
-from tests.megatron.support import (
-    COMPARABLE,
-    DISTOPT,
-    EP2,
-    MOE,
-    NO_DROPOUT,
-    PARTS,
-    PP2,
-    TP2,
-    UNTIED,
-    VPP,
-    assert_same_state,
-    loss_gap,
-)
+from tests.megatron.support import COMPARABLE, DISTOPT, EP2, MOE, NO_DROPOUT, PP2, TP2, UNTIED, VPP, loss_gap
 from tests.rigs.exhaustive import cases
 from tests.rigs.job import only_setup
+from tests.rigs.runs import PARTS, assert_same_parts
 
 GQA = f"{NO_DROPOUT} --swiglu --num-attention-heads 8 --group-query-attention --num-query-groups 4"
 UNEVEN = "--pipeline-model-parallel-size 3 --decoder-first-pipeline-num-layers 1 --decoder-last-pipeline-num-layers 1"
@@ -44,8 +32,8 @@ MORE_MOVES = {
 def test_training_goes_on_as_in_the_unbroken_run(megatron, unbroken, move):
     model, (before, saved_world), (after, world) = (MOVES | MORE_MOVES)[move]
     base = unbroken(f"{model} {before}", saved_world)
-    resumed = megatron.pretrain(f"{model} {after} --load {base.halfway}", world)
-    assert_same_state(resumed.state(3), base.run.state(3), PARTS)
+    resumed = megatron.run(f"{model} {after} --load {base.halfway}", world)
+    assert_same_parts(resumed.state(3), base.run.state(3), PARTS)
     assert loss_gap(resumed, base.run) < 1e-5
     for fact in ("train_samples", "adam_step", "lr"):
         assert resumed.ranks[-1].facts[4][fact] == base.run.ranks[-1].facts[4][fact]
@@ -55,30 +43,30 @@ def test_training_goes_on_as_in_the_unbroken_run(megatron, unbroken, move):
 def test_without_the_optimizer_it_does_not(megatron, unbroken, move):
     model, (before, saved_world), (after, world) = MOVES[move]
     base = unbroken(f"{model} {before}", saved_world)
-    resumed = megatron.pretrain(f"{model} {after} --load {base.halfway} --no-load-optim", world)
-    assert_same_state(resumed.state(3), base.run.state(3), ["model"])
+    resumed = megatron.run(f"{model} {after} --load {base.halfway} --no-load-optim", world)
+    assert_same_parts(resumed.state(3), base.run.state(3), ["model"])
     assert loss_gap(resumed, base.run) > 1e-3
 
 
 def test_experts_are_cut_for_tp(megatron, unbroken):
     """Such a job cannot train on a CPU, since it needs sequence parallelism."""
     base = unbroken(f"{NO_DROPOUT} {MOE} {EP2}")
-    resumed = megatron.pretrain(f"{MOE} {TP2} --load {base.halfway}", hook=only_setup)
-    assert_same_state(resumed.state(3), base.run.state(3))
+    resumed = megatron.run(f"{MOE} {TP2} --load {base.halfway}", hook=only_setup)
+    assert_same_parts(resumed.state(3), base.run.state(3))
 
 
 def test_fp32_masters_and_the_scaler_move_to_another_wrapper(megatron, unbroken):
     flags = "--fp16 --initial-loss-scale 128 --loss-scale-window 2"
     base = unbroken(flags)
-    resumed = megatron.pretrain(f"{flags} {DISTOPT} {TP2} --load {base.halfway}", 4, hook=only_setup)
-    assert_same_state(resumed.state(3), base.run.state(3))
+    resumed = megatron.run(f"{flags} {DISTOPT} {TP2} --load {base.halfway}", 4, hook=only_setup)
+    assert_same_parts(resumed.state(3), base.run.state(3))
     assert {rank.facts[3]["loss_scale"] for rank in resumed.ranks} == {256}
 
 
 def test_new_padding_rows_are_zero_and_a_warning_says_that_the_loss_shifts(megatron, unbroken):
     base = unbroken()
     flags = f"{TP2} --make-vocab-size-divisible-by 64 --load {base.halfway}"
-    resumed = megatron.pretrain(flags, hook=only_setup)
+    resumed = megatron.run(flags, hook=only_setup)
     for part in ("model", "exp_avg", "exp_avg_sq"):
         found, saved = (run.state(3)[part]["embedding.word_embeddings.weight"] for run in (resumed, base.run))
         assert torch.equal(found, torch.cat([saved, torch.zeros(32, 32)]))
@@ -87,7 +75,7 @@ def test_new_padding_rows_are_zero_and_a_warning_says_that_the_loss_shifts(megat
 
 def test_on_another_layout_the_random_streams_are_new_distinct_and_repeatable(megatron, unbroken):
     def draws(flags):
-        run = megatron.pretrain(f"{TP2} {flags}", 4, hook=only_setup)
+        run = megatron.run(f"{TP2} {flags}", 4, hook=only_setup)
         return [rank.draws[run.start] for rank in run.ranks], run.log
 
     base = unbroken()

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from tests.megatron.support import TRACKER, Unbroken, assert_exact_resume
+from tests.megatron.support import TRACKER
+from tests.rigs.runs import assert_exact_resume
 
 
 class Shuffling:
@@ -43,8 +44,8 @@ def use_stateful_loader(job, folder):
 
 def test_a_stateful_data_loader_is_saved_where_megatron_puts_it(megatron, tmp_path):
     hook = functools.partial(use_stateful_loader, folder=tmp_path / "loader")
-    base = Unbroken.train(megatron, "--dataloader-type external", 2, tmp_path, hook=hook)
-    assert_exact_resume(megatron.pretrain(f"--dataloader-type external --load {base.halfway}", hook=hook), base.run)
+    base = megatron.train_unbroken("--dataloader-type external", 2, hook=hook)
+    assert_exact_resume(megatron.run(f"--dataloader-type external --load {base.halfway}", hook=hook), base.run)
 
 
 def reject_the_loss_of_step_4(job):
@@ -66,7 +67,7 @@ def reject_the_loss_of_step_4(job):
 def test_a_step_that_the_rerun_machine_doubts_is_replayed_after_the_resume(megatron, tmp_path):
     def twice(root, patches):
         flags = f"--rerun-mode validate_results --save {root} --load {root} --save-interval 100"
-        runs = [megatron.pretrain(flags, patches=patches, hook=reject_the_loss_of_step_4) for _ in range(2)]
+        runs = [megatron.run(flags, patches=patches, hook=reject_the_loss_of_step_4) for _ in range(2)]
         outcome = [(rank.exit_status, rank.notes) for run in runs for rank in run.ranks]
         return outcome, (root / TRACKER).read_text().strip()
 

@@ -5,8 +5,9 @@ import functools
 import pytest
 import torch
 
-from tests.megatron.support import NO_DROPOUT, PP2, UNTIED, Unbroken, assert_same_state, refusal
+from tests.megatron.support import NO_DROPOUT, PP2, UNTIED
 from tests.rigs.job import only_logits, only_setup
+from tests.rigs.runs import assert_same_parts
 
 transformers = pytest.importorskip("transformers")
 
@@ -33,8 +34,8 @@ def pass_rope_flags(job, then=None):
 
 
 @pytest.fixture(scope="module")
-def saved(megatron, tmp_path_factory):
-    return Unbroken.train(megatron, LLAMA, 1, tmp_path_factory.mktemp("llama"), hook=pass_rope_flags)
+def saved(megatron):
+    return megatron.train_unbroken(LLAMA, 1, hook=pass_rope_flags)
 
 
 def assert_names_both(message):
@@ -45,14 +46,14 @@ def assert_names_both(message):
 
 def test_a_resume_stops_until_each_change_is_named(megatron, saved):
     flags = f"{LLAMA} {OTHER} --load {saved.halfway}"
-    assert_names_both(refusal(megatron, f"{flags} {PP2}", hook=pass_rope_flags))
-    message = refusal(megatron, f"{flags} --finetune --layerzero-allow-change rotary-base", 1, hook=pass_rope_flags)
+    assert_names_both(megatron.refusal(f"{flags} {PP2}", hook=pass_rope_flags))
+    message = megatron.refusal(f"{flags} --finetune --layerzero-allow-change rotary-base", 1, hook=pass_rope_flags)
     assert "--norm-epsilon is" in message
     assert "--rotary-base is" not in message
 
     hook = functools.partial(pass_rope_flags, then=only_setup)
-    run = megatron.pretrain(f"{flags} --layerzero-allow-change rotary_base norm-epsilon", 1, hook=hook)
-    assert_same_state(run.state(3), saved.run.state(3))
+    run = megatron.run(f"{flags} --layerzero-allow-change rotary_base norm-epsilon", 1, hook=hook)
+    assert_same_parts(run.state(3), saved.run.state(3))
 
 
 def set_other_frequencies(job):
@@ -69,14 +70,14 @@ def set_other_frequencies(job):
 
 def test_frequencies_that_the_script_sets_are_compared_too(megatron, saved):
     flags = f"{LLAMA} --load {saved.halfway}"
-    assert "rope-frequencies is 1.0 in the checkpoint" in refusal(megatron, flags, 1, hook=set_other_frequencies)
+    assert "rope-frequencies is 1.0 in the checkpoint" in megatron.refusal(flags, 1, hook=set_other_frequencies)
 
 
 @pytest.mark.parametrize("form", ["torch", "torch_dist"])
 def test_megatrons_own_loader_is_not_given_a_checkpoint_of_other_settings(megatron, tmp_path, form):
     flags = f"{LLAMA} --ckpt-format {form}"
-    megatron.pretrain(f"{flags} --save {tmp_path} --save-interval 1 --exit-interval 1", 1, patches=False)
-    assert_names_both(refusal(megatron, f"{flags} {OTHER} --load {tmp_path}", 1))
+    megatron.run(f"{flags} --save {tmp_path} --save-interval 1 --exit-interval 1", 1, patches=False)
+    assert_names_both(megatron.refusal(f"{flags} {OTHER} --load {tmp_path}", 1))
 
 
 def test_a_hugging_face_base_is_taken_by_the_flags_that_give_its_logits(megatron, tmp_path):
@@ -88,10 +89,10 @@ def test_a_hugging_face_base_is_taken_by_the_flags_that_give_its_logits(megatron
     model.save_pretrained(tmp_path)
     flags = f"{LLAMA} {NO_DROPOUT} --pretrained-checkpoint {tmp_path}"
     hook = functools.partial(pass_rope_flags, then=functools.partial(only_logits, input_ids=TOKENS))
-    logits = megatron.pretrain(flags, 1, hook=hook).ranks[0].notes["logits"]
+    logits = megatron.run(flags, 1, hook=hook).ranks[0].notes["logits"]
     torch.testing.assert_close(logits, model(TOKENS).logits.detach(), rtol=0, atol=1e-4)
 
-    message = refusal(megatron, f"{flags} {OTHER} --rotary-percent 0.5 --rotary-interleaved", 1, hook=pass_rope_flags)
+    message = megatron.refusal(f"{flags} {OTHER} --rotary-percent 0.5 --rotary-interleaved", 1, hook=pass_rope_flags)
     for flag in ("--rotary-base", "--norm-epsilon", "--rotary-percent", "--rotary-interleaved"):
         assert f"{flag} is " in message
-    assert "script does not pass its flags for that on to the model" in refusal(megatron, flags, 1)
+    assert "script does not pass its flags for that on to the model" in megatron.refusal(flags, 1)

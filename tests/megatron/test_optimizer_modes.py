@@ -6,16 +6,17 @@ import types
 import torch
 
 import layerzero_ckpt
-from tests.megatron.support import DISTOPT, Unbroken, assert_exact_resume, assert_same_state
+from tests.megatron.support import DISTOPT
 from tests.rigs.offloading import pretend_to_have_a_device
+from tests.rigs.runs import assert_exact_resume, assert_same_parts
 
 PRECISION_AWARE = f"--bf16 {DISTOPT} --use-precision-aware-optimizer"
 OFFLOAD = f"{PRECISION_AWARE} --optimizer-cpu-offload --optimizer-offload-fraction 0.5"
 
 
-def test_an_offloading_optimizer_resumes_exactly(megatron, tmp_path):
-    unbroken = Unbroken.train(megatron, OFFLOAD, 2, tmp_path, hook=pretend_to_have_a_device)
-    resumed = megatron.pretrain(f"{OFFLOAD} --load {unbroken.halfway}", 2, hook=pretend_to_have_a_device)
+def test_an_offloading_optimizer_resumes_exactly(megatron):
+    unbroken = megatron.train_unbroken(OFFLOAD, 2, hook=pretend_to_have_a_device)
+    resumed = megatron.run(f"{OFFLOAD} --load {unbroken.halfway}", 2, hook=pretend_to_have_a_device)
     assert_exact_resume(resumed, unbroken.run)
     master = layerzero_ckpt.open(unbroken.root).read("decoder.layers.0.mlp.linear_fc1.weight")
     assert not master.equal(master.bfloat16().float())
@@ -50,10 +51,10 @@ def use_a_stand_in_for_transformer_engine(job):
     sys.modules["transformer_engine.pytorch.optimizers"] = types.SimpleNamespace(FusedAdam=FusedAdam)
 
 
-def test_a_precision_aware_optimizer_serves_a_job_that_saves_and_loads_only_weights(megatron, tmp_path):
+def test_a_precision_aware_optimizer_serves_a_job_that_saves_and_loads_only_weights(megatron):
     flags = f"{PRECISION_AWARE} --no-save-optim --no-load-optim"
     hook = use_a_stand_in_for_transformer_engine
-    unbroken = Unbroken.train(megatron, flags, 2, tmp_path, hook=hook)
-    resumed = megatron.pretrain(f"{flags} --load {unbroken.halfway}", 2, hook=hook)
-    assert_same_state(resumed.state(3), unbroken.run.state(3), ["compute"])
+    unbroken = megatron.train_unbroken(flags, 2, hook=hook)
+    resumed = megatron.run(f"{flags} --load {unbroken.halfway}", 2, hook=hook)
+    assert_same_parts(resumed.state(3), unbroken.run.state(3), ["compute"])
     assert resumed.losses[4] == unbroken.run.losses[4]

@@ -4,33 +4,24 @@ import pytest
 
 import layerzero_ckpt
 from tests.megatron.hooks import use_video_model
-from tests.megatron.support import (
-    COMPARABLE,
-    DISTOPT,
-    NO_DROPOUT,
-    PARTS,
-    PP2,
-    Unbroken,
-    assert_exact_resume,
-    assert_same_state,
-    loss_gap,
-)
+from tests.megatron.support import COMPARABLE, DISTOPT, NO_DROPOUT, PP2, loss_gap
 from tests.rigs import oracle
+from tests.rigs.runs import PARTS, assert_exact_resume, assert_same_parts
 
 
-def test_it_resumes_bit_for_bit_with_its_buffers(megatron, tmp_path):
-    base = Unbroken.train(megatron, "--fsdp 1", 2, tmp_path, hook=use_video_model)
+def test_it_resumes_bit_for_bit_with_its_buffers(megatron):
+    base = megatron.train_unbroken("--fsdp 1", 2, hook=use_video_model)
     flags = f"--fsdp 1 --load {base.halfway} --save {base.halfway} --save-interval 3"
-    assert_exact_resume(megatron.pretrain(flags, hook=use_video_model), base.run)
+    assert_exact_resume(megatron.run(flags, hook=use_video_model), base.run)
     with layerzero_ckpt.open(base.halfway) as checkpoint:
         assert checkpoint.read("batches_seen") == 12
         assert checkpoint.read("predictor.patch.weight").shape == (5, 4, 1, 3, 3)
 
 
-def test_it_resumes_on_another_layout(megatron, tmp_path):
-    base = Unbroken.train(megatron, f"{COMPARABLE} --fsdp 1", 2, tmp_path, hook=use_video_model)
-    resumed = megatron.pretrain(f"{COMPARABLE} {DISTOPT} --load {base.halfway}", 4, hook=use_video_model)
-    assert_same_state(resumed.state(3), base.run.state(3), PARTS)
+def test_it_resumes_on_another_layout(megatron):
+    base = megatron.train_unbroken(f"{COMPARABLE} --fsdp 1", 2, hook=use_video_model)
+    resumed = megatron.run(f"{COMPARABLE} {DISTOPT} --load {base.halfway}", 4, hook=use_video_model)
+    assert_same_parts(resumed.state(3), base.run.state(3), PARTS)
     assert loss_gap(resumed, base.run) < 1e-5
 
 
@@ -54,11 +45,11 @@ def test_the_head_that_multi_token_prediction_leaves_untrained_is_never_loaded(m
         pytest.skip("multi-token prediction runs without Transformer Engine only from 0.21")
     model = f"{NO_DROPOUT} --position-embedding-type rope --ckpt-format torch"
     flags = f"{model} {PP2} --mtp-num-layers 1 --load {tmp_path}"
-    whole = megatron.pretrain(f"{flags} --save {tmp_path} --save-interval 3", patches=patches, hook=predict_two_tokens)
-    resumed = megatron.pretrain(f"{flags} --ckpt-step 3", hook=predict_two_tokens)
+    whole = megatron.run(f"{flags} --save {tmp_path} --save-interval 3", patches=patches, hook=predict_two_tokens)
+    resumed = megatron.run(f"{flags} --ckpt-step 3", hook=predict_two_tokens)
     assert resumed.losses == {step: whole.losses[step] for step in (4, 5, 6)}
     with layerzero_ckpt.open(tmp_path) as checkpoint:
         assert "output_layer.weight" not in checkpoint.names()
     if patches:
         flags = f"{model} --load {tmp_path} --finetune --exit-interval 1 --layerzero-allow-missing 'mtp.*'"
-        assert megatron.pretrain(f"{flags} {PP2}").losses == pytest.approx(megatron.pretrain(flags, 1).losses)
+        assert megatron.run(f"{flags} {PP2}").losses == pytest.approx(megatron.run(flags, 1).losses)

@@ -8,8 +8,9 @@ import weakref
 
 import pytest
 
-from tests.megatron.support import assert_exact_resume
-from tests.rigs.megatron import BOOT_WHEEL, ROOT, wheel_server
+from tests.rigs.megatron import BOOT_WHEEL, wheel_server
+from tests.rigs.runs import assert_exact_resume
+from tests.rigs.server import ROOT
 
 
 def python(*words, cwd=None):
@@ -84,7 +85,7 @@ def test_patches_before_megatron(unbroken, tmp_path):
     server = wheel_server(boot=("patches", BOOT_WHEEL))
     try:
         flags = f"--load {unbroken().halfway} --save {tmp_path} --save-interval 3 --layerzero-keep-last 1"
-        assert_exact_resume(server.pretrain(flags, patches=False), unbroken().run)
+        assert_exact_resume(server.run(flags, patches=False), unbroken().run)
     finally:
         server.close()
     assert (tmp_path / "iter_0000006/model_1.pt").exists()
@@ -98,7 +99,7 @@ def patch_again(job):
 
 
 def test_patching_three_times_is_patching_once(megatron, unbroken, tmp_path):
-    run = megatron.pretrain(f"--load {unbroken().halfway} --save {tmp_path} --save-interval 3", hook=patch_again)
+    run = megatron.run(f"--load {unbroken().halfway} --save {tmp_path} --save-interval 3", hook=patch_again)
     assert_exact_resume(run, unbroken().run)
     assert [run.log.count(word) for word in ("Patched", "Loaded", "Saved", "no part")] == [1, 1, 1, 0]
 

@@ -9,11 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.megatron.support import DISTOPT, EP2, MOE, PP2, TP2, UNTIED, assert_same_state
+from tests.megatron.support import DISTOPT, EP2, MOE, PP2, TP2, UNTIED
 from tests.rigs import oracle
 from tests.rigs.exhaustive import seeds
 from tests.rigs.job import only_setup
 from tests.rigs.plain import assert_same, cli
+from tests.rigs.runs import assert_same_parts
 from tests.rigs.stamped import encoded
 
 # The weights stay as they are, while the moments get values of their own.
@@ -63,12 +64,12 @@ def test_every_value_reaches_its_place_on_another_layout_and_in_an_export(megatr
     (before, saved_world), (after, world) = draw_layout(rng, model, layers), draw_layout(rng, model, layers)
     print(model, before, saved_world, after, world, sep="\n")
 
-    saved = megatron.pretrain(f"{model} {before} {FROZEN} --save {tmp_path}/run", saved_world, hook=encode_weights)
-    resumed = megatron.pretrain(f"{model} {after} {FROZEN} --load {tmp_path}/run", world, hook=only_setup)
+    saved = megatron.run(f"{model} {before} {FROZEN} --save {tmp_path}/run", saved_world, hook=encode_weights)
+    resumed = megatron.run(f"{model} {after} {FROZEN} --load {tmp_path}/run", world, hook=only_setup)
     expected = {name: encoded(name, tensor.shape) for name, tensor in saved.state(1)["model"].items()}
     assert f"decoder.layers.{layers - 1}.self_attention.linear_qkv.weight" in expected
     assert_same(resumed.state(1)["model"], expected)
-    assert_same_state(resumed.state(1), saved.state(1), ["exp_avg", "exp_avg_sq"])
+    assert_same_parts(resumed.state(1), saved.state(1), ["exp_avg", "exp_avg_sq"])
 
     assert cli("convert", tmp_path / "run", tmp_path / "model.safetensors")[0] == 0
     assert_same(load_file(tmp_path / "model.safetensors"), expected)

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from tests.megatron.support import DISTOPT, TP2, refusal
+from tests.megatron.support import DISTOPT, TP2
 
 
 def saving(folder):
@@ -20,7 +20,7 @@ def pretend_version(job, version):
 
 @pytest.mark.parametrize("version", ["0.8.0", "0.99.0"])
 def test_a_megatron_outside_the_supported_range(megatron, tmp_path, version):
-    message = refusal(megatron, saving(tmp_path), hook=functools.partial(pretend_version, version=version))
+    message = megatron.refusal(saving(tmp_path), hook=functools.partial(pretend_version, version=version))
     assert f"Megatron {version.rpartition('.')[0]} is not supported" in message
 
 
@@ -50,18 +50,18 @@ def cut_unevenly(job):
 
 
 def test_slices_of_unequal_sizes(megatron, tmp_path):
-    assert "--unaligned-linear gives" in refusal(megatron, f"{TP2} {saving(tmp_path)}", hook=cut_unevenly)
+    assert "--unaligned-linear gives" in megatron.refusal(f"{TP2} {saving(tmp_path)}", hook=cut_unevenly)
 
 
 @pytest.mark.parametrize("flag", ["--compress-optimizer", "--fp8-param-gather", "--use-precision-aware-optimizer"])
 def test_an_optimizer_whose_state_cannot_be_read(megatron, tmp_path, flag):
     hook = functools.partial(add_flag, name=flag[2:].replace("-", "_"))
-    assert flag in refusal(megatron, f"--bf16 {DISTOPT} {saving(tmp_path)}", hook=hook)
+    assert flag in megatron.refusal(f"--bf16 {DISTOPT} {saving(tmp_path)}", hook=hook)
 
 
 def test_weights_that_are_quantised_as_they_load(megatron, tmp_path):
-    assert "--qlora replaces" in refusal(
-        megatron, saving(tmp_path), world=1, hook=functools.partial(add_flag, name="qlora")
+    assert "--qlora replaces" in megatron.refusal(
+        saving(tmp_path), world=1, hook=functools.partial(add_flag, name="qlora")
     )
 
 
@@ -78,7 +78,7 @@ def train_a_stranger(job):
 
 
 def test_an_optimizer_that_trains_a_tensor_outside_the_model(megatron, tmp_path):
-    assert "[7, 3]" in refusal(megatron, saving(tmp_path), hook=train_a_stranger)
+    assert "[7, 3]" in megatron.refusal(saving(tmp_path), hook=train_a_stranger)
 
 
 def shard_across_tp_ranks(job):
@@ -92,6 +92,6 @@ def shard_across_tp_ranks(job):
 
 
 def test_a_sharding_that_loses_part_of_a_tensor(megatron, tmp_path):
-    message = refusal(megatron, f"{TP2} --num-layers 1 {saving(tmp_path)}", hook=shard_across_tp_ranks)
+    message = megatron.refusal(f"{TP2} --num-layers 1 {saving(tmp_path)}", hook=shard_across_tp_ranks)
     assert "linear_" in message
     assert "rank" in message

@@ -40,8 +40,8 @@ def add_sink(job, marked, heads=None):
 def train_with_sinks(megatron, root, marked):
     """Gives each TP rank's sink at the save, after checking that the same layout resumes exactly."""
     flags, hook = f"{NO_DROPOUT} {TP2} {DISTOPT}", functools.partial(add_sink, marked=marked)
-    unbroken = megatron.pretrain(f"{flags} --save {root} --save-interval 3", hook=hook)
-    resumed = megatron.pretrain(f"{flags} --load {root} --ckpt-step 3", hook=hook)
+    unbroken = megatron.run(f"{flags} --save {root} --save-interval 3", hook=hook)
+    resumed = megatron.run(f"{flags} --load {root} --ckpt-step 3", hook=hook)
     assert resumed.steps == [4, 5, 6]
     for found, expected in zip(resumed.ranks, unbroken.ranks):
         assert found.losses == {step: expected.losses[step] for step in resumed.steps}
@@ -54,7 +54,7 @@ def train_with_sinks(megatron, root, marked):
 def test_with_megatrons_marks_it_is_joined(megatron, tmp_path):
     sinks = train_with_sinks(megatron, tmp_path, marked=True)
     assert_same(layerzero_ckpt.open(tmp_path, 3).read(NAME), torch.cat(sinks))
-    moved = megatron.pretrain(f"--load {tmp_path} --ckpt-step 3", 1, hook=functools.partial(add_sink, marked=True))
+    moved = megatron.run(f"--load {tmp_path} --ckpt-step 3", 1, hook=functools.partial(add_sink, marked=True))
     assert_same(moved.ranks[0].notes[3], torch.cat(sinks))
 
 
@@ -62,8 +62,8 @@ def test_without_marks_each_copy_is_kept_and_another_layout_is_refused(megatron,
     sinks = train_with_sinks(megatron, tmp_path / "run", marked=False)
     flags, hook = f"--load {tmp_path}/run --ckpt-step 3", functools.partial(add_sink, marked=False, heads=2)
     with pytest.raises(RanksFailed, match=rf"--layerzero-take-first-copy GLOB\):\n  {NAME} \(exp_avg\) differs"):
-        megatron.pretrain(flags, 1, hook=hook)
-    moved = megatron.pretrain(f"{flags} --layerzero-take-first-copy '*.sink'", 1, hook=hook)
+        megatron.run(flags, 1, hook=hook)
+    moved = megatron.run(f"{flags} --layerzero-take-first-copy '*.sink'", 1, hook=hook)
     assert_same(moved.ranks[0].notes[3], sinks[0])
     status, _, error = cli("convert", tmp_path / "run", tmp_path / "model.safetensors")
     assert status and NAME in error
@@ -88,6 +88,6 @@ def add_a_table_to_each_stage(job, differs):
 @pytest.mark.parametrize("differs", [False, True])
 def test_copies_that_the_stages_cut_differently_are_compared(megatron, differs, tmp_path):
     hook = functools.partial(add_a_table_to_each_stage, differs=differs)
-    megatron.pretrain(f"{PP2} {DISTOPT} --save {tmp_path} --save-interval 1 --exit-interval 1", 4, hook=hook)
+    megatron.run(f"{PP2} {DISTOPT} --save {tmp_path} --save-interval 1 --exit-interval 1", 4, hook=hook)
     diverged = layerzero_ckpt.open(tmp_path).caveats.diverged
     assert diverged == ({"model": {"table": "differs on the stages of ranks 0, 2"}} if differs else {})

@@ -10,22 +10,10 @@ import torch
 
 import layerzero_ckpt
 from tests.megatron.hooks import evaluate_then_load
-from tests.megatron.support import (
-    DISTOPT,
-    EP2,
-    MOE,
-    PARTS,
-    PP2,
-    TP2,
-    TRACKER,
-    VPP,
-    Unbroken,
-    assert_exact_resume,
-    assert_same_state,
-    loss_gap,
-)
+from tests.megatron.support import DISTOPT, EP2, MOE, PP2, TP2, TRACKER, VPP, loss_gap
 from tests.rigs import job
 from tests.rigs.exhaustive import cases
+from tests.rigs.runs import PARTS, assert_exact_resume, assert_same_parts
 
 CASES = {
     "dp2": ("", 2),
@@ -50,32 +38,32 @@ MORE_CASES = {
 def test_resume_is_bit_exact(megatron, unbroken, case):
     flags, world = (CASES | MORE_CASES)[case]
     base = unbroken(flags, world)
-    assert_exact_resume(megatron.pretrain(f"{flags} --load {base.halfway}", world), base.run)
+    assert_exact_resume(megatron.run(f"{flags} --load {base.halfway}", world), base.run)
 
 
 @pytest.mark.parametrize("case", cases(CASES, exhaustive=["tp2-pp2", "fsdp1", "ema"]))
-def test_resume_is_bit_exact_on_megatron_0_18(older_megatron, unbroken_on, case):
+def test_resume_is_bit_exact_on_megatron_0_18(older_megatron, case):
     flags, world = CASES[case]
-    base = unbroken_on(older_megatron, flags, world)
-    assert_exact_resume(older_megatron.pretrain(f"{flags} --load {base.halfway}", world), base.run)
+    base = older_megatron.trained(flags, world)
+    assert_exact_resume(older_megatron.run(f"{flags} --load {base.halfway}", world), base.run)
 
 
-def test_without_the_rng_state_the_losses_differ_on_megatron_0_18(older_megatron, unbroken_on):
-    base = unbroken_on(older_megatron, "", 2)
-    assert loss_gap(older_megatron.pretrain(f"--load {base.halfway} --no-load-rng"), base.run) > 1e-4
+def test_without_the_rng_state_the_losses_differ_on_megatron_0_18(older_megatron):
+    base = older_megatron.trained()
+    assert loss_gap(older_megatron.run(f"--load {base.halfway} --no-load-rng"), base.run) > 1e-4
 
 
 def test_without_the_rng_state_the_losses_differ(megatron, unbroken):
-    resumed = megatron.pretrain(f"--load {unbroken().halfway} --no-load-rng")
-    assert_same_state(resumed.state(3), unbroken().run.state(3))
+    resumed = megatron.run(f"--load {unbroken().halfway} --no-load-rng")
+    assert_same_parts(resumed.state(3), unbroken().run.state(3))
     assert loss_gap(resumed, unbroken().run) > 1e-4
 
 
 def test_patching_and_saving_do_not_change_training(megatron, unbroken):
-    stock = megatron.pretrain("--fsdp 1 --ema", patches=False)
+    stock = megatron.run("--fsdp 1 --ema", patches=False)
     patched = unbroken("--fsdp 1 --ema").run
     assert patched.losses == stock.losses
-    assert_same_state(patched.state(6), stock.state(6))
+    assert_same_parts(patched.state(6), stock.state(6))
 
 
 def draw_by_rank(job):
@@ -90,11 +78,11 @@ def draw_by_rank(job):
     job.after_step = draw
 
 
-def test_each_rank_gets_its_own_five_random_streams_back(megatron, tmp_path):
-    base = Unbroken.train(megatron, "", 2, tmp_path, hook=draw_by_rank)
+def test_each_rank_gets_its_own_five_random_streams_back(megatron):
+    base = megatron.train_unbroken("", 2, hook=draw_by_rank)
     first, second = (rank.draws[4] for rank in base.run.ranks)
     assert all(first[name] != second[name] for name in ("python", "numpy", "cpu", "device", "model-parallel-rng"))
-    assert_exact_resume(megatron.pretrain(f"--load {base.halfway}", hook=draw_by_rank), base.run)
+    assert_exact_resume(megatron.run(f"--load {base.halfway}", hook=draw_by_rank), base.run)
 
 
 def test_the_flop_count_goes_on(megatron, unbroken, tmp_path):
@@ -102,7 +90,7 @@ def test_the_flop_count_goes_on(megatron, unbroken, tmp_path):
         with torch.serialization.safe_globals([argparse.Namespace]):
             return torch.load(folder / "model_0.pt", weights_only=True)["num_floating_point_operations_so_far"]
 
-    megatron.pretrain(f"--load {unbroken().halfway} --save {tmp_path} --save-interval 3")
+    megatron.run(f"--load {unbroken().halfway} --save {tmp_path} --save-interval 3")
     assert flops(tmp_path / "iter_0000006") == 2 * flops(unbroken().root / "iter_0000003") > 0
 
 
@@ -111,10 +99,10 @@ def test_a_growing_batch_size_goes_on_where_it_was(megatron, tmp_path):
     if megatron.version >= (0, 18):
         flags, dropped = "--train-iters 6 --step-batch-size-schedule '0:4 192:8'", ["--global-batch-size"]
     hook = functools.partial(job.drop_flags, names=dropped)
-    whole = megatron.pretrain(flags, hook=hook)  # with --save, 0.21 stops at each change of the batch size
+    whole = megatron.run(flags, hook=hook)  # with --save, 0.21 stops at each change of the batch size
     assert [whole.ranks[0].facts[step]["microbatches"] for step in (1, 5)] == [1, 2]
-    megatron.pretrain(f"{flags} --save {tmp_path} --save-interval 3 --exit-interval 3", hook=hook)
-    assert_exact_resume(megatron.pretrain(f"{flags} --load {tmp_path}", hook=hook), whole)
+    megatron.run(f"{flags} --save {tmp_path} --save-interval 3 --exit-interval 3", hook=hook)
+    assert_exact_resume(megatron.run(f"{flags} --load {tmp_path}", hook=hook), whole)
 
 
 @pytest.mark.parametrize("case", ["tp2-pp2", "ema", "virtual-pipeline", "moe-ep2-chained-optimizers"])
@@ -122,7 +110,7 @@ def test_what_is_stored_equals_the_live_tensors(unbroken, case):
     base = unbroken(*(CASES | MORE_CASES)[case])
     with layerzero_ckpt.open(base.root) as checkpoint:
         stored = {part: {n: checkpoint.read(n, part) for n in checkpoint.names(part)} for part in checkpoint.parts}
-    assert_same_state(stored, base.run.state(6), PARTS)
+    assert_same_parts(stored, base.run.state(6), PARTS)
 
 
 def test_a_rank_file_has_mindspeeds_keys_and_opens_with_torch_alone(unbroken):
@@ -153,7 +141,7 @@ def test_replicas_are_written_once_and_spread_over_the_ranks(unbroken):
 def test_a_load_after_an_evaluation_pass_reaches_the_next_forward_pass(megatron, unbroken, flags):
     root, input_ids = unbroken(flags).root, torch.arange(32).view(2, 16)
     hook = functools.partial(evaluate_then_load, root=root, input_ids=input_ids)
-    notes = megatron.pretrain(flags, hook=hook).ranks[0].notes
+    notes = megatron.run(flags, hook=hook).ranks[0].notes
     unsharded = megatron.logits(f"{'--bf16' * ('--bf16' in flags)} --load {root}", input_ids, patches=True)
     assert torch.equal(notes["after"], unsharded)
     assert not torch.allclose(notes["before"], unsharded, atol=0.1)

@@ -9,20 +9,10 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.megatron.support import (
-    DISTOPT,
-    PARTS,
-    PP2,
-    TP2,
-    VPP,
-    assert_same_state,
-    flags_for,
-    refusal,
-    truth,
-    under_local_names,
-)
+from tests.megatron.support import DISTOPT, PP2, TP2, VPP, flags_for, truth, under_local_names
 from tests.rigs.job import only_setup
 from tests.rigs.megatron import SAMPLES
+from tests.rigs.runs import PARTS, assert_same_parts
 
 
 @pytest.mark.parametrize(
@@ -38,21 +28,21 @@ from tests.rigs.megatron import SAMPLES
     ],
 )
 def test_a_sample_resumes_on_another_layout_with_its_true_state(megatron, sample, layout, world):
-    run = megatron.pretrain(f"{flags_for(sample)} {layout} --exit-interval 4", world)
+    run = megatron.run(f"{flags_for(sample)} {layout} --exit-interval 4", world)
     assert run.steps == [4]
-    assert_same_state(run.state(3), truth(sample), PARTS)
+    assert_same_parts(run.state(3), truth(sample), PARTS)
     facts = run.ranks[0].facts[4]
     assert (facts["train_samples"], facts["adam_step"]) == (72, ["4"])
     assert facts["ema_updates"][0] == (4 if "--ema" in layout else None)
 
 
 def test_transformer_engine_names_load_into_local_layers(megatron):
-    run = megatron.pretrain(flags_for("p_tp2_dp2_te"), 1, hook=only_setup)
-    assert_same_state(run.state(3), under_local_names(truth("p_tp2_dp2_te")), PARTS)
+    run = megatron.run(flags_for("p_tp2_dp2_te"), 1, hook=only_setup)
+    assert_same_parts(run.state(3), under_local_names(truth("p_tp2_dp2_te")), PARTS)
 
 
 def test_a_sample_without_weights_never_starts_a_new_run(megatron):
-    assert "weights" in refusal(megatron, f"{flags_for('s_mm23_empty')} --finetune")
+    assert "weights" in megatron.refusal(f"{flags_for('s_mm23_empty')} --finetune")
 
 
 def rewritten(tmp_path, change):
@@ -99,7 +89,7 @@ def one_entry_for_each_dp_rank(file, rank):
 def test_older_forms_of_the_scheduler_and_rng_entries(megatron, tmp_path, form):
     if megatron.device != "cpu":
         pytest.skip("the rewritten files hold the states of a CPU's generator")
-    run = megatron.pretrain(flags_for("a_dp2", rewritten(tmp_path, form)), hook=only_setup)
+    run = megatron.run(flags_for("a_dp2", rewritten(tmp_path, form)), hook=only_setup)
     for seed, rank in zip((100, 101), run.ranks):
         expected = float(torch.rand(1, generator=torch.Generator().manual_seed(seed)))
         assert rank.draws[3]["device"] == rank.draws[3]["model-parallel-rng"] == expected

@@ -8,34 +8,27 @@ import pytest
 import torch
 
 import layerzero_ckpt
-from tests.megatron.support import (
-    DISTOPT,
-    PARTS,
-    TRACKER,
-    assert_exact_resume,
-    assert_same_state,
-    iterations,
-    refusal,
-)
+from tests.megatron.support import DISTOPT, TRACKER, iterations
 from tests.rigs.ranks import RanksFailed
+from tests.rigs.runs import PARTS, assert_exact_resume, assert_same_parts
 
 
 def assert_stored(root, step, run):
     with layerzero_ckpt.open(root, step) as checkpoint:
         assert checkpoint.args.consumed_train_samples == 8 * step
         stored = {part: {n: checkpoint.read(n, part) for n in checkpoint.names(part)} for part in checkpoint.parts}
-    assert_same_state(stored, run.state(step), PARTS)
+    assert_same_parts(stored, run.state(step), PARTS)
 
 
 @pytest.mark.parametrize("flags", [f"--bf16 {DISTOPT}", "--fsdp 1 --ema"])
 def test_background_saves_hold_their_own_step_and_resume_bit_for_bit(megatron, unbroken, tmp_path, flags):
     base = unbroken(flags).run
-    run = megatron.pretrain(f"{flags} --async-save --save {tmp_path} --save-interval 1")
+    run = megatron.run(f"{flags} --async-save --save {tmp_path} --save-interval 1")
     assert run.losses == base.losses
     assert run.log.count("Saved iteration") == 6
     for step in (1, 3, 6):
         assert_stored(tmp_path, step, base)
-    assert_exact_resume(megatron.pretrain(f"{flags} --async-save --load {tmp_path} --ckpt-step 3"), base)
+    assert_exact_resume(megatron.run(f"{flags} --async-save --load {tmp_path} --ckpt-step 3"), base)
 
 
 def hold_the_writer(job, root):
@@ -60,7 +53,7 @@ def hold_the_writer(job, root):
 
 def test_training_goes_on_while_a_background_save_is_written(megatron, unbroken, tmp_path):
     hook = functools.partial(hold_the_writer, root=tmp_path)
-    run = megatron.pretrain(f"--async-save --save {tmp_path} --save-interval 3", hook=hook)
+    run = megatron.run(f"--async-save --save {tmp_path} --save-interval 3", hook=hook)
     assert [run.ranks[0].notes[step] for step in (4, 5)] == [False, False]
     assert_stored(tmp_path, 3, unbroken().run)
 
@@ -73,7 +66,7 @@ def terminate_one_rank(job):
 @pytest.mark.parametrize(("stop", "hook"), [("--exit-interval 3", None), ("--exit-signal-handler", terminate_one_rank)])
 def test_a_stopped_job_leaves_a_durable_save(megatron, unbroken, tmp_path, mode, stop, hook):
     """The rig's ranks end with os._exit, so no exit handler can finish the save."""
-    run = megatron.pretrain(f"{mode} {stop} --save {tmp_path} --save-interval 2", hook=hook)
+    run = megatron.run(f"{mode} {stop} --save {tmp_path} --save-interval 2", hook=hook)
     assert run.steps == [1, 2, 3]
     assert (tmp_path / TRACKER).read_text().strip() == "3"
     assert_stored(tmp_path, 3, unbroken().run)
@@ -90,17 +83,17 @@ def test_a_stopped_job_leaves_a_durable_save(megatron, unbroken, tmp_path, mode,
     ],
 )
 def test_retention(megatron, tmp_path, flags, kept):
-    megatron.pretrain(f"--num-layers 1 --save {tmp_path} --save-interval 1 {flags}")
+    megatron.run(f"--num-layers 1 --save {tmp_path} --save-interval 1 {flags}")
     assert iterations(tmp_path) == kept
 
 
 def test_only_the_newest_non_persistent_save_is_kept_and_a_resume_takes_it(megatron, unbroken, tmp_path):
     flags = f"--save {tmp_path} --load {tmp_path} --save-interval 2"
     flags += " --non-persistent-save-interval 1 --non-persistent-ckpt-type global"
-    megatron.pretrain(f"{flags} --exit-interval 5")
+    megatron.run(f"{flags} --exit-interval 5")
     assert (iterations(tmp_path), iterations(tmp_path / "non_persistent")) == ([2, 4], [5])
-    assert_exact_resume(megatron.pretrain(flags), unbroken().run, start=5)
-    assert megatron.pretrain(flags).start == 6
+    assert_exact_resume(megatron.run(flags), unbroken().run, start=5)
+    assert megatron.run(flags).start == 6
 
 
 def count_staged_bytes(job):
@@ -115,10 +108,10 @@ def count_staged_bytes(job):
 
 def test_background_saves_into_two_roots_share_one_copy(megatron, tmp_path):
     flags = f"--async-save --save {tmp_path} --save-interval 2"
-    one_root = megatron.pretrain(flags, 1, hook=count_staged_bytes)
+    one_root = megatron.run(flags, 1, hook=count_staged_bytes)
     flags = f"--async-save --save {tmp_path}/two --save-interval 2 --exit-interval 5"
     flags += " --non-persistent-save-interval 1 --non-persistent-ckpt-type global"
-    two_roots = megatron.pretrain(flags, 1, hook=count_staged_bytes)
+    two_roots = megatron.run(flags, 1, hook=count_staged_bytes)
     assert two_roots.ranks[0].notes["staged"] == one_root.ranks[0].notes["staged"]
     assert_stored(tmp_path / "two", 4, two_roots)
     assert_stored(tmp_path / "two/non_persistent", 5, two_roots)
@@ -126,11 +119,11 @@ def test_background_saves_into_two_roots_share_one_copy(megatron, tmp_path):
 
 def test_a_save_folder_that_cannot_be_written_is_reported_at_the_start(megatron, tmp_path):
     (tmp_path / "file").touch()  # permissions would not stop root
-    assert str(tmp_path / "file") in refusal(megatron, f"--save {tmp_path}/file/ckpt --save-interval 3")
+    assert str(tmp_path / "file") in megatron.refusal(f"--save {tmp_path}/file/ckpt --save-interval 3")
 
 
 def test_a_retention_flag_that_cannot_work_is_reported_at_the_start(megatron, tmp_path):
-    run = megatron.pretrain(f"--save {tmp_path} --save-interval 3 --layerzero-keep-last 0")
+    run = megatron.run(f"--save {tmp_path} --save-interval 3 --layerzero-keep-last 0")
     assert (run.steps, run.ranks[0].exit_status) == ([], 2)
     assert "at least 1" in run.log
 
@@ -149,7 +142,7 @@ def limit_file_size_on_one_rank(job):
 @pytest.mark.parametrize("mode", ["", "--async-save"])
 def test_a_failed_write_on_one_rank_stops_all_and_keeps_the_last_checkpoint(megatron, unbroken, tmp_path, mode):
     with pytest.raises(RanksFailed) as caught:
-        megatron.pretrain(f"{mode} --save {tmp_path} --save-interval 2", hook=limit_file_size_on_one_rank)
+        megatron.run(f"{mode} --save {tmp_path} --save-interval 2", hook=limit_file_size_on_one_rank)
     assert ["model_1.pt" in text for text in caught.value.errors.values()] == [True, True], caught.value
     assert (tmp_path / TRACKER).read_text().strip() == "2"
     assert_stored(tmp_path, 2, unbroken().run)
@@ -166,9 +159,9 @@ def terminate_one_rank_while_it_writes(job):
 
 def test_a_job_that_is_preempted_in_a_save_ends_it_and_resumes_exactly(megatron, unbroken, tmp_path):
     flags = f"--exit-signal-handler --save {tmp_path} --load {tmp_path} --save-interval 2"
-    run = megatron.pretrain(flags, hook=terminate_one_rank_while_it_writes)
+    run = megatron.run(flags, hook=terminate_one_rank_while_it_writes)
     assert (run.steps, iterations(tmp_path)) == ([1, 2, 3], [2, 3])
-    assert_exact_resume(megatron.pretrain(flags), unbroken().run)
+    assert_exact_resume(megatron.run(flags), unbroken().run)
 
 
 def hold_up_one_rank(job):
@@ -184,7 +177,7 @@ def hold_up_one_rank(job):
 
 def test_a_stuck_rank_is_named_and_given_up_after_the_timeout(megatron, tmp_path):
     with pytest.raises(RanksFailed, match="rank 1 has shown no progress for 4 s") as caught:
-        megatron.pretrain(f"--save {tmp_path} --save-interval 1 --layerzero-timeout 4", hook=hold_up_one_rank)
+        megatron.run(f"--save {tmp_path} --save-interval 1 --layerzero-timeout 4", hook=hold_up_one_rank)
     assert "A save is waiting for rank 1" in caught.value.log
 
 
@@ -196,5 +189,5 @@ def claim_to_run_on_an_npu(job):
 
 
 def test_streams_of_another_kind_of_device_are_not_restored_though_they_fit(megatron, unbroken):
-    run = megatron.pretrain(f"--load {unbroken().halfway} --exit-interval 4", hook=claim_to_run_on_an_npu)
+    run = megatron.run(f"--load {unbroken().halfway} --exit-interval 4", hook=claim_to_run_on_an_npu)
     assert "Each rank gets a new one" in run.log

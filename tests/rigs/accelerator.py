@@ -11,7 +11,7 @@ import pytest
 import torch
 import wrapt
 
-from tests.rigs.megatron import Server, wheel_server
+from tests.rigs.megatron import TinyGpt, wheel_server
 
 
 def _environment():
@@ -34,18 +34,17 @@ def real_kind():
     return next((kind for kind in ("cuda", "npu") if kind in done.stdout.split()), None)
 
 
-class Accelerator(Server):
+class Accelerator(TinyGpt):
     has_driver = True
 
     def __init__(self, version="0.0", boot=("tests.rigs.plain",), path=()):
         if real_kind() is None:
             pytest.skip("needs a GPU or an NPU")
         self.device = real_kind()
-        super().__init__(version, boot, path)
-        self._environment = _environment()
+        super().__init__(version, boot, path, environment=_environment())
 
-    def pretrain(self, flags="", world=2, **options):
-        return super().pretrain(f"--distributed-backend nccl --deterministic-mode {flags}", world, **options)
+    def run(self, flags="", world=2, **options):
+        return super().run(f"--distributed-backend nccl --deterministic-mode {flags}", world, **options)
 
 
 def megatron_server():

@@ -5,13 +5,12 @@ resumed = trainer.run(Recipe(ep=2), resume=whole.folder(2))
 """
 
 import dataclasses
+import operator
 from pathlib import Path
 
-import pytest
-
 from tests.rigs import fsdp2_job, sources
-from tests.rigs.megatron import Server
-from tests.rigs.ranks import RanksFailed
+from tests.rigs.job_server import JobServer
+from tests.rigs.runs import Run
 
 GLOBAL_BATCH = 4
 
@@ -35,33 +34,23 @@ class Recipe:
         return dataclasses.replace(self, **changes)
 
 
-@dataclasses.dataclass
-class Run:
-    ranks: list[fsdp2_job.Record]
-    log: str
+@dataclasses.dataclass(kw_only=True)
+class SavedRun(Run):
+    """A run, with the folders that it saved into."""
+
     output: Path  # what the recipe names
     root: Path  # the folder of its checkpoints
     folder_name: str
 
-    def __getattr__(self, name):
-        return getattr(self.ranks[0], name)
-
     def folder(self, step):
         return self.root / self.folder_name.format(step)
 
-    def samples_from(self, step):
-        """The samples that all ranks took together, for each step from this one on."""
-        later = [each for each in self.ranks[0].samples if each >= step]
-        return {each: sorted(sample for rank in self.ranks for sample in rank.samples[each]) for each in later}
 
-
-class Trainer(Server):
+class Trainer(JobServer):
     """A server that has imported one trainer. Each rank is a fork of it."""
 
     def __init__(self, workspace, folders, environment):
-        super().__init__("0.12.1", path=folders)
-        self._boot = (f"tests.rigs.fsdp2_job:boot_{self.program}",)
-        self._environment = {
+        environment = {
             **sources.BYTECODE_CACHE,
             **environment,
             "HF_HOME": str(workspace / "huggingface"),
@@ -70,42 +59,30 @@ class Trainer(Server):
             "OMP_NUM_THREADS": "1",
             "TORCHDYNAMO_DISABLE": "1",
         }
+        super().__init__([f"tests.rigs.fsdp2_job:boot_{self.program}"], folders, environment=environment)
         self.source = folders[0]
-        self._workspace = workspace
-        self._runs_made = 0
-        self._trained = {}
+        self.workspace = workspace
 
     def base(self, recipe):
         model = recipe.model or self.default_model
-        folder = self._workspace / "inputs" / f"{model}-{recipe.dropout}"
+        folder = self.workspace / "inputs" / f"{model}-{recipe.dropout}"
         if not folder.exists():
             self.call(1, fsdp2_job.write_base, self.program, model, folder, recipe.dropout)
         return folder
 
     def run(self, recipe, output=None, *, resume=None, stock=False, **variables):
         """`variables` are our environment variables, without their prefix."""
-        self._runs_made += 1
-        output = output or self._workspace / f"run{self._runs_made}"
+        output = output or self.new_folder("run") / "output"
         settings = self.settings(recipe, output, resume and str(resume))
         settings["training"].update(recipe.training)
         environment = {f"LAYERZERO_{name.upper()}": str(value) for name, value in variables.items()}
         records, log = self.call(recipe.ranks, fsdp2_job.train, self.program, settings, environment, stock)
-        return Run(records, log, output, self.root_in(output), self.folder_name)
+        folders = {"output": output, "root": self.root_in(output), "folder_name": self.folder_name}
+        return SavedRun(records, log, self.halfway_step, merge=operator.itemgetter(0), **folders)  # each rank has all
 
-    def trained(self, recipe, *, stock=False):
-        """Trained once for the whole session: copy a folder to change it."""
-        if (recipe, stock) not in self._trained:
-            self._trained[recipe, stock] = self.run(recipe, stock=stock)
-        return self._trained[recipe, stock]
-
-    def refusal(self, recipe, output=None, **options):
-        """The message of the error of ours with which every rank stops."""
-        with pytest.raises(RanksFailed) as caught:
-            self.run(recipe, output, **options)
-        errors = caught.value.errors
-        assert len(errors) == recipe.ranks, caught.value
-        assert all("\nlayerzero_ckpt.errors." in text for text in errors.values()), caught.value
-        return errors[0].rpartition("\nlayerzero_ckpt.errors.")[2]
+    def train_unbroken(self, recipe, ranks=None, **options):
+        """Every run here saves, and its recipe names the ranks."""
+        return self.run(recipe, **options)
 
 
 class MmTrainer(Trainer):

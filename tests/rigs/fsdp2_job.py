@@ -4,7 +4,6 @@ The device, its kernels and HCCL are stand-ins, and so are MindSpeed-MM's sample
 The models, the sharding, the samplers, the loaders and the optimizers are the trainers' own.
 """
 
-import dataclasses
 import importlib
 import json
 import os
@@ -16,22 +15,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from tests.rigs.runs import Record
+
 MM_MODEL = "qwen3_vl_moe"
 TOKENS = torch.arange(3, 99, 4)[None]
 SAMPLES = 22  # fewer than six steps take, and no multiple of a step's four
 _LIBRARIES = "datasets peft torch.distributed.checkpoint transformers.modeling_utils"
-
-
-@dataclasses.dataclass
-class Record:
-    """What one rank has seen. Whole tensors come from DTensor's own gather, and are by the model's names."""
-
-    losses: dict = dataclasses.field(default_factory=dict)  # by step, counted from 1
-    rates: dict = dataclasses.field(default_factory=dict)  # by step: the learning rates that it used
-    samples: dict = dataclasses.field(default_factory=dict)  # by step: a digest of each sample that it took
-    states: dict = dataclasses.field(default_factory=dict)  # by the number of steps taken: weights and moments
-    inputs: dict | None = None
-    logits: torch.Tensor | None = None
 
 
 def script_of(program):
@@ -155,21 +144,26 @@ def _optimizers(optimizer):
     return list(getattr(optimizer, "optimizers_dict", {"": optimizer}).values())
 
 
+def _facts(record, step):
+    return record.facts.setdefault(step, {})
+
+
 def _note_step(record, step, model, optimizer):
     """Before a step: keep its rates, and the state after the even number of steps before it."""
-    record.rates[step + 1] = {group["lr"] for each in _optimizers(optimizer) for group in each.param_groups}
+    _facts(record, step + 1)["rates"] = {group["lr"] for each in _optimizers(optimizer) for group in each.param_groups}
     if step % 2 == 0:
         _note_state(record, step, model, optimizer)
 
 
 def _note_state(record, step, model, optimizer):
+    """Keep whole tensors by the model's names, from DTensor's own gather."""
     state = {"model": {name: _whole(tensor) for name, tensor in model.state_dict().items()}}
     names = {param: name for name, param in model.named_parameters()}
     for each in _optimizers(optimizer):
         for param in sorted(each.state, key=names.get):
             for key in ("exp_avg", "exp_avg_sq"):
                 state.setdefault(key, {})[names[param]] = _whole(each.state[param][key])
-    record.states[step] = state
+    record.snapshots[step] = state
 
 
 def _watch_mm(record):
@@ -187,21 +181,21 @@ def _watch_mm(record):
 
     def get_batch(self, batches):
         batch = real_batch(self, batches)
-        record.samples.setdefault(self.iteration + 1, []).append(int(batch.pop("number")))
+        _facts(record, self.iteration + 1).setdefault("samples", []).append(int(batch.pop("number")))
         return batch
 
     def train_step(self, batches):
         _note_step(record, self.iteration, self.model, self.optimizer)
         losses = real_step(self, batches)
-        record.losses[self.iteration + 1] = losses["loss"]
+        record.losses[self.iteration + 1] = [float(losses["loss"])]
         return losses
 
     def train(self):
         real_train(self)
         _note_state(record, self.iteration, self.model, self.optimizer)
-        record.inputs = {name: tensor for name, tensor in made[0].items() if name != "labels"}
+        record.notes["inputs"] = {name: tensor for name, tensor in made[0].items() if name != "labels"}
         with torch.no_grad():  # in training mode, since its fused experts fail under eval()
-            record.logits = self.model(**record.inputs, use_cache=False).logits
+            record.notes["logits"] = self.model(**record.notes["inputs"], use_cache=False).logits
 
     TrainEngine.get_batch, TrainEngine.train_step, TrainEngine.train = get_batch, train_step, train
 
@@ -214,21 +208,22 @@ def _watch_llm(record):
 
     def reduce_and_note(values, **options):
         results = real_reduce(values, **options)
-        record.losses[live[0].global_step] = results[0]
+        record.losses[live[0].global_step] = [float(results[0])]
         return results
 
     def training_step(self, inputs, *rest):
         _note_step(record, self.global_step, self.model.model, self.optimizer)
         rows = zip(inputs["input_ids"], inputs["labels"])
-        record.samples[self.global_step + 1] = [hash(tuple(ids[labels >= 0].tolist())) for ids, labels in rows]
+        digests = [hash(tuple(ids[labels >= 0].tolist())) for ids, labels in rows]
+        _facts(record, self.global_step + 1)["samples"] = digests
         return real_step(self, inputs, *rest)
 
     def train(self, **options):
         live.append(self)
         real_train(self, **options)
         _note_state(record, self.global_step, self.model.model, self.optimizer)
-        record.inputs = {"input_ids": TOKENS}
+        record.notes["inputs"] = {"input_ids": TOKENS}
         with torch.no_grad():
-            record.logits = self.model.eval()(**record.inputs).logits
+            record.notes["logits"] = self.model.eval()(**record.notes["inputs"]).logits
 
     trainer.all_reduce, trainer.Trainer.training_step, trainer.Trainer.train = reduce_and_note, training_step, train

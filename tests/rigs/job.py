@@ -1,26 +1,17 @@
 """One rank of a test's pretrain(): runs in a fork of the server, and records what happens."""
 
+import argparse
 import functools
 import importlib
 import random
 import re
 import sys
-from dataclasses import dataclass, field
 
 import numpy
 import torch
 
 from tests.rigs import oracle
-
-
-@dataclass
-class Record:
-    losses: dict = field(default_factory=dict)  # step -> the loss of each micro-batch
-    snapshots: dict = field(default_factory=dict)  # step -> this rank's pieces
-    facts: dict = field(default_factory=dict)  # step -> counters and settings
-    draws: dict = field(default_factory=dict)  # step -> generator -> its next number
-    notes: dict = field(default_factory=dict)  # whatever a hook puts here
-    exit_status: object = None
+from tests.rigs.runs import Record
 
 
 class Job:
@@ -171,3 +162,31 @@ def drop_flags(job, names):
 
     for name in names:
         tiny_gpt.FLAGS = re.sub(rf"{name} \S+", "", tiny_gpt.FLAGS)
+
+
+def boot_wheel():
+    import cpu_stand_in
+
+    cpu_stand_in.install()
+    importlib.import_module("fsdp_wrapping")
+    _remember_help_texts()
+    importlib.import_module("tiny_gpt")
+
+
+def _remember_help_texts():
+    """Megatron parses its own source for the help of its flags. That is done here once, and not in each rank."""
+    from megatron.training import arguments
+
+    factory = getattr(arguments, "ArgumentGroupFactory", None)
+    if factory is None:
+        return
+    read = factory._get_field_docstrings
+    texts = {}
+
+    def remembered(self, config_class):
+        if config_class not in texts:
+            texts[config_class] = read(self, config_class)
+        return dict(texts[config_class])
+
+    factory._get_field_docstrings = remembered
+    arguments.add_megatron_arguments(argparse.ArgumentParser())

@@ -65,3 +65,7 @@ EXPRESSIBLE = {
     "llama": f"{GELU} --geglu",
 }
 REUSE, SWAP, DETERMINISTIC = "--reuse-fp32-param", "--swap-optimizer", "--npu-deterministic"
+
+
+def without(flags, *unwanted):
+    return " ".join(word for word in flags.split() if word not in unwanted)

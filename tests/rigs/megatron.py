@@ -2,7 +2,7 @@
 
 Tests take the `megatron` fixture:
 
-    run = megatron.pretrain(f"--fsdp 1 --save {folder} --save-interval 3", world=2)
+    run = megatron.run(f"--fsdp 1 --save {folder} --save-interval 3", world=2)
     run.losses[4], run.state(3)["exp_avg"]["decoder.final_layernorm.weight"], run.log
     logits = megatron.logits(f"{sample_flags('a_dp2')} --load {folder}", input_ids)    # stock Megatron
     results, log = megatron.call(2, module_level_function, argument)
@@ -10,143 +10,42 @@ Tests take the `megatron` fixture:
 The default flags and the options `--fsdp 1|2` and `--ema` are those of examples/megatron_cpu/tiny_gpt.py.
 """
 
-import contextlib
 import functools
-import io
 import json
 import os
-import pickle
 import shlex
-import signal
-import statistics
-import subprocess
-import sys
-import tempfile
-from dataclasses import dataclass
 from importlib import metadata
-from multiprocessing import Pipe
-from pathlib import Path
 
 import pytest
-import torch
 
-from tests.rigs import job, oracle, server
-from tests.rigs.ranks import RanksFailed
+from tests.rigs import job, oracle
+from tests.rigs.job_server import JobServer
+from tests.rigs.runs import Run
+from tests.rigs.server import ROOT
 
-ROOT = Path(__file__).resolve().parents[2]
-EXAMPLE = ROOT / "examples/megatron_cpu"
 SAMPLES = ROOT / "tests/data/mindspeed"
-BOOT_WHEEL = "tests.rigs.server:boot_wheel"
+BOOT_WHEEL = "tests.rigs.job:boot_wheel"
 
 
-@dataclass
-class Run:
-    ranks: list[job.Record]
-    log: str
+class TinyGpt(JobServer):
+    halfway_step = 3
 
-    @property
-    def steps(self):
-        """The steps that really ran, counted from 1."""
-        return sorted({step for rank in self.ranks for step in rank.losses})
-
-    @property
-    def losses(self):
-        """Step -> the mean over micro-batches and ranks."""
-        return {s: statistics.fmean(x for rank in self.ranks for x in rank.losses.get(s, [])) for s in self.steps}
-
-    def state(self, step):
-        """Part -> name -> whole tensor after that step; for the step that the job started from, after set-up."""
-        return oracle.merge([rank.snapshots[step] for rank in self.ranks])
-
-    @property
-    def start(self):
-        """The iteration that the job started from."""
-        (iteration,) = {min(rank.snapshots) for rank in self.ranks}
-        return iteration
-
-
-class Server:
-    """Started at the first launch. `boot` lists modules to import and module:function to call, in order."""
-
-    device = "cpu"
-    has_driver = False  # an import may start it, and no fork could use it after that
-
-    def __init__(self, version, boot=(BOOT_WHEEL,), path=(), argv=()):
+    def __init__(self, version, boot, path=(), argv=(), environment=None):
+        super().__init__(boot, path, argv, environment)
         self.version = tuple(int(number) for number in version.split(".")[:2])
-        self._boot, self._path, self._argv = (*boot, *["tiny_gpt"] * (not self.has_driver)), path, argv
-        self._environment = {}  # None removes a variable
-        self._process = None
 
-    def pretrain(self, flags="", world=2, *, patches=True, hook=None, timeout=120):
+    def run(self, flags="", world=2, *, patches=True, hook=None, timeout=120):
         """Run pretrain(). `hook`, a picklable callable, gets each rank's `job.Job` before it starts."""
-        return Run(*self.call(world, job.pretrain, shlex.split(flags), patches, hook, timeout=timeout))
+        records, log = self.call(world, job.pretrain, shlex.split(flags), patches, hook, timeout=timeout)
+        return Run(records, log, self.halfway_step, oracle.merge)
 
     def logits(self, flags, input_ids, world=1, *, patches=False):
         """What the model answers after set-up and loading, over the padded vocabulary."""
         hook = functools.partial(job.only_logits, input_ids=input_ids)
-        return self.pretrain(flags, world, patches=patches, hook=hook).ranks[-1].notes["logits"]
-
-    def call(self, world, function, *args, timeout=120):
-        """Call an importable function on every rank; return the results and all ranks' output, or raise RanksFailed."""
-        call = pickle.dumps(functools.partial(function, *args))
-        launch = functools.partial(server.launch, world, call, timeout, self.device, learn_imports=not self.has_driver)
-        return self._ask(launch, timeout)
-
-    def _ask(self, request, timeout):
-        """Have the server call `request`, which answers as `server.launch` does."""
-        if self._process is None:
-            self._start()
-        try:
-            self._connection.send_bytes(pickle.dumps(request))
-            if not self._connection.poll(timeout + 120):
-                raise EOFError
-            answer = pickle.loads(self._connection.recv_bytes())
-        except BaseException as error:  # whatever interrupted us, the next answer would belong to this request
-            output = Path(self._folder.name, "log").read_text(errors="replace")
-            self.close()
-            if isinstance(error, EOFError | ConnectionError):
-                raise RuntimeError(f"the Megatron server stopped answering:\n{output[-4000:]}") from None
-            raise
-        if isinstance(answer, RanksFailed):
-            raise answer
-        results, log = answer
-        return [torch.load(io.BytesIO(result), weights_only=False) for result in results], log
-
-    def close(self):
-        if self._process is not None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # its own session: the server and its ranks
-            self._process.wait()
-            self._connection.close()
-            self._folder.cleanup()
-            self._process = None
-
-    def _start(self):
-        self._folder = tempfile.TemporaryDirectory(prefix="server-")
-        self._connection, theirs = Pipe()
-        environment = {
-            **os.environ,
-            **self._environment,
-            "PYTHONPATH": os.pathsep.join(map(str, (ROOT, EXAMPLE, *self._path))),
-            "PYTHONUNBUFFERED": "1",
-            "TMPDIR": self._folder.name,
-            "TORCH_EXTENSIONS_DIR": f"{self._folder.name}/extensions",  # MindSpeed may delete this folder
-        }
-        command = [sys.executable, "-m", "tests.rigs.server", str(theirs.fileno()), ",".join(self._boot), *self._argv]
-        with theirs, Path(self._folder.name, "log").open("w") as log:
-            self._process = subprocess.Popen(
-                command,
-                cwd=self._folder.name,
-                env={key: value for key, value in environment.items() if value is not None},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+        return self.run(flags, world, patches=patches, hook=hook).ranks[-1].notes["logits"]
 
 
-def wheel_server(version=None, boot=(BOOT_WHEEL,), make=Server):
+def wheel_server(version=None, boot=(BOOT_WHEEL,), make=TinyGpt):
     """A server for that megatron-core wheel; by default the one that MEGATRON_VERSION names, or the installed one."""
     version = version or os.environ.get("MEGATRON_VERSION")
     try:

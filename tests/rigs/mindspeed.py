@@ -4,7 +4,7 @@ import json
 import tempfile
 
 from tests.rigs import sources
-from tests.rigs.megatron import Server
+from tests.rigs.megatron import TinyGpt
 
 # MindSpeed chooses its patches from the flags that it finds when it is imported.
 _FLAGS = """
@@ -17,19 +17,18 @@ PATCHES_FIRST, PATCHES_LAST, UNPATCHED = ("patches", _ADAPTOR), (_ADAPTOR, "patc
 LAYER = "megatron.core.transformer.transformer_layer.TransformerLayer"
 
 
-class MindSpeed(Server):
+class MindSpeed(TinyGpt):
     def __init__(self, imports, flags=""):
         folders = sources.folders("MINDSPEED", "MEGATRON")
         self._flags = f"{_FLAGS} {flags}"
-        boot = ("tests.rigs.npu_stand_in:install", *imports, "tests.rigs.npu_stand_in:skip_compiling")
-        super().__init__("0.12.1", boot, folders, self._flags.split())
-        self._environment = sources.BYTECODE_CACHE
+        boot = ("tests.rigs.npu_stand_in:install", *imports, "tests.rigs.npu_stand_in:skip_compiling", "tiny_gpt")
+        super().__init__("0.12.1", boot, folders, self._flags.split(), sources.BYTECODE_CACHE)
 
-    def pretrain(self, flags="", world=2, *, yaml=None, **options):
+    def run(self, flags="", world=2, *, yaml=None, **options):
         """`yaml` changes the LayerZero configuration."""
         config = {"zero3_size": world, "param_dtype": "fp32", "reduce_dtype": "fp32", "transformer_layers": [LAYER]}
         with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
             json.dump({**config, **(yaml or {})}, file, default=str)
             file.flush()
             flags = f"{self._flags} --layerzero-config {file.name} {flags}"
-            return super().pretrain(flags, world, **{**options, "patches": False})
+            return super().run(flags, world, **{**options, "patches": False})

@@ -7,7 +7,7 @@
     message = llm.refusal(f"{QWEN3} --compress-optimizer")
     assert llm.logit_error(exported_folder, base.run, step=3) < 1e-4   # for an export of iteration 2
 
-The flags are in llm_recipes.py, the checks in program.py, and what `run.ranks` hold in program_job.Record. `hook=` is
+The flags are in llm_recipes.py, and the checks and the Record of each of `run.ranks` in runs.py. `hook=` is
 a module-level function that each rank calls with its Record, after the imports and before the script.
 Run them with `scripts/ascend tests/ascend/test_llm_training.py`. Each job takes several seconds, so share them.
 """

@@ -12,13 +12,14 @@ import sys
 import tempfile
 import traceback
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from tests.rigs import program_state, server
+from tests.rigs import program_state, server_process
 from tests.rigs.ranks import RanksFailed
+from tests.rigs.runs import Record
 
 _TRAINING_LOOPS = ("mindspeed_llm.training.training", "mindspeed_mm.training")
 
@@ -31,24 +32,6 @@ class Job:
     stock: bool
     pickled_hook: bytes  # unpickling it may import Megatron, which only a rank may do
     environment: dict[str, str]
-
-
-@dataclass
-class Record:
-    """Taken from the live model around each train_step, without any checkpoint code.
-
-    Weights are the rank's own parameters and buffers, as "<chunk>:<name>". The dicts by step count from 1.
-    """
-
-    first_weights: dict = field(default_factory=dict)  # before the first step
-    last_weights: dict = field(default_factory=dict)  # after the last
-    losses: dict = field(default_factory=dict)
-    progress: dict = field(default_factory=dict)  # before the step: consumed samples, learning rates, RNG states
-    tokens: dict = field(default_factory=dict)  # of the last micro-batch, on the first stage
-    logits: dict = field(default_factory=dict)  # of the same, on the last stage; whole only at TP 1
-    state: list = field(default_factory=list)  # weights and moments at step 3: see program_state.py
-    dp_rank: int = 0
-    notes: dict = field(default_factory=dict)  # for a test's hook
 
 
 def run(job, timeout):
@@ -82,10 +65,10 @@ def _import_and_launch(job, folder, timeout):
             importlib.import_module("patches")
         runpy.run_path(job.script, run_name="imports_only")
     except BaseException:
-        return RanksFailed({0: traceback.format_exc()})
+        return RanksFailed({0: traceback.format_exc()}, world=job.ranks)
     gc.freeze()  # or each rank's first collection copies the whole heap
     gc.enable()
-    return server.launch(
+    return server_process.launch(
         job.ranks, pickle.dumps(functools.partial(_be_rank, job, folder)), timeout, "cpu", learn_imports=False
     )
 
@@ -124,9 +107,11 @@ def _record_steps(training, record):
         step = flags.curr_iteration + 1
         if not record.first_weights:
             record.first_weights = weights_of(chunks)
-        record.progress[step] = {
+        record.facts[step] = {
             "samples": flags.consumed_train_samples,
             "learning rates": [group["lr"] for group in optimizer.param_groups],
+        }
+        record.draws[step] = {
             "host RNG": zlib.crc32(torch.get_rng_state().numpy()),
             "device RNG": zlib.crc32(torch.cuda.get_rng_state().numpy()),
         }
@@ -134,7 +119,7 @@ def _record_steps(training, record):
         record.dp_rank = mpu.get_data_parallel_rank()
         with contextlib.ExitStack() as stack:
             if step == program_state.STEP:
-                stack.enter_context(program_state.noting(chunks, optimizer, record.state))
+                stack.enter_context(program_state.noting(chunks, optimizer, record.pieces))
             result = real_step(forward, data, chunks, optimizer, *args, **kwargs)
         for handle in handles:
             handle.remove()
@@ -142,7 +127,7 @@ def _record_steps(training, record):
         losses = result[0]
         if losses:
             name = next((name for name in ("lm loss", "dpo loss") if name in losses), next(iter(losses)))
-            record.losses[step] = float(losses[name])
+            record.losses[step] = [float(losses[name])]
         return result
 
     training.train_step = train_step

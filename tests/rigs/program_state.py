@@ -206,9 +206,9 @@ def _renumbering(names):
 def _slices_of(run):
     """Return each tensor's TP slices in order, by part and name. Replicas must agree, and no element may be missing."""
     by_tp_rank = defaultdict(dict)
-    renamed = _renumbering({piece.name for rank in run.ranks for piece in rank.state})
+    renamed = _renumbering({piece.name for rank in run.ranks for piece in rank.pieces})
     for rank in run.ranks:
-        for part, own_name, tp_rank, _, values in rank.state:
+        for part, own_name, tp_rank, _, values in rank.pieces:
             name = renamed[own_name]
             known = by_tp_rank[part, name].get(tp_rank, values)
             assert ((known == values) | known.isnan() | values.isnan()).all(), f"replicas of {name} ({part}) differ"
@@ -229,7 +229,7 @@ def _joined(slices, shape, sections):
 
 
 def _assert_same_slices(found, expected, run):
-    pieces = [piece for rank in run.ranks for piece in rank.state]
+    pieces = [piece for rank in run.ranks for piece in rank.pieces]
     renamed = _renumbering({piece.name for piece in pieces})
     sections = {renamed[piece.name]: piece.sections for piece in pieces}
     differing = []

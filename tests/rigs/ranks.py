@@ -28,9 +28,9 @@ BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 class RanksFailed(Exception):
     """A rank raised, died or ran out of time. `errors` maps each such rank to its traceback, earliest first."""
 
-    def __init__(self, errors: dict[int, str], log: str = "") -> None:
-        super().__init__(errors, log)
-        self.errors, self.log = errors, log
+    def __init__(self, errors: dict[int, str], log: str = "", world: int | None = None) -> None:
+        super().__init__(errors, log, world)
+        self.errors, self.log, self.world = errors, log, world
 
     def __str__(self) -> str:
         return "\n".join(f"--- rank {rank} ---\n{text}" for rank, text in self.errors.items())
@@ -59,7 +59,7 @@ def run_ranks(world: int, function: Callable[[], Any], timeout: float = 120, dev
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
         if errors:
-            raise RanksFailed(errors)
+            raise RanksFailed(errors, world=world)
         return [pickle.loads((folder / f"result{rank}").read_bytes()) for rank in range(world)]
 
 

@@ -1,106 +1,106 @@
-"""A process that imports Megatron once and forks ranks for each launch: the other end of `megatron.Server`."""
+"""Calls functions on ranks that are forked from a server process.
 
-import argparse
+The stand-ins and the programs patch torch for the whole process, and take long to import. A server keeps them out of
+pytest's process, and imports them once.
+"""
+
 import contextlib
-import faulthandler
-import gc
-import importlib
+import functools
 import io
 import os
 import pickle
+import signal
+import subprocess
 import sys
 import tempfile
-from multiprocessing.connection import Connection
+from multiprocessing import Pipe
 from pathlib import Path
 
 import torch
 
-from tests.rigs.ranks import RanksFailed, run_ranks
+from tests.rigs import server_process
+from tests.rigs.ranks import RanksFailed
 
-_PATCHING = ("layerzero_ckpt.megatron", "layerzero_ckpt.trainers")
-_HARMLESS = ("torch.", "transformers", "megatron.core.", "layerzero_ckpt.")
-
-
-def boot_wheel():
-    import cpu_stand_in
-
-    cpu_stand_in.install()
-    importlib.import_module("fsdp_wrapping")
-    _remember_help_texts()
+ROOT = Path(__file__).resolve().parents[2]
+EXAMPLE = ROOT / "examples/megatron_cpu"
 
 
-def _remember_help_texts():
-    """Megatron parses its own source for the help of its flags. That is done here once, and not in each rank."""
-    from megatron.training import arguments
+class Server:
+    """Started at the first launch."""
 
-    factory = getattr(arguments, "ArgumentGroupFactory", None)
-    if factory is None:
-        return
-    read = factory._get_field_docstrings
-    texts = {}
+    device = "cpu"
+    has_driver = False  # an import may start it, and no fork could use it after that
 
-    def remembered(self, config_class):
-        if config_class not in texts:
-            texts[config_class] = read(self, config_class)
-        return dict(texts[config_class])
+    def __init__(self, boot, path=(), argv=(), environment=None):
+        """`boot` lists modules to import and module:function to call. None in `environment` removes a variable."""
+        self._boot, self._path, self._argv = boot, path, argv
+        self._environment = environment or {}
+        self._process = None
 
-    factory._get_field_docstrings = remembered
-    arguments.add_megatron_arguments(argparse.ArgumentParser())
+    def call(self, world, function, *args, timeout=120):
+        """Call an importable function on every rank; return the results and all ranks' output, or raise RanksFailed."""
+        call = pickle.dumps(functools.partial(function, *args))
+        launch = functools.partial(
+            server_process.launch, world, call, timeout, self.device, learn_imports=not self.has_driver
+        )
+        return self._ask(launch, timeout)
 
-
-def launch(world, call, timeout, device, *, learn_imports=True):
-    with tempfile.TemporaryDirectory(prefix="launch-") as folder:
-        log = Path(folder, "log")
-        log.touch()
-
-        def rank():
-            os.chdir(folder)
-            output = os.open(log, os.O_WRONLY | os.O_APPEND)
-            os.dup2(output, 1)
-            os.dup2(output, 2)
-            faulthandler.enable()
-            result = io.BytesIO()  # a plain pickle of a tensor would name a function that Megatron puts into torch
-            torch.save(pickle.loads(call)(), result, pickle_protocol=4)
-            Path(folder, f"modules{os.environ['RANK']}").write_text(" ".join(sys.modules))
-            return result.getvalue()
-
+    def _ask(self, request, timeout):
+        """Have the server call `request`, which answers as `server_process.launch` does."""
+        if self._process is None:
+            self._start()
         try:
-            results = run_ranks(world, rank, timeout, device)
-        except RanksFailed as failure:
-            return RanksFailed(failure.errors, log.read_text(errors="replace"))
-        if learn_imports:
-            preload(Path(folder, "modules0").read_text().split())
-        return results, log.read_text(errors="replace")
+            self._connection.send_bytes(pickle.dumps(request))
+            if not self._connection.poll(timeout + 120):
+                raise EOFError
+            answer = pickle.loads(self._connection.recv_bytes())
+        except BaseException as error:  # whatever interrupted us, the next answer would belong to this request
+            output = Path(self._folder.name, "log").read_text(errors="replace")
+            self.close()
+            if isinstance(error, EOFError | ConnectionError):
+                raise RuntimeError(f"the server stopped answering:\n{output[-4000:]}") from None
+            raise
+        if isinstance(answer, RanksFailed):
+            raise answer
+        results, log = answer
+        return [torch.load(io.BytesIO(result), weights_only=False) for result in results], log
 
+    def close(self):
+        if self._process is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # its own session: the server and its ranks
+            self._process.wait()
+            self._connection.close()
+            self._folder.cleanup()
+            self._process = None
 
-def preload(modules):
-    """Import here what a rank imported late, so that the next ranks start with it."""
-    for name in modules:
-        if name not in sys.modules and name.startswith(_HARMLESS) and not name.startswith(_PATCHING):
-            with contextlib.suppress(ImportError):
-                importlib.import_module(name)
-    gc.freeze()  # or each rank's first collection copies the whole heap
-
-
-def main(descriptor, steps):
-    """Each step is a module to import, or module:function to call."""
-    client = Connection(descriptor)
-    for step in steps:
-        name, _, function = step.partition(":")
-        module = importlib.import_module(name)
-        if function:
-            getattr(module, function)()
-    gc.freeze()
-    while True:
-        try:
-            request = pickle.loads(client.recv_bytes())
-        except EOFError:
-            return
-        client.send_bytes(pickle.dumps(request()))
-
-
-if __name__ == "__main__":
-    steps = sys.argv[2].split(",")
-    descriptor = int(sys.argv[1])
-    del sys.argv[1:3]  # the rest is for MindSpeed, which reads its flags during its import
-    main(descriptor, steps)
+    def _start(self):
+        self._folder = tempfile.TemporaryDirectory(prefix="server-")
+        self._connection, theirs = Pipe()
+        environment = {
+            **os.environ,
+            **self._environment,
+            "PYTHONPATH": os.pathsep.join(map(str, (ROOT, EXAMPLE, *self._path))),
+            "PYTHONUNBUFFERED": "1",
+            "TMPDIR": self._folder.name,
+            "TORCH_EXTENSIONS_DIR": f"{self._folder.name}/extensions",  # MindSpeed may delete this folder
+        }
+        command = [
+            sys.executable,
+            "-m",
+            "tests.rigs.server_process",
+            str(theirs.fileno()),
+            ",".join(self._boot),
+            *self._argv,
+        ]
+        with theirs, Path(self._folder.name, "log").open("w") as log:
+            self._process = subprocess.Popen(
+                command,
+                cwd=self._folder.name,
+                env={key: value for key, value in environment.items() if value is not None},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )

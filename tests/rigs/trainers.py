@@ -16,7 +16,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.rigs.megatron import Server
+from tests.rigs.server import Server
 
 PACKAGES = Path(sys.prefix, "trainers")  # see install_trainers in scripts/environment.sh
 
@@ -24,9 +24,7 @@ PACKAGES = Path(sys.prefix, "trainers")  # see install_trainers in scripts/envir
 class TrainersServer(Server):
     def __init__(self):
         require_packages()
-        super().__init__("0.0")
-        self._boot = ("tests.rigs.trainers:boot",)
-        self._environment = {"HF_HUB_OFFLINE": "1"}
+        super().__init__(["tests.rigs.trainers:boot"], environment={"HF_HUB_OFFLINE": "1"})
 
 
 def boot():

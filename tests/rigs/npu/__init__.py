@@ -34,21 +34,20 @@ import pytest
 import torch
 
 from tests.rigs import ranks
-from tests.rigs.megatron import Server, wheel_server
+from tests.rigs.megatron import TinyGpt, wheel_server
 
 
-class SimulatedNpu(Server):
+class SimulatedNpu(TinyGpt):
     """A server whose ranks each have one of the two devices."""
 
     device = "npu"
 
-    def __init__(self, version="0.0", boot=None, path=()):
+    def __init__(self, version="0.0", boot=("tests.rigs.plain",), path=()):
         if not shutil.which(os.environ.get("CXX", "c++")):
             pytest.skip("the simulated NPU needs a C++ compiler")
         if (sys.platform, platform.machine()) != ("linux", "x86_64") or torch.__version__ < "2.13":
             pytest.skip("the simulated NPU needs Linux on x86-64, and torch 2.13")
-        super().__init__(version, path=[Path(__file__).parent, *path])
-        self._boot = (f"{__name__}:boot", *(boot or ["tests.rigs.plain"]))
+        super().__init__(version, (f"{__name__}:boot", *boot), [Path(__file__).parent, *path])
 
 
 def megatron_server():
