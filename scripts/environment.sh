@@ -4,6 +4,14 @@ VENV="$PWD/.venv"
 MEGATRON_CORE=0.21.0
 MINIO_SERVER=2025.01.20
 
+# stage NAME COMMAND...: run it, and say how long it took.
+stage() {
+    local name=$1 start=$SECONDS
+    shift
+    "$@"
+    echo "TIME: $name took $((SECONDS - start)) s" >&2
+}
+
 # once STAMP PYTHON ARGUMENT...: pip install, unless the same was installed from the same pins before.
 once() {
     local stamp=$1 python=$2 wanted

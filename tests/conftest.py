@@ -14,16 +14,22 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 
+from tests.rigs.workers import group_of
+
 pytest.register_assert_rewrite(
     "tests.megatron.support", "tests.rigs.job_server", "tests.rigs.program_state", "tests.rigs.runs"
 )
 pytest_plugins = ["tests.rigs.bucket"]
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in this hook too
+def pytest_collection_modifyitems(config, items):
+    runs_all = os.environ.get("ALL_GROUPS") or "exhaustive" in config.option.markexpr
     for item in items:
-        if item.get_closest_marker("exhaustive") and not os.environ.get("ALL_GROUPS"):
-            item.add_marker(pytest.mark.skip("runs with ALL_GROUPS=1"))
+        if item.get_closest_marker("exhaustive") and not runs_all:
+            item.add_marker(pytest.mark.skip("runs with ALL_GROUPS=1, or with -m exhaustive"))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))
 
 
 def _serve(server):
