@@ -20,7 +20,7 @@ from tests.rigs.program import Program
 # Imported once. They also look for a device, and must find none.
 _LIBRARIES = """
     torch.distributed.checkpoint transformers.modeling_utils diffusers.models peft datasets torchvision beartype
-    sqlalchemy pandarallel bs4 ftfy
+    sqlalchemy pandarallel bs4 ftfy diffusers.models.autoencoders sklearn.linear_model
 """
 
 

@@ -93,14 +93,22 @@ class _SearchedModules(collections.UserDict):
     The libraries' refusals would take half of a job's time, so the copy has only those of them that have the name.
     """
 
+    # Half of all modules are theirs, and they import nothing that is patched.
+    _WITHOUT_TORCH = ("beartype", "mpmath", "numpy", "pandas", "pyarrow", "scipy", "sklearn", "sqlalchemy", "sympy")
+
     def __init__(self):
         self.data = sys.modules
-        self._libraries = {key: vars(each) for key, each in sys.modules.items() if isinstance(each, types.ModuleType)}
+        self._libraries = {key for key, each in sys.modules.items() if isinstance(each, types.ModuleType)}
+        self._namespaces = {
+            key: vars(each)
+            for key, each in sys.modules.items()
+            if key in self._libraries and key.partition(".")[0] not in self._WITHOUT_TORCH
+        }
 
     def copy(self):
         name = sys._getframe(1).f_locals["self"].orig_func_name
-        keys = [key for key, namespace in self._libraries.items() if name in namespace]
-        keys += sorted(sys.modules.keys() - self._libraries.keys())
+        keys = [key for key, namespace in self._namespaces.items() if name in namespace]
+        keys += sorted(sys.modules.keys() - self._libraries)
         return {key: sys.modules[key] for key in keys if key in sys.modules}
 
 

@@ -15,7 +15,7 @@ class Program(JobServer):
 
     def __init__(self, folders, libraries, workspace):
         """`folders` go on the path, the program's own first."""
-        boot = ("tests.rigs.npu_stand_in", "tests.rigs.program_job", *libraries)
+        boot = ("tests.rigs.npu_stand_in", *libraries, "tests.rigs.program_job:import_file_formats")
         environment = {
             **sources.BYTECODE_CACHE,
             "HF_HOME": str(workspace / "huggingface"),

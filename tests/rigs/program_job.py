@@ -7,6 +7,7 @@ import gc
 import importlib
 import os
 import pickle
+import pkgutil
 import runpy
 import sys
 import tempfile
@@ -32,6 +33,14 @@ class Job:
     stock: bool
     pickled_hook: bytes  # unpickling it may import Megatron, which only a rank may do
     environment: dict[str, str]
+
+
+def import_file_formats():
+    """Import in the server what would take each rank a tenth of its time. None of it patches, or is patched."""
+    for name in ("formats", "models"):
+        package = importlib.import_module(f"layerzero_ckpt.{name}")
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
 
 
 def run(job, timeout):
@@ -79,6 +88,7 @@ def _be_rank(job, folder):
     for name in _TRAINING_LOOPS:
         if name in sys.modules:
             _record_steps(sys.modules[name], record)
+    _skip_warming_up()
     hook = pickle.loads(job.pickled_hook)
     if hook:
         hook(record)
@@ -94,6 +104,13 @@ def _be_rank(job, folder):
     finally:
         atexit._run_exitfuncs()  # a forked process would skip them
     return record
+
+
+def _skip_warming_up():
+    """Megatron runs these kernels on large random tensors, and drops the results."""
+    initialize = sys.modules.get("megatron.training.initialize")
+    if initialize:
+        initialize.bias_gelu = initialize.bias_swiglu = lambda *tensors: None
 
 
 def _record_steps(training, record):
