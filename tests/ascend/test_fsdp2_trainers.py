@@ -99,7 +99,7 @@ def test_a_stock_run_moves_over_in_its_own_folder_and_onto_more_ranks(trainer, t
     ("program", "saved", "resumed"),
     [
         ("mm", Recipe(ep=2), Recipe(ranks=4, shards=2, meta=True)),
-        ("mm", PLAIN, Recipe(ranks=4, ep=2, meta=True)),
+        pytest.param("mm", PLAIN, Recipe(ranks=4, ep=2, meta=True), marks=pytest.mark.exhaustive),
         ("llm", PLAIN, Recipe(ranks=1, meta=True)),
         ("llm", MOE.but(ep=2, grouped_gemm=True), MOE.but(grouped_gemm=True)),
         ("llm", MOE.but(ranks=4, ep=2), MOE.but(ep=2)),

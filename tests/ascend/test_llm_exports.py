@@ -65,7 +65,7 @@ def test_the_converters_checkpoint_exports_like_its_folder(llm, tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        f"{QWEN3} {TP2}",
+        pytest.param(f"{QWEN3} {TP2}", marks=pytest.mark.exhaustive),
         f"{QWEN3_MOE} {EP2} {GROUPED_GEMM}",
         f"{QWEN3_MOE} {PP2} --weight-decay 0",  # with decay, Megatron 0.12 mixes up the second stage's groups
     ],

@@ -9,7 +9,8 @@ from tests.rigs.runs import assert_exact_resume
 
 # Each of these cuts its tensors as one of the other groups does, or has tests of its own.
 FURTHER = (
-    "gemma2", "plm", "qwen3-moe", "qwen3-moe-lora", "ling", "minimax", "deepseek3-lora", "longcat", "gated-deltanet"
+    "gemma2", "plm", "qwen3-moe", "qwen3-moe-lora", "ling", "minimax", "deepseek3-lora", "longcat", "gated-deltanet",
+    "deepseek3", "glm45", "phi35",
 )  # fmt: skip
 
 

@@ -7,6 +7,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import layerzero_ckpt
+from tests.rigs.exhaustive import cases
 from tests.rigs.llm_recipes import DETERMINISTIC, QWEN3, REUSE, TP2
 from tests.rigs.offloading import pretend_to_have_a_device
 from tests.rigs.program import WEIGHTS_ONLY
@@ -75,7 +76,7 @@ def trained(llm):
     return lambda flags: llm.trained(flags, hook=watch)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", cases(MODES, exhaustive=["virtual"]))
 def test_saves_hold_the_true_state_change_nothing_and_resume_exactly(llm, trained, mode):
     flags = MODES[mode]
     base = trained(flags)

@@ -27,7 +27,9 @@ MODES = {  # flags and ranks
 }
 
 
-@pytest.mark.parametrize("mode", cases(MODES, exhaustive=["reuse-dp1-deterministic", "reuse-plain-deterministic"]))
+@pytest.mark.parametrize(
+    "mode", cases(MODES, exhaustive=["reuse-dp1-tp2", "reuse-dp1-deterministic", "reuse-plain-deterministic"])
+)
 def test_saves_hold_the_true_state_change_nothing_and_resume_exactly(llm, mode):
     flags, ranks = MODES[mode]
     base = llm.trained(flags, ranks)

@@ -113,7 +113,7 @@ def test_the_tensors_are_those_that_a_recipes_flags_foretell(llm, family):
     assert_shapes_are_foreseen(layerzero_ckpt.open(base.halfway), args)
 
 
-@pytest.mark.parametrize("family", cases(IMPORTED, exhaustive=["minimax_m2", "longcat_flash"]))
+@pytest.mark.parametrize("family", cases(IMPORTED, exhaustive=["minimax_m2", "longcat_flash", "phimoe"]))
 def test_a_job_that_starts_from_an_export_computes_what_the_run_did(llm, family):
     flags, hook = IMPORTED[family]
     base, folder = exported(llm, flags, hook)

@@ -87,7 +87,7 @@ def test_the_bridge_patch_reads_a_hugging_face_folder_by_itself(mm):
     assert "bridge_patch has read" in run.log
 
 
-@pytest.mark.parametrize("wrapper", [DDP, FSDP2], ids=["ddp", "fsdp2"])
+@pytest.mark.parametrize("wrapper", [pytest.param(DDP, marks=pytest.mark.exhaustive), FSDP2], ids=["ddp", "fsdp2"])
 def test_a_frozen_vae_is_not_saved(mm, wrapper, tmp_path):
     mm.compute(tiny_wan.write_vae, tmp_path / "vae")
     options = {"ranks": 1, "model": tiny_wan.with_vae(tmp_path / "vae"), "config": {"ignored_modules": ["ae"]}}

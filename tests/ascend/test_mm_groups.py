@@ -29,7 +29,7 @@ GROUPS = {
     "qwen3_omni_moe + FSDP2": functools.partial(mm_groups.from_transformers, model_id="qwen3_omni_moe"),
 }
 # The others are wrapped and started as one of these is.
-ALWAYS = ("wandit + DPO", "vace + FSDP2", "mistral3 + FSDP2, LoRA")
+ALWAYS = ("wandit + DPO", "mistral3 + FSDP2, LoRA")
 # For each group of a family: the model in tiny_multimodal.py that has its class, and the module that is exported.
 EXPORTS = {
     "wandit + DPO": ("wan2.2-i2v", "actor."),
@@ -177,7 +177,11 @@ def test_qwen3_5_resumes_exactly_under_tp_and_ep_and_moves_to_neither(mm):
 
 @pytest.mark.parametrize(
     ("before", "after"),
-    [(tiny_wan.LAYERZERO, tiny_wan.FSDP2), (tiny_wan.FSDP2, tiny_wan.DDP), (tiny_wan.DDP, tiny_wan.FSDP2)],
+    [
+        (tiny_wan.LAYERZERO, tiny_wan.FSDP2),
+        (tiny_wan.FSDP2, tiny_wan.DDP),
+        pytest.param(tiny_wan.DDP, tiny_wan.FSDP2, marks=pytest.mark.exhaustive),
+    ],
     ids=["layerzero-to-fsdp2", "fsdp2-to-ddp", "ddp-to-fsdp2"],
 )
 def test_wan_moves_to_one_rank_and_another_wrapper(mm, before, after):

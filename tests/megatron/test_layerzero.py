@@ -12,6 +12,7 @@ import layerzero_ckpt
 from tests.megatron.hooks import evaluate_then_load, use_video_model
 from tests.megatron.support import NO_DROPOUT, PP2, TP2, UNTIED, VPP, flags_for, loss_gap, truth, under_local_names
 from tests.rigs import job
+from tests.rigs.exhaustive import cases
 from tests.rigs.mindspeed import PATCHES_FIRST, PATCHES_LAST, UNPATCHED, MindSpeed
 from tests.rigs.ranks import RanksFailed
 from tests.rigs.runs import PARTS, assert_exact_resume, assert_same_parts
@@ -63,8 +64,16 @@ def mindspeed(servers):
     return servers(PATCHES_LAST, "")
 
 
-@pytest.mark.parametrize("optimizer", ["", EMA], ids=["adamw", "ema"])
-@pytest.mark.parametrize("imports", [PATCHES_FIRST, PATCHES_LAST], ids=["patches-first", "patches-last"])
+@pytest.mark.parametrize(
+    ("imports", "optimizer"),
+    [
+        (PATCHES_FIRST, ""),
+        pytest.param(PATCHES_FIRST, EMA, marks=pytest.mark.exhaustive),
+        (PATCHES_LAST, ""),
+        (PATCHES_LAST, EMA),
+    ],
+    ids=["patches-first-adamw", "patches-first-ema", "patches-last-adamw", "patches-last-ema"],
+)
 def test_resume_is_bit_exact_in_both_import_orders(servers, imports, optimizer):
     server = servers(imports, optimizer)
     base = server.trained()
@@ -72,7 +81,7 @@ def test_resume_is_bit_exact_in_both_import_orders(servers, imports, optimizer):
     assert_exact_resume(server.run(f"--load {base.halfway}"), base.run)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", cases(CASES, exhaustive=["pp3-after-evaluation"]))
 def test_resume_is_bit_exact(mindspeed, case):
     flags, world, yaml = CASES[case]
     base = mindspeed.train_unbroken(flags, world, yaml=yaml)
@@ -220,7 +229,7 @@ def test_a_load_after_an_evaluation_pass_reaches_the_next_forward_pass(mindspeed
     assert not torch.allclose(notes["before"], fresh, atol=0.1)
 
 
-@pytest.mark.parametrize("case", ["dp2", "tp2"])
+@pytest.mark.parametrize("case", cases(["dp2", "tp2"], exhaustive=["dp2"]))
 def test_mindspeeds_own_loader_reads_what_we_wrote(servers, mindspeed, case):
     flags, world, _ = CASES.get(case, ("", 2, {}))
     base = mindspeed.trained(flags, world)
