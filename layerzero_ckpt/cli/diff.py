@@ -74,7 +74,10 @@ def run(
 
 
 def _under_matching_names(a: Checkpoint, b: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
-    """A Hugging Face folder has two sets of names, Megatron's and its own. Return the pair that agrees best."""
+    """Return the two checkpoints under the names that agree best.
+
+    A Hugging Face folder has two sets of names, Megatron's and its own.
+    """
 
     def unmatched_names(pair: tuple[Checkpoint, Checkpoint]) -> int:
         one, other = pair
@@ -137,7 +140,7 @@ def _compare_part(a: Checkpoint, b: Checkpoint, part: str, pattern: str, toleran
 
 
 def _missing_aliases(own: dict[str, LazyTensor], other: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """Where `own` has a tensor under two names and `other` under one, return other's tensor under the second."""
+    """Return `other`'s tensors under the second name that `own` has for them, where `other` has only the first."""
     counterparts = {tensor: other[name] for name, tensor in own.items() if name in other}
     return {name: counterparts[tensor] for name, tensor in own.items() if name not in other and tensor in counterparts}
 

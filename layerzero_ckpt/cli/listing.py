@@ -178,7 +178,7 @@ def _rows(root: Location, current: CheckpointRef | None) -> list[_Row]:
 
 
 def _row(tag: int | str | None, location: Location, current: CheckpointRef | None) -> _Row | None:
-    """None for a checkpoint that is pruned meanwhile."""
+    """Describe one checkpoint for the listing, or return None if it is pruned meanwhile."""
     from layerzero_ckpt.formats import discovery, registry
     from layerzero_ckpt.formats.metadata import CheckpointMetadata
 

@@ -65,7 +65,10 @@ def run(
 
 
 def _expendable(history: History, policies: list[Policy]) -> list[Save]:
-    """Verifying takes long, and a live job may rewind meanwhile. So the policies are asked before and after it."""
+    """Find the checkpoints that may be deleted.
+
+    Verifying takes long, and a live job may rewind meanwhile. So the policies are asked before and after it.
+    """
     before = {save.identity for save in history.prunable(policies)}
     if not before:
         return []

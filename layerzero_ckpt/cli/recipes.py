@@ -39,12 +39,12 @@ def run(
 
 
 def as_dict(finding: Finding) -> dict[str, object]:
-    """A finding as JSON has it."""
+    """Return a finding in the form of the JSON output."""
     return {**finding._asdict(), "accepted": finding.accepted._asdict(), "exports": finding.exports._asdict()}
 
 
 def remarks(finding: Finding) -> list[str]:
-    """The reasons for a finding's verdicts, and what they rest on."""
+    """Return the reasons for a finding's verdicts, and what they rest on."""
     sentences = [finding.accepted.reason, finding.exports.reason]
     if finding.unset:
         sentences.append(f"Taken to be unset: {', '.join(f'${name}' for name in finding.unset)}.")
@@ -58,7 +58,7 @@ def exit_unless_accepted(findings: Sequence[Finding]) -> None:
 
 
 def _groups(findings: Sequence[Finding]) -> list[_Group]:
-    """The largest first."""
+    """Summarise the findings by group, the largest group first."""
     members: dict[str, list[Finding]] = defaultdict(list)
     for finding in findings:
         if finding.group:

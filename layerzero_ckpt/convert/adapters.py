@@ -65,7 +65,7 @@ def _is_inactive(config: Config) -> bool:
 
 
 def can_merge(checkpoint: Checkpoint) -> bool:
-    """Whether it has adapters and other weights, and says how strongly the adapters act."""
+    """Return whether a checkpoint has adapters and other weights, and says how strongly the adapters act."""
     has_both = checkpoint.has_adapters and not all(map(is_adapter, checkpoint.tensors[MODEL]))
     return has_both and bool(strengths_of(checkpoint))
 
@@ -83,7 +83,7 @@ def refuse_unmergeable(checkpoint: Checkpoint, prefix: str | None) -> None:
 
 
 def recorded_base(checkpoint: Checkpoint) -> Location | None:
-    """The base that a save of adapters names, if it is still there."""
+    """Return the base that a save of adapters names, if it is still there."""
     place = checkpoint.metadata.base
     if place is None and checkpoint.caveats.left_out:  # peft notes where from_pretrained found it
         noted = (config.get(lora.BASE) or "" for config in recorded_adapters(checkpoint).values())
@@ -139,7 +139,10 @@ def refuse_moved_statistics(checkpoint: Checkpoint, options: ExportOptions) -> N
 
 
 def without_frozen_copies(checkpoint: Checkpoint) -> Checkpoint:
-    """A merge has no use for peft's frozen copy of a module that is trained whole, and a base may not have it."""
+    """Return the checkpoint without peft's frozen copies of modules that are trained whole.
+
+    A merge has no use for them, and a base may not have them.
+    """
     left_out = {}
     for name, record in checkpoint.caveats.left_out.items():
         # The frozen copy of a tied embedding is still the model's head.
@@ -149,13 +152,13 @@ def without_frozen_copies(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def holds_only_adapters(checkpoint: Checkpoint) -> bool:
-    """Whether it is a save of adapters that records nothing of its base, as the programs' own are."""
+    """Return whether a checkpoint has only adapters and records nothing of its base, like MindSpeed's own saves."""
     has_base_weights = any(".base_layer." in name for name in checkpoint.tensors[MODEL])
     return checkpoint.has_adapters and not has_base_weights and not checkpoint.caveats.left_out
 
 
 def on_unproved_base(checkpoint: Checkpoint, location: Location, *, allow_other: bool) -> Checkpoint:
-    """Such a save with the weights of this base, under the names without wrappers."""
+    """Return a save of adapters that records no base, with this base's weights, under the names without wrappers."""
     base, _ = open_offline(location, None, "--base <the folder of iteration {}>")
     base.require_plain_weights()
     if base.has_adapters or base.find_diverged().get(MODEL):
@@ -205,7 +208,7 @@ def _named_base(checkpoint: Checkpoint) -> Checkpoint | None:
 
 
 def merged(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
-    """The plain model that computes what the chosen part of the checkpoint does."""
+    """Return the plain model that computes what the chosen part of the checkpoint does."""
     part = options.part or MODEL
     strengths = strengths_of(checkpoint)
     # The target rounds each sum, once, unless the model keeps that weight in fp32.

@@ -102,7 +102,10 @@ def require_all_layers(checkpoint: Checkpoint, remedies: Remedies) -> None:
 
 
 def _require_whole_modules(checkpoint: Checkpoint) -> None:
-    """A frozen VAE beside a video model is a model of its own, and the video model is whole without it."""
+    """Raise if a module of the output lacks tensors.
+
+    A frozen VAE beside a video model is a model of its own, and the video model is whole without it.
+    """
     stored_modules = set(top_modules(checkpoint.tensors[MODEL]))
     lacking = [name for name in checkpoint.caveats.left_out if name.partition(".")[0] in stored_modules]
     if not any(map(is_video_encoder, checkpoint.tensors[MODEL])):  # under peft, all are in one top module
@@ -135,7 +138,7 @@ def _require_one_value(
 
 
 def _divergences(checkpoint: Checkpoint, target: Target, chosen_part: str | None) -> list[_Divergence]:
-    """The tensors that will be written, and of which the ranks saved different copies."""
+    """Return the tensors that will be written, and of which the ranks saved different copies."""
     diverged = checkpoint.find_diverged()
     writes_all_parts = chosen_part is None and target.has_all_parts
     parts = list(diverged) if writes_all_parts else [chosen_part or MODEL]
@@ -191,7 +194,7 @@ def compare_with_base(checkpoint: Checkpoint, names: Sequence[str], base_locatio
 
 
 def _as_in_memory(base: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
-    """A Hugging Face folder as the plain job had it, which trained one of transformers' models."""
+    """Return a Hugging Face folder as the plain job had it, which trained one of transformers' models."""
     model = empty_model(carried_config(checkpoint)) if base.under_own_names and not checkpoint.args else None
     if base.under_own_names is None or model is None:
         return base
@@ -200,7 +203,10 @@ def _as_in_memory(base: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _verified_tensors(base: Checkpoint, checkpoint: Checkpoint) -> dict[str, LazyTensor]:
-    """The base's tensors that the checkpoint left out, as the run held them. Each must have the recorded digest."""
+    """Return the base's tensors that the checkpoint left out, as the run held them.
+
+    Each must have the recorded digest.
+    """
     left_out = checkpoint.caveats.left_out
     verified = {}
     differing = []

@@ -115,13 +115,13 @@ def convert(
 
 
 def _is_one_model(target: Target, remedies: Remedies) -> bool:
-    """Whether the output is to be loaded as a whole model by another program."""
+    """Return whether the output is to be loaded as a whole model by another program."""
     is_partial = target.is_tensor_set or target.is_adapter or remedies.allow_partial
     return target.name != OURS and not is_partial
 
 
 def _must_merge(target: Target, options: ExportOptions, remedies: Remedies) -> bool:
-    """Whether any adapters are to be added to their weights."""
+    """Return whether any adapters are to be added to their weights."""
     return _is_one_model(target, remedies) and not options.keep_adapters
 
 
@@ -137,7 +137,7 @@ def _adapter_on_base(
 
 
 def _whole(checkpoint: Checkpoint, target: Target, options: ExportOptions, remedies: Remedies) -> Checkpoint:
-    """The source with what it left to a base, if the user names one or the target is of no use without."""
+    """Return the source with what it left to a base, if the user names a base or the target needs one."""
     if target.name != OURS and remedies.base and adapters.holds_only_adapters(checkpoint):
         checkpoint = require_complete(checkpoint, target, options, dataclasses.replace(remedies, base=None))
         return adapters.on_unproved_base(checkpoint, remedies.base, allow_other=remedies.allow_other_base)
@@ -149,7 +149,7 @@ def _whole(checkpoint: Checkpoint, target: Target, options: ExportOptions, remed
 
 
 def _warn_if_hidden(destination: Location, target: Target) -> None:
-    """--force leaves a checkpoint of another format in the folder, and a reader may find that one first."""
+    """Warn if --force leaves a checkpoint of another format in the folder, which a reader may find first."""
     if target.is_file or target.is_save_root or target.is_adapter:
         return
     if folders(destination) or format_of(destination) != target.name:

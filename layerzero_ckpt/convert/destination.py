@@ -104,7 +104,7 @@ def _merge_into(folder: Location, export: Export, source: Location, progress: Pr
 
 
 def _temporary_in(folder: Location, stem: str) -> Location:
-    """A new name to write under. What killed conversions left under such names is removed."""
+    """Return a new name to write under. What killed conversions left under such names is removed."""
     folder.make_folder()
     for name in folder.entries():
         if re.fullmatch(re.escape(stem) + _TEMPORARY_SUFFIX, name):
@@ -139,7 +139,10 @@ def _write(export: Export, output: Location, progress: Progress) -> None:
 
 
 def _swap(temporary: Location, folder: Location, new_paths: Sequence[str], old_entries: Sequence[str]) -> None:
-    """The file that marks an output as whole goes first and comes last, so a kill leaves nothing that passes for it."""
+    """Put the new output in the place of the old one.
+
+    The file that marks an output as whole goes first and comes last, so a kill leaves nothing that passes for it.
+    """
     mark = new_paths[-1]
     if mark in old_entries:
         _remove(folder / mark)
@@ -200,7 +203,7 @@ def _is_from_training(folder: Location) -> bool:
 
 
 def _refuse_to_overwrite_source(source: Location, destination: Location, replaced: Iterable[Location]) -> None:
-    """The other checkpoints in the source's save root are the same run's, and as safe as the source."""
+    """Raise if the output would replace the source, or another checkpoint in its save root, which is the same run's."""
     checkpoints = [source]
     behind_links = source.at(_real_path(source)) if source.renames else source
     for folder in (source, behind_links):
@@ -216,7 +219,7 @@ def _refuse_to_overwrite_source(source: Location, destination: Location, replace
 
 
 def _belongs_to(source: Location, entry: Location) -> bool:
-    """Whether an entry is the source, a folder around it, a file that it may be read from, or its run's tracker."""
+    """Return whether an entry is the source, a folder around it, a file that it may read, or its run's tracker."""
     is_tracker = entry.name == tracker.NAME and tracker.tag_of(source.name) is not None
     if is_tracker and _real_path(entry.parent) == _real_path(source.parent):
         return True
@@ -227,7 +230,7 @@ def _belongs_to(source: Location, entry: Location) -> bool:
 
 
 def _is_within(inner: Location, outer: Location) -> bool:
-    """Whether `inner` is `outer`, or lies below it."""
+    """Return whether `inner` is `outer`, or lies below it."""
     return f"{_real_path(inner)}/".startswith(f"{_real_path(outer)}/")
 
 

@@ -13,7 +13,7 @@ _SECOND_PATH = "module."
 
 
 def has_two_paths(checkpoint: Checkpoint) -> bool:
-    """Whether each weight is stored under peft's name, and again under `module.`."""
+    """Return whether each weight is stored under peft's name, and again under `module.`."""
     weights = checkpoint.tensors[MODEL]
     second_names = [name for name in weights if name.startswith(_SECOND_PATH)]
     first_names = (f"{_PEFT}.{name.removeprefix(_SECOND_PATH)}" for name in second_names)
@@ -21,12 +21,12 @@ def has_two_paths(checkpoint: Checkpoint) -> bool:
 
 
 def is_inside_peft(checkpoint: Checkpoint) -> bool:
-    """Whether all weights are under peft's prefix, as those of a plain job's `PeftModel` are."""
+    """Return whether all weights are under peft's prefix, as those of a plain job's `PeftModel` are."""
     return all(name.startswith(f"{_PEFT}.") for name in checkpoint.tensors[MODEL])
 
 
 def with_one_path(checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint with each tensor under peft's name alone."""
+    """Return the checkpoint with each tensor under peft's name alone."""
     tensors = {}
     for part, named in checkpoint.tensors.items():
         tensors[part] = {name: tensor for name, tensor in named.items() if not name.startswith(_SECOND_PATH)}
@@ -34,7 +34,7 @@ def with_one_path(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def inside_peft(options: ExportOptions) -> ExportOptions:
-    """The options with a --prefix that also removes peft's, which the programs' own files do not have."""
+    """Return the options with a --prefix that also removes peft's prefix, which MindSpeed's own files do not have."""
     if options.prefix is None:
         return dataclasses.replace(options, prefix=_PEFT)
     if f"{options.prefix}.".startswith("base_model."):

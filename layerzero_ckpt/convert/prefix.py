@@ -14,7 +14,7 @@ from layerzero_ckpt.sharding.index import MODEL
 
 
 def with_plain_prefix(checkpoint: Checkpoint, target: Target, options: ExportOptions) -> ExportOptions:
-    """The options with the prefix that the user has left out, if the target's loader wants the names without it.
+    """Return the options with the prefix that the user has left out, if the target's loader wants the names without it.
 
     An empty prefix asks for the names as they are.
     """

@@ -246,7 +246,10 @@ def durable_iteration(reports: Mapping[int, RootReport], query: Query) -> int | 
 
 
 def needs_history(reports: Mapping[int, RootReport], query: Query) -> bool:
-    """On rank 0: tell whether the nodes have disks of their own, so that `choose` needs reports with their history."""
+    """Tell whether the nodes have disks of their own, so that `choose` needs reports with their history.
+
+    Call it on rank 0.
+    """
     iteration = durable_iteration(reports, query)
     if any(iteration not in report.found for report in reports.values()):
         return True

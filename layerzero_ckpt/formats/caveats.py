@@ -32,7 +32,10 @@ class LeftOut(NamedTuple):
     aliases: tuple[str, ...]  # its other names in the model
 
     def as_loaded(self, stored: LazyTensor) -> LazyTensor | None:
-        """A base's tensor in the dtype and with the rows that the saving job had. None if it cannot be this one."""
+        """Return a base's tensor in the dtype and with the rows that the saving job had.
+
+        Return None if it cannot be this one.
+        """
         if len(stored.shape) != len(self.shape) or stored.shape[1:] != self.shape[1:]:
             return None
         padded = stored.with_rows(self.shape[0]) if self.shape else stored
@@ -67,7 +70,7 @@ class Caveats:
     non_finite: NonFinite = field(default_factory=NonFinite)
 
     def encode(self) -> dict[str, object]:
-        """The caveats as JSON values, without the fields that are empty."""
+        """Encode the caveats as JSON values, without the fields that are empty."""
         body: dict[str, object] = {}
         if self.diverged:
             body["diverged"] = self.diverged
@@ -81,7 +84,7 @@ class Caveats:
 
     @classmethod
     def decode(cls, body: Any, source: object) -> Caveats:
-        """The inverse of `encode`. Raises CorruptCheckpoint, naming the file `source`, if `body` is malformed."""
+        """Decode what `encode` wrote. Raises CorruptCheckpoint, naming the file `source`, if `body` is malformed."""
         with treat_as_corrupt(source):
             diverged = {part: dict(reasons) for part, reasons in body.get("diverged", {}).items()}
             unsaved_buffers = {}
@@ -92,7 +95,7 @@ class Caveats:
 
 
 def decode_non_finite(body: Any, source: object) -> NonFinite:
-    """One field of `Caveats.decode`, without the cost of the others."""
+    """Decode only the list of non-finite tensors, without the cost of all of `Caveats.decode`."""
     with treat_as_corrupt(source):
         if "non_finite" not in body:
             return NonFinite()
@@ -102,7 +105,10 @@ def decode_non_finite(body: Any, source: object) -> NonFinite:
 
 
 def _encode_left_out(left_out: Mapping[str, LeftOut]) -> dict[str, object]:
-    """Tensors that are sharded alike name the same one of the "cuts", as in the manifest's index."""
+    """Encode the tensors that are left to a base.
+
+    Tensors that are sharded alike name the same one of the "cuts", as in the manifest's index.
+    """
     cut_numbers: dict[tuple[Shard, ...], int] = {}
     tensors = {}
     for name, (dtype, shape, shards, digest, aliases) in left_out.items():
@@ -126,12 +132,12 @@ def _decode_left_out(body: Any) -> dict[str, LeftOut]:
 
 
 def digest_of(crcs: Iterable[int]) -> str:
-    """A tensor's digest, from its shards' CRC-32s in order."""
+    """Compute a tensor's digest from its shards' CRC-32s, in order."""
     return hashlib.sha256(",".join(map(str, crcs)).encode()).hexdigest()[:16]
 
 
 def shard_crc(label: str, stored: LazyTensor, shard: Shard) -> int:
-    """The CRC-32 that a rank would compute of this shard, in bounded memory."""
+    """Compute the CRC-32 that a rank would compute of this shard, in bounded memory."""
     crc = 0
     for slab in reader.slabs(label, stored, shard=shard):
         crc = crc32(as_bytes(slab), crc)

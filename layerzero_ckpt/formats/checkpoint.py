@@ -76,21 +76,21 @@ class Checkpoint:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """Files are opened for each read, so nothing is held."""
+        """Do nothing: files are opened for each read, so none is held."""
 
     @property
     def iteration(self) -> int | None:
-        """The iteration of the save. None if the format does not record one."""
+        """Return the iteration of the save, or None if the format does not record one."""
         return self.metadata.iteration
 
     @property
     def parts(self) -> list[str]:
-        """The parts that it has: `model`, then `ema` if any, then the optimizer's states, such as `exp_avg`."""
+        """List the checkpoint's parts: `model`, then `ema` if any, then the optimizer's states, such as `exp_avg`."""
         return sorted(self.tensors, key=lambda part: (part != MODEL, part != EMA, part))
 
     @cached_property
     def args(self) -> argparse.Namespace | None:
-        """Megatron's arguments at the save, or None. An object of an unknown class is an opaque value.
+        """Return Megatron's arguments at the save, or None. An object of an unknown class is an opaque value.
 
         Raises:
             CorruptCheckpoint: The stored arguments are damaged.
@@ -99,7 +99,7 @@ class Checkpoint:
 
     @cached_property
     def state(self) -> dict[str, Any]:
-        """The `state=` of the save, or Megatron's scheduler and FLOP count, as rank 0 had them.
+        """Return the `state=` of the save, or Megatron's scheduler and FLOP count, as rank 0 had them.
 
         Raises:
             CorruptCheckpoint: The stored state is damaged.
@@ -158,7 +158,7 @@ class Checkpoint:
         return reader.read(f"{name} ({part})", self.lazy_tensor(name, part))
 
     def lazy_tensor(self, name: str, part: str = MODEL) -> LazyTensor:
-        """The tensor of this name, still unread. Raises `Mismatch` if there is none."""
+        """Return the tensor of this name, still unread. Raises `Mismatch` if there is none."""
         tensor = self._part(part).get(name)
         if tensor is None and self.was_packed:
             from layerzero_ckpt.models.megatron import packed_experts
@@ -174,7 +174,7 @@ class Checkpoint:
         return tensor
 
     def state_dict(self, part: str = MODEL) -> dict[str, LazyTensor]:
-        """The tensors that an export of this part holds. EMA is completed with frozen parameters and buffers."""
+        """Return the tensors that an export of this part holds. EMA is completed with frozen parameters and buffers."""
         own = {name: self.tensors[part][name] for name in self.names(part)}
         if part == EMA:
             return {**self.state_dict(), **own}
@@ -186,7 +186,7 @@ class Checkpoint:
 
     @cached_property
     def by_bare_name(self) -> dict[str, list[str]]:
-        """The weights' names, by the name that each would have without any wrapper."""
+        """Return the weights' names, by the name that each would have without any wrapper."""
         index: dict[str, list[str]] = {}
         for name in self.tensors[MODEL]:
             index.setdefault(bare_name(name), []).append(name)
@@ -194,11 +194,14 @@ class Checkpoint:
 
     @cached_property
     def has_adapters(self) -> bool:
-        """Whether any weight belongs to a fine-tuning adapter, such as LoRA."""
+        """Return whether any weight belongs to a fine-tuning adapter, such as LoRA."""
         return any(map(is_adapter, self.tensors[MODEL]))
 
     def drifted_ties(self) -> frozenset[str]:
-        """The copies of tied weights that differ from their originals. The first call reads them, and warns of each."""
+        """Return the copies of tied weights that differ from their originals.
+
+        The first call reads them, and warns of each.
+        """
         return self._drifted_ties
 
     def saved_params(self, wanted: Mapping[str, Shard]) -> dict[str, SavedParam]:
@@ -225,7 +228,7 @@ class Checkpoint:
         return params
 
     def with_weights(self: _Self, weights: Mapping[str, LazyTensor]) -> _Self:
-        """The same checkpoint with these tensors as its part `model`."""
+        """Return the same checkpoint with these tensors as its part `model`."""
         return dataclasses.replace(self, tensors={**self.tensors, MODEL: weights})
 
     def at_iteration(self: _Self, iteration: int) -> _Self:
@@ -247,7 +250,7 @@ class Checkpoint:
             self.quantisation.require_plain(self.location)
 
     def with_diverged(self: _Self, diverged: Diverged) -> _Self:
-        """The same checkpoint, with what `find_diverged` has found in its caveats."""
+        """Return the same checkpoint, with what `find_diverged` has found in its caveats."""
         if diverged == self.caveats.diverged:
             return self
         return dataclasses.replace(self, caveats=dataclasses.replace(self.caveats, diverged=diverged))
@@ -282,12 +285,12 @@ class Checkpoint:
     # What follows is for formats that hold more than tensors.
 
     def stored_state(self, rank: int) -> StoredState:
-        """The training state that one rank saved, still unread."""
+        """Return the training state that one rank saved, still unread."""
         return StoredState()
 
     @property
     def extra_state_names(self) -> Collection[str]:
-        """The names of the values that modules keep besides parameters and buffers, without the empty ones."""
+        """Return the names of the values that modules keep besides parameters and buffers, without the empty ones."""
         return ()
 
     def extra_state(self, names: Collection[str] | None = None) -> dict[str, Any]:
@@ -299,27 +302,30 @@ class Checkpoint:
         return {}
 
     def read_saved_params(self, wanted: Mapping[str, Shard]) -> dict[str, SavedParam]:
-        """`saved_params` for stored tensors."""
+        """Return the optimizer's entries as `saved_params` does, for stored tensors."""
         return {}
 
     def whole_on_every_tp_rank(self) -> set[str]:
-        """The tensors that the source shows to be untouched by tensor parallelism."""
+        """Return the tensors that the source shows to be untouched by tensor parallelism."""
         return set(self.buffers)
 
     def find_diverged(self) -> Diverged:
-        """The tensors whose copies differ, also for a format that tells it only after a look into all files."""
+        """Return the tensors whose copies differ, also for a format that tells it only after a look into all files."""
         return self.caveats.diverged
 
     def for_rank(self: _Self, rank: int) -> _Self:
-        """The checkpoint as this rank of the saving layout sees it: where ranks stored copies, it gets its own."""
+        """Return the checkpoint as this rank of the saving layout sees it.
+
+        Where ranks stored copies, it gets its own.
+        """
         return self
 
     def has_own_copy(self, name: str, part: str, shard: Shard) -> bool:
-        """Whether the rank of `for_rank` held this very shard at the save, and so gets its own values back."""
+        """Return whether the rank of `for_rank` held this very shard at the save, and so gets its own values back."""
         return False
 
     def source_of(self, name: str, part: str, shard: Shard) -> LazyTensor:
-        """The tensor to read this shard from."""
+        """Return the tensor to read this shard from."""
         return self.tensors[part][name]
 
     def check_files(self, ranks: Iterable[int] | None = None) -> None:

@@ -69,7 +69,7 @@ class CheckpointRef(NamedTuple):
 
 
 def ref_of(folder: Location, tag: Tag | None = None, root: Location | None = None) -> CheckpointRef:
-    """What is in a checkpoint's folder at this moment."""
+    """Return a reference to what is in a checkpoint's folder at this moment."""
     save_id = manifest.save_id_in(folder)  # this spares a listing of all ranks' files
     if save_id:
         return CheckpointRef(folder, OURS, tag, root, save_id)
@@ -105,7 +105,10 @@ def main_role_of(ref: CheckpointRef) -> CheckpointRef:
 
 
 def format_of(folder: Location, entries: Collection[str] | None = None) -> str:
-    """The format of the checkpoint in a folder, by its files' names. Pass `entries` if the folder is already listed."""
+    """Return the format of the checkpoint in a folder, by its files' names.
+
+    Pass `entries` if the folder is already listed.
+    """
     if entries is None:
         entries = folder.names()
     if not entries:
@@ -137,7 +140,7 @@ def format_of(folder: Location, entries: Collection[str] | None = None) -> str:
 
 
 def _are_our_rank_files(folder: Location, names: list[str]) -> bool:
-    """Whether some file has our mark, and none is another writer's. MindSpeed's files have the same names."""
+    """Return whether some file has our mark, and none is another writer's. MindSpeed's files have the same names."""
     any_is_ours = False
     for name in names:
         try:
@@ -152,7 +155,7 @@ def _are_our_rank_files(folder: Location, names: list[str]) -> bool:
 
 
 def folders(root: Location) -> dict[Tag, Location]:
-    """A save root's checkpoint folders, `release` first and then by iteration.
+    """Return a save root's checkpoint folders, `release` first and then by iteration.
 
     A folder that an interrupted swap left aside stands in for its successor. Of two names for one iteration, such as
     iter_5 and iter_0000005, the usual one counts.
@@ -200,7 +203,10 @@ def folder_of_save(root: Location, tag: Tag, save_id: str) -> Location:
 
 
 def _may_be_folder(location: Location) -> bool:
-    """What cannot be looked at must not pass for absent. Whoever needs it gets the error."""
+    """Return whether a location may be a folder.
+
+    What cannot be looked at must not pass for absent: whoever needs it gets the error.
+    """
     try:
         entry = location.stat()
     except StorageError:
@@ -291,7 +297,7 @@ def _has_iteration_names(names: Collection[str]) -> bool:
 
 
 def require_readable(ref: CheckpointRef) -> None:
-    """Raises CorruptCheckpoint if what was found is an unfinished save, or in no format that we read."""
+    """Raise CorruptCheckpoint if what was found is an unfinished save, or in no format that we read."""
     if ref.format == UNFINISHED:
         raise CorruptCheckpoint(
             f"{ref.location / manifest.NAME} is missing: the save or the copy did not finish, or it is being pruned."
@@ -318,7 +324,7 @@ def _refuse_file_of_folder(file: Location) -> None:
 
 
 def _refuse_as_new_root(folder: Location, names: Collection[str]) -> None:
-    """Raises if the user plainly expects a checkpoint in a folder that has none, rather than start from scratch."""
+    """Raise if the user plainly expects a checkpoint in a folder that has none, rather than start from scratch."""
     pieces.refuse_foreign_folder(folder, names)
     foreign = sorted(filter(_OTHER_TOOLS.fullmatch, names))
     if foreign:
@@ -333,7 +339,7 @@ def _refuse_as_new_root(folder: Location, names: Collection[str]) -> None:
 
 
 def _warn_of_checkpoints_in_subfolders(root: Location, entries: Mapping[str, DirectoryEntry]) -> None:
-    """These are renamed checkpoints, or the save roots in a folder one level too high."""
+    """Warn of checkpoints in subfolders: renamed checkpoints, or the save roots in a folder one level too high."""
     subfolders = sorted(name for name, entry in entries.items() if entry.is_folder and not name.startswith("."))
     with_checkpoints = []
     for name in subfolders[:_MAX_SUBFOLDERS_SEARCHED]:
@@ -358,7 +364,7 @@ def _requested(root: Location, available: dict[Tag, Location], iteration: int) -
 
 
 def _current(root: Location, flag: str) -> CheckpointRef | None:
-    """The checkpoint that the tracker names, or without a tracker the highest one that is complete."""
+    """Return the checkpoint that the tracker names, or without a tracker the highest one that is complete."""
     tracked, available, ref = _look_at_tracked(root)
     if tracked is not None and ref is None:
         remedy = f"choose one with {flag.format('N')}, or correct" if available else "restore the folder, or delete"
@@ -379,7 +385,10 @@ def _current(root: Location, flag: str) -> CheckpointRef | None:
 
 
 def _look_at_tracked(root: Location) -> tuple[Tag | None, dict[Tag, Location], CheckpointRef | None]:
-    """The tracker's iteration, the root's folders, and what is in the tracker's. A live job may change all three."""
+    """Return the tracker's iteration, the root's folders, and what is in the tracker's.
+
+    A live job may change all three.
+    """
     for _ in range(_LOOKS_AT_LIVE_ROOT):
         tracked = tracker.read_tracker(root)
         available = folders(root)

@@ -36,7 +36,7 @@ class ExpertForms(NamedTuple):
 
     @classmethod
     def of(cls, shapes: Mapping[str, Shape]) -> ExpertForms:
-        """The forms of a model whose whole tensors have these names and shapes."""
+        """Return the expert forms of a model whose whole tensors have these names and shapes."""
         packed_shapes = {}
         count = count_experts(shapes)
         for name, shape in shapes.items():
@@ -48,25 +48,25 @@ class ExpertForms(NamedTuple):
 
     @classmethod
     def merged(cls, by_rank: Sequence[ExpertForms]) -> ExpertForms:
-        """The whole model's, from those of each rank's tensors."""
+        """Return the whole model's expert forms, from those of each rank's tensors."""
         packed = {name: shape for forms in by_rank for name, shape in forms.packed.items()}
         return cls(packed, max(forms.per_layer for forms in by_rank))
 
 
 def with_separate_experts(checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint with a weight for each expert, under the names that sequential experts have."""
+    """Return the checkpoint with a weight for each expert, under the names that sequential experts have."""
     return in_forms(checkpoint, ExpertForms({}, 0))
 
 
 def with_packed_experts(checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint with its separate experts in the matrices that a single rank's grouped GEMM has."""
+    """Return the checkpoint with its separate experts in the matrices that a single rank's grouped GEMM has."""
     groups = packed_experts.group_by_matrix(checkpoint.tensors[MODEL])
     origins = {packed.name: tuple(names) for packed, names in groups.items()}
     return rearranged(checkpoint, packed_experts.pack, origins) if groups else checkpoint
 
 
 def in_forms(checkpoint: Checkpoint, wanted: ExpertForms) -> Checkpoint:
-    """The checkpoint with the experts packed that a model has packed, and all others separate.
+    """Return the checkpoint with the experts packed that a model has packed, and all others separate.
 
     Raises:
         Mismatch: Stored experts are not alike, or the model has one tensor for some that differ.
@@ -75,7 +75,10 @@ def in_forms(checkpoint: Checkpoint, wanted: ExpertForms) -> Checkpoint:
 
 
 def _unpacked(checkpoint: Checkpoint, wanted: ExpertForms) -> Checkpoint:
-    """Matrices that are stored just as they are wanted stay, so that each rank can get its own copy."""
+    """Return the checkpoint with packed matrices taken apart into experts.
+
+    Matrices that are stored just as they are wanted stay, so that each rank can get its own copy.
+    """
     weights = checkpoint.tensors[MODEL]
     matrices = {name: tensor for name, tensor in weights.items() if split_packed(name)}
     others = {name for name, tensor in matrices.items() if wanted.packed.get(bare_name(name)) != tensor.shape}
@@ -119,7 +122,10 @@ def _packed(checkpoint: Checkpoint, wanted: ExpertForms) -> Checkpoint:
 
 
 def _stack(checkpoint: Checkpoint, packed: PackedName, weights: Part, shape: Shape, experts: int) -> LazyTensor:
-    """A matrix that the job's expert ranks share is shorter than its layer, and the stored weights must repeat."""
+    """Return the stacked tensor of one packed matrix.
+
+    A matrix that the job's expert ranks share is shorter than its layer, and the stored weights must repeat.
+    """
     names = list(weights)
     kept = shape[0] if len(names) == experts else len(names)
     for number, name in enumerate(names[kept:], start=kept):
@@ -136,7 +142,7 @@ def _stack(checkpoint: Checkpoint, packed: PackedName, weights: Part, shape: Sha
 def rearranged(
     checkpoint: Checkpoint, rearrange: Callable[[Part], Part], origins: Mapping[str, tuple[str, ...]]
 ) -> Checkpoint:
-    """The checkpoint with each part rearranged. `origins` has, for each new name, those that it is made of."""
+    """Return the checkpoint with each part rearranged. `origins` has, for each new name, those that it is made of."""
     replaced = {name for names in origins.values() for name in names}
     diverged = {}
     for part, differences in checkpoint.caveats.diverged.items():

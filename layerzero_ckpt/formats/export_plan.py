@@ -108,12 +108,12 @@ class Export(NamedTuple):
 
     @property
     def is_file(self) -> bool:
-        """Whether the output is one file, and no folder."""
+        """Return whether the output is one file, and no folder."""
         return "" in self.files
 
 
 def constant(data: bytes) -> Writer:
-    """The writer of a file with this content."""
+    """Return the writer of a file with this constant content."""
 
     def write(file: Location, _: Progress) -> None:
         with file.create(len(data)) as sink:
@@ -123,7 +123,7 @@ def constant(data: bytes) -> Writer:
 
 
 def as_save_root(tag: tracker.Tag, files: Mapping[str, Writer], tensors: int, nbytes: int) -> Export:
-    """The export of a save root: one iteration's folder with these files, and the tracker that names it."""
+    """Return the export of a save root: one iteration's folder with these files, and the tracker that names it."""
     root_files = {f"{tracker.folder_name(tag)}/{path}": writer for path, writer in files.items()}
     root_files[tracker.NAME] = constant(str(tag).encode())
     # Megatron 0.21 would believe an old file of this name over the tracker.
@@ -131,7 +131,7 @@ def as_save_root(tag: tracker.Tag, files: Mapping[str, Writer], tensors: int, nb
 
 
 def streams(tensors: Mapping[str, LazyTensor], progress: Progress) -> dict[str, TensorStream]:
-    """The tensors as streams of bytes to write. A tensor with two names is one stream."""
+    """Return the tensors as streams of bytes to write. A tensor with two names is one stream."""
     first_names: dict[int, str] = {}
     for name, tensor in tensors.items():
         first_names.setdefault(id(tensor), name)
@@ -144,17 +144,20 @@ def streams(tensors: Mapping[str, LazyTensor], progress: Progress) -> dict[str, 
 
 
 def size_of(tensors: Mapping[str, LazyTensor]) -> int:
-    """The size of the tensors in bytes."""
+    """Return the size of the tensors in bytes."""
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
 def top_modules(names: Iterable[str]) -> list[str]:
-    """The first pieces of these names, each once."""
+    """Return the first pieces of these names, each once."""
     return list(dict.fromkeys(name.partition(".")[0] for name in names))
 
 
 def unprefixed(prefix: str | None, named: Mapping[str, T]) -> dict[str, T]:
-    """The entries without the module `prefix` in their names. Raises `Mismatch` if two would then have one name."""
+    """Return the entries without the module `prefix` in their names.
+
+    Raises `Mismatch` if two would then have one name.
+    """
     if not prefix:
         return dict(named)
     head = f"{prefix}."
@@ -195,7 +198,10 @@ def select(checkpoint: Checkpoint, options: ExportOptions, *, inside_only: bool 
 
 
 def expert_form(checkpoint: Checkpoint, options: ExportOptions) -> str:
-    """The value of --experts, or else the source's form. Raises `Mismatch` if there are no experts to give one."""
+    """Return the value of --experts, or else the source's form.
+
+    Raises `Mismatch` if there are no experts to give one.
+    """
     if options.experts and not count_experts(checkpoint.tensors[MODEL]):
         raise Mismatch(f"{checkpoint.location} has no experts that can be told apart: leave out --experts.")
     if options.experts:
@@ -206,7 +212,7 @@ def expert_form(checkpoint: Checkpoint, options: ExportOptions) -> str:
 
 
 def with_chosen_experts(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
-    """The checkpoint with its experts in the form of `expert_form`, for an output without ranks."""
+    """Return the checkpoint with its experts in the form of `expert_form`, for an output without ranks."""
     return checkpoint if expert_form(checkpoint, options) == SEPARATE else with_packed_experts(checkpoint)
 
 
@@ -230,7 +236,7 @@ def require_megatron_names(checkpoint: Checkpoint) -> None:
 
 
 def lacking_layers(checkpoint: Checkpoint) -> str | None:
-    """The layers that the checkpoint's arguments promise, and that it neither holds nor has left to a base."""
+    """Return the layers that the checkpoint's arguments promise, and that it neither holds nor has left to a base."""
     if checkpoint.args is None:
         return None
     return missing_layers([*checkpoint.tensors[MODEL], *checkpoint.caveats.left_out], vars(checkpoint.args))
@@ -263,7 +269,10 @@ def warn_of_extra_state(checkpoint: Checkpoint, options: ExportOptions) -> None:
 
 
 def _is_from_megatron(checkpoint: Checkpoint) -> bool:
-    """Megatron's extra state is FP8 scaling history, which belongs to one layout, and which a run rebuilds."""
+    """Return whether Megatron trained the checkpoint's model.
+
+    Megatron's extra state is FP8 scaling history, which belongs to one layout, and which a run rebuilds.
+    """
     return hasattr(checkpoint.args, PARALLEL_SIZES["tp"])
 
 
@@ -272,7 +281,10 @@ def _is_under(prefix: str | None, name: str) -> bool:
 
 
 def _check_range(name: str, tensor: LazyTensor, dtype: torch.dtype) -> None:
-    """Costs a pass over the tensor, so only where the range shrinks by more than rounding."""
+    """Check that a tensor's values fit the new dtype.
+
+    That costs a pass over the tensor, so it is done only where the range shrinks by more than rounding.
+    """
     if torch.finfo(tensor.dtype).max < 2 * torch.finfo(dtype).max:
         return
     for slab in reader.slabs(name, tensor, _RANGE_CHECK_SLAB):

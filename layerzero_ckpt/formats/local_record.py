@@ -55,7 +55,7 @@ class LocalRecord(NamedTuple):
     chosen_start: int | None = None  # as in a manifest
 
     def holds_for(self, state: RootState) -> bool:
-        """Whether nothing has happened in the root since, but for the save that was under way."""
+        """Return whether nothing has happened in the root since, but for the save that was under way."""
         begun = {self.begun.save_id} if self.begun else set()
         if state.save_id in begun:
             return True
@@ -63,13 +63,13 @@ class LocalRecord(NamedTuple):
         return (state.current, state.save_id) == (self.root.current, self.root.save_id) and not new_saves
 
     def dumps(self) -> bytes:
-        """The bytes of the file."""
+        """Return the record as the bytes of its file."""
         body = {name: value._asdict() if hasattr(value, "_asdict") else value for name, value in self._asdict().items()}
         return json.dumps({**body, "crc": crc32(to_json(body))}, indent=1).encode() + b"\n"
 
     @classmethod
     def read(cls, root: Location) -> LocalRecord | None:
-        """The record of a root, or None if it has none. Raises CorruptCheckpoint if it is damaged."""
+        """Read a save root's record, or return None if it has none. Raises CorruptCheckpoint if it is damaged."""
         file = root / NAME
         if file.stat() is None:
             return None

@@ -56,18 +56,18 @@ class ParallelLayout:
     order: str | None = None
 
     def has_same_ranks_as(self, other: ParallelLayout | None) -> bool:
-        """Whether each rank of one job can take up the state of the same rank of the other."""
+        """Return whether each rank of one job can take up the state of the same rank of the other."""
         return other is not None and dataclasses.replace(self, dp=None) == dataclasses.replace(other, dp=None)
 
     def to_json(self) -> dict[str, object]:
-        """The layout as the manifest and the command line's JSON output have it."""
+        """Return the layout as the manifest and the command line's JSON output have it."""
         if self.dp is None:
             return {"world_size": self.world_size}
         return {key: value for key, value in vars(self).items() if value is not None}
 
     @classmethod
     def from_json(cls, body: Mapping[str, Any]) -> ParallelLayout:
-        """The inverse of `to_json`. Keys that a later release has added are passed over."""
+        """Decode what `to_json` gave. Keys that a later release has added are passed over."""
         known = (field.name for field in dataclasses.fields(cls))
         return cls(**{key: body[key] for key in known if key in body})
 
@@ -121,7 +121,7 @@ class CheckpointMetadata:
     warnings: tuple[str, ...] = ()
 
     def to_about(self) -> dict[str, object]:
-        """The manifest's `about`: those of these facts that a save records."""
+        """Return the manifest's `about`: those of these facts that a save records."""
         about = {
             "layout": self.layout.to_json() if self.layout else None,
             "samples": self.samples,
@@ -143,7 +143,7 @@ class CheckpointMetadata:
 
     @classmethod
     def from_about(cls, about: Mapping[str, Any], identity: SaveIdentity) -> CheckpointMetadata:
-        """The inverse of `to_about`. Call it inside `treat_as_corrupt`."""
+        """Decode what `to_about` gave. Call it inside `treat_as_corrupt`."""
         layout = about.get("layout")
         return cls(
             iteration=identity.iteration,
@@ -175,5 +175,5 @@ def _seconds_in(about: Mapping[str, Any], key: str) -> float | None:
 
 
 def current_time() -> str:
-    """The present moment, in the form of `CheckpointMetadata.created`."""
+    """Return the present moment, in the form of `CheckpointMetadata.created`."""
     return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")

@@ -57,6 +57,6 @@ def with_model_folder(checkpoint: ForeignCheckpoint, folder: Location) -> Foreig
 
 
 def why_no_family(config: Config) -> str:
-    """The clause of a message that says that a config names no family with rules."""
+    """Return the clause of a message that says that a config names no family with rules."""
     name = config.get("model_type") or config.get("_class_name")
     return f"its family, {name!r}, is none of {family_names()}."

@@ -8,7 +8,7 @@ _OPTIMIZER_PREFIX = "optimizer."
 
 
 def part_of(state_key: str) -> str:
-    """The part that holds the optimizer's elementwise state of this key, such as `exp_avg`."""
+    """Return the part that holds the optimizer's elementwise state of this key, such as `exp_avg`."""
     if state_key == EMA_KEY:
         return EMA
     if state_key in WEIGHT_PARTS:
@@ -17,7 +17,7 @@ def part_of(state_key: str) -> str:
 
 
 def state_key_of(part: str) -> str:
-    """The key under which an optimizer keeps this part. The inverse of `part_of`."""
+    """Return the key under which an optimizer keeps this part. The inverse of `part_of`."""
     if part == EMA:
         return EMA_KEY
     return part.removeprefix(_OPTIMIZER_PREFIX)

@@ -72,7 +72,10 @@ def open_checkpoint(
 
 
 def open_offline(source: Location, iteration: int | None, flag: str) -> OpenedCheckpoint:
-    """`open_checkpoint` for the command line. `flag` spells the choice of an iteration in advice."""
+    """Open a checkpoint as `open_checkpoint` does, for the command line.
+
+    `flag` spells the choice of an iteration in advice.
+    """
     from layerzero_ckpt.formats.expert_forms import with_separate_experts
 
     ref = require(source, iteration, flag)
@@ -95,7 +98,7 @@ def open_ref(ref: CheckpointRef) -> Checkpoint:
 
 
 def require(source: Location, iteration: int | None, flag: str) -> CheckpointRef:
-    """The checkpoint that a path means. Raises `Mismatch` if there is none."""
+    """Find the checkpoint that a path means. Raises `Mismatch` if there is none."""
     ref = catalogue.find(source if iteration is None else discovery.save_root_in(source), iteration, flag)
     if ref is not None:
         return ref
@@ -121,7 +124,7 @@ def show_warnings(checkpoint: Checkpoint) -> None:
 
 
 def warn_if_not_finite(checkpoint: Checkpoint, ref: CheckpointRef, flag: str) -> None:
-    """If the checkpoint is marked as that of a diverged run, say so, and name the last one that is not."""
+    """Warn if a checkpoint is marked as that of a diverged run, and name the last one that is not."""
     if checkpoint.caveats.non_finite.tensors:
         advice = _way_back(checkpoint, ref, flag)
         log.warning("%s has NaN or infinity in %s. %s", ref.location, checkpoint.caveats.non_finite, advice)
@@ -181,7 +184,9 @@ def with_recovery_hint(ref: CheckpointRef, flag: str) -> Iterator[None]:
 
 
 def recovery_hint(ref: CheckpointRef, flag: str) -> str:
-    """What to do about a damaged checkpoint. We never step back unasked: that would silently lose work.
+    """Return advice on what to do about a damaged checkpoint.
+
+    We never step back unasked: that would silently lose work.
 
     Raises:
         Pruned: It is not damaged, but gone.
@@ -204,7 +209,10 @@ def recovery_hint(ref: CheckpointRef, flag: str) -> str:
 
 
 def _is_good(checkpoint: Checkpoint, deadline: float) -> bool | None:
-    """None if it would take too long to tell, or the files are on other nodes."""
+    """Return whether a checkpoint is undamaged.
+
+    Return None if it would take too long to tell, or its files are on other nodes.
+    """
     if isinstance(checkpoint, NativeCheckpoint) and checkpoint.files.are_on_several_disks:
         return None
     checkpoint.check_files()

@@ -35,7 +35,7 @@ def is_usual_name(name: str) -> bool:
 
 
 def tag_of(name: str) -> Tag | None:
-    """The iteration that a folder's name stands for, or None if it is no such name."""
+    """Return the iteration that a folder's name stands for, or None if it is no such name."""
     if name == RELEASE:
         return RELEASE
     match = _ITERATION_FOLDER.fullmatch(name)
@@ -43,7 +43,7 @@ def tag_of(name: str) -> Tag | None:
 
 
 def read_tracker(root: Location) -> Tag | None:
-    """The iteration that a save root's tracker names, or None if it has no tracker.
+    """Return the iteration that a save root's tracker names, or None if it has no tracker.
 
     People edit the file, so it may have any editor's encoding, and a folder's name in place of the number.
 
@@ -69,5 +69,5 @@ def read_tracker(root: Location) -> Tag | None:
 
 
 def write_tracker(root: Location, tag: Tag) -> None:
-    """Makes this iteration the current one of a save root, atomically and durably."""
+    """Make this iteration the current one of a save root, atomically and durably."""
     (root / NAME).replace_with(str(tag).encode())

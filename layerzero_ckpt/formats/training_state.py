@@ -149,7 +149,7 @@ class StoredState:
 
     @classmethod
     def of(cls, state: TrainingState) -> StoredState:
-        """A copy of a job's state that later steps cannot change.
+        """Return a copy of a job's state that later steps cannot change.
 
         Raises:
             Unsupported: A value in it could not be read back.
@@ -158,7 +158,7 @@ class StoredState:
 
     @classmethod
     def from_document(cls, document: Mapping[str, Any]) -> StoredState:
-        """The state in a file's dict. Nothing is read."""
+        """Return the state in a file's dict. Nothing is read."""
         document = with_present_keys(document)
         fields = {}
         for name, key in _KEYS.items():
@@ -178,22 +178,25 @@ class StoredState:
 
     @property
     def iteration(self) -> int | None:
-        """The iteration, if it is a number. Megatron's converters write "release" there."""
+        """Return the iteration, if it is a number. Megatron's converters write "release" there."""
         iteration = self.fields.get("iteration")
         return iteration if type(iteration) is int else None
 
     def arguments(self) -> dict[str, Any]:
-        """A copy of Megatron's arguments by name, without reading any tensor in them. Empty if there are none."""
+        """Return a copy of Megatron's arguments by name, without reading any tensor in them.
+
+        Empty if there are none.
+        """
         args = self.fields.get("args")
         return dict(vars(args)) if isinstance(args, argparse.Namespace) else {}
 
     def only(self, *names: str) -> StoredState:
-        """The same state with just those of these fields that it has."""
+        """Return the same state with just those of these fields that it has."""
         _require_fields(names)
         return StoredState({name: self.fields[name] for name in names if name in self.fields})
 
     def with_fields(self, **fields: object) -> StoredState:
-        """The same state with these stored values added or replaced."""
+        """Return the same state with these stored values added or replaced."""
         _require_fields(fields)
         return StoredState({**self.fields, **fields})
 
@@ -207,19 +210,19 @@ class StoredState:
         return TrainingState(**{name: _decode_field(name, value) for name, value in fields.items()})
 
     def read_for_users(self) -> dict[str, Any]:
-        """What `Checkpoint.state` gives: the entries of `state=`, or Megatron's scheduler and FLOP count."""
+        """Return what `Checkpoint.state` gives: the entries of `state=`, or Megatron's scheduler and FLOP count."""
         megatron_fields = self.only("scheduler", "flops").fields
         megatron_values = {_KEYS[name].name: _decode_field(name, value) for name, value in megatron_fields.items()}
         return {**(self.read("user_values").user_values or {}), **megatron_values}
 
 
 def keys_of(*names: str) -> list[str]:
-    """The keys under which a file's dict has these fields of `TrainingState`."""
+    """Return the keys under which a file's dict has these fields of `TrainingState`."""
     return [_KEYS[name].name for name in names]
 
 
 def with_present_keys(document: Mapping[str, Any]) -> dict[str, Any]:
-    """A file's dict, with the keys of older Megatron releases changed to today's."""
+    """Return a file's dict, with the keys of older Megatron releases changed to today's."""
     present = dict(document)
     if _OLD_SCHEDULER_KEY in present:
         present[_KEYS["scheduler"].name] = present.pop(_OLD_SCHEDULER_KEY)

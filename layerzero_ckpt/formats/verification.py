@@ -96,7 +96,7 @@ def _files_in(folder: Location, depth: int = 3) -> Iterator[str]:
 
 
 def _problems_of_each_file(folder: Location) -> Iterator[str]:
-    """Each of MindSpeed's files has checksums of its own, whatever ails the others."""
+    """Yield the problems of each of MindSpeed's files. Each has checksums of its own, whatever ails the others."""
     for rank in ranks_in(folder):
         try:
             yield from MindSpeedFile(folder / file_name(rank)).problems()
@@ -105,6 +105,9 @@ def _problems_of_each_file(folder: Location) -> Iterator[str]:
 
 
 def _missing_layers(checkpoint: Checkpoint) -> list[str]:
-    """Only for undamaged files, whose arguments can be read."""
+    """Report the layers that the arguments promise and the files lack.
+
+    Only undamaged files have arguments that can be read.
+    """
     lacking = lacking_layers(checkpoint)
     return [f"{checkpoint.location}: {lacking}."] if lacking else []

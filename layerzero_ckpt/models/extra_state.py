@@ -10,7 +10,10 @@ EXTRA_STATE = "_extra_state"
 
 
 def is_empty(value: object) -> bool:
-    """Whether a module's extra state, live or stored, says nothing. Megatron gives most modules such an entry."""
+    """Return whether a module's extra state, live or stored, says nothing.
+
+    Megatron gives most modules such an entry.
+    """
     if isinstance(value, io.BytesIO):
         return not value.getbuffer().nbytes
     if isinstance(value, torch.Tensor):

@@ -35,7 +35,7 @@ class Loaded(NamedTuple):
 
 
 def as_loaded(model: LibraryModel, names: Collection[str], stored: Mapping[str, LazyTensor]) -> Loaded:
-    """A file's tensors as `from_pretrained` would give them to this model, without those that it would pass over.
+    """Return a file's tensors as `from_pretrained` would give them to this model, without those that it skips.
 
     Args:
         model: The model, which may be sharded or wrapped inside.
@@ -54,7 +54,10 @@ def as_loaded(model: LibraryModel, names: Collection[str], stored: Mapping[str, 
 
 
 def as_saved(model: LibraryModel, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """The tensors of this model as `save_pretrained` would write them. Raises `Unsupported` as `as_loaded` does."""
+    """Return the tensors of this model as `save_pretrained` would write them.
+
+    Raises `Unsupported` as `as_loaded` does.
+    """
     unsaved = model._keys_to_ignore_on_save or ()
     kept = {name: tensor for name, tensor in tensors.items() if name not in unsaved}
     if not _has_conversions():  # transformers 4 loads the names that a model has in memory
@@ -119,7 +122,7 @@ def _converted(model: LibraryModel, names: Collection[str], stored: Mapping[str,
 
 
 def _renamed(model: LibraryModel, names: Collection[str], stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """transformers 4 only renames."""
+    """Rename a file's tensors as transformers 4 does, which converts no values."""
     prefix = f"{model.base_model_prefix}."
     loaded = {}
     renamings = getattr(model, "_checkpoint_conversion_mapping", None) or {}  # from 4.52
@@ -142,7 +145,10 @@ def _renamed_key(key: str, renamings: Mapping[str, str], names: Collection[str])
 
 
 def _not_ignored(model: LibraryModel, surplus: list[str]) -> set[str]:
-    """Old files have constants and unused weights, which each class lists."""
+    """Return the surplus names that the model's class does not ignore.
+
+    Old files have constants and unused weights, which each class lists.
+    """
     patterns = list(model._keys_to_ignore_on_load_unexpected or ())
     for constant in ("rotary_emb.inv_freq", "position_ids"):
         if any(name.endswith(constant) for name, _ in model.named_buffers()):
@@ -153,7 +159,7 @@ def _not_ignored(model: LibraryModel, surplus: list[str]) -> set[str]:
 def _of_another_head(
     model: LibraryModel, names: Collection[str], surplus: set[str], stored: Collection[str]
 ) -> set[str]:
-    """What a file has around its base model, in modules of which this class has nothing."""
+    """Return what a file has around its base model, in modules of which this class has nothing."""
     prefix = f"{model.base_model_prefix}."
     if not any(name.startswith(prefix) for name in stored):
         return set()

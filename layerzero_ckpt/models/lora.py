@@ -86,7 +86,7 @@ class Strength(NamedTuple):
         return self.scale(rank)
 
     def scale(self, rank: int) -> float:
-        """The factor on the product of two adapters of this rank."""
+        """Return the factor on the product of two adapters of this rank."""
         return self.alpha / (math.sqrt(rank) if self.is_rank_stabilised else rank)
 
 
@@ -191,7 +191,7 @@ def start_of(config: Mapping[str, Any]) -> str:
 
 
 def is_of_peft(name: str) -> bool:
-    """Whether peft has added the tensor to the model, so that no base has it."""
+    """Return whether peft has added the tensor to the model, so that no base has it."""
     return is_adapter(name) or TRAINED_COPY in name
 
 
@@ -201,7 +201,7 @@ def is_adapted(name: str) -> bool:
 
 
 def without_peft(name: str) -> str:
-    """The name without the pieces that peft adds inside a module."""
+    """Return the name without the pieces that peft adds inside a module."""
     return _PEFT_PIECES.sub("", name)
 
 

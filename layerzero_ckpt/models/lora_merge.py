@@ -240,7 +240,10 @@ def _undecided(adapter: Adapter, reason: str) -> Mismatch:
 def _merged_stack(
     name: str, weight: LazyTensor, adapter: Adapter, scale: float, dtype: torch.dtype | None, *, is_transposed: bool
 ) -> LazyTensor:
-    """The rows of `a` are grouped by expert. The columns of `b` go round the experts."""
+    """Merge an adapter into a stack of experts.
+
+    The rows of `a` are grouped by expert. The columns of `b` go round the experts.
+    """
     experts = weight.shape[0]
     rank = _rank(adapter, weight)
     merged = []
@@ -300,7 +303,7 @@ def _summed_rows(
 def _rescaled_rows(
     name: str, summed: Rows, alone: Rows, magnitudes: LazyTensor, first: int, count: int
 ) -> torch.Tensor:
-    """DoRA gives the weights of each output a length that it has learnt."""
+    """Rescale a merged weight's rows for DoRA. DoRA gives the weights of each output a length that it has learnt."""
     rows = summed(first, count)
     lengths = reader.read(name, magnitudes.narrow(0, first, count)).float()
     measured = rows if alone is summed else alone(first, count)
@@ -322,5 +325,5 @@ def _column_factors(name: str, summed: Rows, row_count: int, magnitudes: LazyTen
 
 @functools.lru_cache(maxsize=1)
 def _whole(name: str, matrix: LazyTensor) -> torch.Tensor:
-    """Each few rows of a weight need all of this one."""
+    """Read a whole adapter matrix in fp32. Each few rows of a weight need all of it."""
     return reader.read(name, matrix).float()

@@ -26,27 +26,27 @@ _COPY = re.compile(rf"(?<![^.])(?:{_PEFT_COPY})\.")
 
 
 def bare_name(name: str) -> str:
-    """The name that this tensor has in the model without any wrapper."""
+    """Return the name that this tensor has in the model without any wrapper."""
     name = _INNER.sub("", name)
     name = _LEADING.sub("", name)
     return _ADAPTER_NAME.sub(r"\1", name)
 
 
 def is_adapter(name: str) -> bool:
-    """Whether the tensor belongs to a LoRA or another of peft's adapters, and not to the base model."""
+    """Return whether the tensor belongs to a LoRA or another of peft's adapters, and not to the base model."""
     return bool(_ADAPTER.search(name) or _PROMPT.search(name))
 
 
 def is_in_predictor(name: str) -> bool:
-    """Whether the tensor belongs to the `predictor`, the part of a MindSpeed-MM video model that is trained."""
+    """Return whether the tensor belongs to the `predictor`, the part of a MindSpeed-MM video model that is trained."""
     return _INNER.sub("", name).removeprefix("module.").startswith("predictor.")
 
 
 def is_video_encoder(name: str) -> bool:
-    """Whether the tensor is named as in the VAE or the text encoder that MindSpeed-MM keeps beside a predictor."""
+    """Return whether a tensor is named as in the VAE or text encoder that MindSpeed-MM keeps beside a predictor."""
     return bare_name(name).startswith(("ae.", "text_encoder."))
 
 
 def is_peft_copy(name: str) -> bool:
-    """Whether the tensor is one of peft's several copies of one base tensor (`modules_to_save`)."""
+    """Return whether the tensor is one of peft's several copies of one base tensor (`modules_to_save`)."""
     return _COPY.search(name) is not None

@@ -465,7 +465,7 @@ class Checkpointer:
         return has_local_save or discovery.find(self._root, None, FLAGS.iteration) is not None
 
     def _locate_base(self, base: PathLike) -> Location:
-        """The root's storage options serve the base too, unless the root is in another kind of store."""
+        """Locate a base. The root's storage options serve the base too, unless the root is in another kind of store."""
         root_scheme, is_url, _ = str(self._root).partition("://")
         is_other_store = bool(is_url) and not str(base).startswith(f"{root_scheme}://")
         return locate(base, None if is_other_store else self._storage_options)

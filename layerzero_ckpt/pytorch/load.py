@@ -78,22 +78,25 @@ class PlainLoadRequest:
 
     @property
     def starts_from_base(self) -> bool:
-        """Whether the run has no checkpoint of its own yet."""
+        """Return whether the run has no checkpoint of its own yet."""
         return self.own is None
 
     @property
     def resumes_beside_base(self) -> bool:
-        """Whether the run has a checkpoint of its own, and the base only gives what that lacks."""
+        """Return whether the run has a checkpoint of its own, and the base only gives what that lacks."""
         return self.own is not None and self.locate_base is not None
 
     @property
     def takes_only_weights(self) -> bool:
-        """With a base, `weights_only` is for the start alone, so that the same call later resumes fully."""
+        """Return whether the load takes only the weights.
+
+        With a base, `weights_only` is for the start alone, so that the same call later resumes fully.
+        """
         return self.weights_only and not self.resumes_beside_base
 
     @property
     def is_resume(self) -> bool:
-        """Whether the call restores an optimizer, which shows the model to be the one that the job trains."""
+        """Return whether the call restores an optimizer, which shows the model to be the one that the job trains."""
         return self.optimizer is not None and not self.takes_only_weights
 
 
@@ -109,7 +112,10 @@ class PlainLoadResult(NamedTuple):
 
 
 def load_plain_job(coordinator: Coordinator, request: PlainLoadRequest) -> PlainLoadResult:
-    """Steps of all ranks. Whatever can be known beforehand is raised before anything in the job changes."""
+    """Load a checkpoint into a plain PyTorch job.
+
+    All ranks call it. Whatever can be known beforehand is raised before anything in the job changes.
+    """
     options = _options(request)
     model, ema = coordinator.run_on_all(lambda: _collect(request))
     matcher = Matcher(model, options)

@@ -33,7 +33,7 @@ class RunStateLoad:
         *,
         same_layout: bool,
     ) -> None:
-        """A step of all ranks. `entries` are those of `state=`."""
+        """Prepare to restore the RNG states and `entries`, which are those of `state=`. All ranks call it."""
         self._coordinator = coordinator
         self._checkpoint = checkpoint
         self._entries = entries
@@ -86,7 +86,10 @@ class RunStateLoad:
         return self._checkpoint.training_state(*_FIELDS, "rng_states", rank=self._coordinator.rank)
 
     def _read_for_any_rank(self) -> TrainingState:
-        """Rank 0's state. An object that differed on rank 1 was each rank's own, marked so or not."""
+        """Read rank 0's state for use on any rank.
+
+        An object that differed on rank 1 was each rank's own, marked so or not.
+        """
         saved = self._checkpoint.training_state(*_FIELDS)
         marked = saved.per_rank_keys or []
         unmarked = [key for key in saved.user_objects or () if key not in marked]
@@ -99,7 +102,10 @@ class RunStateLoad:
         return dataclasses.replace(saved, per_rank_keys=[*marked, *differing])
 
     def _with_objects_marked(self, saved: TrainingState) -> TrainingState:
-        """Other formats do not tell objects from plain values, so the job's own entries do."""
+        """Return the saved state with its stateful objects marked.
+
+        Other formats do not tell objects from plain values, so the job's own entries do.
+        """
         values = dict(saved.user_values or {})
         object_keys = [key for key, entry in self._entries.items() if key in values and user_state.is_object(entry)]
         for key in object_keys:
@@ -126,7 +132,7 @@ class RunStateLoad:
                 )
 
     def _restore_objects(self) -> set[str]:
-        """Returns the keys of the generators that had to be seeded anew."""
+        """Restore the job's stateful objects, and return the keys of the generators that had to be seeded anew."""
         reseeded = set()
         restored_generators = []
         for key, entry in self._entries.items():
@@ -176,7 +182,7 @@ def _restore_streams(streams: RngState, model_devices: list[torch.device], new_s
 
 
 def _content(state: object) -> bytes:
-    """Bytes that are equal for equal states, in any process."""
+    """Return bytes that are equal for equal states, in any process."""
 
     def digest(leaf: object) -> object:
         if isinstance(leaf, torch.Tensor):  # may be a whole module's, far too large for a list

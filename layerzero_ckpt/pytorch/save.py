@@ -123,7 +123,7 @@ def _capture_streams(model_devices: list[torch.device]) -> RngState:
 
 
 def _parallel_state(coordinator: Coordinator) -> dict[str, int]:
-    """What MindSpeed's tools would read: to them, a plain job is data-parallel."""
+    """Return the parallel state that MindSpeed's tools would read: to them, a plain job is data-parallel."""
     return {
         "tp_rank": 0,
         "pp_rank": 0,

@@ -56,7 +56,7 @@ _FLAG = re.compile(r"--[A-Za-z0-9][\w-]*")
 
 
 def parse_flags(words: Sequence[str]) -> dict[str, Any]:
-    """The arguments that these words give, with Megatron's defaults. Of a repeated flag, the last counts.
+    """Return the arguments that these words give, with Megatron's defaults. Of a repeated flag, the last counts.
 
     Raises:
         Unreadable: A word that only a run can tell may be a flag, or a value that matters.
@@ -81,7 +81,7 @@ def parse_flags(words: Sequence[str]) -> dict[str, Any]:
 
 
 def is_on_mindspore(args: Arguments) -> bool:
-    """Whether the program runs with MindSpore in the place of torch."""
+    """Return whether the program runs with MindSpore in the place of torch."""
     return args.get("ai_framework") == "mindspore"
 
 

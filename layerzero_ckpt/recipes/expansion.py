@@ -31,17 +31,17 @@ _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
 
 
 def text_of(node: Node) -> str:
-    """The source of a node."""
+    """Return the source of a node."""
     return (node.text or b"").decode()
 
 
 def line_of(node: Node) -> int:
-    """The number of a node's first line."""
+    """Return the number of a node's first line."""
     return node.start_point[0] + 1
 
 
 def unknown(node: Node) -> str:
-    """The mark for a value that this node gives only when it is run."""
+    """Return the mark for a value that this node gives only when it is run."""
     blank_lines = text_of(node).removesuffix(_own_text(node)).count("\n")
     return mark(line_of(node) + blank_lines)
 
@@ -60,13 +60,13 @@ class Expander:
         self.unset: dict[str, None] = {}
 
     def words(self, node: Node) -> list[str]:
-        """The words that one argument of a command becomes."""
+        """Return the words that one argument of a command becomes."""
         words = self._expand(node, splits=True).split(_BREAK)
         self._budget.spend(_UNITS_PER_WORD * len(words))
         return [word.replace(_QUOTED, "") for word in words if word]
 
     def text(self, node: Node) -> str:
-        """The value of a word that is not split, such as the right side of an assignment."""
+        """Return the value of a word that is not split, such as the right side of an assignment."""
         return self._expand(node, splits=False).replace(_BREAK, " ").replace(_QUOTED, "")
 
     def forget(self, node: Node) -> None:
@@ -93,7 +93,10 @@ class Expander:
         return unknown(node)
 
     def _in_quotes(self, node: Node) -> str:
-        """The grammar has no node for some of a string's white space, so the text is taken from the source."""
+        """Expand a string in double quotes.
+
+        The grammar has no node for some of a string's white space, so the text is taken from the source.
+        """
         source = node.text or b""
         pieces = []
         done = 1
@@ -126,7 +129,7 @@ class Expander:
         return value or ""
 
     def _look_up(self, name: str, index: str | None) -> str | None:
-        """None if it is not set. The items of a whole array are separate words."""
+        """Look up a variable, or return None if it is not set. The items of a whole array are separate words."""
         if name in ("@", "*") or (name.isdigit() and name != "0"):
             items = self.variables.get("@")
             index = str(int(name) - 1) if name.isdigit() else name
@@ -144,7 +147,7 @@ class Expander:
         return next((item for item in items if unknown_line(item)), None)  # it may stand for several
 
     def _with_default(self, node: Node, name: str, value: str | None, rest: str) -> str:
-        """`${name:-word}` and its like."""
+        """Expand `${name:-word}` and its like."""
         default = _DEFAULT.fullmatch(rest)
         if default is None or (value and unknown_line(value)):
             return unknown(node)
@@ -164,7 +167,10 @@ class Expander:
         return self.text(last) if text_of(last) == source else unknown(node)
 
     def _evaluate(self, node: Node) -> int | None:
-        """The value of an arithmetic expression, or None. Only for numbers from 0 up does `//` round as bash does."""
+        """Return the value of an arithmetic expression, or None.
+
+        Only for numbers from 0 up does `//` round as bash does.
+        """
         if node.type == "parenthesized_expression" and node.named_child_count == 1:
             return self._evaluate(node.named_children[0])
         if node.type == "binary_expression" and node.child_count == 3:
@@ -182,7 +188,10 @@ class Expander:
 
 
 def _own_text(substitution: Node) -> str:
-    """Inside a string, the grammar counts the white space before a substitution as a part of it."""
+    """Return a node's source without leading white space.
+
+    Inside a string, the grammar counts the white space before a substitution as a part of it.
+    """
     return text_of(substitution).lstrip(" \t\n\\")
 
 

@@ -55,7 +55,7 @@ class Verdict(NamedTuple):
 
 
 def language_model_exports(launch: Launch, args: Arguments) -> Verdict:
-    """Whether the export takes the tensors that Megatron's GPT model has under these arguments."""
+    """Tell whether the export takes the tensors that Megatron's GPT model has under these arguments."""
     given = [*_SIZES, *(name for name in _OPTIONAL_SIZES if name in args)]
     unclear = [flag_of(name) for name in given if type(args.get(name)) is not int or args[name] < 1]
     unclear += [flag_of(name) for name in _MAY_BE_ZERO if type(args.get(name, 0)) is not int]
@@ -79,7 +79,7 @@ def language_model_exports(launch: Launch, args: Arguments) -> Verdict:
 
 
 def multimodal_model_exports(launch: Launch, args: Arguments, model_id: str) -> Verdict:
-    """Whether a family has this model of MindSpeed-MM's. Its tensors follow from code, so they are not tried."""
+    """Tell whether a family has this model of MindSpeed-MM's. Its tensors follow from code, so they are not tried."""
     family = family_of_mm_model(model_id)
     if family is None and launch.program == "pretrain_transformers.py":
         return Verdict(None, "It exports with --like if its tensors have the names and shapes of those in that folder.")

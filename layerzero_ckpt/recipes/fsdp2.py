@@ -31,7 +31,7 @@ class Fsdp2Recipe(NamedTuple):
 
 
 def examine_fsdp2(launch: Launch, trainer: str) -> Fsdp2Recipe:
-    """Judge a launch of this trainer by its settings."""
+    """Examine a launch of the FSDP2 trainer by its settings."""
     settings: dict[str, Any] = {}
     accepted = Verdict(True)
     if launch.words and not launch.words[0].startswith("--"):

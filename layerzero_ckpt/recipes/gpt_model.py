@@ -26,7 +26,7 @@ _INDEXED_RATIO = 4
 
 
 def gpt_shapes(args: Arguments) -> dict[str, Shape]:
-    """The weights of the model. What only a spec of its own would add shows in the arguments anyway."""
+    """Return the weights of the model. What only a spec of its own would add shows in the arguments anyway."""
     hidden = args["hidden_size"]
     rows = args.get("vocab_size", 1)  # the tokenizer decides, and no verdict depends on it
     is_outside_decoder = args.get("mtp_num_layers") or args.get("enable_mhc")
@@ -135,7 +135,7 @@ def _attention(args: Arguments) -> dict[str, Shape]:
 
 
 def _gated_attention(args: Arguments) -> dict[str, Shape]:
-    """Qwen3-Next's, which has a gate beside each query, and no fused projection."""
+    """List the weights of Qwen3-Next's attention, which has a gate beside each query, and no fused projection."""
     shapes = _attention(args)
     all_rows, hidden = shapes.pop(_ATTENTION + "linear_qkv.weight")
     _, queries = shapes[_ATTENTION + "linear_proj.weight"]

@@ -39,14 +39,14 @@ _ORDINARY_SPECS = ("local", "qwen3")
 
 
 def group_of(launch: Launch, args: Arguments, model_id: str | None) -> str:
-    """The name of a recipe's group. `model_id` is MindSpeed-MM's name for the model."""
+    """Return the name of a recipe's group. `model_id` is MindSpeed-MM's name for the model."""
     model = (model_id or launch.program) if is_multimodal(args) else _layer_spec(args)
     trainer = ["DPO"] if launch.program == "posttrain_sora_dpo.py" else []  # it holds two copies of the model
     return " + ".join([model, *trainer, *_switched_on(args, _GROUP_FEATURES)])
 
 
 def further_features(args: Arguments) -> list[str]:
-    """The features in which the recipes of a group differ: the layout, the optimizer's mode, adapters."""
+    """Return the features in which the recipes of a group differ: the layout, the optimizer's mode, adapters."""
     sizes = {kind: args.get(name) for kind, name in PARALLEL_SIZES.items()}
     layout = [kind.upper() for kind, size in sizes.items() if isinstance(size, int) and size > 1]
     return layout + _switched_on(args, _FURTHER_FEATURES)

@@ -52,7 +52,7 @@ class _Program(NamedTuple):
 
 
 def launches_in(script: Path, environment: Mapping[str, str]) -> list[Launch]:
-    """Each different way in which a script may start training. Raises `Unreadable` if there may be others."""
+    """Return each different way in which a script may start training. Raises `Unreadable` if there may be others."""
     commands, unparsed, unparsed_line = read_script(script, environment, functools.partial(find, script))
     if _names_trainer(unparsed) or "--train-iters" in unparsed:
         raise Unreadable(f"the statement at line {unparsed_line} cannot be parsed")
@@ -81,7 +81,10 @@ def _names_trainer(text: str) -> bool:
 
 
 def find(script: Path, path: str) -> Path | None:
-    """What a path in a script means. A recipe is started from its checkout's root, which is above it or here."""
+    """Find the file that a path in a script means.
+
+    A recipe is started from its checkout's root, which is above it or here.
+    """
     for folder in (*script.absolute().parents, Path()):
         if os.path.exists(folder / path):
             return folder / path
@@ -89,7 +92,7 @@ def find(script: Path, path: str) -> Path | None:
 
 
 def read_settings(launch: Launch, path: str) -> dict[str, Any]:
-    """The content of a JSON or YAML file that a launch names. Raises `Unreadable`."""
+    """Read a JSON or YAML file that a launch names. Raises `Unreadable`."""
     file = None if unknown_line(path) else find(launch.script, path)
     if file is None:
         raise Unreadable(f"it names a file that is not found{'' if unknown_line(path) else f': {path}'}")
@@ -146,7 +149,10 @@ def _find_program(words: Sequence[str]) -> _Program | None:
 
 
 def _with_flags_from_yaml(launch: Launch) -> Launch:
-    """Given a YAML file first, MindSpeed-MM takes all flags from it, and none from the command line."""
+    """Return the launch with the flags of its YAML file.
+
+    Given a YAML file first, MindSpeed-MM takes all flags from it, and none from the command line.
+    """
     if launch.other or not launch.words or not launch.words[0].endswith(".yaml"):
         return launch
     path = launch.words[0]

@@ -60,7 +60,7 @@ def examine(path: Path, environment: Mapping[str, str] = os.environ) -> list[Fin
 
 
 def examine_launch(launch: Launch) -> Finding:
-    """The finding for one launch. Raises `Unreadable`."""
+    """Return the finding for one launch. Raises `Unreadable`."""
     if launch.other and launch.other.name in FSDP2_TRAINERS:
         accepted, group, features = examine_fsdp2(launch, launch.other.name)
         export = Verdict(None, "It exports if transformers has the model's class, or --like has its names and shapes.")
@@ -122,7 +122,7 @@ def _is_accepted(arguments: Arguments) -> Verdict:
 
 
 def _model_id(settings: Mapping[str, Any]) -> str:
-    """MindSpeed-MM's name for the model that is trained. A YAML file has the model's settings in a section."""
+    """Return MindSpeed-MM's name for the model that is trained. A YAML file has the model's settings in a section."""
     model = settings["model"] if isinstance(settings.get("model"), dict) else settings
     for section in (model.get("predictor"), model, model.get("text_decoder")):
         if isinstance(section, dict) and "model_id" in section:

@@ -57,7 +57,7 @@ class Script(NamedTuple):
 
 
 def read_text(file: Path) -> str:
-    """A file's text, without a byte order mark and with Unix line ends. Raises `Unreadable`."""
+    """Read a file's text, without a byte order mark and with Unix line ends. Raises `Unreadable`."""
     try:
         status = file.stat()
         if not stat.S_ISREG(status.st_mode):  # a pipe or a device may never end
@@ -240,7 +240,7 @@ class _Shell:
         self._has_exited = False
 
     def _list(self, node: Node) -> Outcome:
-        """`left && right`, or `left || right`."""
+        """Follow `left && right`, or `left || right`."""
         left, symbol, right = [child for child in node.children if child.type != "comment"]
         goes_on_after = symbol.type == "&&"
         outcome = self.run(left)
@@ -250,7 +250,7 @@ class _Shell:
         return self.run(right) if outcome == goes_on_after else outcome
 
     def _if(self, clause: Node, later_clauses: Sequence[Node]) -> None:
-        """`clause` is the `if` itself, an `elif` or the `else`."""
+        """Follow an `if` statement from `clause`, which is the `if` itself, an `elif` or the `else`."""
         nodes = [node for node in clause.children if node.type not in _CLAUSES]
         if clause.type == "else_clause":
             self._run_all(nodes)
@@ -273,7 +273,7 @@ class _Shell:
             skip()
 
     def _loop(self, node: Node) -> None:
-        """Goes round until no further variable becomes unknown. Only the last round's commands count."""
+        """Follow a loop until no further variable becomes unknown. Only the last round's commands count."""
         *head, body = node.named_children
         earlier_commands = len(self.commands)
         self._run_all(head)
@@ -284,11 +284,11 @@ class _Shell:
             self._perhaps(node, [body, *head])  # the condition may count the rounds too
 
     def _perhaps(self, place: Node, *blocks: Sequence[Node]) -> None:
-        """One of these blocks of statements is run, or none."""
+        """Follow blocks of statements of which one is run, or none."""
         self._one_of(place, *(functools.partial(self._run_all, block) for block in (*blocks, [])))
 
     def _one_of(self, place: Node, *branches: Callable[[], object]) -> None:
-        """Follows each branch. A variable that they leave with different values is unknown."""
+        """Follow each branch. A variable that they leave with different values is unknown."""
         expander = self._expander
         before = expander.variables
         was_certain = self._is_certain
@@ -309,7 +309,7 @@ class _Shell:
         self._budget.spend(_UNITS_PER_VARIABLE * len(self._expander.variables))
 
     def _test(self, node: Node) -> Outcome:
-        """A comparison of known strings or numbers."""
+        """Evaluate a comparison of known strings or numbers."""
         symbol = node.child_by_field_name("operator")
         operands = [self._expander.text(child) for child in node.named_children if child != symbol]
         if symbol is None or any(map(unknown_line, operands)):
@@ -329,7 +329,7 @@ def _sets_up_conda(command: Node) -> bool:
 
 
 def _local_names(node: Node) -> list[str]:
-    """The variables that a function's body declares as its own."""
+    """Return the variables that a function's body declares as its own."""
     if node.type == "declaration_command" and node.children[0].type in ("local", "declare"):
         return [text_of(child).partition("=")[0] for child in node.named_children]
     return [name for child in node.named_children for name in _local_names(child)]

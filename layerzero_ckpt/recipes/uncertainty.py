@@ -12,11 +12,11 @@ class Unreadable(Exception):
 
 
 def mark(line: int) -> str:
-    """What stands for a value that this line gives only when it is run."""
+    """Return the mark that stands for a value that this line gives only when it is run."""
     return f"\0{line}\0"
 
 
 def unknown_line(word: str) -> int | None:
-    """The line that makes this word unknown, or None if all of it is known."""
+    """Return the line that makes this word unknown, or None if all of it is known."""
     found = _MARK.search(word)
     return int(found[1]) if found else None

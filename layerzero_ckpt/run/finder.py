@@ -50,7 +50,7 @@ class Finder:
     def find(
         self, root: Location, iteration: int | None, flag: str, local: Location | None = None
     ) -> CheckpointRef | None:
-        """Inside `reading`: find the checkpoint to resume from, on whichever nodes have its files.
+        """Find the checkpoint to resume from, on whichever nodes have its files. Call it inside `reading`.
 
         Args:
             root, iteration, flag: As in `catalogue.Query`.

@@ -40,7 +40,7 @@ class History:
         self._has_etags = False
 
     def saves(self) -> list[Save]:
-        """All saves, from the oldest to the newest. On S3 the number of requests does not depend on theirs."""
+        """Return all saves, from the oldest to the newest. On S3 the number of requests does not depend on theirs."""
         keys = self._keys_by_folder()
         summaries = {}
         saves = []
@@ -55,7 +55,10 @@ class History:
         return sorted(saves, key=lambda save: (save.identity.sequence, save.identity.iteration))
 
     def to_record(self) -> Mapping[str, SaveSummary]:
-        """What a new manifest is to tell of the saves before it: on S3 what `saves` last found, and else nothing."""
+        """Return what a new manifest is to tell of the saves before it.
+
+        On S3 that is what `saves` last found, and elsewhere nothing.
+        """
         if not self._has_etags:
             return {}
         return dict(list(self._summaries.items())[:_MOST_RECORDED])
@@ -107,7 +110,7 @@ class History:
         return record.parent.iteration if record and record.parent else None
 
     def _keys_by_folder(self) -> dict[str, str]:
-        """For each iteration's folder with a manifest, a text that changes when another save takes its place."""
+        """Map each iteration's folder with a manifest to a text that changes when another save takes its place."""
         files = commit.survey(self.root)
         self._has_etags = files is not None
         names = self.root.names() if files is None else {path.partition("/")[0] for path in files}
@@ -138,7 +141,7 @@ class History:
         return SaveSummary(stored.identity, stored.parent, non_finite.tensors)
 
     def _linked_folders(self) -> set[str]:
-        """The names of the folders that a link in the root points at, or into."""
+        """Return the names of the folders that a link in the root points at, or into."""
         if not self.root.renames:
             return set()
         links = [self.root / name for name in self.root.names() if (self.root / name).is_link()]
@@ -157,7 +160,7 @@ def saves_of_run(saves: Sequence[Save], run: str | None) -> list[Save]:
 
 
 def _may_precede(save: Save, child: Save) -> bool:
-    """Whether it is the child's parent, or can stand in for a parent that has been pruned."""
+    """Return whether a save is the child's parent, or can stand in for a parent that has been pruned."""
     parent = child.parent or child.identity
     if save.identity.iteration >= child.identity.iteration:
         return False

@@ -55,7 +55,7 @@ class TierState(NamedTuple):
 
 
 def tier_state(root: Root, reports: Sequence[RootReport], save_id: str) -> TierState:
-    """On rank 0: combine the reports of the root's nodes, for the save with this id."""
+    """Combine the reports of the root's nodes, for the save with this id. Call it on rank 0."""
     found = [report.record for report in reports if report.record]
     valid, _ = current_record(reports)
     # A node that has left may hold a record that no other got. By the clock, later ones still outrank it.

@@ -54,7 +54,9 @@ class Root:
         self._claim = claim
 
     def take_fence(self, iteration: int) -> Fence:
-        """On a leader: return the fence for a save of this iteration. The first call takes it from any other job.
+        """Return the fence for a save of this iteration.
+
+        The first call takes it from any other job. Call it on a leader.
 
         Raises:
             Superseded: Another job has taken the root, or has got further there.
@@ -72,7 +74,7 @@ class Root:
         return self.fence
 
     def write_record(self, record: LocalRecord, iteration: int) -> None:
-        """On a leader: write the file that names the run's save in the local tier."""
+        """Write the file that names the run's save in the local tier. Call it on a leader."""
         fence = self.take_fence(iteration)
         self.ownership.note_save(record.save.save_id)
         try:
@@ -84,7 +86,7 @@ class Root:
             raise
 
     def start_pruning(self, keep: Sequence[Policy]) -> None:
-        """After a save: start to delete the saves that no policy keeps."""
+        """Start to delete the saves that no policy keeps. Call it after a save."""
 
         def prune(fence: Fence) -> None:
             for save in self.ownership.history.prunable(keep):
@@ -95,7 +97,7 @@ class Root:
         self._start_cleanup(prune)
 
     def start_clearing_all_but(self, save_ids: Collection[str]) -> None:
-        """After a save: start to delete every other iteration's folder, damaged ones too."""
+        """Start to delete every other iteration's folder, damaged ones too. Call it after a save."""
 
         def clear(fence: Fence) -> None:
             root = fence.guarded_root

@@ -115,7 +115,10 @@ class Run:
             yield
 
     def can_rely_on(self, base: Location, iteration: int) -> bool:
-        """Within a turn: pin a base against pruning, and tell whether a save of this iteration can depend on it."""
+        """Pin a base against pruning, and tell whether a save of this iteration can depend on it.
+
+        Call it within a turn.
+        """
 
         def pin() -> bool:
             if not pins.is_in_root(base, self._location):
@@ -128,11 +131,11 @@ class Run:
         return self._coordinator.run_on_rank_0(pin)
 
     def save(self, state: RankState, request: SaveRequest) -> str:
-        """Within a turn: make a blocking save, and return the checkpoint's folder."""
+        """Make a blocking save, and return the checkpoint's folder. Call it within a turn."""
         return self._commit(self._prepare(state, request), request)
 
     def start_save(self, state: RankState, request: SaveRequest) -> PendingSave:
-        """Within a turn: copy the state to the host, and write it in the background."""
+        """Copy the state to the host, and write it in the background. Call it within a turn."""
         prepared = self._prepare(state, request)
         request = request._replace(find_supplied=None)  # it holds the live model
         pending = self.saver.in_background(functools.partial(self._commit, prepared, request))
@@ -227,7 +230,10 @@ class Run:
         return committed
 
     def _take_root(self, request: SaveRequest, *, has_tier: bool) -> RootReport | None:
-        """On each leader: take the fence, and check that the save replaces no base. Report the root to a local tier."""
+        """Take the fence, and check that the save replaces no base.
+
+        Report the root to a local tier. Call it on each leader.
+        """
         self._probed_root().take_fence(request.iteration)
         parent = self.lineage.parent_of(request.iteration)
         is_repeated = parent is not None and parent.iteration == request.iteration  # it has the same weights

@@ -28,7 +28,7 @@ _BYTE_ORDER = b"little"
 
 
 def frames_of(streams: Sequence[TensorStream], position: int, first_number: int = 0) -> list[Frame]:
-    """The zip frames of these tensors' records, one after another from `position` in the archive on."""
+    """Return the zip frames of these tensors' records, one after another from `position` in the archive on."""
     frames = []
     for number, stream in enumerate(streams, first_number):
         frame = frame_of(f"archive/data/{number}", stream.nbytes, position, stream.preamble)
@@ -38,7 +38,7 @@ def frames_of(streams: Sequence[TensorStream], position: int, first_number: int 
 
 
 def write_pickle(archive: ZipWriter, pickled: bytes) -> WrittenRecord:
-    """Adds the pickle and the other records that torch.load needs. Returns the offset and CRC of the pickle."""
+    """Add the pickle and the other records that torch.load needs. Return the offset and CRC of the pickle."""
     archive.add("archive/version", b"3\n")
     archive.add("archive/byteorder", _BYTE_ORDER)
     return archive.add("archive/data.pkl", pickled)
@@ -58,7 +58,7 @@ class ArchiveWriter:
         self.size_hint = len(self._pickle) + sum(stream.nbytes for stream in self._streams)
 
     def write(self, sink: Sink) -> None:
-        """Appends the archive to a file, which may hold other data before and after it."""
+        """Append the archive to a file, which may hold other data before and after it."""
         archive = ZipWriter(sink)
         archive.add_all(frames_of(self._streams, 0), (stream.chunks() for stream in self._streams))
         write_pickle(archive, self._pickle)
@@ -66,7 +66,7 @@ class ArchiveWriter:
 
 
 def write_archive(file: Location, document: object) -> None:
-    """Writes a file as torch.save does, durably. `TensorStream`s in the document stand for tensors."""
+    """Write a file as torch.save does, durably. `TensorStream`s in the document stand for tensors."""
     writer = ArchiveWriter(document)
     with file.create(writer.size_hint) as sink:
         writer.write(sink)
@@ -116,7 +116,7 @@ def _require_little_endian(file: Location, records: Mapping[str, Record]) -> Non
 
 
 def load_document(pickled: Record, record_of: Callable[[str], Record]) -> Any:
-    """Reads an archive's document, and leaves its tensors unread.
+    """Read an archive's document, and leave its tensors unread.
 
     Args:
         pickled: The record `data.pkl`.
@@ -131,7 +131,7 @@ def load_document(pickled: Record, record_of: Callable[[str], Record]) -> Any:
 
 
 def parse_document(data: bytes, source: object, record_of: Callable[[str], Record]) -> Any:
-    """`load_document` for a pickle in memory. `source` names it in error messages."""
+    """Parse a pickle in memory as `load_document` does. `source` names it in error messages."""
 
     def locate_storage(persistent_id: Any) -> Extent:
         kind, storage_class, key = persistent_id[:3]

@@ -59,7 +59,7 @@ class TensorStream:
     def of_stored(
         cls, label: str, stored: LazyTensor, on_progress: Callable[[int], None] | None = None
     ) -> TensorStream:
-        """The stream of a tensor in another file, which is read and verified in bounded memory as it is written.
+        """Return the stream of a tensor in another file, which is read and verified in bounded memory as it is written.
 
         Args:
             label: The tensor's name in error messages.
@@ -72,7 +72,7 @@ class TensorStream:
     def of_slabs(
         cls, stored: LazyTensor, slabs: Callable[[], Iterable[torch.Tensor]], on_progress: Callable[[int], None] | None
     ) -> TensorStream:
-        """Like `of_stored`, for a tensor whose elements come from this function."""
+        """Return a stream as `of_stored` does, for a tensor whose elements come from this function."""
 
         def chunks() -> Iterator[memoryview]:
             for slab in slabs():
@@ -84,12 +84,12 @@ class TensorStream:
 
     @classmethod
     def of_tensor(cls, tensor: torch.Tensor) -> TensorStream:
-        """The stream of a contiguous CPU tensor, which must not change until it is written."""
+        """Return the stream of a contiguous CPU tensor, which must not change until it is written."""
         return cls(tensor.dtype, tensor.shape, lambda: [as_bytes(tensor)])
 
     @property
     def nbytes(self) -> int:
-        """The size of the tensor."""
+        """Return the size of the tensor."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
@@ -142,7 +142,7 @@ class Pickled:
             assert second.placeholders == self._placeholders and not second.streams
 
     def fill(self, values: Mapping[Any, object], trial: Trial | None = None) -> Filled:
-        """Completes the pickle for one file.
+        """Complete the pickle for one file.
 
         Args:
             values: The value for each `Placeholder`'s key.
@@ -170,7 +170,7 @@ class Pickled:
 
 
 def _interleaved(pieces: Sequence[bytes], values: Sequence[bytes]) -> bytes:
-    """The pieces, with a value between each two."""
+    """Return the pieces, with a value between each two."""
     joined = [pieces[0]]
     for value, next_piece in zip(values, pieces[1:], strict=True):
         joined += (value, next_piece)
@@ -201,7 +201,7 @@ class _TensorPickling:
         self.placeholders: list[Placeholder] = []
 
     def dumps(self, value: object) -> bytes:
-        """The pickle of a value, which may refer back to the objects of earlier calls."""
+        """Return the pickle of a value, which may refer back to the objects of earlier calls."""
         self._file.seek(0)
         self.dump(value)
         self._file.truncate()
@@ -238,7 +238,7 @@ class _TensorPickling:
 
 class _DocumentPickler(_TensorPickling, pickle.Pickler):
     def next_memo_number(self) -> int:
-        """The first number that no pickled object has yet. The C pickler tells it only by using it."""
+        """Return the first number that no pickled object has yet. The C pickler tells it only by using it."""
         new_list = self.dumps([])[_BODY]  # EMPTY_LIST, a PUT, and the number
         return int.from_bytes(new_list[2:], "little")
 

@@ -36,7 +36,7 @@ class Frame(NamedTuple):
 
     @property
     def end(self) -> int:
-        """Where the next record's header starts."""
+        """Return where the next record's header starts."""
         return self.offset + self.size + len(DESCRIPTOR_SIGNATURE) + CRC.size + len(self.descriptor_tail)
 
 
@@ -101,17 +101,17 @@ class ZipWriter:
 
     @property
     def position(self) -> int:
-        """The size of the zip so far."""
+        """Return the size of the zip so far."""
         return self._sink.position - self._base
 
     def take_metadata_crc(self) -> int:
-        """The CRC of all that was written since the last call, except the tensors' data in `add_all`."""
+        """Return the CRC of all that was written since the last call, except the tensors' data in `add_all`."""
         crc = self._metadata_crc
         self._metadata_crc = 0
         return crc
 
     def add(self, name: str, data: bytes) -> WrittenRecord:
-        """Adds a record of metadata."""
+        """Add a record of metadata."""
         frame = frame_of(name, len(data), self.position)
         crc = crc32(data)
         self._write_metadata(frame.header)
@@ -121,7 +121,7 @@ class ZipWriter:
         return WrittenRecord(frame.offset, crc)
 
     def add_all(self, frames: Sequence[Frame], contents: Iterable[Iterable[memoryview]]) -> array[int]:
-        """Adds records of tensors. A background save holds the GIL in this loop, so it does little for each record.
+        """Add records of tensors. A background save holds the GIL in this loop, so it does little for each record.
 
         Args:
             frames: The records' frames, laid out from the current position on.
@@ -164,7 +164,7 @@ class ZipWriter:
         return crcs
 
     def finish(self) -> None:
-        """Writes the directory and the end records."""
+        """Write the directory and the end records."""
         directory = b"".join(self._directory)
         end_records = _end_records(len(self._directory), self.position, len(directory))
         self._write_metadata(directory)
@@ -176,7 +176,7 @@ class ZipWriter:
 
 
 def _end_records(count: int, start: int, size: int) -> bytes:
-    """What follows a directory of `count` entries and `size` bytes that begins at `start`."""
+    """Return what follows a directory of `count` entries and `size` bytes that begins at `start`."""
     own_size = layout.END64.size - 12  # it does not count the signature and this field
     end64 = layout.END64.pack(layout.END64_SIGNATURE, own_size, _VERSION, _VERSION, 0, 0, count, count, size, start)
     locator = layout.LOCATOR.pack(layout.LOCATOR_SIGNATURE, 0, start + size, 1)

@@ -62,26 +62,29 @@ class Destination(ABC):
 
     @abstractmethod
     def begin(self, save_id: str) -> tuple[Commit, int]:
-        """On each leader: return the commit to use, and the number that the save gets among those of this place."""
+        """Return the commit to use, and the number that the save gets among those of this place.
+
+        Call it on each leader.
+        """
 
     @abstractmethod
     def finish(self, commit: Commit) -> None:
-        """On each leader: do what follows once every node shows the checkpoint."""
+        """Do what follows once every node shows the checkpoint. Call it on each leader."""
 
     @abstractmethod
     def explain(self, error: CheckpointError) -> None:
-        """On each leader: raise `Superseded` or `RootVanished` if that is the cause of a failed write."""
+        """Raise `Superseded` or `RootVanished` if that is the cause of a failed write. Call it on each leader."""
 
     @abstractmethod
     def require_room_for_diverged(self, non_finite: NonFinite) -> None:
-        """On rank 0: raise if a save with NaN or infinity would replace the only finite one."""
+        """Raise if a save with NaN or infinity would replace the only finite one. Call it on rank 0."""
 
     def find_parent(self) -> Location | None:
-        """On rank 0: return the folder of `parent`, if it is still there."""
+        """Return the folder of `parent`, if it is still there. Call it on rank 0."""
         return None
 
     def earlier_saves(self) -> Mapping[str, SaveSummary]:
-        """On rank 0: return what the manifest is to tell of the other saves beside this one."""
+        """Return what the manifest is to tell of the other saves beside this one. Call it on rank 0."""
         return {}
 
 
@@ -195,14 +198,14 @@ class _Write:
         self._caveats = Caveats()
 
     def begin(self) -> tuple[str, int]:
-        """On each leader: create the folder to write into."""
+        """Create the folder to write into. Call it on each leader."""
         if not self._nodes.is_leader:
             return "", 0
         self._commit, sequence = self.destination.begin(self._save_id)
         return self._commit.begin(), sequence
 
     def choose_sequence(self, by_rank: list[tuple[str, int]]) -> list[tuple[str, int]]:
-        """On rank 0: give each rank its leader's folder, and all the highest of the nodes' numbers."""
+        """Give each rank its leader's folder, and all the highest of the nodes' numbers. Call it on rank 0."""
         highest = max(sequence for _, sequence in by_rank)
         return [(by_rank[leader][0], highest) for leader in self._nodes.of_rank]
 
@@ -226,7 +229,7 @@ class _Write:
         return _WrittenFile(self._entry, checksums, shared, save.ema_in_optimizer, search.result(), others, chunks)
 
     def conclude(self, files: list[_WrittenFile]) -> list[tuple[Manifest | None, bool]]:
-        """On rank 0: compare the ranks' copies, and make the manifest for the leaders."""
+        """Compare the ranks' copies, and make the manifest for the leaders. Call it on rank 0."""
         save = self.save
         destination = self.destination
         non_finite = save.saver.divergence.conclude([file.non_finite for file in files], destination.find_parent)
@@ -302,7 +305,7 @@ class _Write:
         return CommittedSave(self.destination.folder, self._identity(), self.is_finite, self._size, self._caveats)
 
     def _write_dcp_view(self, files: Sequence[_WrittenFile]) -> dict[str, OtherFile]:
-        """On rank 0: write `.metadata`, and return all ranks' files that are no rank files."""
+        """Write `.metadata`, and return all ranks' files that are no rank files. Call it on rank 0."""
         if self._plan.dcp_index is None or not self._plan.has_sent_dcp_chunks:
             self._plan.dcp_index = DcpIndex([file.dcp_chunks for file in files])
         subfolder = self._save_id if self._folder().name == self._save_id else ""

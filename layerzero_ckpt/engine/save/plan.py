@@ -71,7 +71,10 @@ class FilePlan:
     @functools.cached_property
     @without_garbage_collection()
     def _file_layout(self) -> tuple[RankFileWriter, list[int | None]]:
-        """Made by the first write, so that a background save does not pause for it."""
+        """Return the rank file's writer and the entry of each record.
+
+        The first write makes them, so that a background save does not pause for that.
+        """
         streams = {}
         items = []
         for number in self.own_entries:

@@ -44,7 +44,7 @@ class TensorSpec(NamedTuple):
 
     @classmethod
     def of(cls, tensor: LocalTensor) -> TensorSpec:
-        """The spec of a live tensor."""
+        """Return the spec of a live tensor."""
         return cls(
             tensor.spec,
             tensor.wrapped_name,
@@ -64,7 +64,7 @@ class TensorSpec(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The name in the whole model."""
+        """Return the name in the whole model."""
         return self.spec.name
 
 
@@ -121,7 +121,7 @@ class SnapshotSchema:
     dcp_keys: Sequence[DcpKey] | None = None
 
     def write_items(self, unequal: Container[NameAndPart] = ()) -> Iterator[tuple[int, str, WriteItem]]:
-        """The number, the name and the item of each entry that is a shard of a named tensor.
+        """Yield the number, the name and the item of each entry that is a shard of a named tensor.
 
         Args:
             unequal: Declared replicas that have turned out to be none.
@@ -134,7 +134,7 @@ class SnapshotSchema:
             yield number, name, owner.spec.write_item(part, dtype, owner.shard, replicas, owner.replica_policy)
 
     def unsharded_state(self) -> Iterator[tuple[int, str]]:
-        """The number and the key of each entry that is optimizer state not cut like its parameter."""
+        """Yield the number and the key of each entry that is optimizer state not cut like its parameter."""
         if self.optimizer is None:
             return
         for state in self.optimizer.state.values():
@@ -143,7 +143,7 @@ class SnapshotSchema:
                     yield ref, key
 
     def local_plan(self, unequal: Container[NameAndPart] = ()) -> LocalPlan:
-        """What this rank tells rank 0 that it holds."""
+        """Return what this rank tells rank 0 that it holds."""
         weights = [entry.owner for entry in self.entries if entry.part == MODEL]
         return LocalPlan.of(
             ((name, item) for _, name, item in self.write_items(unequal)),
@@ -153,7 +153,7 @@ class SnapshotSchema:
         )
 
     def document(self, streams: Mapping[int, TensorStream]) -> Document:
-        """The rank file's dict. An entry without a stream is another rank's to write, and is left empty."""
+        """Return the rank file's dict. An entry without a stream is another rank's to write, and is left empty."""
         dtypes = {entry.dtype for entry in self.entries}
         empty = {dtype: TensorStream(dtype, (0,), list) for dtype in dtypes}
         leaves = [streams.get(number) or empty[entry.dtype] for number, entry in enumerate(self.entries)]
@@ -173,7 +173,7 @@ class SnapshotSchema:
         )
 
     def abridge(self, document: Document) -> Document:
-        """What a load needs of the rank file's dict, beside the index."""
+        """Return what a load needs of the rank file's dict, beside the index."""
         states = self.optimizer.state if self.optimizer else {}
         elementwise = {key: [name for name, ref in refs.items() if self._is_part(ref)] for key, refs in states.items()}
         return abridged(document, elementwise)
@@ -233,7 +233,7 @@ def _resolve(ref: StateRef, leaves: Sequence[TensorStream]) -> object:
 
 
 def _shard_info(owner: TensorSpec, data_shape: torch.Size, *, is_written: bool) -> argparse.Namespace:
-    """A shard, under the attribute names of MindSpeed's ShardFlattenInfo."""
+    """Return a shard, under the attribute names of MindSpeed's ShardFlattenInfo."""
     shard = owner.shard
     is_flat_range = shard.boxes == owner.spec.region.boxes or not shard.numel
     return argparse.Namespace(

@@ -155,7 +155,7 @@ class SnapshotBuilder:
         return Placeholder(number)
 
     def _add_weights(self, model: LocalModelState, leave_out: Container[str]) -> list[LocalTensor]:
-        """Returns the tensors that are left to a base."""
+        """Add the model's weights to the snapshot, and return the tensors that are left to a base."""
         left_out = []
         for tensor in model.tensors:
             is_left_out = tensor.name in leave_out
@@ -172,7 +172,10 @@ class SnapshotBuilder:
         return left_out
 
     def _add_optimizer(self, groups: Sequence[ParamGroup]) -> OptimizerSchema | None:
-        """Returns None if the optimizer is not saved. EMA weights in its state are saved even so."""
+        """Add the optimizer's state to the snapshot.
+
+        Return None if the optimizer is not saved; EMA weights in its state are saved even so.
+        """
         trained: list[list[TensorSpec]] = []
         state = {}
         forms = {}
@@ -242,7 +245,10 @@ class SnapshotBuilder:
     def _add_param_state(
         self, mode: OptimizerMode, trained: TrainedParam
     ) -> tuple[dict[str, StateRef], dict[str, Form]]:
-        """Returns where each state of one parameter went, and how any elementwise one is unlike the parameter."""
+        """Add one parameter's optimizer state.
+
+        Return where each state went, and how any elementwise one is unlike the parameter.
+        """
         refs: dict[str, StateRef] = {}
         forms = {}
         param = trained.param
@@ -278,7 +284,7 @@ class SnapshotBuilder:
         return {**placeholders, "params": keys}
 
     def _describe_owners(self, groups: Sequence[ParamGroup]) -> list[object]:
-        """For each group: its optimizer's class, and what that optimizer keeps apart from any parameter."""
+        """Describe each group's optimizer: its class, and what it keeps apart from any parameter."""
         by_optimizer: dict[int, object] = {}
         for group in groups:
             if id(group.optimizer) in by_optimizer:
@@ -308,7 +314,7 @@ def _is_plain_array(value: object) -> TypeGuard[torch.Tensor]:
 
 
 def _encode_extra_state(model: LocalModelState) -> dict[str, object]:
-    """What the modules keep besides parameters and buffers, by name."""
+    """Encode what the modules keep besides parameters and buffers, by name."""
     encoded = {}
     for name, owner in model.extra_state.items():
         value = owner.module.get_extra_state()

@@ -22,7 +22,7 @@ class Chunk(NamedTuple):
 
     @property
     def box(self) -> Box:
-        """The box that the shard lies in."""
+        """Return the box that the shard lies in."""
         return self.shard.boxes[0]
 
 
@@ -50,7 +50,7 @@ class ChunkedTensor(LazyTensor):
 
 
 def unstack(stack: LazyTensor) -> list[LazyTensor]:
-    """A tensor's entries along dimension 0. Each keeps only its own chunks, so that planning stays linear."""
+    """Return a tensor's entries along dimension 0. Each keeps only its own chunks, so that planning stays linear."""
     count = stack.shape[0]
     if not isinstance(stack, ChunkedTensor) or any(chunk.box.shape[0] != 1 for chunk in stack.chunks):
         return [stack.select(index) for index in range(count)]

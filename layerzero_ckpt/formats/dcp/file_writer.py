@@ -38,7 +38,7 @@ class _ChunkItem(NamedTuple):
     values: LazyTensor | TensorStream
 
     def stream(self, progress: Progress) -> TensorStream:
-        """The values under the box's shape, which also has the dimensions of a stack."""
+        """Return a stream of the values in the box's shape, which also has the dimensions of a stack."""
         values = self.values
         if isinstance(values, LazyTensor):
             values = progress.stream(self.key, values, functools.partial(reader.slabs, self.key, values))
@@ -93,7 +93,7 @@ class DcpWriter:
             self._add_chunk(key, Box((*index, *box.offset), (*one_entry, *box.shape)), values)
 
     def add_flattened(self, key: str, tensor: LazyTensor, index: Shape, stack_shape: Shape, grid: Shape) -> None:
-        """Like `add_tensor`, but as Megatron's ZeRO ranges: see `files._zero_range`.
+        """Add a tensor as `add_tensor` does, but as Megatron's ZeRO ranges: see `files._zero_range`.
 
         `grid` says into how many equal boxes each dimension is cut.
         """
@@ -109,7 +109,9 @@ class DcpWriter:
                 start += rows.numel
 
     def files(self, paths: Mapping[str, KeyPath] | None = None) -> dict[str, Writer]:
-        """The writer of each file, by its name. They must run in this order: the metadata lists what was written.
+        """Return the writer of each file, by its name.
+
+        They must run in this order: the metadata lists what was written.
 
         Args:
             paths: Where each key is in the nested state dict.
@@ -148,7 +150,7 @@ class DcpWriter:
 
 
 def _split_into_chunks(tensor: LazyTensor | TensorStream) -> list[tuple[Box, LazyTensor | TensorStream]]:
-    """A large tensor is cut into runs of rows."""
+    """Split a tensor into DCP chunks. A large one is cut into runs of rows."""
     whole = Box.whole(tensor.shape)
     if isinstance(tensor, TensorStream) or tensor.nbytes <= _CHUNK_BYTES:
         return [(whole, tensor)]

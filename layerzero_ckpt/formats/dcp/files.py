@@ -78,7 +78,7 @@ class DcpFiles:
                     self.tensors[key] = self._tensor(key, entry.state, unflattened_shape)
 
     def object(self, key: str) -> Any:
-        """The value under one of the keys in `objects`. Tensors in it are still unread."""
+        """Return the value under one of the keys in `objects`. Tensors in it are still unread."""
         return Archive(*self.objects[key]).document
 
     def problems(self) -> Iterator[str]:
@@ -90,7 +90,7 @@ class DcpFiles:
                 yield f"{error} It holds {key}."
 
     def _list_spans(self, folder: Location, storage_data: Mapping[Any, Any]) -> dict[tuple[str, Shape | None], _Span]:
-        """Each archive by its key and its chunk's offset. An object has no offset."""
+        """List where each archive lies, by its key and its chunk's offset. An object has no offset."""
         spans = {}
         files: dict[str, Location] = {}
         least_sizes: dict[str, int] = defaultdict(int)
@@ -113,7 +113,10 @@ class DcpFiles:
         return spans
 
     def _tensor(self, key: str, entry: Mapping[str, Any], unflattened_shape: Any) -> LazyTensor:
-        """`unflattened_shape` is None unless the chunks are ZeRO ranges: see `_zero_range`."""
+        """Build the lazy tensor of one key from its chunks.
+
+        `unflattened_shape` is None unless the chunks are ZeRO ranges: see `_zero_range`.
+        """
         stored_shape = checked_shape(entry["size"])
         is_flattened = unflattened_shape is not None
         shape = checked_shape(unflattened_shape) if is_flattened else stored_shape
@@ -152,7 +155,7 @@ def _require_sizes(files: Mapping[str, Location], least_sizes: Mapping[str, int]
 
 
 def _zero_range(chunk: Box, stored_shape: Shape, shape: Shape) -> Shard:
-    """The shard that a flattened chunk stands for.
+    """Return the shard that a flattened chunk stands for.
 
     Megatron before 0.16 cuts the tensor into a grid of equal boxes. It stores a ZeRO range under the box's number along
     each dimension, and the elements of the box as one more dimension.

@@ -17,12 +17,15 @@ EMA_KEYS = ("ema", "ema_model", "model_ema")
 
 
 def dotted(path: KeyPath) -> str:
-    """The key under which DCP stores the value at this path."""
+    """Return the key under which DCP stores the value at this path."""
     return ".".join(map(str, path))
 
 
 def flatten(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, object]]:
-    """The values that DCP stores one by one, with their paths. It enters mappings, and lists of mappings or tensors."""
+    """Yield the values that DCP stores one by one, with their paths.
+
+    It enters mappings, and lists of mappings or tensors.
+    """
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from flatten(item, (*path, str(key)))
@@ -34,7 +37,7 @@ def flatten(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, object
 
 
 def unflatten(entries: Mapping[KeyPath, object]) -> dict[Any, Any]:
-    """The nested dict that has these values at these paths."""
+    """Return the nested dict that has these values at these paths."""
     by_first_step: dict[str | int, dict[KeyPath, object]] = defaultdict(dict)
     for path, value in entries.items():
         by_first_step[path[0]][path[1:]] = value

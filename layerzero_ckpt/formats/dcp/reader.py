@@ -117,13 +117,16 @@ def _entries_of(files: DcpFiles) -> _Entries:
 
 
 def _take(entries: _Entries, root: KeyPath) -> _Entries:
-    """The entries below a root, with their paths from there."""
+    """Take out the entries below a key, and return them with their paths from there."""
     below = [path for path in entries if path[: len(root)] == root]
     return {path[len(root) :]: entries.pop(path) for path in below}
 
 
 def _take_model(entries: _Entries) -> _Entries:
-    """The model is under a usual key, or at the top, or the only dict with tensors. Otherwise it is all tensors."""
+    """Take out the model's entries.
+
+    The model is under a usual key, or at the top, or the only dict with tensors. Otherwise it is all tensors.
+    """
     named_root = _root_named(entries, MODEL_KEYS)
     if named_root is not None:
         return _take(entries, named_root)
@@ -139,7 +142,7 @@ def _take_model(entries: _Entries) -> _Entries:
 
 
 def _root_named(entries: _Entries, keys: Sequence[str]) -> KeyPath | None:
-    """The dict with tensors that alone has one of these keys, at any depth. An earlier key wins."""
+    """Return the dict with tensors that alone has one of these keys, at any depth. An earlier key wins."""
     parents = {path[:-1] for path, value in entries.items() if isinstance(value, LazyTensor) and len(path) > 1}
     for key in keys:
         named = [parent for parent in parents if parent[-1] == key]
@@ -149,7 +152,7 @@ def _root_named(entries: _Entries, keys: Sequence[str]) -> KeyPath | None:
 
 
 def _optimizer_roots(entries: _Entries) -> list[KeyPath]:
-    """The dicts below the top that have `param_groups`, nested or as the start of a flattened key."""
+    """Return the dicts below the top that have `param_groups`, nested or as the start of a flattened key."""
     roots = []
     for path in entries:
         for depth in range(1, len(path)):
@@ -173,7 +176,7 @@ def _tensors_among(entries: _Entries) -> dict[str, LazyTensor]:
 
 
 def _warnings_of_stray_matrices(rest: _Entries) -> tuple[str, ...]:
-    """A matrix that is left over may be a second model's."""
+    """Return warnings of matrices that are left over, since they may be a second model's."""
     matrices = [name for name, tensor in _tensors_among(rest).items() if len(tensor.shape) > 1]
     if not matrices:
         return ()
@@ -211,7 +214,10 @@ def _read_optimizers(
 
 
 def _optimizer_tables(entries: _Entries, wrapper: str) -> tuple[_Table, _Table]:
-    """`state` and `param_groups`. get_state_dict's nested form and its flattened one have the same dotted keys."""
+    """Return the optimizer's `state` and `param_groups`.
+
+    get_state_dict's nested form and its flattened one have the same dotted keys.
+    """
     tables: dict[str, _Table] = defaultdict(dict)
     for path, value in entries.items():
         table, _, rest = dotted(path).partition(".")
@@ -223,7 +229,10 @@ def _optimizer_tables(entries: _Entries, wrapper: str) -> tuple[_Table, _Table]:
 
 
 def _under_names_of(weights: Mapping[str, LazyTensor], states: _Table, groups: _Table) -> tuple[_Table, _Table]:
-    """MindSpeed-MM stores its predictor's weights under bare names, and their state under the whole model's."""
+    """Rename the optimizer's state to match the weights.
+
+    MindSpeed-MM stores its predictor's weights under bare names, and their state under the whole model's.
+    """
     by_bare_name = defaultdict(list)
     for name in weights:
         by_bare_name[bare_name(name)].append(name)
@@ -243,7 +252,7 @@ def _under_names_of(weights: Mapping[str, LazyTensor], states: _Table, groups: _
 
 
 def _group_keys(groups: _Table, weights: Mapping[str, LazyTensor]) -> dict[str, str]:
-    """For each parameter, its row in `groups`. In the flattened form, each parameter has a row under its own name."""
+    """Map each parameter to its row in `groups`. In the flattened form, each parameter has a row under its own name."""
     keys = {name: name for name in groups if name in weights}
     for key, group in groups.items():
         keys.update(dict.fromkeys(group.get("params", ()), key))
@@ -251,7 +260,7 @@ def _group_keys(groups: _Table, weights: Mapping[str, LazyTensor]) -> dict[str, 
 
 
 def _group_of(name: str, groups: _Table, group_key: str | None) -> tuple[dict[str, Any], Hashable]:
-    """A parameter's options, and what tells its group from the others."""
+    """Return a parameter's options, and what tells its group from the others."""
     group = groups.get(group_key or "", {})
     options = {key: value for key, value in group.items() if key != "params"}
     if group_key == name:  # the flattened form has lost the groups, so equal options make one

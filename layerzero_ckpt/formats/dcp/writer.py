@@ -125,5 +125,8 @@ def _param_state(saved: SavedParam, moments: Mapping[str, LazyTensor]) -> dict[s
 
 
 def _group_order(group_id: Hashable) -> str:
-    """Ids of any type sort as text. The padding puts group 9 before group 10."""
+    """Return the key by which groups are sorted.
+
+    Ids of any type sort as text, and the padding puts group 9 before group 10.
+    """
     return repr(group_id).rjust(100)

@@ -137,6 +137,9 @@ def _has_other_ranks(file: Location) -> bool:
 
 
 def _without_wrapper_pieces(state_dict: Mapping[Any, object]) -> Mapping[Any, object]:
-    """The state dict of a compiled model has the wrapper's piece in its names. They keep it if they would clash."""
+    """Return the tensors without the piece that torch.compile's wrapper adds to their names.
+
+    They keep it if they would clash.
+    """
     cleaned = {clean(name) if isinstance(name, str) else name: value for name, value in state_dict.items()}
     return cleaned if len(cleaned) == len(state_dict) else state_dict

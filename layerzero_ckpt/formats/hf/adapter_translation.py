@@ -93,7 +93,7 @@ def translate_adapter(checkpoint: Checkpoint, options: ExportOptions, tensors: T
 
 
 def _plain_model(checkpoint: Checkpoint, options: ExportOptions) -> tuple[Model, dict[str, TensorMapping]]:
-    """The export of the model without adapters, with zeros for what the save left out, and its rules by tensor."""
+    """Export the model without adapters, with zeros for what the save left out. Return its rules by tensor too."""
     shapes_alone = {name: zeros(DTYPES[out.dtype], out.shape) for name, out in checkpoint.caveats.left_out.items()}
     whole = with_separate_experts(checkpoint.with_weights({**shapes_alone, **checkpoint.tensors[MODEL]}))
     weights, adapters = lora.separate(select(whole, dataclasses.replace(options, dtype=None), inside_only=True))
@@ -147,13 +147,19 @@ def _require_vocabulary_of_base(checkpoint: Checkpoint, options: ExportOptions, 
 
 
 def _require_fit(name: str, weight_name: str, model: Model, a: LazyTensor, b: LazyTensor) -> None:
-    """A rule that moves columns would have to cut `a` as well."""
+    """Raise unless an adapter's matrices fit a weight of transformers' model.
+
+    A rule that moves columns would have to cut `a` as well.
+    """
     if sorted(model.tensors[weight_name].shape) != sorted((b.shape[0], a.shape[1])) or b.shape[1] != a.shape[0]:
         raise Mismatch(f"The adapter of {name} cannot be cut into one of {weight_name}.", remedy=_MERGE_INSTEAD)
 
 
 def _shortest_names(modules: Collection[str], tensors: Mapping[str, LazyTensor]) -> list[str]:
-    """A module's last name stands for all that have it, if all of those are meant. Servers expect those names."""
+    """Return the shortest names that select these modules.
+
+    A module's last name stands for all that have it, if all of those are meant. Servers expect those names.
+    """
     chosen = set(modules)
     others = {name.rpartition(".")[0] for name in tensors} - chosen
     ambiguous = {module.rpartition(".")[2] for module in others}

@@ -39,7 +39,7 @@ _REPEATED_STARTS = ("pissa", "olora", "loftq", "kasa")  # peft changes the base 
 
 
 def recorded_adapters(checkpoint: Checkpoint) -> dict[str, Config]:
-    """The adapter_config.json of each adapter of a plain PyTorch job, by its name."""
+    """Return the adapter_config.json of each adapter of a plain PyTorch job, by its name."""
     text = checkpoint.training_state("adapter_configs").adapter_configs
     with treat_as_corrupt(checkpoint.location):
         return dict(json.loads(text)) if text else {}
@@ -126,7 +126,7 @@ def _require_whole_adapter(checkpoint: Checkpoint) -> None:
 
 
 def _as_peft_saves(config: Config, model_config: Config, like: Location | None) -> Config:
-    """With what `AutoPeftModel` needs to find the base and its class."""
+    """Return the adapter's config as peft saves it, with what `AutoPeftModel` needs to find the base and its class."""
     settings = {key: value for key, value in config.items() if key not in (lora.ALSO_TRAINED, lora.LAYERS, lora.ORDER)}
     if like:
         settings[lora.BASE] = portable_name(like)
@@ -137,7 +137,10 @@ def _as_peft_saves(config: Config, model_config: Config, like: Location | None) 
 
 
 def _resized_embeddings(checkpoint: Checkpoint, options: ExportOptions, config: Config, tensors: Tensors) -> list[str]:
-    """After `resize_token_embeddings`, the base no longer has the run's embedding and head."""
+    """List the embedding and the head if the run resized them.
+
+    After `resize_token_embeddings`, the base no longer has the run's.
+    """
     rows = vocabulary_of(carried_config(checkpoint))
     base = str(options.like or config.get(lora.BASE))
     base_rows = rows and vocabulary_of(installed_config(base))
@@ -169,7 +172,10 @@ def _is_trained_bias(name: str, config: Config) -> bool:
 def _require_frozen_base(
     checkpoint: Checkpoint, options: ExportOptions, kept: Collection[str] = (), trainable: Collection[str] = ()
 ) -> None:
-    """The optimizer has state for whatever was trained. A plain job's save also lists what was trainable."""
+    """Raise if the run trained weights of the base too.
+
+    The optimizer has state for whatever was trained. A plain job's save also lists what was trainable.
+    """
     stepped = [name for part, named in checkpoint.tensors.items() if part not in WEIGHT_PARTS for name in named]
     names = unprefixed(options.prefix, dict.fromkeys([*stepped, *trainable]))
     lost = [name for name in names if not lora.is_of_peft(name) and name not in kept]
@@ -181,7 +187,9 @@ def _require_frozen_base(
 
 
 def _for_diffusers(adapter: LibraryAdapter) -> dict[str, LazyTensor]:
-    """Its loaders take alpha to equal the rank, so the run's scale goes into the matrices.
+    """Return the adapter's tensors for Diffusers.
+
+    Its loaders take alpha to equal the rank, so the run's scale goes into the matrices.
 
     Older ones give all layers one alpha whatever their ranks, so each is padded with zeros to the highest.
     """

@@ -112,7 +112,10 @@ def _in_librarys_form(checkpoint: Checkpoint, options: ExportOptions, like: Loca
 def _under_librarys_names(
     checkpoint: Checkpoint, options: ExportOptions, tensors: Tensors, like: Location | None, base: Config
 ) -> Model:
-    """A model that was trained as the library has it. The config that its save recorded wins over that of --like."""
+    """Export a model that was trained under transformers' or Diffusers' own names.
+
+    The config that its save recorded wins over that of --like.
+    """
     recorded = without_quantisation(carried_config(checkpoint)) if checkpoint.format in OF_PLAIN_JOBS else {}
     if like and has_model_code(base):
         return Model(base, _as_in_folder(tensors, like))
@@ -144,7 +147,7 @@ def _under_librarys_names(
 
 
 def _by_class(config: Config, options: ExportOptions, tensors: Tensors) -> Model | None:
-    """None unless the library has the config's class."""
+    """Export a model by its config's class, or return None unless transformers or Diffusers has that class."""
     model = empty_model(config)
     if model is None:
         return None
@@ -197,7 +200,7 @@ def _defines_classes(files: Collection[str], config: Config) -> bool:
 
 
 def _has_rules(config: Config) -> bool:
-    """Whether a family's rules cover a config's model. They do not cover another head, or the lack of one."""
+    """Return whether a family's rules cover a config's model. They do not cover another head, or the lack of one."""
     family = family_of(config)
     if family is None:
         return False
@@ -214,7 +217,7 @@ def _without_class(config: Config) -> Config:
 
 
 def _is_beyond_rules(folder: Location, config: Config) -> bool:
-    """Whether a model has code of its own, tensors that no rule has, or experts fused as by transformers 5."""
+    """Return whether a model has code of its own, tensors that no rule has, or experts fused as by transformers 5."""
     if has_model_code(config):
         return True
     has_weights = any(name.endswith(".safetensors") for name in folder.entries())
@@ -224,7 +227,10 @@ def _is_beyond_rules(folder: Location, config: Config) -> bool:
 
 
 def _as_in_folder(tensors: Tensors, like: Location) -> dict[str, LazyTensor]:
-    """The tensors that the folder has too, for a model of any family that was trained under the library's names."""
+    """Return the tensors that the folder has too.
+
+    This serves a model of any family that was trained under its Hugging Face names.
+    """
     expected = open_under_own_names(like).tensors[MODEL]
     kept = {}
     for name, tensor in tensors.items():
@@ -242,7 +248,7 @@ def _as_in_folder(tensors: Tensors, like: Location) -> dict[str, LazyTensor]:
 
 
 def _is_tied(name: str, tensor: LazyTensor, kept: Tensors) -> bool:
-    """Whether a tensor is tied to one that is kept. The library stores such a tensor under one name only."""
+    """Return whether a tensor is tied to one that is kept. transformers stores such a tensor under one name only."""
     if any(tensor is other for other in kept.values()):
         return True
     if not _TIEABLE.search(name):

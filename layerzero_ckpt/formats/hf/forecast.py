@@ -29,7 +29,7 @@ _PEFT = "base_model.model"
 def export_obstacle(
     shapes: Mapping[str, Shape], args: argparse.Namespace, dropped_args: Sequence[str] = ()
 ) -> CheckpointError | None:
-    """The error that an export without --like will end with, or None. Nothing is read, written or logged.
+    """Return the error that an export without --like will end with, or None. Nothing is read, written or logged.
 
     Args:
         shapes: The whole shape of each weight, without pipeline stages' copies of tied ones.

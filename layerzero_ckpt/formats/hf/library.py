@@ -20,7 +20,7 @@ _DIFFUSERS_CLASS = "_class_name"
 
 
 def has_model_code(config: Config) -> bool:
-    """Whether a config's folder brings its own classes for the model, which may compute anything."""
+    """Return whether a config's folder brings its own classes for the model, which may compute anything."""
     auto_classes = config.get("auto_map") or ()
     return any(name.startswith("AutoModel") or name == "AutoConfig" for name in auto_classes)
 
@@ -38,7 +38,10 @@ def default_config(config: Config) -> Config:
 
 
 def empty_model(config: Config) -> LibraryModel | None:
-    """The model of a config.json, without values. None unless its library is installed, and has its class."""
+    """Build the model of a config.json, without values.
+
+    Return None unless transformers or Diffusers is installed and has its class.
+    """
     if _DIFFUSERS_CLASS in config:
         return _empty_diffusion_model(config)
     class_names = config.get("architectures")
@@ -68,7 +71,7 @@ def _empty_diffusion_model(config: Config) -> LibraryModel | None:
 
 
 def installed_config(name: str) -> Config:
-    """The config.json of a model's folder, or of a model in the library's cache. Empty if there is none."""
+    """Return the config.json of a model's folder, or of a model in the Hugging Face cache. Empty if there is none."""
     if importlib.util.find_spec("transformers") is None:
         return {}
     from transformers import PretrainedConfig
@@ -81,13 +84,16 @@ def installed_config(name: str) -> Config:
 
 
 def vocabulary_of(config: Config) -> int | None:
-    """The number of tokens of a language model, or of the one inside a multimodal model."""
+    """Return the number of tokens of a language model, or of the one inside a multimodal model."""
     size: int | None = (config.get("text_config") or config).get("vocab_size")
     return size
 
 
 def has_come_untied(model: LibraryModel, tensors: Tensors) -> bool:
-    """Whether the model ties its head to its embedding, and the tensors differ, as after peft's `modules_to_save`."""
+    """Return whether the model ties its head to its embedding, and yet the tensors differ.
+
+    That happens with peft's `modules_to_save`.
+    """
     if not hasattr(model, "base_model_prefix"):
         return False
     if model.config.is_encoder_decoder and getattr(model.config, "scale_decoder_outputs", True):
@@ -104,7 +110,7 @@ def untie_head(model: LibraryModel) -> None:
 
 
 def as_the_library_saves(model: LibraryModel, tensors: Tensors) -> dict[str, LazyTensor]:
-    """What `save_pretrained` would write for this model, if it had these tensors.
+    """Return what `save_pretrained` would write for this model, if it had these tensors.
 
     Raises:
         Mismatch: The tensors are not the model's.

@@ -153,7 +153,7 @@ def open_files(folder: Location, entry_file: Location) -> ForeignCheckpoint:
 
 
 def _entry_name(folder: Location, names: Collection[str]) -> str:
-    """The file that has all weights, or that lists the files which do."""
+    """Return the file that has all weights, or that lists the files which do."""
     for name in _ENTRY_FILES:
         if name in names:
             return name

@@ -60,7 +60,7 @@ class _Source(NamedTuple):
 
 
 def carried_config(checkpoint: Checkpoint) -> Config:
-    """The config.json of the folder that the source was converted from, or an empty one."""
+    """Return the config.json of the folder that the source was converted from, or an empty one."""
     text = checkpoint.training_state("hf_config").hf_config
     with treat_as_corrupt(checkpoint.location):
         return dict(json.loads(text)) if text else {}
@@ -120,7 +120,7 @@ def translate(
 
 
 def _in_plain_form(tensors: Tensors, heads: int) -> Tensors:
-    """As Megatron's local layers and sequential experts have them, which is how the rules name them."""
+    """Return the tensors as the rules name them: as Megatron's local layers and sequential experts do."""
     renamed = {plain_name(name): tensor for name, tensor in tensors.items()}
     return latent.with_whole_projections(renamed, heads)
 
@@ -135,7 +135,7 @@ def _checked_arguments(checkpoint: Checkpoint, options: ExportOptions) -> Argume
 
 
 def _describe(family: Family, source: _Source, options: ExportOptions) -> Model:
-    """The export's config, and the tensors that it describes, still under Megatron's names."""
+    """Return the export's config, and the tensors that it describes, still under Megatron's names."""
     if isinstance(family, LanguageFamily):
         return _describe_language_model(family, source, options)
     known_arguments.require_neutral(family.architecture, source.args, known_arguments.REACH_MULTIMODAL)
@@ -238,7 +238,7 @@ def _require_known_features(family: Family, source: _Source) -> None:
 
 
 def _describing_arguments(family: LanguageFamily, source: _Source) -> Arguments:
-    """The source's own arguments if they describe the model, and else those of the config to start from."""
+    """Return the source's own arguments if they describe the model, and else those of the config to start from."""
     args = source.args
     is_converted = is_from_mindspeed_llm_converter(args)
     if "num_attention_heads" in args and not is_multimodal(args) and not is_converted:
@@ -255,7 +255,7 @@ def _without_settings(source: _Source) -> Mismatch:
 
 
 def _origin(family: Family, source: _Source) -> Config:
-    """The config that the source came from. If it carries none, the config to start from stands in."""
+    """Return the config that the source came from. If it carries none, the config to start from stands in."""
     carried = carried_config(source.checkpoint)
     return family.complete(carried) if family_of(carried) is family else source.base
 
@@ -265,7 +265,7 @@ def _without(config: Config, *keys: str) -> dict[str, Any]:
 
 
 def _without_idle_changes(family: LanguageFamily, behaviour: Config, base: Config) -> Config:
-    """The run's settings, without those in which `base` may differ and still compute the same."""
+    """Return the run's settings, without those in which `base` may differ and still compute the same."""
     idle = []
     # With RoPE this is no more than a training length, unless the library works out the scaling from it.
     scaling = behaviour.get("rope_scaling") or {}
@@ -278,7 +278,10 @@ def _without_idle_changes(family: LanguageFamily, behaviour: Config, base: Confi
 
 
 def _merge(family: Family, base: Config, shape: Config, behaviour: Mapping[str, object]) -> dict[str, Any]:
-    """What the checkpoint knows wins over `base`, since that is what was trained. Their shapes must agree."""
+    """Merge the run's settings into a config.
+
+    What the checkpoint knows wins over `base`, since that is what was trained. Their shapes must agree.
+    """
     differences = []
     for key, value in shape.items():
         if base.get(key) not in (None, value):
@@ -307,7 +310,10 @@ def _vocab_size(args: Arguments, options: ExportOptions, rows: int, like: int | 
 
 
 def _with_code_settled(family: Family, config: Config, source: _Source, *, has_folder: bool) -> Config:
-    """A folder's own code goes along, unless it is not at hand or Megatron's layers are what was trained."""
+    """Settle whether a config keeps its folder's own code.
+
+    It does, unless the code is not at hand or Megatron's layers are what was trained.
+    """
     if not family.is_in_library and not has_folder:
         raise Mismatch(f"Only a model's own code loads {family.architecture}.", remedy="Name its folder with --like.")
     if not family.is_in_library:

@@ -49,7 +49,7 @@ def export_hf(checkpoint: Checkpoint, options: ExportOptions) -> Export:
 
 
 def json_file(value: object, *, sort_keys: bool = True) -> Writer:
-    """The writer of a JSON file, laid out as the library does."""
+    """Return the writer of a JSON file, laid out as transformers does."""
     return constant(json.dumps(value, indent=2, sort_keys=sort_keys).encode() + b"\n")
 
 

@@ -48,7 +48,10 @@ class FileRank(NamedTuple):
 
 
 def file_path(rank: FileRank, *, pp: int, ep: int) -> str:
-    """The path of a rank's file in an iteration's folder. It has only the kinds of parallelism that are in use."""
+    """Return the path of a rank's file in an iteration's folder.
+
+    It has only the kinds of parallelism that are in use.
+    """
     folder = f"{MEGATRON_FOLDER_PREFIX}{rank.tp:02d}"
     if pp > 1:
         folder += f"_{rank.pp:03d}"
@@ -76,16 +79,19 @@ class MegatronFiles:
 
     @property
     def expert_layout(self) -> ExpertLayout:
-        """How the experts are divided among the files."""
+        """Return how the experts are divided among the files."""
         return ExpertLayout.of(self.args, self.sizes["tp"], self.sizes["ep"])
 
     def dense_document(self, tp_rank: int, pp_rank: int) -> Document:
-        """The dict of any file with this slice of the dense tensors. Raises `CorruptCheckpoint` if there is none."""
+        """Return the dict of any file with this slice of the dense tensors.
+
+        Raises `CorruptCheckpoint` if there is none.
+        """
         ep_ranks = range(min(self.sizes["ep"], _MOST_EXPERT_RANKS))
         return self._any_of([FileRank(tp_rank, pp_rank, ep_rank) for ep_rank in ep_ranks])
 
     def expert_document(self, share: ExpertShare, pp_rank: int) -> Document:
-        """The same for a slice of one group of experts."""
+        """Return the dict of any file with this slice of one group of experts. See `dense_document`."""
         holders = self.expert_layout.holders(share)
         return self._any_of([FileRank(tp_rank, pp_rank, ep_rank) for tp_rank, ep_rank in holders])
 
@@ -141,7 +147,7 @@ def _are_expert_ranks(archives: Sequence[Archive]) -> bool:
 
 
 def _rank_folders(folder: Location) -> dict[str, list[int]]:
-    """The numbers in the name of each rank's folder."""
+    """Return the numbers in the name of each rank's folder."""
     numbers_by_name = {}
     for name in sorted(folder.names()):
         match = _FOLDER.fullmatch(name)
@@ -164,7 +170,10 @@ def _open_archives(folder: Location, rank_folders: Iterable[str]) -> list[Archiv
 
 
 def _unnested(document: Document) -> Document:
-    """`mm-convert layerzero_to_mm` stores the file's whole dict in the place of the weights."""
+    """Return a file's dict without a second level of nesting.
+
+    `mm-convert layerzero_to_mm` stores the file's whole dict in the place of the weights.
+    """
     inner = document.get("model")
     is_nested = isinstance(inner, Mapping) and "checkpoint_version" in inner and "model" in inner
     return inner if inner and is_nested else document
@@ -175,7 +184,7 @@ def _arguments_in(archive: Archive) -> Arguments:
 
 
 def _require_one_save(archives: Sequence[Archive]) -> None:
-    """The majority tells which files are foreign."""
+    """Raise unless all files are of one save. The majority tells which files are foreign."""
     runs = []
     for archive in archives:
         iteration = archive.document.get("iteration")

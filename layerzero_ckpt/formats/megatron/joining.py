@@ -41,7 +41,7 @@ class Joined(NamedTuple):
 
 
 def first_state_dict(files: MegatronFiles, stage: Stage) -> StateDict:
-    """A stage's state dict on its first rank. Its other ranks have the same names."""
+    """Return a stage's state dict on its first rank. Its other ranks have the same names."""
     state_dict: StateDict = files.dense_document(0, stage.pp_rank)[stage.key]
     return state_dict
 
@@ -78,7 +78,7 @@ def join_stage(files: MegatronFiles, stage: Stage) -> Joined:
 
 
 def has_packed_experts(files: MegatronFiles, stage: Stage) -> bool:
-    """Whether `join_stage` takes packed matrices of this stage apart."""
+    """Return whether `join_stage` takes packed matrices of this stage apart."""
     return bool(_packed_shapes(files, first_state_dict(files, stage)))
 
 
@@ -99,7 +99,10 @@ def _join_experts(files: MegatronFiles, stage: Stage, group: int) -> Joined:
 
 
 def _differing_between_expert_ranks(files: MegatronFiles, stage: Stage) -> list[str]:
-    """Experts' tensors whose names have no expert number. Only one expert rank's copy of those is read."""
+    """Find the experts' tensors without an expert number that differ between expert ranks.
+
+    Only one expert rank's copy of those is read.
+    """
     first, *others = (
         document[stage.key] for rank, document in files.documents.items() if rank.tp == 0 and rank.pp == stage.pp_rank
     )

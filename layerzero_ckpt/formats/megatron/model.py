@@ -85,13 +85,13 @@ class MegatronModel:
     head_counts: Mapping[str, int]
 
     def with_arguments(self, changes: Arguments) -> MegatronModel:
-        """The model with these arguments changed, if it has any."""
+        """Return the model with these arguments changed, if it has any."""
         if not self.args:
             return self
         return dataclasses.replace(self, args={**self.args, **changes})
 
     def with_impl(self, impl: str) -> MegatronModel:
-        """The model with its norms and experts named as in another implementation."""
+        """Return the model with its norms and experts named as in another implementation."""
         grouped = impl == TE and bool(self.args.get("moe_grouped_gemm"))
         tensors = {}
         for name, tensor in self.tensors.items():
@@ -100,17 +100,20 @@ class MegatronModel:
         return dataclasses.replace(self, tensors=tensors, impl=impl).with_arguments({"moe_grouped_gemm": grouped})
 
     def without_tied_copies(self) -> MegatronModel:
-        """The model with an output layer only where that has values of its own."""
+        """Return the model with an output layer only where that has values of its own."""
         tensors, has_drifted = ties.drop_tied_copies(self.tensors, self.args)
         model = dataclasses.replace(self, tensors=tensors)
         return model.with_arguments({ties.UNTIE: True}) if has_drifted else model
 
     def without_noop_layers(self) -> MegatronModel:
-        """The model with the arguments of the plain model, whose names the tensors have already."""
+        """Return the model with the arguments of the plain model, whose names the tensors have already."""
         return self.with_arguments(pipeline.arguments_without_noop_layers(self.args, self.tensors))
 
     def with_padded_vocabulary(self, tp: int, given_size: int | None) -> MegatronModel:
-        """The model with the rows that Megatron works out at this TP. `given_size` is the value of --vocab-size."""
+        """Return the model with the rows that Megatron works out at this TP.
+
+        `given_size` is the value of --vocab-size.
+        """
         names = [name for name in self.tensors if vocabulary.is_vocabulary(name)]
         embedding_rows = {self.tensors[name].shape[0] for name in names if name.endswith(EMBEDDING)}
         if len(embedding_rows) != 1:
@@ -129,7 +132,7 @@ class MegatronModel:
         return model.with_arguments({"padded_vocab_size": padded_rows})
 
     def common_state(self, ckpt_format: str, layout: OutputLayout) -> dict[str, Any]:
-        """The entries that Megatron stores beside the weights, for this value of --ckpt-format and this layout."""
+        """Return the entries that Megatron stores beside the weights, for this --ckpt-format and this layout."""
         args = self.with_arguments(self._output_arguments(ckpt_format, layout)).args
         state = TrainingState(
             args=argparse.Namespace(**args) if args else None,
@@ -144,7 +147,7 @@ class MegatronModel:
         return document
 
     def extra_state_names(self, names: Collection[str]) -> list[str]:
-        """The empty `_extra_state` entries that a strict load of these tensors asks for."""
+        """Return the empty `_extra_state` entries that a strict load of these tensors asks for."""
         if self.impl is None:
             return []
         return [f"{module}.{EXTRA_STATE}" for module in modules_with_extra_state(names, self.impl)]
@@ -244,7 +247,7 @@ def prepare_model(checkpoint: Checkpoint, options: ExportOptions) -> MegatronMod
 
 
 def _on_megatron_layers(config: Config, tensors: Tensors) -> Tensors:
-    """A model of the library's own modules as its variant has it that is built from Megatron's, if there is one."""
+    """Convert a model of transformers' own modules to its variant on Megatron's layers, if it has one."""
     family = detect_family(tensors, {})
     if isinstance(family, VisionLanguageFamily) and family.variants and impl_of(tensors) is None:
         return family.on_megatron_layers(config, tensors)
@@ -270,7 +273,7 @@ def _plain_arguments(checkpoint: Checkpoint) -> Arguments:
 
 
 def _described_by(like: Location, tensors: Mapping[str, LazyTensor]) -> _Described:
-    """Tensors that have the library's names are given Megatron's."""
+    """Return the model as a config describes it. Tensors that have Hugging Face names are given Megatron's."""
     folder, stored_config = read_config(like)
     family = family_of(stored_config)
     if family is None:

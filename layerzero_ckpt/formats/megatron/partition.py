@@ -68,7 +68,7 @@ def tensor_splits(
 
 
 def experts_per_group(names: Iterable[str], layout: ExpertLayout) -> int:
-    """The number of a layer's experts on each rank, at least 1. Raises `Mismatch` if they do not divide."""
+    """Return the number of a layer's experts on each rank, at least 1. Raises `Mismatch` if they do not divide."""
     count = experts.count_experts(names)
     if layout.ep > 1 and not count:
         raise Mismatch("The model has no experts that can be told apart.", remedy="Only --ep 1 would work.")
@@ -129,7 +129,7 @@ def pipeline_stages(model: MegatronModel, pp: int, vp: int, buffers: Container[s
 
 
 def _count_layers(names: Iterable[str], without_rule: Collection[str]) -> int:
-    """The number of layers in the model's one stack, if all its parameters can be given a stage."""
+    """Return the number of layers in the model's one stack, if all its parameters can be given a stage."""
     stacks = stages.count_layers(names)
     if len(stacks) != 1:
         reason = f"it has {len(stacks)} stacks of them"
@@ -143,7 +143,7 @@ def _count_layers(names: Iterable[str], without_rule: Collection[str]) -> int:
 
 
 def _sizes_to_divide(model: MegatronModel, splits: Mapping[str, TensorParallelSplit]) -> dict[str, int]:
-    """Each size that tensor parallelism must divide, once, by what it counts."""
+    """Return each size that tensor parallelism must divide, once, by what it counts."""
     tensors = model.tensors
     sizes = {}
     if model.head_counts and not all(map(experts.split_expert, splits)):

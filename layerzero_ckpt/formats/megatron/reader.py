@@ -124,7 +124,7 @@ def _read_part(files: MegatronFiles, first_document: Document, key: str) -> _Par
 
 
 def _chunk_keys(document: Document, key: str) -> list[str]:
-    """A file has one chunk under `key`, or several under `key` and a number."""
+    """List the keys of a file's model chunks. It has one chunk under `key`, or several under `key` and a number."""
     if key in document:
         return [key]
     keys: list[str] = []
@@ -143,7 +143,7 @@ def _require_megatron_core(folder: Location, state_dict: StateDict) -> None:
 
 
 def _is_v_shaped(files: MegatronFiles, pp_ranks: int, chunk_keys: Sequence[str]) -> bool:
-    """Whether the chunks are in DualPipeV's order. A converter's files may have no arguments to say so."""
+    """Return whether the chunks are in DualPipeV's order. A converter's files may have no arguments to say so."""
     ends_on_first_rank = False
     if pp_ranks > 1 and len(chunk_keys) > 1:
         ends_on_first_rank = ends_language_model(first_state_dict(files, Stage(0, chunk_keys[-1])))

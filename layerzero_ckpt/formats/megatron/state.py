@@ -65,7 +65,7 @@ def read_common(
 
 
 def position_of(layout: ParallelLayout, rank: int) -> RankPosition:
-    """Where a global rank of the saving job was."""
+    """Return where a global rank of the saving job was."""
     rest, tp_rank = divmod(rank, layout.tp)
     if layout.order == TP_PP_DP:
         replica, pp_rank = divmod(rest, layout.pp)
@@ -76,7 +76,10 @@ def position_of(layout: ParallelLayout, rank: int) -> RankPosition:
 
 
 def _latest_counters(file: Location, args: Arguments) -> dict[str, int]:
-    """From 0.21 the counters in the arguments are stale. In 0.20 those in this file restart at each resume."""
+    """Return the latest counters of the run's progress.
+
+    From 0.21 the counters in the arguments are stale. In 0.20 those in this file restart at each resume.
+    """
     train_state = decode(Archive(file).document, "the train state")
     return {name: max(int(train_state[name]), args.get(name) or 0) for name in SAMPLE_COUNTERS if name in train_state}
 

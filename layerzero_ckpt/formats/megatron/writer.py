@@ -52,7 +52,7 @@ class _DividedModel:
     common_state: Document
 
     def state_dict(self, stage: partition.StageNames, rank: FileRank) -> dict[str, LazyTensor]:
-        """One rank's slices of a stage's tensors, under its own layer and expert numbers."""
+        """Return one rank's slices of a stage's tensors, under its own layer and expert numbers."""
         group, slice_rank = self.expert_layout.share_of(rank.tp, rank.ep)
         first_expert = group * self.experts_per_group
         own_experts = range(first_expert, first_expert + self.experts_per_group)
@@ -158,7 +158,10 @@ def _expert_layout(checkpoint: Checkpoint, options: ExportOptions, layout: Outpu
 
 
 def _with_expert_arguments(model: MegatronModel, form: str) -> MegatronModel:
-    """A reader can tell only from the arguments what a packed matrix holds."""
+    """Return the model with arguments that describe its experts.
+
+    A reader can tell only from the arguments what a packed matrix holds.
+    """
     count = experts.count_experts(model.tensors)
     if not count:
         return model
@@ -174,7 +177,10 @@ def _with_expert_arguments(model: MegatronModel, form: str) -> MegatronModel:
 
 
 def _with_noop_layers_settled(model: MegatronModel, stage_count: int) -> MegatronModel:
-    """The output is the plain model, unless only the source's no-op layers make its stages equally long."""
+    """Settle whether the output keeps no-op layers.
+
+    It is the plain model, unless only the source's no-op layers make its stages equally long.
+    """
     noops = pipeline.noop_layers(model.args)
     real_layers = pipeline.count_decoder_layers(model.tensors)
     all_layers = real_layers + len(noops)

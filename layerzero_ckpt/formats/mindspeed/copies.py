@@ -25,7 +25,7 @@ class SecondCopy(NamedTuple):
 
 
 def same_bits(label: str, shard: Shard, first: LazyTensor, second: LazyTensor) -> bool:
-    """Whether two stored tensors agree in one shard."""
+    """Return whether two stored tensors agree in one shard."""
     for start in range(0, shard.numel, _ELEMENTS_AT_ONCE):
         piece = shard.narrow(start, min(start + _ELEMENTS_AT_ONCE, shard.numel))
         one = torch.empty(piece.numel, dtype=first.dtype, device="cpu")

@@ -164,7 +164,10 @@ class MindSpeedFile:
             self._add_shard(name, MODEL, value)
 
     def _gathered(self, params: Mapping[str, StridedLazyTensor], unit_of: Mapping[str, str]) -> list[str]:
-        """A 1-D fp32 parameter that this rank holds whole looks the same when gathered, so its unit tells."""
+        """Find the parameters that the file holds gathered.
+
+        A 1-D fp32 parameter that this rank holds whole looks the same when gathered, so its unit tells.
+        """
         units = {unit_of[name] for name, value in params.items() if _is_plainly_gathered(value, self._tensors[name])}
         whole = [name for name, value in params.items() if value.shape == self._tensors[name].shape]
         return [name for name in whole if unit_of[name] in units]
@@ -203,7 +206,7 @@ class MindSpeedFile:
         return unmatched
 
     def _label_records(self) -> None:
-        """So that damage is reported by tensor."""
+        """Label each record with its tensor's name, so that damage is reported by tensor."""
         labels = defaultdict(list)
         for (name, part), extent in self.extents.items():
             labels[extent.record].append(f"{name} ({part})")
@@ -227,7 +230,10 @@ def _with_latest_keys(stored: Document) -> Document:
 
 
 def _lost_prefix(keys: Collection[str], param_names: Collection[str]) -> str:
-    """The prefix that makes the most keys parameters' names. A parent that overrides state_dict() drops its child's."""
+    """Return the prefix that makes the most keys parameters' names.
+
+    A parent that overrides state_dict() drops its child's.
+    """
     if all(key.startswith(_UNIT) for key in keys):
         return ""
     candidates = {"": None}
@@ -244,7 +250,7 @@ def _lost_prefix(keys: Collection[str], param_names: Collection[str]) -> str:
 def _sort_entries(
     model: Mapping[str, Any], param_names: Collection[str]
 ) -> tuple[dict[str, StridedLazyTensor], dict[str, StridedLazyTensor], dict[str, object]]:
-    """The parameters, the other tensors, and the extra state that says something."""
+    """Sort a state dict's entries into the parameters, the other tensors, and the extra state that says something."""
     params = {}
     buffers = {}
     extra_state = {}
@@ -277,7 +283,7 @@ def _shard_info(fields: Mapping[str, Any]) -> LocalShardInfo:
 
 
 def _is_plainly_gathered(value: StridedLazyTensor, local: LocalShardInfo) -> bool:
-    """Whether a stored parameter is the whole tensor, and cannot be this rank's slice of the fp32 master."""
+    """Return whether a stored parameter is the whole tensor, and cannot be this rank's slice of the fp32 master."""
     is_master_slice = value.shape == (local.numel,) and value.dtype == torch.float32
     return value.shape == local.shape and not is_master_slice
 
@@ -293,7 +299,7 @@ def _alias_candidates(
 
 
 def _fingerprint(value: StridedLazyTensor) -> Hashable:
-    """Equal for two views of the same data, also after torch_npu has copied each."""
+    """Return a value that is equal for two views of the same data, also after torch_npu has copied each."""
     if not value.numel:
         return value.shape
     record, start, dtype = value.extent
@@ -310,6 +316,9 @@ def _save_marks(state: StoredState) -> dict[str, str]:
 
 
 def _plain_arguments(state: StoredState, names: Sequence[str]) -> dict[str, Any]:
-    """None stands for an argument that is absent, or whose value is an object."""
+    """Return Megatron's arguments as plain values.
+
+    None stands for an argument that is absent, or whose value is an object.
+    """
     plain, _ = plain_args({name: getattr(state.fields["args"], name, None) for name in names})
     return {name: getattr(plain, name, None) for name in names}

@@ -87,7 +87,7 @@ def layout_of(files: Sequence[RankSummary]) -> RecoveredLayout:
 
 
 def _require_one_save(files: Sequence[RankSummary]) -> None:
-    """The majority tells which files are foreign."""
+    """Raise unless all files are of one save. The majority tells which files are foreign."""
     marks = [{**file.save_marks, "iteration number": str(file.iteration)} for file in files]
     votes = Counter(tuple(own.items()) for own in marks)
     ((most_common, _),) = votes.most_common(1)

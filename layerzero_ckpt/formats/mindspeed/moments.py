@@ -50,7 +50,7 @@ def match_by_position(
 
 
 def is_flat(value: object) -> bool:
-    """Whether a value in the optimizer's state is a 1-D tensor, as a shard of an elementwise state is."""
+    """Return whether a value in the optimizer's state is a 1-D tensor, as a shard of an elementwise state is."""
     return isinstance(value, StridedLazyTensor) and len(value.shape) == 1
 
 

@@ -116,7 +116,7 @@ class ShardLocator:
         return local_names
 
     def _copies(self, stage: StageFiles, local_name: str, name: str) -> Iterator[tuple[_Copy, list[RankSummary]]]:
-        """Each copy of each slice of a tensor, and the files that have its shards."""
+        """Yield each copy of each slice of a tensor, and the files that have its shards."""
         local = stage.files[0].tensors[local_name]
         is_expert = experts.split_expert(local_name) is not None
         slices = self._expert_tp if is_expert else self._tp
@@ -137,7 +137,7 @@ class ShardLocator:
                 yield _Copy(copy_name, whole_shape, region, number, apart), list(group.values())
 
     def _zero_groups(self, files: Sequence[RankSummary], local_name: str) -> list[dict[int, RankSummary]]:
-        """The files that together hold a tensor once, each by its position in the stage."""
+        """Return the files that together hold a tensor once, each by its position in the stage."""
         local = files[0].tensors[local_name]
         if local.is_buffer:
             return [{position: file} for position, file in enumerate(files)]
@@ -186,14 +186,17 @@ def _require_same_names(files: Sequence[RankSummary]) -> None:
 
 
 def _sections(name: str, file: RankSummary) -> int:
-    """Megatron marks a gated linear_fc1 with stride 1, although each rank has a slice of both its sections."""
+    """Return the number of sections in which tensor parallelism cuts a tensor.
+
+    Megatron marks a gated linear_fc1 with stride 1, although each rank has a slice of both its sections.
+    """
     local = file.tensors[name]
     is_gated = local.dim == GATED.dim and split_of(name, file.tensors) == GATED
     return GATED.sections if is_gated else local.stride
 
 
 def _aliased_parameter(name: str, files: Sequence[RankSummary]) -> str | None:
-    """The parameter that an entry without a shard info repeats on every rank, if any."""
+    """Return the parameter that an entry without a shard info repeats on every rank, if any."""
     first = files[0]
     for candidate in first.alias_candidates.get(name, ()):
         if all(candidate in file.alias_candidates.get(name, ()) for file in files):

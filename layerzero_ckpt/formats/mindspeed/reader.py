@@ -41,7 +41,7 @@ def open_mindspeed(folder: Location) -> MindSpeedCheckpoint:
 
 
 def ranks_in(folder: Location) -> list[int]:
-    """The ranks whose files are in this folder, in order."""
+    """Return the ranks whose files are in this folder, in order."""
     matches = (RANK_FILE.fullmatch(name) for name in folder.entries())
     return sorted(int(match[1]) for match in matches if match)
 
@@ -83,7 +83,7 @@ def recover_layout(folder: Location, summaries: Mapping[int, RankSummary]) -> Re
 
 
 def checkpoint_of(folder: Location, layout: RecoveredLayout, opened: dict[int, MindSpeedFile]) -> MindSpeedCheckpoint:
-    """The checkpoint with this layout. Files that are not in `opened` are opened when they are needed."""
+    """Return the checkpoint with this layout. Files that are not in `opened` are opened when they are needed."""
     files = MindSpeedFiles(folder, layout, opened)
     return MindSpeedCheckpoint(
         location=folder,

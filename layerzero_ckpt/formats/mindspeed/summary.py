@@ -30,7 +30,7 @@ class LocalShardInfo(NamedTuple):
 
     @property
     def numel(self) -> int:
-        """The number of elements that this rank has."""
+        """Return the number of elements that this rank has."""
         return self.stop - self.start
 
 
@@ -73,15 +73,15 @@ class RankSummary(NamedTuple):
 
     @property
     def rank(self) -> int:
-        """The global rank that wrote the file."""
+        """Return the global rank that wrote the file."""
         return self.parallel["global_rank"]
 
     @property
     def tp_rank(self) -> int:
-        """That rank's place in tensor parallelism."""
+        """Return the writing rank's place in tensor parallelism."""
         return self.parallel["tp_rank"]
 
     @property
     def stage(self) -> int:
-        """That rank's pipeline stage."""
+        """Return the writing rank's pipeline stage."""
         return self.parallel["pp_rank"]

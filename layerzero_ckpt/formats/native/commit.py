@@ -49,7 +49,7 @@ _stuck_entries: set[str] = set()  # those that have been warned of
 
 
 def siblings(root: Location, state: str) -> list[tuple[Tag, Location]]:
-    """The hidden folders in a save root that are `SAVING` or `REPLACED`, each with its iteration.
+    """Return the hidden folders in a save root that are `SAVING` or `REPLACED`, each with its iteration.
 
     Of several for one iteration, the latest save comes last.
     """
@@ -72,7 +72,10 @@ def _sequence_in(folder: Location) -> int:
 
 
 def survey(root: Location) -> dict[str, str] | None:
-    """On S3: the ETag of each file in the iterations' folders but the rank files, by relative path. Otherwise None."""
+    """Return, on S3, the ETag of each file in the iterations' folders but the rank files, by relative path.
+
+    Return None elsewhere.
+    """
     return root.survey(tracker.FOLDER_PREFIX, skipping="model_")
 
 
@@ -225,7 +228,7 @@ def clear_leftovers(root: Location, *, search_folders: bool) -> None:
 
 @contextmanager
 def warning_if_stuck(entry: Location) -> Iterator[None]:
-    """Turns a failure to delete one entry into a warning, once, so that the others are still deleted."""
+    """Turn a failure to delete one entry into a warning, once, so that the others are still deleted."""
     try:
         yield
     except Superseded:
@@ -237,7 +240,7 @@ def warning_if_stuck(entry: Location) -> Iterator[None]:
 
 
 def delete_checkpoint(folder: Location, identity: SaveIdentity) -> bool:
-    """Deletes a save of ours: its manifest first, so that no reader sees half of it. Others' files stay.
+    """Delete a save of ours: its manifest first, so that no reader sees half of it. Others' files stay.
 
     It needs no free space. Another process may save into the root, or prune it, meanwhile.
 
@@ -268,7 +271,10 @@ def delete_checkpoint(folder: Location, identity: SaveIdentity) -> bool:
 
 
 def _withdraw_manifest(folder: Location, identity: SaveIdentity) -> None:
-    """Leaves a mark in its place if there is room for one, so that the next job clears what a kill would leave."""
+    """Remove a folder's manifest.
+
+    Leave a mark in its place if there is room for one, so that the next job clears what a kill would leave.
+    """
     with suppress(StorageError):
         if folder.renames:
             (folder / manifests.NAME).rename(folder / UNFINISHED)
@@ -300,7 +306,7 @@ def _is_ours(name: str) -> bool:
 
 
 def _folders_to_search(root: Location, *, search_all: bool) -> list[str]:
-    """The iterations' folders that may have an `UNFINISHED` mark."""
+    """Return the iterations' folders that may have an `UNFINISHED` mark."""
     files = survey(root)
     if files is not None:
         names = {path.partition("/")[0] for path in files if path.partition("/")[2].startswith(UNFINISHED)}
@@ -310,7 +316,7 @@ def _folders_to_search(root: Location, *, search_all: bool) -> list[str]:
 
 
 def _clear_marked_folder(folder: Location, own_mark: str | None) -> None:
-    """If a folder has an `UNFINISHED` mark, deletes what we wrote there and no manifest lists, and then the mark."""
+    """Delete what we wrote and no manifest lists from a folder with an `UNFINISHED` mark, and then delete the mark."""
     names = set(folder.names())
     marks = [name for name in names if name.startswith(UNFINISHED)]
     if not marks:
@@ -339,5 +345,8 @@ def _clear_marked_folder(folder: Location, own_mark: str | None) -> None:
 
 
 def _change_etag(manifest_file: Location) -> None:
-    """A stalled job may be about to put a manifest that lists the leftovers, on condition of the present ETag."""
+    """Change the ETag of a folder's manifest.
+
+    A stalled job may be about to put a manifest that lists the leftovers, on condition of the present ETag.
+    """
     manifest_file.replace_with(manifest_file.read_all(limits.MANIFEST_BYTES) + b"\n")

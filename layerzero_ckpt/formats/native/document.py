@@ -55,7 +55,7 @@ def build_document(
     optimizer: OptimizerContent | None,
     state: StoredState,
 ) -> Document:
-    """The dict of a rank file. A value may be a placeholder, which each save fills in."""
+    """Return the dict of a rank file. A value may be a placeholder, which each save fills in."""
     section = {_EXTRA_STATE: extra_state}
     if ema_extra_state is not None:
         section[_EMA_EXTRA_STATE] = ema_extra_state
@@ -76,7 +76,10 @@ def build_document(
 def describe_optimizer(
     kind: str, attributes: Mapping[str, object], shared_state: Mapping[object, object], wrapper_state: object
 ) -> dict[str, object]:
-    """What a rank file records of the optimizer that owns a group. The arguments are those fields of `SavedParam`."""
+    """Return what a rank file records of the optimizer that owns a group.
+
+    The arguments are those fields of `SavedParam`.
+    """
     description: dict[str, object] = {"kind": kind, "attributes": attributes}
     if shared_state:
         description["shared_state"] = shared_state
@@ -86,17 +89,17 @@ def describe_optimizer(
 
 
 def with_section(document: Document, *, param_names: Mapping[int, list[str]], extra_state: object) -> Document:
-    """The dict of one of MindSpeed's files, with the section that ours would have."""
+    """Return the dict of one of MindSpeed's files, with the section that ours would have."""
     return {**document, SECTION: {_PARAM_NAMES: param_names, _EXTRA_STATE: extra_state}}
 
 
 def with_further_shards(document: Document, shards: Sequence[object]) -> Document:
-    """The dict with tensors that the file must hold, and that no other key has in the right form."""
+    """Return a rank file's dict with tensors that the file must hold, and that no other key has in the right form."""
     return {**document, SECTION: {**document[SECTION], _FURTHER_SHARDS: shards}}
 
 
 def reduced(document: Document, *, keep_optimizer: bool, keep_ema: bool) -> Document:
-    """The dict for a converted copy of the file, which may leave out the optimizer and the EMA weights."""
+    """Return the dict for a converted copy of the file, which may leave out the optimizer and the EMA weights."""
     dropped = {_FURTHER_SHARDS}
     if not keep_optimizer:
         dropped.update(_OPTIMIZER_KEYS)
@@ -108,7 +111,7 @@ def reduced(document: Document, *, keep_optimizer: bool, keep_ema: bool) -> Docu
 
 
 def abridged(document: Document, elementwise: Mapping[int, Container[str]]) -> Document:
-    """The dict without what the file's index says too, and without what only MindSpeed's tools read.
+    """Return a rank file's dict without what the file's index says too, and without what only MindSpeed's tools read.
 
     Args:
         document: The whole dict.
@@ -125,7 +128,7 @@ def abridged(document: Document, elementwise: Mapping[int, Container[str]]) -> D
 
 
 def renamed(document: Document, rename: Callable[[str], str]) -> Document:
-    """The dict with every name of the whole model passed through `rename`."""
+    """Return a rank file's dict with every name of the whole model passed through `rename`."""
 
     def rename_keys(by_name: Mapping[str, object]) -> dict[str, object]:
         return {rename(name): value for name, value in by_name.items()}
@@ -149,30 +152,30 @@ def renamed(document: Document, rename: Callable[[str], str]) -> Document:
 
 
 def has_stage_names(document: Document) -> bool:
-    """Whether the keys that MindSpeed's tools read have the stage's own layer numbers, as under LayerZeRO3."""
+    """Return whether the keys that MindSpeed's tools read have the stage's own layer numbers, as under LayerZeRO3."""
     return any(_LAYERZERO_UNIT in name for name in document[WEIGHTS])
 
 
 def extra_state_in(document: Document) -> Mapping[str, object]:
-    """The modules' extra state in a rank file, still unread."""
+    """Return the modules' extra state in a rank file, still unread."""
     stored: Mapping[str, object] = document[SECTION].get(_EXTRA_STATE, {})
     return stored
 
 
 def ema_extra_state_in(document: Document) -> Mapping[str, object]:
-    """The extra state of the EMA module in a rank file, still unread."""
+    """Return the extra state of the EMA module in a rank file, still unread."""
     stored: Mapping[str, object] = document[SECTION].get(_EMA_EXTRA_STATE, {})
     return stored
 
 
 def torch_optimizer_in(document: Document) -> dict[str, Any]:
-    """The state dict of the torch optimizer in a rank file that has one: `state` and `param_groups`."""
+    """Return the state dict of the torch optimizer in a rank file that has one: `state` and `param_groups`."""
     state_dict: dict[str, Any] = document[OPTIMIZER][OPTIMIZER]
     return state_dict
 
 
 def saved_params_in(document: Document) -> Iterator[tuple[str, SavedParam]]:
-    """The name and the entry of each parameter that a rank's optimizer trained.
+    """Yield the name and the entry of each parameter that a rank's optimizer trained.
 
     The groups are read. An entry's `values` are still unread, and include the elementwise state.
     """
@@ -200,6 +203,9 @@ def saved_params_in(document: Document) -> Iterator[tuple[str, SavedParam]]:
 
 
 def _group_id(number: int, group: Mapping[str, object]) -> tuple[int, str]:
-    """Ranks that hold different parameters may use one number for different groups, so the options count too."""
+    """Return what identifies an optimizer's group across ranks.
+
+    Ranks that hold different parameters may use one number for different groups, so the options count too.
+    """
     options = sorted((key, repr(value)) for key, value in group.items() if key not in ("params", "param_names", "step"))
     return number, f"{zlib.crc32(repr(options).encode()):08x}"

@@ -25,12 +25,12 @@ class Fence:
 
     @property
     def guarded_root(self) -> Location:
-        """The root, in a form through which nothing can be changed once another job has taken it."""
+        """Return the root, in a form through which nothing can be changed once another job has taken it."""
         assert self._mark is not None, "take() comes first"
         return self.root.behind_fence(self._mark, self.require)
 
     def take(self) -> None:
-        """Takes the root from whichever job has it.
+        """Take the root from whichever job has it.
 
         Raises:
             Superseded: Another job was taking it at the same moment, and has won.
@@ -39,7 +39,7 @@ class Fence:
         self._compete(epoch=max(map(_epoch_of, self._marks()), default=0) + 1)
 
     def take_if_free(self) -> None:
-        """As `take`, but raises `Superseded` if any other job has a mark."""
+        """Take the root as `take` does, but raise `Superseded` if any other job has a mark."""
         self._compete(epoch=0)
 
     def take_for_copy(self) -> None:
@@ -64,7 +64,7 @@ class Fence:
         self._mark = mark
 
     def is_held(self) -> bool:
-        """Whether this job's mark is still there."""
+        """Return whether this job's mark is still there."""
         if self._mark is None:
             return False
         if self.root.renames:  # NFS answers a stat from its cache, but checks with the server before a listing
@@ -76,25 +76,28 @@ class Fence:
         return bool(self._marks())
 
     def require(self) -> None:
-        """Raises `Superseded` unless this job still has the root."""
+        """Raise `Superseded` unless this job still has the root."""
         if not self.is_held():
             raise self.superseded()
 
     def release(self) -> None:
-        """Removes the mark. That is only tidiness: one that stays hinders no later job."""
+        """Remove this job's mark. That is only tidiness: a mark that stays hinders no later job."""
         if self._mark is not None:
             self._mark.remove()
             self._mark = None
 
     def superseded(self) -> Superseded:
-        """The error for a job that has lost the root."""
+        """Return the error for a job that has lost the root."""
         return Superseded(
             f"A newer job has begun to save into {self.root}, so this one may no longer.",
             remedy="Stop this job, or give each job a folder of its own.",
         )
 
     def _compete(self, epoch: int) -> None:
-        """Each job lists after it has made its mark, so of two at least one sees the other."""
+        """Make this job's mark, and look for other jobs' marks.
+
+        Each job lists after it has made its mark, so of two at least one sees the other.
+        """
         self.root.make_folder()
         mark = self.root / f".writer.{epoch}.{uuid.uuid4().hex}"
         mark.make_mark()

@@ -29,7 +29,7 @@ _REMEDY = (
 
 @contextmanager
 def _refusing_unreadable() -> Iterator[None]:
-    """Turns the error of a trial read into the refusal of the save."""
+    """Turn the error of a trial read into the refusal of the save."""
     try:
         yield
     except CorruptCheckpoint as error:
@@ -37,7 +37,7 @@ def _refusing_unreadable() -> Iterator[None]:
 
 
 def require_loadable_shape(shape: Sequence[int], label: str) -> None:
-    """Raises Unsupported if a load would refuse a tensor of this shape."""
+    """Raise Unsupported if a load would refuse a tensor of this shape."""
     with _refusing_unreadable():
         try:
             checked_shape(shape)
@@ -46,13 +46,13 @@ def require_loadable_shape(shape: Sequence[int], label: str) -> None:
 
 
 def require_loadable_pickle(file: Location, data: bytes, streams: Sequence[TensorStream]) -> None:
-    """Raises Unsupported if a load would refuse this pickle of a rank file, whose records are `streams`."""
+    """Raise Unsupported if a load would refuse this pickle of a rank file, whose records are `streams`."""
     with _refusing_unreadable():
         parse_document(data, file.name, lambda key: Record(file, 0, streams[int(key)].nbytes, None))
 
 
 def require_loadable_index(file: Location, index_json: bytes, metadata_size: int) -> None:
-    """Raises Unsupported if a load would refuse a rank file for its index, or for the size of all its metadata."""
+    """Raise Unsupported if a load would refuse a rank file for its index, or for the size of all its metadata."""
     with _refusing_unreadable(), treat_as_corrupt(file.name):
         require_within_limits(index_json)
         if metadata_size > MAX_METADATA_BYTES:
@@ -61,7 +61,7 @@ def require_loadable_index(file: Location, index_json: bytes, metadata_size: int
 
 @without_garbage_collection()
 def require_loadable(manifest: Manifest, folder: Location, *, with_contents: bool = True) -> None:
-    """Reads a manifest as a load would, before it is written.
+    """Read a manifest as a load would, before it is written.
 
     Args:
         manifest: The manifest.

@@ -78,7 +78,7 @@ class Manifest:
         return [*(entry.path for entry in self.files), *self.other_files]
 
     def dumps(self) -> bytes:
-        """The bytes of the file. Raises Unsupported if they would be over the reader's limit."""
+        """Return the manifest as the bytes of its file. Raises Unsupported if they would be over the reader's limit."""
         body = {
             "format": FORMAT,
             "version": self.version,
@@ -100,7 +100,7 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Location) -> Manifest:
-        """Reads and verifies the manifest in a checkpoint's folder.
+        """Read and verify the manifest in a checkpoint's folder.
 
         Raises:
             CorruptCheckpoint: The manifest is missing or damaged.
@@ -110,7 +110,7 @@ class Manifest:
 
     @classmethod
     def from_json(cls, body: Any, folder: Location) -> Manifest:
-        """`read` for a manifest that is already parsed."""
+        """Verify a manifest that is already parsed, as `read` does, and return it."""
         file = folder / NAME
         with treat_as_corrupt(file):
             if body["format"] != FORMAT:
@@ -139,7 +139,7 @@ class Manifest:
 
 
 def head_in(folder: Location) -> bytes:
-    """The first bytes of the manifest in a folder. Empty if there is none."""
+    """Return the first bytes of the manifest in a folder. Empty if there is none."""
     file = folder / NAME
     with suppress(CorruptCheckpoint):
         return bytes(file.read(0, min(file.size(), _HEAD_BYTES)))
@@ -147,13 +147,16 @@ def head_in(folder: Location) -> bytes:
 
 
 def save_id_in(folder: Location) -> str | None:
-    """The id of the save in a folder, unverified, at the cost of one small read. None if no manifest shows one."""
+    """Return the id of the save in a folder, or None if no manifest shows one.
+
+    The id is not verified, and costs one small read.
+    """
     match = _SAVE_ID_IN_HEAD.match(head_in(folder))
     return match[1].decode() if match else None
 
 
 def identity_in(folder: Location) -> SaveIdentity | None:
-    """Which save a folder holds. None if it has no good manifest."""
+    """Return which save a folder holds, or None if it has no good manifest."""
     with suppress(CorruptCheckpoint):
         return Manifest.read(folder).identity
     return None
@@ -190,7 +193,7 @@ def _decode_identity(fields: Mapping[str, Any]) -> SaveIdentity:
 
 
 def encode_index(index: TensorIndex) -> dict[str, Any]:
-    """The manifest's `contents`.
+    """Encode the index as the manifest's `contents`.
 
     What many tensors share is stored once and named by its number: a tensor names one of the "placements"
     (`ShardLocations`), which names one of the "cuts" (`Sharding`), whose shards name their "boxes".
@@ -224,7 +227,7 @@ def encode_index(index: TensorIndex) -> dict[str, Any]:
 
 
 def decode_index(contents: Any, ranks: int, source: object) -> TensorIndex:
-    """The inverse of `encode_index`.
+    """Decode the manifest's `contents`, which `encode_index` wrote.
 
     Args:
         contents: The manifest's `contents`.

@@ -47,7 +47,7 @@ class Repair(NamedTuple):
     warning: str | None
 
     def apply(self, file: RankFile, rank: int) -> RankFile:
-        """One rank's file, seen under the right names."""
+        """Return one rank's file, seen under the right names."""
         return RenumberedFile(file, self.layer_maps[rank], self.noop_layers)
 
 
@@ -99,12 +99,18 @@ class _Owners:
                 self._by_layer[layer][pp_rank] = layer_map
 
     def of(self, name: str) -> dict[int, LayerMap]:
-        """The layer map of each pipeline rank that stored this name's layer. Empty for a name outside the layers."""
+        """Return the layer map of each pipeline rank that stored this name's layer.
+
+        Empty for a name outside the layers.
+        """
         layer = stages.split_layer(name)
         return self._by_layer.get((layer.stack, layer.number), {}) if layer else {}
 
     def layer_maps_of(self, name: str) -> list[LayerMap]:
-        """One map for each new name of a tensor. A name outside the layers gets an empty one, and so stays."""
+        """Return one layer map for each new name of a tensor.
+
+        A name outside the layers gets an empty one, and so stays.
+        """
         return list(self.of(name).values()) or [{}]
 
 
@@ -131,7 +137,7 @@ class _OldSave:
         return is_uneven and self.pp > 1
 
     def lost_noop_layers(self) -> list[int] | None:
-        """The gaps in the stored numbers, if the arguments no longer list the no-op layers."""
+        """Return the gaps in the stored numbers, if the arguments no longer list the no-op layers."""
         if not pipeline.has_lost_noop_layers(self._args) or is_multimodal(self._args):
             return None
         held = set(stages.layer_numbers(self._tensor_index.tensors[MODEL], self._decoder))
@@ -140,7 +146,7 @@ class _OldSave:
         return [number for number in range(min(self._args["num_layers"], _MOST_LAYERS)) if number not in held]
 
     def layers_in_order(self, stack: str) -> list[tuple[int, int]]:
-        """The pipeline rank and the stored number of each layer, in the model's order."""
+        """Return the pipeline rank and the stored number of each layer, in the model's order."""
         held = [self._stored_numbers(stack, pp_rank) for pp_rank in range(self.pp)]
         layers = [(pp_rank, number) for pp_rank, numbers in enumerate(held) for number in numbers]
         numbers_are_shared = len({number for _, number in layers}) < len(layers)
@@ -158,7 +164,7 @@ class _OldSave:
         return layers
 
     def renumbered_index(self, layer_maps: list[LayerMap]) -> TensorIndex:
-        """The index under the right names. A name that several stages shared becomes one for each."""
+        """Return the index under the right names. A name that several stages shared becomes one for each."""
         old = self._tensor_index
         owners = _Owners(self.pp_ranks, layer_maps)
         new = TensorIndex(self._renumbered_tensors(owners, layer_maps), ties=old.ties)
@@ -191,7 +197,7 @@ class _OldSave:
         return by_part
 
     def _file(self, rank: int) -> RankFile | None:
-        """None if it cannot be opened. Whoever needs the file later reports why."""
+        """Open a rank's file, or return None if it cannot be opened. Whoever needs the file later reports why."""
         if rank not in self._files:
             entry = self._manifest.files[rank]
             try:
@@ -208,7 +214,7 @@ class _OldSave:
         return [rank for rank, own in enumerate(self.pp_ranks) if own == pp_rank]
 
     def _stored_numbers(self, stack: str, pp_rank: int) -> list[int]:
-        """One pipeline rank's layers, in the order of its chunks."""
+        """Return one pipeline rank's layers, in the order of its chunks."""
         ranks = self._ranks_of(pp_rank)
         files = [file for file in map(self._file, ranks) if file]
         if not files:
@@ -237,14 +243,17 @@ class _OldSave:
         return numbers
 
     def _first_number(self, stage: int, count: int) -> int:
-        """The number that Megatron gave the first of a stage's layers. It takes all stages to be equally long."""
+        """Return the number that Megatron gave the first of a stage's layers.
+
+        It takes all stages to be equally long.
+        """
         if is_multimodal(self._args):  # which tells it that all are as long as this one
             return stage * count
         total: int = self._args["num_layers"]
         return stage * (total // (self.pp * self._vp))
 
     def _chunks(self, pp_rank: int, numbers: list[int]) -> list[list[int]]:
-        """Divides one pipeline rank's layers among its virtual stages, by the number that each would start at."""
+        """Divide one pipeline rank's layers among its virtual stages, by the number that each would start at."""
 
         def fits(chunk: int, own: list[int]) -> bool:
             first = self._first_number(chunk * self.pp + pp_rank, len(own))
@@ -258,7 +267,7 @@ class _OldSave:
         return divisions[0]
 
     def _holders(self, layer_maps: list[LayerMap]) -> dict[tuple[str, str], dict[Shard, list[int]]]:
-        """By new name and part, the ranks whose files hold each shard."""
+        """Return the ranks whose files hold each shard, by new name and part."""
         holders: dict[tuple[str, str], dict[Shard, list[int]]] = defaultdict(lambda: defaultdict(list))
         for rank, layer_map in enumerate(layer_maps):
             file = self._file(rank)
@@ -270,7 +279,10 @@ class _OldSave:
     def _locations(
         self, name: str, old: ShardLocations, pp_rank: int, holders: Mapping[Shard, list[int]]
     ) -> ShardLocations | None:
-        """Where one stage's tensor is. None if the stage has no such tensor, as a dense layer has no experts."""
+        """Return where one stage's tensor is.
+
+        Return None if the stage has no such tensor, as a dense layer has no experts.
+        """
         if old.holders and self.pp_ranks[old.holders[0][0]] == pp_rank:
             return old
         shape = old.sharding.shape
@@ -294,14 +306,14 @@ class _OldSave:
 
 
 def _pipeline_ranks(layout: ParallelLayout, world: int, pp: int) -> list[int]:
-    """The pipeline rank of each global rank."""
+    """Return the pipeline rank of each global rank."""
     if layout.order == TP_PP_DP:
         return [rank // layout.tp % pp for rank in range(world)]
     return [rank * pp // world for rank in range(world)]
 
 
 def _divisions(numbers: list[int], chunks: range, fits: Callable[[int, list[int]], bool]) -> Iterator[list[list[int]]]:
-    """Every way of cutting `numbers` into one run for each chunk, such that each run fits its chunk."""
+    """Yield every way of cutting `numbers` into one run for each chunk, such that each run fits its chunk."""
     if not chunks:
         if not numbers:
             yield []
@@ -313,7 +325,7 @@ def _divisions(numbers: list[int], chunks: range, fits: Callable[[int, list[int]
 
 
 def _completed(holders: Mapping[Shard, list[int]], shape: tuple[int, ...], absent: int) -> dict[Shard, list[int]]:
-    """The shards that are here, and the rest of the tensor as held by a rank whose file is not."""
+    """Return the shards that are here, and the rest of the tensor as held by a rank whose file is not."""
     completed = dict(holders)
     for boxes in {shard.boxes for shard in holders}:
         ranges = sorted((shard.start, shard.stop) for shard in holders if shard.boxes == boxes)

@@ -11,7 +11,7 @@ from layerzero_ckpt.io.locations import Location
 
 
 def refuse_if_pruned(folder: Location, save_id: str | None) -> None:
-    """Raises `Pruned` if a folder that had a manifest no longer holds the save with this id.
+    """Raise `Pruned` if a folder that had a manifest no longer holds the save with this id.
 
     Pruning takes the manifest first, so a file that is missing beside it is damage.
     """
@@ -31,7 +31,7 @@ def refuse_if_pruned(folder: Location, save_id: str | None) -> None:
 
 @contextmanager
 def unless_pruned(folder: Location, save_id: str | None) -> Iterator[None]:
-    """Raises `Pruned` in place of an error that comes from that."""
+    """Raise `Pruned` in place of an error that comes from the pruning of the save."""
     try:
         yield
     except (CorruptCheckpoint, StorageError):

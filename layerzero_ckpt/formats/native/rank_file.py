@@ -48,12 +48,15 @@ class Item(NamedTuple):
 
 
 def file_name(rank: int) -> str:
-    """The name of a rank's file."""
+    """Return the name of a rank's file."""
     return f"model_{rank}.pt"
 
 
 def has_our_mark(file: Location) -> bool | None:
-    """Whether we wrote this file, by the name of its first record. None if it is not even the start of a zip."""
+    """Return whether we wrote this file, by the name of its first record.
+
+    Return None if it is not even the start of a zip.
+    """
     mark_end = LOCAL_HEADER.size + len(_MARK)
     head = bytes(file.read(0, min(file.size(), mark_end)))
     if not head.startswith(LOCAL_SIGNATURE) or len(head) < mark_end:
@@ -104,7 +107,7 @@ class RankFileWriter:
     def write(
         self, folder: Location, save_id: str, values: Mapping[Any, object], contents: Iterable[Iterable[memoryview]]
     ) -> tuple[FileEntry, list[int]]:
-        """Writes the file of one save. It is durable when this returns.
+        """Write the file of one save. It is durable when this returns.
 
         Args:
             folder: Where the file goes.
@@ -164,7 +167,7 @@ class RankFileWriter:
 
 
 def _encode_items(items: Sequence[Item], streams: Sequence[TensorStream]) -> bytes:
-    """The part of index.json that says which record holds which shard of which tensor."""
+    """Return the part of index.json that says which record holds which shard of which tensor."""
     record_numbers = {id(stream): number for number, stream in enumerate(streams)}
     shard_numbers: dict[Shard, int] = {}
     parts: dict[str, dict[str, list[object]]] = {}
@@ -181,7 +184,7 @@ def _encode_items(items: Sequence[Item], streams: Sequence[TensorStream]) -> byt
 def write_rank_file(
     folder: Location, save_id: str, rank: int, document: Mapping[str, Any], items: Sequence[Item]
 ) -> FileEntry:
-    """Writes a document without placeholders once, as `RankFileWriter` does, and returns the manifest's entry."""
+    """Write a document without placeholders once, as `RankFileWriter` does, and return the manifest's entry."""
     writer = RankFileWriter(rank, document, items)
     entry, _ = writer.write(folder, save_id, {}, (stream.chunks() for stream in writer.streams))
     return entry
@@ -197,12 +200,15 @@ class _Columns(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _positions(names: tuple[str, ...]) -> dict[str, int]:
-    """Shared by the files of ranks that hold the same names, which keeps thousands of open files small."""
+    """Map each name to its position.
+
+    The files of ranks that hold the same names share the result, which keeps thousands of open files small.
+    """
     return {name: position for position, name in enumerate(names)}
 
 
 def check_size(file: Location, entry: FileEntry, save_id: str, rank: int) -> None:
-    """Raises CorruptCheckpoint, with the likely cause, if a rank's file is missing or not of the manifest's size."""
+    """Raise CorruptCheckpoint, with the likely cause, if a rank's file is missing or not of the manifest's size."""
     size = file.size()
     if size != entry.size:
         raise _diagnosis(file, save_id, rank, f"the file has {size} bytes, not {entry.size}", entry.size)
@@ -243,7 +249,10 @@ class RankFile:
             self._decode_items(index)
 
     def _decode_records(self, index: Mapping[str, Any], checksums: bytes) -> None:
-        """Arrays are compact, and refuse all but whole numbers that are not negative."""
+        """Decode the index's table of records.
+
+        Arrays are compact, and refuse all but whole numbers that are not negative.
+        """
         self._pickle = self._pickle_record(index["pickle"])
         self._abridged = self._pickle_record(index["abridged"]) if "abridged" in index else None
         self._frames_crc = index["frames_crc"]
@@ -279,12 +288,15 @@ class RankFile:
 
     @functools.cached_property
     def document(self) -> dict[str, Any]:
-        """What torch.load would return, with its tensors unread. Unpickling is slow, so it waits until it is needed."""
+        """Return what torch.load would return, with its tensors unread.
+
+        Unpickling is slow, so it waits until it is needed.
+        """
         return self._unpickle(self._pickle)
 
     @functools.cached_property
     def state_document(self) -> dict[str, Any]:
-        """`document`, or its abridged form: all but the tensors that the index lists."""
+        """Return `document`, or its abridged form: all but the tensors that the index lists."""
         return self._unpickle(self._abridged) if self._abridged else self.document
 
     def _unpickle(self, pickled: Record) -> dict[str, Any]:
@@ -294,13 +306,13 @@ class RankFile:
         return document
 
     def names(self) -> Iterator[tuple[str, str]]:
-        """The name and the part of each tensor of which the file holds a shard."""
+        """Yield the name and the part of each tensor of which the file holds a shard."""
         for part, columns in self._parts.items():
             for name in columns.positions:
                 yield name, part
 
     def holds(self, name: str, part: str, shard: Shard) -> bool:
-        """Whether the file holds this very shard of a tensor."""
+        """Return whether the file holds this very shard of a tensor."""
         columns = self._parts.get(part)
         if columns is None or name not in columns.positions:
             return False
@@ -318,7 +330,10 @@ class RankFile:
         self._parts[part] = columns._replace(shards=numbers)
 
     def extent(self, name: str, part: str, shard: Shard, dtype: torch.dtype) -> Extent:
-        """Where a shard that the manifest lists for this file is. Raises CorruptCheckpoint if the file lacks it."""
+        """Return where a shard that the manifest lists for this file is.
+
+        Raises CorruptCheckpoint if the file lacks it.
+        """
         if self.holds(name, part, shard):
             columns = self._parts[part]
             record = self._record(columns.records[columns.positions[name]])
@@ -327,7 +342,7 @@ class RankFile:
         raise CorruptCheckpoint(f"{self.file}: it lacks the shard of {name} ({part}) that the manifest lists.")
 
     def problems(self) -> Iterator[str]:
-        """Checks every byte of the file, and yields a message for each damaged part."""
+        """Check every byte of the file, and yield a message for each damaged part."""
         labels = {}
         for part, columns in self._parts.items():
             for name, position in columns.positions.items():
@@ -349,7 +364,10 @@ class RankFile:
 
 
 def _diagnosis(file: Location, save_id: str, rank: int, symptom: str, expected_size: int) -> CorruptCheckpoint:
-    """The error for a file that is not as the manifest lists it: the cause if the file shows one, or the symptom."""
+    """Return the error for a file that is not as the manifest lists it.
+
+    It names the cause if the file shows one, or else the symptom.
+    """
     try:
         cause = _why_another_file(file, save_id, rank)
     except CheckpointError as error:
@@ -360,7 +378,7 @@ def _diagnosis(file: Location, save_id: str, rank: int, symptom: str, expected_s
 
 
 def _why_another_file(file: Location, save_id: str, rank: int) -> str | None:
-    """What the file itself says against being this rank's file of this save."""
+    """Return what the file itself says against being this rank's file of this save."""
     index_record = read_directory(file).get(f"{SECTION}/index.json")
     if index_record is None:
         return None if has_our_mark(file) else "a foreign file: it was not written by this save, or by layerzero-ckpt"

@@ -37,17 +37,17 @@ class OpenRankFile(Protocol):
 
     @property
     def document(self) -> Document:
-        """Its dict, with tensors still unread."""
+        """Return the file's dict, with tensors still unread."""
 
     @property
     def state_document(self) -> Document:
-        """Its dict, which may lack the weights and the elementwise state. That is faster to read."""
+        """Return the file's dict, which may lack the weights and the elementwise state. That is faster to read."""
 
     def holds(self, name: str, part: str, shard: Shard) -> bool:
-        """Whether this very shard is in it."""
+        """Return whether the file holds this very shard."""
 
     def extent(self, name: str, part: str, shard: Shard, dtype: torch.dtype) -> Extent:
-        """Where the bytes of a shard that it holds are."""
+        """Return where in the file a shard's bytes are."""
 
     def problems(self) -> Iterator[str]:
         """Read everything, and list all damage."""
@@ -84,7 +84,7 @@ class RankFiles(ABC):
     def lazy_tensors(
         self, own_rank: int | None = None, diverged: Diverged | None = None
     ) -> dict[str, dict[str, LazyTensor]]:
-        """All tensors, by part and name.
+        """Return all tensors, by part and name.
 
         Args:
             own_rank: Of a shard that several files hold, take the copy that is nearest to this rank.
@@ -105,14 +105,14 @@ class RankFiles(ABC):
         return tensors
 
     def nearest(self, holders: Sequence[int], own_rank: int | None) -> int:
-        """Of the ranks that hold a shard: `own_rank` itself, or else one on its disk, or else the first."""
+        """Choose among the ranks that hold a shard: `own_rank` itself, or else one on its disk, or else the first."""
         if own_rank is None or len(holders) == 1:
             return holders[0]
         own_disk = self.disks[own_rank]
         return min(holders, key=lambda rank: (rank != own_rank, self.disks[rank] != own_disk))
 
     def optimizer_of(self, rank: int) -> dict[str, SavedParam]:
-        """The entries of a rank's optimizer by name, without the state that is stored as a part."""
+        """Return the entries of a rank's optimizer by name, without the state that is stored as a part."""
         if rank not in self.optimizer_entries:
             file = self[rank]
             entries = {}
@@ -146,7 +146,7 @@ class RankedCheckpoint(Checkpoint):
 
     @property
     def index(self) -> TensorIndex:
-        """Which file has which shard."""
+        """Return the index, which tells which file has which shard."""
         return self.files.index
 
     def for_rank(self: _Self, rank: int) -> _Self:
@@ -245,7 +245,7 @@ class RankedCheckpoint(Checkpoint):
         return None
 
     def _had_shard(self, rank: int, name: str, shard: Shard) -> bool:
-        """Whether that rank trained this very shard. It may not have written it, if it was a replica."""
+        """Return whether a rank trained this very shard. It may not have written it, if it was a replica."""
         sharding = self.index.tensors[MODEL][name].locations.sharding
         if sharding.shards == (shard,):
             return True
@@ -254,7 +254,7 @@ class RankedCheckpoint(Checkpoint):
         return self.files[rank].holds(name, MODEL, shard)
 
     def _ranks_to_ask(self, name: str, shard: Shard) -> Iterator[int]:
-        """The ranks whose optimizer entry for this parameter will do, the cheapest to open first."""
+        """Yield the ranks whose optimizer entry for this parameter will do, the cheapest to open first."""
         if self.own_rank is not None and _says_anything(self.files.optimizer_of(self.own_rank).get(name)):
             yield self.own_rank
         for rank, entries in list(self.files.optimizer_entries.items()):
@@ -269,7 +269,10 @@ class RankedCheckpoint(Checkpoint):
         yield self.own_rank or 0
 
     def _first_holder(self, locations: ShardLocations, shard: Shard) -> Iterable[int]:
-        """A rank whose file is read for this shard anyway; for an empty shard, any. None for an empty tensor."""
+        """Return a rank whose file is read for this shard anyway.
+
+        For an empty shard any rank will do. Return None for an empty tensor.
+        """
         sharding, holders = locations
         if not holders:
             return []
@@ -278,12 +281,15 @@ class RankedCheckpoint(Checkpoint):
 
 
 def _says_anything(saved: SavedParam | None) -> bool:
-    """False for the entry of a rank that listed the parameter, but held none of it."""
+    """Return whether an optimizer's entry has content.
+
+    That of a rank that listed the parameter, but held none of it, has none.
+    """
     return saved is not None and bool(saved.values or saved.step is not None or saved.has_extras or saved.forms)
 
 
 def _suits_any_shard(saved: SavedParam) -> bool:
-    """Whether all that is not elementwise would be the same however the parameter were sharded."""
+    """Return whether all that is not elementwise would be the same however the parameter were sharded."""
     if not all(is_portable(key, value) for key, value in saved.values.items()):
         return False
     return not holds_arrays((saved.forms, saved.shared_state, saved.wrapper_state))

@@ -85,7 +85,7 @@ def open_native(folder: Location) -> NativeCheckpoint:
 
 
 def metadata_of(manifest: Manifest, folder: Location) -> CheckpointMetadata:
-    """What the manifest in this folder says of its save."""
+    """Return what the manifest in this folder says of its save."""
     with treat_as_corrupt(folder / manifests.NAME):
         metadata = CheckpointMetadata.from_about(manifest.about, manifest.identity)
     if metadata.base_in_root:
@@ -131,11 +131,11 @@ class NativeFiles(RankFiles):
 
     @property
     def are_on_several_disks(self) -> bool:
-        """Whether each node saved to a disk of its own, so that no process may see all files."""
+        """Return whether each node saved to a disk of its own, so that no process may see all files."""
         return len(set(self.disks)) > 1
 
     def is_on_another_node(self, rank: int) -> bool:
-        """Whether a rank's file is absent because it was written to another disk than rank 0's."""
+        """Return whether a rank's file is absent because it was written to another disk than rank 0's."""
         return self.disks[rank] != self.disks[0] and not (self._folder / self.manifest.files[rank].path).stat()
 
 

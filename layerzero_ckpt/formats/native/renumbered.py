@@ -29,7 +29,7 @@ def renumber(name: str, layer_map: LayerMap) -> str:
 
 class RenumberedFile(RankFile):
     def __init__(self, stored: RankFile, layer_map: LayerMap, noop_layers: list[int] | None) -> None:
-        """Shares what `stored` has read and verified. `noop_layers` are put into the arguments."""
+        """Share what `stored` has read and verified. `noop_layers` are put into the arguments."""
         vars(self).update((field, value) for field, value in vars(stored).items() if not field.endswith("document"))
         self._abridged = None
         self._stored = stored
@@ -40,7 +40,7 @@ class RenumberedFile(RankFile):
         }
 
     def shards(self) -> Iterator[tuple[str, str, Shard]]:
-        """The name, the part and the shard of everything that the file holds."""
+        """Yield the name, the part and the shard of everything that the file holds."""
         for part, (positions, _, shards) in self._parts.items():
             for name, position in positions.items():
                 yield name, part, self._shards[shards[position]]

@@ -107,7 +107,7 @@ def export_native(checkpoint: Checkpoint, options: ExportOptions) -> Export:
 
 
 def _with_streams(content: _RankContent, progress: Progress) -> tuple[Document, list[Item]]:
-    """The content with a stream in place of each lazy tensor. Views of the same stored bytes share a stream."""
+    """Return the content with a stream in place of each lazy tensor. Views of the same stored bytes share a stream."""
     labels = {_bytes_id(tensor): f"{name} ({part})" for (name, part), (_, tensor) in content.shards.items()}
     streams: dict[Hashable, dict[Shape, TensorStream]] = defaultdict(dict)
 
@@ -129,7 +129,7 @@ def _with_streams(content: _RankContent, progress: Progress) -> tuple[Document, 
 
 
 def _bytes_id(tensor: LazyTensor) -> Hashable:
-    """Equal for tensors that are the same run of bytes in the same file."""
+    """Return a value that is equal for tensors that are the same run of bytes in the same file."""
     if not isinstance(tensor, StridedLazyTensor) or not is_dense(tensor.shape, tensor.strides):
         return id(tensor)
     record = tensor.extent.record
@@ -139,7 +139,10 @@ def _bytes_id(tensor: LazyTensor) -> Hashable:
 
 
 def _index_of_kept_parts(index: TensorIndex, parts: list[str]) -> TensorIndex:
-    """A rank file holds one shard of a tensor, so one that MindSpeed's ranks held several of is stored whole."""
+    """Build the index of the parts that the output keeps.
+
+    A rank file holds one shard of a tensor, so one that MindSpeed's ranks held several of is stored whole.
+    """
     tensors: dict[str, dict[str, TensorMetadata]] = {}
     for part in parts:
         tensors[part] = dict(index.tensors[part])
@@ -201,7 +204,7 @@ def _shard_in_file(checkpoint: Checkpoint, file: OpenRankFile, name: str, part: 
 
 
 def _without_classes(document: Document, checkpoint: Checkpoint) -> Document:
-    """The dict of one of MindSpeed's files, with its pickled objects as plain data."""
+    """Return the dict of one of MindSpeed's files, with its pickled objects as plain data."""
 
     def plain(leaf: Any) -> Any:
         if isinstance(leaf, OpaqueObject):
@@ -229,7 +232,7 @@ def _plain_arguments(checkpoint: Checkpoint) -> argparse.Namespace | None:
 
 
 def _as_single_rank(checkpoint: Checkpoint, parts: list[str], with_optimizer: bool) -> tuple[TensorIndex, _RankContent]:
-    """A source without rank files becomes the save of a single rank."""
+    """Lay out a source without rank files as the save of a single rank."""
     listings: dict[str, dict[str, TensorMetadata]] = {part: {} for part in parts}
     shards = {}
     for part in parts:

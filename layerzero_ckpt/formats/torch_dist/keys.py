@@ -56,7 +56,7 @@ class KeyScheme:
 
     @classmethod
     def of(cls, tensors: Mapping[str, LazyTensor], args: Arguments, impl: str | None) -> KeyScheme:
-        """The scheme that Megatron uses for a model with these tensors and arguments, and this implementation."""
+        """Return the scheme that Megatron uses for a model with these tensors, arguments and implementation."""
         patterns = [args.get(name) for name in ("moe_layer_freq", "linear_attention_freq")]
         has_one_kind_of_layer = all(pattern in (None, 1, -1) for pattern in patterns)  # MindSpeed-LLM's recipes say -1
         fuses_norms = impl == LOCAL
@@ -70,7 +70,7 @@ class KeyScheme:
         )
 
     def key_of(self, name: str) -> StackedKey:
-        """Where the tensor with this name is stored. An expert's name must have the sequential spelling."""
+        """Return where the tensor with this name is stored. An expert's name must have the sequential spelling."""
         key = convert_name(name, TE) if self.fuses_norms else name
         index = []
         stack_shape = []
@@ -112,14 +112,17 @@ def by_name(by_key: Mapping[str, LazyTensor], layers: stages.StageLayers, args: 
 
 
 def object_key(name: str, index: Sequence[object], stack_shape: Sequence[object]) -> str:
-    """The key of a value that is no tensor. Each entry of a stack has its own, and a lone value is a stack of one."""
+    """Return the key of a value that is no tensor.
+
+    Each entry of a stack has its own, and a lone value is a stack of one.
+    """
     dotted_index = ".".join(map(str, index or [0]))
     dotted_shape = ".".join(map(str, stack_shape or [1]))
     return f"{name}/shard_{dotted_index}_{dotted_shape}"
 
 
 def with_numbers(key: str, index: Sequence[str]) -> str:
-    """A stacked key with the numbers of one entry of the stack put back."""
+    """Return a stacked key with the numbers of one entry of the stack put back."""
     remaining = list(index)
     for pattern in _STACKED_KEYS:
         match = pattern.fullmatch(key)

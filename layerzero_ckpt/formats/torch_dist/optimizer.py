@@ -62,7 +62,10 @@ def sort_tensors(by_key: Mapping[str, LazyTensor]) -> SortedTensors:
 def why_unavailable(
     states: Tensors, weights: Mapping[str, LazyTensor], args: Arguments, *, has_flat_buckets: bool
 ) -> str | None:
-    """Why the optimizer's states, which are by name as the weights are, cannot be used. None if they can."""
+    """Explain why the optimizer's states, which are by name as the weights are, cannot be used.
+
+    Return None if they can.
+    """
     if has_flat_buckets:
         return f"Its optimizer state is in flat buckets without names. {_REMEDY}"
     if states and args.get(PACKED_MASTERS):
@@ -77,7 +80,7 @@ def why_unavailable(
 
 
 def as_parts(states: Tensors, weights: Mapping[str, LazyTensor]) -> dict[str, dict[str, LazyTensor]]:
-    """The checkpoint's tensors by part. The optimizer's main parameters take the place of the weights."""
+    """Return the checkpoint's tensors by part. The optimizer's main parameters take the place of the weights."""
     parts = {MODEL: dict(weights)}
     for key, tensors in states.items():
         part = MODEL if key in _MAIN_PARAM_KEYS else part_of(key)
@@ -86,7 +89,7 @@ def as_parts(states: Tensors, weights: Mapping[str, LazyTensor]) -> dict[str, di
 
 
 def values_under(key: str, nested: object) -> Iterator[Any]:
-    """The values of a key at any depth of dicts and lists, since chained and wrapped optimizers nest in many ways."""
+    """Yield the values of a key at any depth of dicts and lists. Chained and wrapped optimizers nest in many ways."""
     if isinstance(nested, list):
         for item in nested:
             yield from values_under(key, item)
@@ -98,7 +101,10 @@ def values_under(key: str, nested: object) -> Iterator[Any]:
 
 
 def saved_params(states: Tensors, optimizer_state: object) -> dict[str, SavedParam]:
-    """The optimizer's entry for each parameter with state. `optimizer_state` is what the common state has of it."""
+    """Return the optimizer's entry for each parameter with state.
+
+    `optimizer_state` is what the common state has of it.
+    """
     if not states:
         return {}
     stored_groups: list[object] = []
@@ -122,7 +128,10 @@ def saved_params(states: Tensors, optimizer_state: object) -> dict[str, SavedPar
 
 
 def _options(groups: Sequence[Group], *, is_decayed: bool, is_expert: bool) -> dict[str, Any]:
-    """Groups are stored without their members: keep what all groups that could hold such a parameter agree on."""
+    """Return the options that all groups that could hold such a parameter agree on.
+
+    Groups are stored without their members.
+    """
     candidates = [group for group in groups if (group.get("wd_mult") != 0) == is_decayed] or groups
     candidates = [group for group in candidates if bool(group.get("is_expert_parallel")) == is_expert] or candidates
     options = {}

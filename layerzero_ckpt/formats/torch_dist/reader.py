@@ -83,7 +83,10 @@ def _require_backend(folder: Location) -> None:
 
 
 def _common_document(folder: Location, files: DcpFiles) -> Any:
-    """Newer releases keep the dict that all ranks share among the DCP objects, older ones in a file of its own."""
+    """Read the dict that all ranks share.
+
+    Newer releases keep it among the DCP objects, older ones in a file of its own.
+    """
     if _COMMON_KEY in files.objects:
         return files.object(_COMMON_KEY)[0]
     return Archive(folder / keys.COMMON).document
@@ -103,7 +106,10 @@ def _fp8_state(files: DcpFiles) -> dict[str, object]:
 
 
 def _rng_states_of(folder: Location, files: DcpFiles, layout: ParallelLayout, rank: int) -> object:
-    """The streams are stacked by pipeline rank, then tensor-parallel rank, and in some releases by replica."""
+    """Return a rank's RNG states.
+
+    They are stacked by pipeline rank, then tensor-parallel rank, and in some releases by replica.
+    """
     any_key = next((key for key in files.objects if key.startswith(_RNG_PREFIX)), None)
     if any_key is None:
         return None

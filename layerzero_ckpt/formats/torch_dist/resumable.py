@@ -75,12 +75,12 @@ class ResumableRun:
 
     @property
     def is_flattened(self) -> bool:
-        """Whether the optimizer asks for ZeRO ranges, as the distributed one did before Megatron 0.14."""
+        """Return whether the optimizer asks for ZeRO ranges, as the distributed one did before Megatron 0.14."""
         return self._is_distributed and not self._is_recent
 
     @property
     def content_metadata(self) -> dict[str, object]:
-        """The entries that tell Megatron how the optimizer's keys are made."""
+        """Return the entries that tell Megatron how the optimizer's keys are made."""
         metadata: dict[str, object] = {"chained_optim_avoid_prefix": self._is_recent}
         if self._is_distributed:
             metadata["distrib_optim_sharding_type"] = self._sharding_type
@@ -88,14 +88,17 @@ class ResumableRun:
 
     @property
     def changed_arguments(self) -> dict[str, object]:
-        """The arguments by which Megatron chooses what to load."""
+        """Return the arguments by which Megatron chooses what to load."""
         changes: dict[str, object] = {"no_save_optim": False, "ckpt_fully_parallel_save": True}
         if PACKED_MASTERS in self.args:
             changes[PACKED_MASTERS] = False
         return changes
 
     def states_of(self, name: str, weight: LazyTensor, chain_index: int) -> dict[str, LazyTensor]:
-        """A weight's master and moments, by the prefix of their keys. Without a gradient so far, moments are zeros."""
+        """Return a weight's master and moments, by the prefix of their keys.
+
+        Without a gradient so far, moments are zeros.
+        """
         prefix = "optimizer.state"
         if len(self.groups) > 1 and not self._is_recent:
             prefix = f"chained_{chain_index}.{prefix}"
@@ -114,7 +117,7 @@ class ResumableRun:
         return states
 
     def flattened_form(self, name: str, state: LazyTensor) -> tuple[LazyTensor, Shape]:
-        """A weight's state as the ZeRO ranges have it, and the number of boxes along each of its dimensions."""
+        """Return a weight's state as the ZeRO ranges have it, and the number of boxes along each of its dimensions."""
         grid = [1] * len(state.shape)
         may_be_gated = name.endswith(("linear_fc1.weight", "linear_fc1.bias")) and state.shape[0] % 2 == 0
         if may_be_gated:  # a rank cannot take its gate rows and its up rows from one box
@@ -124,7 +127,7 @@ class ResumableRun:
         return state, tuple(grid)
 
     def optimizer_state(self) -> object:
-        """What the optimizer's state dict has besides tensors."""
+        """Return what the optimizer's state dict has besides tensors."""
         states = [self._state_dict(groups) for groups in self.groups]
         return states[0] if len(states) == 1 else dict(enumerate(states))
 
@@ -159,7 +162,7 @@ class ResumableRun:
 
 
 def resumable_run(checkpoint: Checkpoint, options: ExportOptions, model: MegatronModel) -> ResumableRun | None:
-    """The run that the output can carry, or None. Warns if the source has an optimizer that must stay behind."""
+    """Return the run that the output can carry, or None. Warns if the source has an optimizer that must stay behind."""
     has_states = any(part not in WEIGHT_PARTS for part in checkpoint.tensors)
     if options.part or model.tag == RELEASE or not has_states:
         return None
@@ -291,7 +294,10 @@ def _resumable_run(checkpoint: Checkpoint, options: ExportOptions, args: Argumen
 def _stock_groups(
     trained: Mapping[str, SavedParam], weights: Mapping[str, LazyTensor], step: int, ep: int | None
 ) -> dict[str, Group]:
-    """The options of each weight's group. Megatron 0.12 takes groups by position, so those come first that it meets."""
+    """Return the options of each weight's group.
+
+    Megatron 0.12 takes groups by position, so those come first that it meets.
+    """
     # Under a flat-parameter wrapper, Megatron takes every weight for a vector, and decays none.
     saw_shapes = len({saved.group[_DECAY] for saved in trained.values()}) > 1
     group_of = {}

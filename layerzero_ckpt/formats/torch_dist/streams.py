@@ -12,7 +12,7 @@ from layerzero_ckpt.formats.training_state import RngState, StoredState, Trainin
 
 
 def stream_objects(checkpoint: Checkpoint, layout: ParallelLayout) -> dict[str, object]:
-    """The stored streams by key, or nothing unless the source has those of every rank of this layout."""
+    """Return the stored RNG states by key, or nothing unless the source has those of every rank of this layout."""
     if layout != checkpoint.metadata.layout:
         return {}
     by_stage: dict[tuple[int, int], list[RngState]] = defaultdict(list)  # by PP and TP rank, one for each replica

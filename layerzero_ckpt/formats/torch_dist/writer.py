@@ -79,7 +79,7 @@ def export_torch_dist(checkpoint: Checkpoint, options: ExportOptions) -> Export:
 
 
 def _in_core_form(checkpoint: Checkpoint, part: str) -> Checkpoint:
-    """The weights alone, since an optimizer's state is for the program that trained them."""
+    """Return the weights alone in Megatron Core's form, since an optimizer's state is for the trainer that made it."""
     rotated_size = getattr(checkpoint.args, "qk_pos_emb_head_dim", 0)
     heads = getattr(checkpoint.args, "num_attention_heads", 1)
     weights = latent.with_whole_projections(checkpoint.state_dict(part), heads)
@@ -103,7 +103,7 @@ def _add_tensors(writer: DcpWriter, scheme: KeyScheme, tensors: Mapping[str, Laz
 def _add_optimizer_tensors(
     writer: DcpWriter, scheme: KeyScheme, tensors: Mapping[str, LazyTensor], run: ResumableRun
 ) -> None:
-    """A stack has state for all its entries, if one of them was trained."""
+    """Add the optimizer's tensors to the output. A stack has state for all its entries, if one of them was trained."""
     keys = {name: scheme.key_of(name) for name in tensors}
     trained = [name for name in tensors if plain_name(name) in run.chain_index]
     chain_index = {keys[name].key: run.chain_index[plain_name(name)] for name in trained}

@@ -68,7 +68,10 @@ def _measure(tensors: Tensors, like: Config) -> Config:
 
 
 def _patches(tensors: Tensors, like: Config) -> Config:
-    """1.0 embeds the patches of each frame by a convolution, and 1.5 those of several frames by a linear layer."""
+    """Work out the settings of the patches and samples.
+
+    CogVideoX 1.0 embeds the patches of each frame by a convolution, and 1.5 those of several frames by a linear layer.
+    """
     _, inputs, *kernel = tensors["patch_embed.proj.weight"].shape
     outputs = tensors["proj_out_linear.weight"].shape[0]
     if not like.get("_input_size") and "sample_frames" not in like:

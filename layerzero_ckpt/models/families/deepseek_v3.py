@@ -21,12 +21,15 @@ LATENT_RULES = (*(dataclasses.replace(rule, bias=False) for rule in _OUTSIDE_ATT
 
 
 def is_sparse(config: Config, indices: Indices) -> bool:
-    """Whether a layer has experts."""
+    """Return whether a layer has experts."""
     return bool(indices["layer"] >= config["first_k_dense_replace"])
 
 
 def expert_rules(dense_rules: tuple[Rule, ...], router_bias: str | None) -> tuple[Rule, ...]:
-    """A dense model's rules, with routed and shared experts. `router_bias` is the library's name for that tensor."""
+    """Return a dense model's rules, with routed and shared experts.
+
+    `router_bias` is transformers' name for that tensor.
+    """
     rules = experts.with_experts(dense_rules, llama.HF_MLP, is_sparse)
     rules += experts.gated_mlp(experts.SHARED, llama.HF_MLP + "shared_experts.", is_sparse)
     if router_bias:
@@ -35,7 +38,7 @@ def expert_rules(dense_rules: tuple[Rule, ...], router_bias: str | None) -> tupl
 
 
 def expert_shape(run: Run) -> Config:
-    """The settings that the experts' tensors tell."""
+    """Return the settings that the experts' tensors tell."""
     sizes = experts.measure(run)
     return {
         "n_routed_experts": sizes.experts,
@@ -46,19 +49,19 @@ def expert_shape(run: Run) -> Config:
 
 
 def router_settings(router: routing.Routing) -> Config:
-    """The values of `ROUTER_SETTINGS`."""
+    """Return the values of `ROUTER_SETTINGS`."""
     values = (router.experts_per_token, router.normalises, router.scale, router.groups, router.chosen_groups)
     return dict(zip(ROUTER_SETTINGS, values))
 
 
 def sigmoid_settings(run: Run) -> Config:
-    """The settings of the router and of multi-token prediction."""
+    """Return the settings of the router and of multi-token prediction."""
     router = routing.routing_of(run, routing.SIGMOID, may_scale=True, summed_in_group=_SUMMED_IN_GROUP)
     return {**router_settings(router), **mtp.settings(run)}
 
 
 def expert_arguments(config: Config, score: str = routing.SIGMOID) -> MegatronArguments:
-    """Megatron's and MindSpeed-LLM's arguments for the experts."""
+    """Return Megatron's and MindSpeed-LLM's arguments for the experts."""
     chosen, normalises, scale, groups, chosen_groups = (config[key] for key in ROUTER_SETTINGS)
     router = routing.Routing(chosen, score, normalises, scale, groups or 1, chosen_groups or 1)
     values = router.to_arguments()

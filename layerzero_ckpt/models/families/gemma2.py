@@ -35,7 +35,10 @@ def _further_arguments(config: Config) -> MegatronArguments:
 
 
 def _was_masked(args: Arguments) -> bool:
-    """Whether the layers were given a mask, into which they put their window. Otherwise the kernel makes its own."""
+    """Return whether the layers were given a mask, into which they put their window.
+
+    Otherwise the kernel makes its own.
+    """
     is_tuning = args.get("stage") and not args.get("reset_attention_mask")
     return bool(is_tuning or args.get("create_attention_mask_in_dataloader") or not is_from_training(args))
 

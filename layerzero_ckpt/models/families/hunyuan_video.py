@@ -44,7 +44,7 @@ DOUBLE_BLOCK_RULES = (  # all but the queries, keys and values
 
 
 def time_rules(layers: str, hf_module: str, when: Condition = always) -> tuple[Rule, ...]:
-    """The rules for the embedding of a timestep, whose two linear layers are in the list `layers`."""
+    """Return the rules for the embedding of a timestep, whose two linear layers are in the list `layers`."""
     return (
         Rule(f"{layers}.0", f"{hf_module}.linear_1", bias=True, when=when),
         Rule(f"{layers}.2", f"{hf_module}.linear_2", bias=True, when=when),
@@ -52,7 +52,10 @@ def time_rules(layers: str, hf_module: str, when: Condition = always) -> tuple[R
 
 
 def refiner_rules(time_layers: str) -> tuple[Rule, ...]:
-    """The rules for the small transformer that prepares the text. `time_layers` is the list in its `t_embedder`."""
+    """Return the rules for the small transformer that prepares the text.
+
+    `time_layers` is the list in its `t_embedder`.
+    """
     qkv = tuple(f"{_HF_REFINER}attn.to_{kind}" for kind in "qkv")
     return (
         Rule("txt_in.input_embedder", "context_embedder.proj_in", bias=True),
@@ -93,7 +96,7 @@ _RULES = (
 
 
 def measure_shared(tensors: Tensors, like: Config, output_layer: str) -> Config:
-    """The settings that both generations have. `output_layer` is the name of the last linear layer."""
+    """Return the settings that both generations have. `output_layer` is the name of the last linear layer."""
     width, channels, frames, height, patch_width = tensors["img_in.proj.weight"].shape
     (head_size,) = tensors[IMAGE.format(layer=0) + "attn_q_norm.weight"].shape
     if not like:

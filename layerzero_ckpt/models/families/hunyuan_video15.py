@@ -48,7 +48,10 @@ def _measure(tensors: Tensors, like: Config) -> Config:
 
 
 def _unused_tensors(tensors: Tensors, config: Config) -> Tensors:
-    """MindSpeed-MM's text-to-video model has no image embedder. Diffusers' has one, and masks its output."""
+    """Return the tensors that only Diffusers' class has.
+
+    MindSpeed-MM's text-to-video model has no image embedder. Diffusers' has one, and masks its output.
+    """
     if any(name.startswith("vision_in.") for name in tensors):
         return {}
     dtype = tensors["img_in.proj.weight"].dtype

@@ -17,7 +17,7 @@ HF_MLP = HF_LAYER + "mlp."
 
 
 def rules(*, qkv_bias: bool | str, proj_bias: bool | str, mlp_bias: bool | str) -> tuple[Rule, ...]:
-    """The rules for a model with Llama's modules. Each argument is the `Rule.bias` of some linear layers."""
+    """Return the rules for a model with Llama's modules. Each argument is the `Rule.bias` of some linear layers."""
     qkv = (HF_ATTENTION + "q_proj", HF_ATTENTION + "k_proj", HF_ATTENTION + "v_proj")
     gate_and_up = (HF_MLP + "gate_proj", HF_MLP + "up_proj")
     return (
@@ -58,7 +58,7 @@ def _further_settings(run: Run) -> Config:
 
 
 def gate_activation(args: Arguments) -> str:
-    """The library's name for the activation of a run's gates."""
+    """Return transformers' name for the activation of a run's gates."""
     if args.get("gelu_tanh"):
         return "gelu_pytorch_tanh"
     if args.get("geglu"):

@@ -23,7 +23,7 @@ _FUSED = (
 
 
 def _fill_in(stored: Config) -> Config:
-    """transformers 4 takes the scaling only with exactly these three keys."""
+    """Fill in the config's derived settings. transformers 4 takes the scaling only with exactly these three keys."""
     config = dict(llama.FAMILY.fill_in(stored))
     scaling = config["rope_scaling"]
     if scaling:

@@ -13,12 +13,15 @@ from layerzero_ckpt.models.mapping.run import Run
 
 
 def is_sparse(config: Config, indices: Indices) -> bool:
-    """Whether a layer has experts."""
+    """Return whether a layer has experts."""
     return indices["layer"] not in config["mlp_only_layers"]
 
 
 def _fill_in(stored: Config) -> Config:
-    """transformers 5 writes another name for the number of experts. The two ways to make a layer dense become one."""
+    """Fill in the config's derived settings.
+
+    transformers 5 writes another name for the number of experts. The two ways to make a layer dense become one.
+    """
     config = dict(llama.FAMILY.fill_in(stored))
     config["num_experts"] = config.pop("num_local_experts", config["num_experts"])
     listed = config.get("mlp_only_layers") or []
@@ -47,7 +50,7 @@ def _further_shape(run: Run) -> Config:
 
 
 def router_settings(run: Run) -> Config:
-    """The settings that say how the run's router chose and weighted its experts."""
+    """Return the settings that say how the run's router chose and weighted its experts."""
     router = routing.routing_of(run, routing.SOFTMAX)
     return {"num_experts_per_tok": router.experts_per_token, "norm_topk_prob": router.normalises}
 

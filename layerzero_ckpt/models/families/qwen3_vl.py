@@ -32,7 +32,10 @@ def _merger_rules(merger: str, hf_merger: str) -> list[Rule]:
 
 
 def _is_after_block(config: Config, indices: Indices) -> bool:
-    """The library lists these mergers by themselves, and Megatron has each in the block whose output it takes."""
+    """Return whether this merger follows this block.
+
+    transformers lists these mergers by themselves, and Megatron has each in the block whose output it takes.
+    """
     return bool(config[VISION]["deepstack_visual_indexes"][indices["deepstack"]] == indices["block"])
 
 
@@ -67,7 +70,7 @@ MLP_RULES = (
 
 
 def under_wrapper(rules: tuple[Rule, ...]) -> tuple[Rule, ...]:
-    """For the library's side of these rules, those of a model that has the same modules under `WRAPPER`."""
+    """Return the rules of a model that has the Hugging Face modules of these rules under `WRAPPER`."""
     wrapped = []
     for rule in rules:
         when = always if rule.when is _is_after_block else rule.when

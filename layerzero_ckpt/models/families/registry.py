@@ -84,7 +84,7 @@ _PEFT = "base_model.model."
 
 
 def family_of(config: Config) -> Family | None:
-    """The family that a config.json names, or None."""
+    """Return the family that a config.json names, or None."""
     for family in FAMILIES:
         if (
             config.get("model_type") in (family.name, *family.also_named)
@@ -95,7 +95,7 @@ def family_of(config: Config) -> Family | None:
 
 
 def family_of_mm_model(model_id: str) -> Family | None:
-    """The family of the model that MindSpeed-MM builds for this `model_id`, or None."""
+    """Return the family of the model that MindSpeed-MM builds for this `model_id`, or None."""
     for family in FAMILIES:
         if family.mm_model_id == model_id:
             return family
@@ -103,7 +103,7 @@ def family_of_mm_model(model_id: str) -> Family | None:
 
 
 def detect_family(names: Collection[str], args: Arguments) -> Family | None:
-    """The family of a model whose tensors have the names of Megatron's local layers, or None."""
+    """Return the family of a model whose tensors have the names of Megatron's local layers, or None."""
     for family in reversed(_WITH_VARIANTS):
         if family.detection.matches(names, args):
             return family
@@ -111,17 +111,20 @@ def detect_family(names: Collection[str], args: Arguments) -> Family | None:
 
 
 def family_with_cuts(names: Collection[str]) -> Family | None:
-    """The family whose rules say how these tensors are cut, or None. They may be one stage's, under any wrapper."""
+    """Return the family whose rules say how these tensors are cut, or None.
+
+    They may be one stage's, under any wrapper.
+    """
     return cuts.family_with_cuts(names, _WITH_VARIANTS)
 
 
 def describe_nearest(names: Collection[str]) -> str | None:
-    """A sentence on the family that a model of none comes closest to. None if it is like none at all."""
+    """Return a sentence on the family that a model of none comes closest to, or None if it is like none at all."""
     return nearest.describe_nearest(names, _WITH_VARIANTS)
 
 
 def trained_module(names: Collection[str], args: Arguments) -> str | None:
-    """The prefix of the video model in a checkpoint, if all else there is an encoder or DPO's frozen copy.
+    """Return the prefix of the video model in a checkpoint, if all else there is an encoder or DPO's frozen copy.
 
     Other programs have modules of these names too. So the run must be MindSpeed-MM's, or the module of a family.
     """
@@ -139,10 +142,10 @@ def trained_module(names: Collection[str], args: Arguments) -> str | None:
 
 
 def family_names() -> str:
-    """The names of all families, for a message."""
+    """Return the names of all families, for a message."""
     return format_list((family.name for family in FAMILIES), len(FAMILIES))
 
 
 def end_modules() -> list[EndModules]:
-    """What the first and the last pipeline stage hold, in the families that differ from Megatron's language model."""
+    """Return what the first and the last pipeline stage hold, in families unlike Megatron's language model."""
     return [family.end_modules for family in _WITH_VARIANTS if family.end_modules]

@@ -19,7 +19,10 @@ _PATCHES = "vace_dit.vace_patch_embedding"
 
 
 def _in_branch(rule: Rule) -> Rule:
-    """The branch has a block for each hint, and so fewer than the model has layers."""
+    """Limit a rule to the blocks of the VACE branch.
+
+    The branch has a block for each hint, and so fewer than the model has layers.
+    """
 
     def exists(config: Config, indices: Indices) -> bool:
         return indices["layer"] < len(config["vace_layers"]) and rule.when(config, indices)

@@ -16,7 +16,7 @@ _ATTENDS_TO_IMAGES = if_set("added_kv_proj_dim")
 
 
 def block_rules(block: str, hf_block: str) -> list[Rule]:
-    """The rules for a block that attends to the video and to text, under these two prefixes."""
+    """Return the rules for a block that attends to the video and to text, under these two prefixes."""
     rules = [
         Rule(block + "ffn.0", hf_block + "ffn.net.0.proj", bias=True),
         Rule(block + "ffn.2", hf_block + "ffn.net.2", bias=True),

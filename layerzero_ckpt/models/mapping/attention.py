@@ -32,12 +32,12 @@ class Window(NamedTuple):
 
 
 def has_window(args: Arguments) -> bool:
-    """Whether a run limited how far back a token attends."""
+    """Return whether a run limited how far back a token attends."""
     return _lookback(args) is not None
 
 
 def window_of(run: Run) -> Window | None:
-    """The run's sliding window, or None. Raises `Mismatch` for one that looks ahead or was applied inexactly."""
+    """Return the run's sliding window, or None. Raises `Mismatch` for one that looks ahead or was applied inexactly."""
     args = run.args
     lookback = _lookback(args)
     if lookback is None:
@@ -53,7 +53,7 @@ def window_of(run: Run) -> Window | None:
 
 
 def windowed_layers(run: Run) -> list[bool]:
-    """For each layer of a run with a window, whether the window applies to it."""
+    """Tell, for each layer of a run with a window, whether the window applies to it."""
     pattern = run.args.get(WINDOW_PATTERN)
     if not pattern:
         return [True] * run.layers
@@ -63,7 +63,7 @@ def windowed_layers(run: Run) -> list[bool]:
 
 
 def without_window(run: Run) -> Config:
-    """The window settings of a family that has none. Raises `Mismatch` if the run had a window."""
+    """Return the window settings of a family that has none. Raises `Mismatch` if the run had a window."""
     window = window_of(run)
     if window:
         raise run.inexpressible(window.argument)
@@ -80,13 +80,13 @@ def require_usual_scale(run: Run, *, may_choose: bool = False) -> None:
 
 
 def uses_mindspeed_llm_flash(args: Arguments) -> bool:
-    """Whether attention ran in MindSpeed-LLM's own module, which alone reads several flags."""
+    """Return whether attention ran in MindSpeed-LLM's own module, which alone reads several flags."""
     is_local = args.get("transformer_impl") != TE
     return "sliding_window" in args and bool(args.get("use_flash_attn")) and is_local
 
 
 def _lookback(args: Arguments) -> int | None:
-    """How many earlier tokens a token attends to, or None for all."""
+    """Return how many earlier tokens a token attends to, or None for all."""
     if args.get("window_size"):
         left: int = args["window_size"][0]
         return left if left >= 0 else None

@@ -24,7 +24,7 @@ _MTP_NORM = re.compile(r"^mtp\.final_layernorms\.([0-9]+)\.")
 
 
 def from_core(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """The tensors in the form that the rules have. Those that are in it already stay."""
+    """Return the tensors in the form that the rules have. Those that are in it already stay."""
     converted = {}
     for name, tensor in tensors.items():
         renamed = _CORE_MTP_NORM.sub(r"mtp.final_layernorms.\1.", name)
@@ -40,7 +40,7 @@ def from_core(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
 
 
 def to_core(tensors: Mapping[str, LazyTensor], rotated_size: int) -> dict[str, LazyTensor]:
-    """The inverse of `from_core`, for a model whose heads have a rotated part of this size.
+    """Undo `from_core`, for a model whose heads have a rotated part of this size.
 
     Raises:
         Mismatch: The model has latent attention, and that size is 0.
@@ -63,12 +63,14 @@ def to_core(tensors: Mapping[str, LazyTensor], rotated_size: int) -> dict[str, L
 
 
 def is_from_core(args: Arguments) -> bool:
-    """Whether the run's latent attention took its rotary embedding from Megatron Core's own arguments."""
+    """Return whether the run's latent attention took its rotary embedding from Megatron Core's own arguments."""
     return _FACTOR in args and "beta_fast" not in args and not args.get("rope_scaling_type")
 
 
 def rotary_arguments(run: Run) -> dict[str, Any]:
-    """What MindSpeed-LLM's arguments would be for the YaRN of Megatron Core's latent attention. Empty without YaRN.
+    """Return what MindSpeed-LLM's arguments would be for the YaRN of Megatron Core's latent attention.
+
+    Empty without YaRN.
 
     Raises:
         Mismatch: The arguments do not tell what the run computed.

@@ -49,12 +49,15 @@ class TakesOutputsOf:
 
 
 def name_in_rules(name: str) -> str:
-    """The name that a rule has for this tensor, or for the weight that it adapts."""
+    """Return the name that a rule has for this tensor, or for the weight that it adapts."""
     return _LORA_PIECE.sub("", _DPO_COPY.sub("", bare_name(name)))
 
 
 def family_with_cuts(names: Collection[str], families: Iterable[Family]) -> Family | None:
-    """The family whose rules cover most of these tensors, which may be one stage's, if it says how they are cut."""
+    """Return the family whose rules cover most of these tensors, if it says how they are cut.
+
+    The tensors may be one stage's.
+    """
     in_rules = [name_in_rules(name) for name in names if not is_video_encoder(name)]
     best = None
     most = len(in_rules) // 2
@@ -67,7 +70,10 @@ def family_with_cuts(names: Collection[str], families: Iterable[Family]) -> Fami
 
 
 def split_of(name: str, tensors: Mapping[str, HasShape], family: Family | None) -> TensorParallelSplit | None:
-    """`tensor_parallel.split_of` for a model of this `family_with_cuts`."""
+    """Return how tensor parallelism cuts a tensor.
+
+    This is `tensor_parallel.split_of` for a model of this `family_with_cuts`.
+    """
     find = functools.partial(_split_in, family) if family else None
     return tensor_parallel.split_of(name, tensors, find)
 

@@ -34,16 +34,16 @@ class DiffusionFamily(Family):
 
 
 def width_of(config: Config) -> int:
-    """The size of a token in the model with this complete config."""
+    """Return the size of a token in the model with this complete config."""
     width: int = config["num_attention_heads"] * config["attention_head_dim"]
     return width
 
 
 def size_of(tensors: Tensors, name: str, dim: int) -> int | None:
-    """The size of an optional tensor along one dimension, or None if the model lacks it."""
+    """Return the size of an optional tensor along one dimension, or None if the model lacks it."""
     return tensors[name].shape[dim] if name in tensors else None
 
 
 def needs_folder(reason: str) -> Mismatch:
-    """The error for a model whose settings neither its tensors nor its checkpoint tell."""
+    """Return the error for a model whose settings neither its tensors nor its checkpoint tell."""
     return Mismatch(f"The model's settings are not known: {reason}.", remedy="Pass its folder as --like.")

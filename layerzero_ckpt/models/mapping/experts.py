@@ -35,7 +35,7 @@ class ExpertSizes(NamedTuple):
 
 
 def gated_mlp(megatron: str, hf: str, when: Condition) -> tuple[Rule, Rule]:
-    """The rules for an MLP with Llama's names, between these two prefixes."""
+    """Return the rules for an MLP with Llama's names, between these two prefixes."""
     return (
         Rule(megatron + "linear_fc1", (hf + "gate_proj", hf + "up_proj"), (Concatenate(),), when=when),
         Rule(megatron + "linear_fc2", hf + "down_proj", when=when),
@@ -43,7 +43,7 @@ def gated_mlp(megatron: str, hf: str, when: Condition) -> tuple[Rule, Rule]:
 
 
 def with_experts(rules: Iterable[Rule], hf_mlp: str, is_sparse: Condition) -> tuple[Rule, ...]:
-    """A dense model's rules, with a router and routed experts in place of the MLP in the sparse layers."""
+    """Return a dense model's rules, with a router and routed experts in place of the MLP in the sparse layers."""
     kept = []
     for rule in rules:
         is_of_mlp = rule.megatron.startswith(MLP)
@@ -53,7 +53,7 @@ def with_experts(rules: Iterable[Rule], hf_mlp: str, is_sparse: Condition) -> tu
 
 
 def measure(run: Run) -> ExpertSizes:
-    """The sizes of a run's experts. Raises `KeyError` if it has none."""
+    """Return the sizes of a run's experts. Raises `KeyError` if it has none."""
     tensors = run.tensors
     sparse = [layer for layer in range(run.layers) if ROUTER.format(layer=layer) in tensors]
     first = sparse[0] if sparse else 0
@@ -67,7 +67,7 @@ def measure(run: Run) -> ExpertSizes:
 
 
 def count_shared(run: Run, sizes: ExpertSizes) -> int:
-    """The number of shared experts, for a family in which each is as large as a routed one."""
+    """Return the number of shared experts, for a family in which each is as large as a routed one."""
     count, rest = divmod(sizes.shared_size, sizes.inner_size)
     if rest or not count:
         raise Mismatch(
@@ -79,7 +79,7 @@ def count_shared(run: Run, sizes: ExpertSizes) -> int:
 
 
 def to_arguments(config: Config, is_sparse: Condition, shared_size: int = 0) -> dict[str, Any]:
-    """Megatron's arguments for where the experts are."""
+    """Return Megatron's arguments for where the experts are."""
     pattern = [int(is_sparse(config, {"layer": layer})) for layer in range(config["num_hidden_layers"])]
     return {
         "moe_layer_freq": 1 if all(pattern) else pattern,

@@ -58,7 +58,7 @@ class Detection:
     arguments: Callable[[Arguments], bool] | None = None
 
     def matches(self, names: Collection[str], args: Arguments) -> bool:
-        """Whether a model with these tensors and arguments passes all three tests."""
+        """Return whether a model with these tensors and arguments passes all three tests."""
         if not all(_has(names, name) for name in self.has) or any(_has(names, name) for name in self.lacks):
             return False
         return self.arguments is None or self.arguments(args)
@@ -118,7 +118,7 @@ class Family(ABC):
 
     @abstractmethod
     def to_arguments(self, config: Config) -> MegatronArguments:
-        """Megatron's arguments for the model with this complete config."""
+        """Return Megatron's arguments for the model with this complete config."""
 
     def complete(self, stored: Config) -> Config:
         """Give a config.json the library's defaults, in the spelling that all versions of the library read.
@@ -151,16 +151,16 @@ class Family(ABC):
         return config
 
     def mappings(self, config: Config) -> list[TensorMapping]:
-        """One mapping for each of Megatron's tensors in the model with this complete config."""
+        """Return one mapping for each of Megatron's tensors in the model with this complete config."""
         counts = {wildcard: self._setting(config, key) for wildcard, key in self.counts.items()}
         return [mapping for rule in self.rules for mapping in rule.expand(config, counts)]
 
     def or_variant(self, detected: Family | None) -> Family:
-        """The rules for a model whose config names this family: those that its tensors show, if they are a variant."""
+        """Return this family, or the variant of it that a model's tensors show."""
         return next((variant for variant in self.variants if variant is detected), self)
 
     def rule_for(self, name: str) -> Rule | None:
-        """The rule that has a tensor of this name on Megatron's side, in some model of the family."""
+        """Return the rule that has a tensor of this name on Megatron's side, in some model of the family."""
         match = self._rule_finder.fullmatch(name)
         return self.rules[match.lastindex - 1] if match and match.lastindex else None
 
@@ -207,18 +207,18 @@ class Family(ABC):
         return re.compile("|".join(f"({rule.pattern})" for rule in self.rules))
 
     def _setting(self, config: Config, key: str) -> Any:
-        """The value of a setting that `counts` names."""
+        """Return the value of a setting that `counts` names."""
         return config[key]
 
     def _as_the_library_loads(self, config: Config, tensors: Tensors) -> Model:
-        """The tensors of a file under the names that the rules have."""
+        """Return the tensors of a file under the names that the rules have."""
         if self.ignored_tensors is None:
             return Model(config, dict(tensors))
         is_ignored = re.compile(self.ignored_tensors).fullmatch
         return Model(config, {name: tensor for name, tensor in tensors.items() if not is_ignored(name)})
 
     def _mapped_arguments(self, config: Config) -> dict[str, Any]:
-        """The arguments that the family's tables give, for a model on one rank."""
+        """Return the arguments that the family's tables give, for a model on one rank."""
         mapped = {argument: config[key] for key, argument in self.settings.items()}
         return {**self.fixed_arguments, **mapped, "tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
 

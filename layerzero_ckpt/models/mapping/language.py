@@ -183,7 +183,7 @@ class LanguageFamily(Family):
         return name in self.fixed_arguments or name in self.settings.values() or name in self.own_arguments
 
     def _measure(self, tensors: Tensors, args: Arguments) -> dict[str, int]:
-        """The model's sizes under the names of Megatron's arguments. The tensors tell all but the heads."""
+        """Return the model's sizes under the names of Megatron's arguments. The tensors tell all but the heads."""
         heads = args["num_attention_heads"]
         layers = count_layers(tensors)[DECODER]
         # A model may begin with layers of linear attention, which have other modules.
@@ -218,7 +218,10 @@ class LanguageFamily(Family):
         return behaviour
 
     def _as_the_library_loads(self, config: Config, tensors: Tensors) -> Model:
-        """Also adds the prefix that a bare model's file lacks, and settles whether a stored head is tied."""
+        """Return a file's tensors under the rules' names.
+
+        Also add the prefix that a bare model's file lacks, and settle whether a stored head is tied.
+        """
         config, loaded = super()._as_the_library_loads(config, tensors)
         if MTP in self.counts:
             config, loaded = mtp.as_stored(config, loaded)

@@ -69,7 +69,7 @@ RULES = (
 
 
 def with_whole_projections(tensors: Mapping[str, LazyTensor], heads: int) -> dict[str, LazyTensor]:
-    """The tensors as MindSpeed-LLM has them without --mla-mm-split."""
+    """Return the tensors as MindSpeed-LLM has them without --mla-mm-split."""
     joined = core_forms.from_core(tensors)
     for name in tensors:
         others = whole_projection_of(name)
@@ -128,7 +128,7 @@ def measure(run: Run, *, published_epsilon: float = _NORM_EPSILON) -> Config:
 
 
 def rotary_settings(run: Run) -> Config:
-    """The settings of the rotary embedding. Under YaRN, DeepSeek's attention scales its scores too."""
+    """Return the settings of the rotary embedding. Under YaRN, DeepSeek's attention scales its scores too."""
     if core_forms.is_from_core(run.args):  # which does not read the flags for ordinary attention's embedding
         unread = {RECORD: None, "use_rope_scaling": False, "rotary_seq_len_interpolation_factor": None}
         run = run._replace(args={**run.args, **unread, **core_forms.rotary_arguments(run)})
@@ -154,7 +154,10 @@ def rotary_settings(run: Run) -> Config:
 
 
 def with_both_spellings(scaling: Config | None) -> Config | None:
-    """DeepSeek's own code reads `type`, and transformers wants numbers as floats."""
+    """Return the rotary scaling with its type under both keys.
+
+    DeepSeek's own code reads `type`, and transformers wants numbers as floats.
+    """
     if not scaling:
         return None
     floats = {key: float(scaling[key]) for key in ("factor", *_YARN_DEFAULTS) if scaling.get(key) is not None}
@@ -162,7 +165,7 @@ def with_both_spellings(scaling: Config | None) -> Config | None:
 
 
 def to_arguments(config: Config) -> MegatronArguments:
-    """MindSpeed-LLM's arguments for the attention of a complete config."""
+    """Return MindSpeed-LLM's arguments for the attention of a complete config."""
     values: dict[str, Any] = {"rotary_base": config["rope_theta"], "qk_layernorm": True}
     values |= {argument: config[key] for key, argument in SIZES.items()}
     scaling = config["rope_scaling"]

@@ -24,7 +24,10 @@ _COPIES = {"embed_tokens.weight": "model.embed_tokens.weight", "shared_head.head
 
 
 def with_mtp(rules: Iterable[Rule], *, last_norm: str = "shared_head.norm") -> tuple[Rule, ...]:
-    """A model's rules, and those of its further layers. `last_norm` is the library's name for the last norm of one."""
+    """Return a model's rules, and those of its further layers.
+
+    `last_norm` is transformers' name for the last norm of one.
+    """
     extended = []
     for rule in rules:
         if rule.megatron == _FINAL_NORM:  # with such layers, the model itself has it, and not its decoder
@@ -41,12 +44,15 @@ def with_mtp(rules: Iterable[Rule], *, last_norm: str = "shared_head.norm") -> t
 
 
 def settings(run: Run) -> Config:
-    """How many such layers the run has. A run may leave out those of the model that it started from."""
+    """Return the setting for how many multi-token prediction layers the run has.
+
+    A run may leave out those of the model that it started from.
+    """
     return {SETTING: count_layers(run.tensors)[_STACK]}
 
 
 def as_stored(config: Config, tensors: Tensors) -> Model:
-    """A file's model without the copies, and without the layers that only its config still has."""
+    """Return a file's model without the copies, and without the layers that only its config still has."""
     layers = _prefixes(config)
     if not any(f"{layer}eh_proj.weight" in tensors for layer in layers):
         return Model({**config, SETTING: 0}, dict(tensors))
@@ -55,7 +61,7 @@ def as_stored(config: Config, tensors: Tensors) -> Model:
 
 
 def with_copies(config: Config, tensors: Tensors) -> dict[str, LazyTensor]:
-    """The library's tensors, and the copies that servers look for."""
+    """Return transformers' tensors, and the copies that servers look for."""
     embedding = tensors[_COPIES["embed_tokens.weight"]]
     repeated = dict(tensors)
     for layer in _prefixes(config):

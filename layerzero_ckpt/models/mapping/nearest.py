@@ -15,7 +15,10 @@ _LISTED = 4
 
 
 def describe_nearest(names: Collection[str], families: Iterable[Family]) -> str | None:
-    """A sentence on the family whose rules cover the most kinds of these tensors. None if no rule covers any."""
+    """Name, in a sentence, the family whose rules cover the most kinds of these tensors.
+
+    Return None if no rule covers any.
+    """
     kinds: dict[str, str] = {}
     for name in map(name_in_rules, names):
         kinds.setdefault(_NUMBER.sub("", name), name)  # one layer and one expert stand for all

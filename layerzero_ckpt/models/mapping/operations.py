@@ -167,7 +167,7 @@ class InterleaveQKV:
 
 
 def _rows_in_group(heads: AttentionHeads) -> list[int]:
-    """The rows of one group's queries, of its key and of its value."""
+    """Return the rows of one group's queries, of its key and of its value."""
     queries_in_group = heads.queries // heads.groups
     return [queries_in_group * heads.size, heads.size, heads.size]
 

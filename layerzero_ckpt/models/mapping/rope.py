@@ -54,7 +54,10 @@ class _Rope(NamedTuple):
 
 
 def with_rope_in_old_spelling(config: Config) -> dict[str, Any]:
-    """A config with `rope_theta` and `rope_scaling`, which all versions of transformers read, for `rope_parameters`."""
+    """Return a config with `rope_theta` and `rope_scaling` in place of `rope_parameters`.
+
+    All versions of transformers read those.
+    """
     converted = dict(config)
     newer = converted.pop("rope_parameters", None)
     parameters = dict(config.get("rope_scaling") or newer or {})  # in the library, too, the older key wins
@@ -68,7 +71,7 @@ def with_rope_in_old_spelling(config: Config) -> dict[str, Any]:
 
 
 def rope_arguments(config: Config) -> MegatronArguments:
-    """Megatron's arguments for the rotary embedding of a complete config."""
+    """Return Megatron's arguments for the rotary embedding of a complete config."""
     base = config["rope_theta"]
     scaling = config["rope_scaling"] or {}
     is_megatrons_scaling = _MEGATRON_SCALING.items() <= scaling.items()
@@ -83,7 +86,10 @@ def rope_arguments(config: Config) -> MegatronArguments:
 
 
 def rope_settings(run: Run) -> Config:
-    """The `rope_theta` and `rope_scaling` that a run trained with. Raises `Mismatch` if they cannot express it."""
+    """Return the `rope_theta` and `rope_scaling` that a run trained with.
+
+    Raises `Mismatch` if they cannot express it.
+    """
     base, scaling = _base_and_scaling(run)
     interpolation = _interpolation(run.args)
     if interpolation and scaling:
@@ -94,7 +100,7 @@ def rope_settings(run: Run) -> Config:
 
 
 def partial_rope_settings(run: Run) -> Config:
-    """`rope_settings` for a family that may rotate only the first part of each head."""
+    """Return `rope_settings` for a family that may rotate only the first part of each head."""
     share = rotated_share(run.args)
     if share != 1 and run.args.get("rope_scaling_type") == "yarn":  # MindSpeed-LLM then rotates whole heads
         raise run.inexpressible("rope_scaling_type", *PARTIAL_ARGUMENTS)
@@ -158,7 +164,10 @@ def _base_and_scaling(run: Run) -> _Rope:
 
 
 def _base(run: Run) -> float:
-    """MindSpeed-LLM's --dynamic-factor raises the base once, for the run's sequence length."""
+    """Return the base of the rotary embedding.
+
+    MindSpeed-LLM's --dynamic-factor raises the base once, for the run's sequence length.
+    """
     args = run.args
     base: float = args.get("rotary_base") or _DEFAULT_BASE
     factor = args.get("dynamic_factor") or 1
@@ -170,7 +179,10 @@ def _base(run: Run) -> float:
 
 
 def _mindspeed_scaling(run: Run) -> Config:
-    """MindSpeed-LLM's --rope-scaling-type. MindSpeed alone has the flag too, but other rules and no `beta_fast`."""
+    """Translate MindSpeed-LLM's --rope-scaling-type.
+
+    MindSpeed alone has the flag too, but other rules and no `beta_fast`.
+    """
     args = run.args
     kind = args["rope_scaling_type"] if "beta_fast" in args else None
     if kind == "llama3":
@@ -226,7 +238,10 @@ def _as_passed(args: Arguments, name: str, default: float) -> float:
 
 
 def _as_recorded(run: Run, base: float) -> _Rope:
-    """A script may or may not pass each flag to the model. The model's own frequencies tell which it did."""
+    """Choose the rotary settings that match the recorded frequencies.
+
+    A script may or may not pass each flag to the model. The model's own frequencies tell which it did.
+    """
     candidates = _candidates(run.args, base)
     recorded = run.args[RECORD]["frequencies"]
     for rope in candidates:
@@ -249,7 +264,10 @@ def _as_recorded(run: Run, base: float) -> _Rope:
 
 
 def _candidates(args: Arguments, base: float) -> list[_Rope]:
-    """What the model may have had. The first is what it had if the script passed every flag."""
+    """List the rotary settings that the model may have had.
+
+    The first is what it had if the script passed every flag.
+    """
     scalings: list[Config | None] = [None]
     if args.get("use_rope_scaling"):
         given_factor = args.get("rope_scaling_factor") or _DEFAULT_FACTOR

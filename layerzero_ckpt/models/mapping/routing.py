@@ -44,7 +44,7 @@ class Routing(NamedTuple):
     summed_in_group: int = 1
 
     def to_arguments(self) -> dict[str, Any]:
-        """Megatron's arguments. They cannot say whether sigmoids are normalised, nor how a group is scored."""
+        """Return Megatron's arguments. They cannot say whether sigmoids are normalised, nor how a group is scored."""
         has_groups = self.chosen_groups < self.groups
         return {
             "moe_router_topk": self.experts_per_token,
@@ -58,7 +58,7 @@ class Routing(NamedTuple):
 
 
 def routing_of(run: Run, score: str, *, may_scale: bool = False, summed_in_group: int | None = None) -> Routing:
-    """The run's routing.
+    """Return the run's routing.
 
     Args:
         run: The run.

@@ -19,17 +19,17 @@ MTP = "mtp"  # the wildcard of multi-token prediction's layers, which the librar
 
 
 def always(config: Config, indices: Indices) -> bool:
-    """The condition of a module that every model of the family has, in every layer."""
+    """Return True. This is the condition of a module that every model of the family has, in every layer."""
     return True
 
 
 def if_set(setting: str) -> Condition:
-    """The condition that a setting is there, and is not false, zero or null."""
+    """Return the condition that a setting is there, and is not false, zero or null."""
     return lambda config, _: bool(config.get(setting))
 
 
 def unless_set(setting: str) -> Condition:
-    """The opposite of `if_set`."""
+    """Return the condition that a setting is absent, false, zero or null: the opposite of `if_set`."""
     return lambda config, _: not config.get(setting)
 
 
@@ -40,7 +40,7 @@ class TensorMapping(NamedTuple):
     operations: tuple[Operation, ...]
 
     def to_megatron(self, tensors: Mapping[str, LazyTensor], config: Config) -> LazyTensor:
-        """Megatron's tensor, from a model under the library's names."""
+        """Return Megatron's tensor, from a model under transformers' names."""
         parts = [tensors[name] for name in self.names.hf]
         for operation in self.operations:
             parts = operation.to_megatron(parts, self.names, config)
@@ -48,7 +48,7 @@ class TensorMapping(NamedTuple):
         return whole
 
     def to_hf(self, tensors: Mapping[str, LazyTensor], config: Config) -> dict[str, LazyTensor]:
-        """The library's tensors by name, from a model under Megatron's names."""
+        """Return transformers' tensors by name, from a model under Megatron's names."""
         parts = [tensors[self.names.megatron]]
         for operation in reversed(self.operations):
             parts = operation.to_hf(parts, self.names, config)
@@ -81,7 +81,7 @@ class Rule:
 
     @property
     def pattern(self) -> str:
-        """A regular expression for Megatron's names of its tensors, in any model."""
+        """Return a regular expression for Megatron's names of its tensors, in any model."""
         literals = re.split(r"\{\w+\}", self.megatron)
         module = "[0-9]+".join(map(re.escape, literals))
         return module if self.is_tensor else rf"{module}\.(?:weight|bias)"

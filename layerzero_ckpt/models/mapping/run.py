@@ -29,5 +29,5 @@ class Run(NamedTuple):
     tensors: Mapping[str, LazyTensor]
 
     def inexpressible(self, *names: str) -> Mismatch:
-        """The error for arguments whose values the architecture has no setting for."""
+        """Return the error for arguments whose values the architecture has no setting for."""
         return known_arguments.inexpressible(self.architecture, self.args, *names)

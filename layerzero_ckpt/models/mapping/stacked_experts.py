@@ -27,11 +27,11 @@ class StackedExperts:
     shapes_of: Callable[[Config], Mapping[str, StackShape]]
 
     def shape_of(self, name: str, config: Config) -> StackShape | None:
-        """The shape of the stack of this name, or None for another tensor."""
+        """Return the shape of the stack of this name, or None for another tensor."""
         return next((shape for ending, shape in self.shapes_of(config).items() if name.endswith(ending)), None)
 
     def matrices(self, name: str, tensor: LazyTensor, config: Config) -> list[LazyTensor]:
-        """Each expert's matrix, as [inputs, outputs]. transformers 5 saves them the other way round."""
+        """Return each expert's matrix, as [inputs, outputs]. transformers 5 saves them the other way round."""
         shape = self.shape_of(name, config)
         assert shape is not None
         experts, inputs, outputs = shape
@@ -42,7 +42,7 @@ class StackedExperts:
         raise _other_shape(name, tensor, shape)
 
     def unstacked(self, tensors: Mapping[str, LazyTensor], config: Config) -> dict[str, LazyTensor]:
-        """A model with each expert's matrices under names of their own."""
+        """Return a model with each expert's matrices under names of their own."""
         separate = {}
         for name, tensor in tensors.items():
             if self.shape_of(name, config) is None:
@@ -66,7 +66,10 @@ class StackedExperts:
         return model
 
     def is_ambiguous(self, config: Config) -> bool:
-        """Whether some matrices are square. Only the shape tells transformers 5 which way round a file has them."""
+        """Return whether some matrices are square.
+
+        Only the shape tells transformers 5 which way round a file has them.
+        """
         return any(inputs == outputs for _, inputs, outputs in self.shapes_of(config).values())
 
     def with_inputs_first(self, tensors: Mapping[str, LazyTensor], config: Config) -> dict[str, LazyTensor]:

@@ -45,7 +45,10 @@ class VisionLanguageFamily(Family):
     stacked_experts: StackedExperts | None = None
 
     def to_arguments(self, config: Config) -> MegatronArguments:
-        """MindSpeed-MM takes no size from its arguments, so these are for those who look at the checkpoint."""
+        """Return Megatron's arguments for this config.
+
+        MindSpeed-MM takes no size from its arguments, so these are for those who look at the checkpoint.
+        """
         text = text_of(config)
         return MegatronArguments(
             {
@@ -74,12 +77,12 @@ class VisionLanguageFamily(Family):
         return self.stacked_experts.transposed(converted, config)
 
     def on_megatron_layers(self, config: Config, tensors: Tensors) -> Tensors:
-        """A model of the library's own modules as the first variant has it, which is built from Megatron's."""
+        """Return a model of transformers' own modules as the first variant has it, which is built from Megatron's."""
         config, settled = self.with_settled_tie(config, tensors)
         return self.variants[0].to_megatron(config, self.to_hf(config, settled)).tensors
 
     def with_settled_tie(self, config: Config, tensors: Tensors) -> Model:
-        """A model under Megatron's names whose head is tied only if it equals the embedding, and is then left out."""
+        """Tie the head of a model under Megatron's names only if it equals the embedding, and then leave it out."""
         if self.head not in tensors:
             return Model(config, dict(tensors))
         if config[TIED] and reader.equal(self.head, tensors[self.head], tensors[self.embedding]):
@@ -104,7 +107,7 @@ class VisionLanguageFamily(Family):
         return len(value) if isinstance(value, list) else value
 
     def _as_the_library_loads(self, config: Config, tensors: Tensors) -> Model:
-        """Also gives the names of the rules, and settles whether a stored head is tied."""
+        """Return a file's tensors under the rules' names, and settle whether a stored head is tied."""
         config, stored = super()._as_the_library_loads(config, tensors)
         loaded = {self._name_in_rules(name): tensor for name, tensor in stored.items()}
         if self.stacked_experts and self.stacked_experts.is_ambiguous(config):
@@ -132,13 +135,13 @@ def _section_and_name(config: Config, key: str) -> tuple[Config, str]:
 
 
 def text_of(config: Config) -> Config:
-    """The language model's settings. Older configs have them at the top."""
+    """Return the language model's settings. Older configs have them at the top."""
     text: Config = config.get(TEXT) or config
     return text
 
 
 def with_text(config: Config, changes: Config) -> dict[str, Any]:
-    """A config with these settings of the language model changed, wherever it has them."""
+    """Return a config with these settings of the language model changed, wherever it has them."""
     if not config.get(TEXT):
         return {**config, **changes}
     repeated = {key: value for key, value in changes.items() if key in config}
@@ -158,12 +161,12 @@ def with_setting(config: Config, key: str, value: object) -> dict[str, Any]:
 
 
 def with_tie(config: Config, *, is_tied: bool) -> dict[str, Any]:
-    """A config that says in both places whether the head is tied, since versions of the library differ in that."""
+    """Return a config that says in both places whether the head is tied, as versions of transformers differ."""
     return {**with_text(config, {TIED: is_tied}), TIED: is_tied}
 
 
 def filler(text_defaults: Config, vision_defaults: Config) -> Callable[[Config], Config]:
-    """The `fill_in` of a family with these defaults in the library."""
+    """Return the `fill_in` of a family with these defaults in transformers."""
 
     def fill_in(stored: Config) -> Config:
         text = {**text_defaults, **text_of(stored)}
@@ -178,7 +181,10 @@ def filler(text_defaults: Config, vision_defaults: Config) -> Callable[[Config],
 
 
 def _rope_in_old_spelling(text: Config) -> Config:
-    """transformers 4.57 reads the sections of the rotary embedding only from `rope_scaling`."""
+    """Return the config with the rotary settings under their old keys.
+
+    transformers 4.57 reads the sections of the rotary embedding only from `rope_scaling`.
+    """
     if text.get("rope_scaling") or not text.get("rope_parameters"):
         return {}
     scaling = dict(text["rope_parameters"])
@@ -186,12 +192,12 @@ def _rope_in_old_spelling(text: Config) -> Config:
 
 
 def is_untied(config: Config, indices: Indices) -> bool:
-    """The condition of the output layer."""
+    """Return whether the model has an output layer of its own. This is that layer's condition."""
     return not config[TIED]
 
 
 def text_heads(config: Config) -> AttentionHeads:
-    """The heads of the language model."""
+    """Return the heads of the language model."""
     text = text_of(config)
     queries = text["num_attention_heads"]
     size = text.get("head_dim") or text["hidden_size"] // queries
@@ -199,13 +205,13 @@ def text_heads(config: Config) -> AttentionHeads:
 
 
 def vision_heads(config: Config) -> AttentionHeads:
-    """The heads of the vision tower."""
+    """Return the heads of the vision tower."""
     heads = config[VISION]["num_heads"]
     return AttentionHeads(heads, heads, config[VISION]["hidden_size"] // heads)
 
 
 def count_heads(tensors: Tensors, config: Config) -> dict[str, int]:
-    """The `count_heads` of a family on Megatron's layers. Only a config tells them."""
+    """Count the heads of a family on Megatron's layers. Only a config tells them."""
     if not config:
         return {}
     text = text_heads(config)

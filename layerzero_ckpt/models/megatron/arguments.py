@@ -19,12 +19,12 @@ PACKED_MASTERS = "reuse_fp32_param"
 
 
 def parallel_sizes(args: Arguments) -> dict[str, int]:
-    """The size of each kind of parallelism in `PARALLEL_SIZES`. It is 1 where the arguments do not tell."""
+    """Return the size of each kind of parallelism in `PARALLEL_SIZES`. It is 1 where the arguments do not tell."""
     return {kind: max(1, int(args.get(name) or 1)) for kind, name in PARALLEL_SIZES.items()}
 
 
 def is_from_training(args: Arguments) -> bool:
-    """Whether a training program's parser made these arguments, and not a converter."""
+    """Return whether a training program's parser made these arguments, and not a converter."""
     return "micro_batch_size" in args
 
 
@@ -34,10 +34,13 @@ def has_trained(args: Arguments) -> bool:
 
 
 def is_from_mindspeed_llm_converter(args: Arguments) -> bool:
-    """Whether MindSpeed-LLM's converter made these arguments, from the plain values of a config.json."""
+    """Return whether MindSpeed-LLM's converter made these arguments, from the plain values of a config.json."""
     return "hf_path" in args and not is_from_training(args)
 
 
 def is_multimodal(args: Arguments) -> bool:
-    """Whether the run was MindSpeed-MM's. It builds its model from a file, so the sizes here are placeholders."""
+    """Return whether the run was MindSpeed-MM's.
+
+    It builds its model from a file, so the sizes here are placeholders.
+    """
     return bool(args.get("mm_model"))

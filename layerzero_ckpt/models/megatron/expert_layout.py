@@ -33,24 +33,24 @@ class ExpertLayout(NamedTuple):
 
     @classmethod
     def of(cls, args: Arguments, tp: int, ep: int) -> ExpertLayout:
-        """The layout of a job with these arguments and sizes."""
+        """Return the layout of a job with these arguments and sizes."""
         if args.get(TP_EXTENDS_EP) and tp > 1:
             return cls(tp, ep, 1, tp_extends_ep=True)
         return cls(tp, ep, int(args.get(EXPERT_TP) or tp))
 
     @property
     def groups(self) -> int:
-        """The number of different groups of experts."""
+        """Return the number of different groups of experts."""
         return self.ep * self.tp if self.tp_extends_ep else self.ep
 
     def share_of(self, tp_rank: int, ep_rank: int) -> ExpertShare:
-        """What this rank holds."""
+        """Return what this rank holds."""
         if self.tp_extends_ep:
             return ExpertShare(ep_rank * self.tp + tp_rank, 0)
         return ExpertShare(ep_rank, tp_rank % self.slices)
 
     def holders(self, share: ExpertShare) -> list[tuple[int, int]]:
-        """The tensor- and the expert-parallel rank of each file that would hold it."""
+        """Return the tensor- and the expert-parallel rank of each file that would hold a share of the experts."""
         if self.tp_extends_ep:
             ep_rank, tp_rank = divmod(share.group, self.tp)
             return [(tp_rank, ep_rank)]

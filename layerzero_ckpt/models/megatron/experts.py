@@ -28,12 +28,12 @@ class ExpertName(NamedTuple):
 
 
 def is_routed(name: str) -> bool:
-    """Whether a tensor belongs to a layer's routed experts, in any spelling."""
+    """Return whether a tensor belongs to a layer's routed experts, in any spelling."""
     return ".experts." in name
 
 
 def split_expert(name: str) -> ExpertName | None:
-    """The name of a sequential or a grouped expert's tensor in parts, or None for any other name."""
+    """Return the name of a sequential or a grouped expert's tensor in parts, or None for any other name."""
     if "experts." not in name:
         return None
     sequential = _IN_SEQUENTIAL.fullmatch(name)
@@ -46,7 +46,7 @@ def split_expert(name: str) -> ExpertName | None:
 
 
 def shift_expert(name: str, offset: int) -> str:
-    """The name with `offset` added to its expert's number. A name without one stays as it is."""
+    """Return the name with `offset` added to its expert's number. A name without one stays as it is."""
     expert = split_expert(name) if offset else None
     if expert is None:
         return name
@@ -54,13 +54,16 @@ def shift_expert(name: str, offset: int) -> str:
 
 
 def count_experts(names: Iterable[str]) -> int:
-    """The highest expert number in these names, plus one. Zero if there is none."""
+    """Return the highest expert number in these names, plus one. Zero if there is none."""
     experts = filter(None, map(split_expert, names))
     return max((expert.number + 1 for expert in experts), default=0)
 
 
 def convert_expert_name(name: str, *, grouped: bool) -> str:
-    """The name of an expert's tensor in the grouped or the sequential spelling. Any other name stays as it is."""
+    """Return the name of an expert's tensor in the grouped or the sequential spelling.
+
+    Any other name stays as it is.
+    """
     match = _SEQUENTIAL.fullmatch(name) if grouped else _GROUPED.fullmatch(name)
     if match is None:
         return name
@@ -68,10 +71,13 @@ def convert_expert_name(name: str, *, grouped: bool) -> str:
 
 
 def is_scratch(name: str) -> bool:
-    """Whether it is a buffer of --balanced-moe-experts, which each forward pass fills with other ranks' experts."""
+    """Return whether a tensor is a buffer of --balanced-moe-experts.
+
+    Each forward pass fills those with other ranks' experts.
+    """
     return name.endswith((".hot_experts.weight1", ".hot_experts.weight2"))
 
 
 def is_unnumbered(name: str) -> bool:
-    """Whether it is a linear layer's weight that holds several routed experts, in an order that is not known."""
+    """Return whether a tensor is a linear layer's weight that holds several routed experts in an unknown order."""
     return name.endswith(_UNNUMBERED)

@@ -143,12 +143,12 @@ HARMLESS = _read_harmless()
 
 
 def is_known(name: str) -> bool:
-    """Whether an argument is on one of the three lists, or is one that our own saves add."""
+    """Return whether an argument is on one of the three lists, or is one that our own saves add."""
     return name in MAPPED or name in NEUTRAL or name in HARMLESS or name.startswith("layerzero_")
 
 
 def without_ignored(args: Arguments, ignored: Collection[str]) -> dict[str, Any]:
-    """The arguments as if those that the user passes over had been left off. Warns of each."""
+    """Return the arguments as if those that the user passes over had been left off. Warns of each."""
     passed_over = [f"{name}={args[name]!r}" for name in ignored if name in args]
     if passed_over:
         log.warning("The export passes over %s, so it may not compute what was trained.", format_list(passed_over, 64))
@@ -204,7 +204,7 @@ def require_off(architecture: str, args: Arguments, names: Iterable[str]) -> Non
 
 
 def inexpressible(architecture: str, args: Arguments, *names: str) -> Mismatch:
-    """The error for arguments whose values the class `architecture` has no setting for."""
+    """Return the error for arguments whose values the class `architecture` has no setting for."""
     values = format_list((f"{name}={args.get(name)!r}" for name in names), 64)
     return Mismatch(
         f"The model has {values}, which {architecture} cannot express.",
@@ -223,7 +223,7 @@ def is_neutral(name: str, value: object) -> bool:
 
 
 def _is_on(value: object) -> bool:
-    """None, False, zero and empty values are how parsers say that a flag was not given."""
+    """Return whether a flag was given. None, False, zero and empty values are how parsers say that it was not."""
     if value is None or isinstance(value, bool | int | float | str | list | tuple | set | dict):
         return bool(value)
     return True

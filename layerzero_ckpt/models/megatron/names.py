@@ -71,12 +71,12 @@ def convert_name(name: str, impl: str, model_names: Collection[str] | None = Non
 
 
 def plain_name(name: str) -> str:
-    """The name as Megatron's local layers and sequential experts spell it, which is how the families' rules do."""
+    """Spell a name as the families' rules do, which follow Megatron's local layers and sequential experts."""
     return convert_expert_name(convert_name(name, LOCAL), grouped=False)
 
 
 def spellings(name: str) -> list[str]:
-    """Every other name that a tensor may be stored under: of the other implementation, or of the other experts."""
+    """List a tensor's other possible names: those of the other implementation, or of the other form of experts."""
     match = _NORM.fullmatch(name)
     if match:
         layer, norm, leaf = match.groups()
@@ -88,7 +88,7 @@ def spellings(name: str) -> list[str]:
 
 
 def impl_of(names: Iterable[str]) -> str | None:
-    """The implementation that a model's names are spelt for, or None if it has none of Megatron's layers."""
+    """Return the implementation that a model's names are spelt for, or None if it has none of Megatron's layers."""
     names = list(names)
     if any(f".{_FUSED_SUFFIX}weight" in name for name in names):
         return TE
@@ -98,22 +98,25 @@ def impl_of(names: Iterable[str]) -> str | None:
 
 
 def has_latent_attention(names: Iterable[str]) -> bool:
-    """Whether a model with these tensors has multi-head latent attention."""
+    """Return whether a model with these tensors has multi-head latent attention."""
     return any("linear_kv_up_proj" in name for name in names)
 
 
 def ends_language_model(names: Iterable[str]) -> bool:
-    """Whether a chunk with these tensors has a language model's last modules. A vision encoder may end on any stage."""
+    """Return whether a chunk with these tensors has a language model's last modules.
+
+    A vision encoder may end on any stage.
+    """
     return any(name.endswith(OUTPUT) or name.startswith(_FINAL_NORM) for name in names)
 
 
 def has_weight_decay(name: str, shape: Sequence[int]) -> bool:
-    """Whether Megatron puts a parameter into a group with weight decay: all but biases and vectors."""
+    """Return whether Megatron puts a parameter into a group with weight decay: all but biases and vectors."""
     return not name.endswith(".bias") and len(shape) != 1
 
 
 def modules_with_extra_state(names: Iterable[str], impl: str) -> list[str]:
-    """The modules, of a model with these tensors, for which a strict load asks for an `_extra_state` entry."""
+    """Return the modules, of a model with these tensors, for which a strict load asks for an `_extra_state` entry."""
     modules = []
     for module in dict.fromkeys(name.rpartition(".")[0] for name in names):
         parent, _, attribute = module.rpartition(".")
@@ -127,5 +130,8 @@ def modules_with_extra_state(names: Iterable[str], impl: str) -> list[str]:
 
 
 def is_word_embedding(name: str) -> bool:
-    """Whether it is the weight of Megatron's parallel embedding, in `EMBEDDING`'s place or in a model's own module."""
+    """Return whether a tensor is the weight of Megatron's parallel embedding.
+
+    It may be in `EMBEDDING`'s place or in a model's own module.
+    """
     return name.endswith(EMBEDDING.removeprefix("embedding."))

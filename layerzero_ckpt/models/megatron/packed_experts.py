@@ -42,11 +42,14 @@ class Matrix(NamedTuple):
 
     @property
     def has_sections(self) -> bool:
-        """Whether its outputs are those of linear_fc1."""
+        """Return whether the matrix's outputs are those of linear_fc1."""
         return self.cut_dim == _OUTPUTS_OF_SECTION
 
     def stacked_shape(self, shape: Shape, experts: int, sections: int) -> Shape | None:
-        """The stacked shape of a matrix that Megatron gives this shape. None if it cannot hold that many experts."""
+        """Return the stacked shape of a matrix that Megatron gives this shape.
+
+        Return None if it cannot hold that many experts.
+        """
         sections = sections if self.has_sections else 1
         if len(shape) != 2 or experts < 1 or shape[self.grows_along] % (experts * sections):
             return None
@@ -56,15 +59,15 @@ class Matrix(NamedTuple):
         return (experts, inputs, sections, outputs) if self.has_sections else (experts, inputs, outputs)
 
     def is_stacked(self, shape: Shape) -> bool:
-        """Whether this is a stacked shape, and not Megatron's."""
+        """Return whether this is a stacked shape, and not Megatron's."""
         return len(shape) == (4 if self.has_sections else 3)
 
     def sections_in(self, stacked_shape: Shape) -> int:
-        """The number of sections that a stacked shape has."""
+        """Return the number of sections that a stacked shape has."""
         return stacked_shape[_SECTIONS] if self.has_sections else 1
 
     def in_megatrons_shape(self, stacked: LazyTensor) -> LazyTensor:
-        """A stacked tensor with the two dimensions that the live model gives it."""
+        """Return a stacked tensor with the two dimensions that the live model gives it."""
         if self.grows_along == 1:
             inputs = stacked.shape[_INPUTS]
             return stacked.reshaped((inputs, stacked.numel // inputs))
@@ -72,7 +75,7 @@ class Matrix(NamedTuple):
         return stacked.reshaped((stacked.numel // outputs, outputs))
 
     def weights_in(self, stacked: LazyTensor) -> list[LazyTensor]:
-        """Each expert's weight, as a sequential expert has it."""
+        """Return each expert's weight, as a sequential expert has it."""
         packed = [stacked.select(number) for number in range(stacked.shape[0])]
         if not self.has_sections:
             return [expert.transposed() for expert in packed]
@@ -80,7 +83,7 @@ class Matrix(NamedTuple):
         return [concatenate([expert.select(section, dim=1).transposed() for section in sections]) for expert in packed]
 
     def stack_of(self, weights: Sequence[LazyTensor], sections: int) -> LazyTensor:
-        """The stacked tensor of these experts' weights. Raises `Mismatch` if they are not all alike."""
+        """Return the stacked tensor of these experts' weights. Raises `Mismatch` if they are not all alike."""
         if not self.has_sections:
             return stack([weight.transposed() for weight in weights])
         packed = []
@@ -113,27 +116,27 @@ class PackedName(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The name, put together again."""
+        """Return the name, put together again."""
         return f"{self.layer}experts.{self.attribute}"
 
     @property
     def matrix(self) -> Matrix:
-        """Its kind."""
+        """Return the kind of the packed matrix."""
         return _MATRICES[self.attribute]
 
     @property
     def follower(self) -> PackedName | None:
-        """The matrix whose inputs tell how many sections this one has. None for one without sections."""
+        """Return the matrix whose inputs tell how many sections this one has, or None for one without sections."""
         attribute = _FOLLOWED_BY.get(self.attribute)
         return self._replace(attribute=attribute) if attribute else None
 
     def of_expert(self, number: int) -> str:
-        """The name of one expert's weight."""
+        """Return the name of one expert's weight."""
         return f"{self.layer}experts.local_experts.{number}.{self.matrix.in_expert}"
 
 
 def split_packed(name: str) -> PackedName | None:
-    """The name of a packed matrix in parts, or None for any other name."""
+    """Return the name of a packed matrix in parts, or None for any other name."""
     match = _PACKED.fullmatch(name) if "experts.weight" in name else None
     return PackedName(match[1], match[2]) if match else None
 
@@ -167,7 +170,10 @@ def stacked_shapes(tensors: Mapping[str, HasShape], experts: int | None) -> dict
 
 
 def _count_sections(shapes: Mapping[PackedName, Shape]) -> int | None:
-    """No mark says that linear_fc1 is gated, but it then gives twice as many values as linear_fc2 takes."""
+    """Count the sections of a packed matrix.
+
+    No mark says that linear_fc1 is gated, but it then gives twice as many values as linear_fc2 takes.
+    """
     for packed, shape in shapes.items():
         follower = shapes.get(packed.follower) if packed.follower else None
         if follower is None:
@@ -181,7 +187,7 @@ def _count_sections(shapes: Mapping[PackedName, Shape]) -> int | None:
 
 
 def group_by_matrix(names: Iterable[str]) -> dict[PackedName, list[str]]:
-    """For each matrix that separate experts' weights would make, their names in order. One with a gap is left out."""
+    """Group separate experts' weights by the matrix that they would make, in order. A matrix with a gap is left out."""
     numbered: dict[PackedName, dict[int, str]] = defaultdict(dict)
     for name in names:
         expert = split_expert(convert_expert_name(name, grouped=False))
@@ -197,7 +203,7 @@ def group_by_matrix(names: Iterable[str]) -> dict[PackedName, list[str]]:
 
 
 def unpack(tensors: Mapping[str, LazyTensor], shapes: Mapping[PackedName, Shape]) -> dict[str, LazyTensor]:
-    """The tensors, with a weight for each expert in place of these matrices of `stacked_shapes`."""
+    """Return the tensors, with a weight for each expert in place of these matrices of `stacked_shapes`."""
     unpacked = dict(tensors)
     for packed, names in names_unpacked(shapes).items():
         if packed.name in tensors:
@@ -208,7 +214,10 @@ def unpack(tensors: Mapping[str, LazyTensor], shapes: Mapping[PackedName, Shape]
 
 
 def names_unpacked(shapes: Mapping[PackedName, Shape]) -> dict[PackedName, list[str]]:
-    """The names of each matrix's weights. One that expert ranks shared has fewer than its layer, and repeats them."""
+    """Return the names of each matrix's weights.
+
+    One that expert ranks shared has fewer than its layer, and repeats them.
+    """
     in_layer: dict[str, int] = defaultdict(int)
     for packed, shape in shapes.items():
         in_layer[packed.layer] = max(in_layer[packed.layer], shape[0])
@@ -216,7 +225,7 @@ def names_unpacked(shapes: Mapping[PackedName, Shape]) -> dict[PackedName, list[
 
 
 def pack(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """The tensors, with Megatron's packed matrices in place of the experts' weights.
+    """Return the tensors, with Megatron's packed matrices in place of the experts' weights.
 
     Raises:
         Mismatch: A layer's experts are not all alike.

@@ -27,7 +27,7 @@ _MOST_NOOPS_PER_LAYER = 100  # beyond that, a gap in the layer numbers is damage
 
 
 def numbers_in(value: object) -> list[int]:
-    """The numbers in an argument, which may be the flag's text ("3,1") or what the program parsed it into."""
+    """Return the numbers in an argument, which may be the flag's text ("3,1") or what MindSpeed parsed it into."""
     if isinstance(value, str):
         return [int(number) for number in re.findall(r"[0-9]+", value)]
     if isinstance(value, list | tuple | set | frozenset):
@@ -36,17 +36,20 @@ def numbers_in(value: object) -> list[int]:
 
 
 def is_v_shaped(args: Arguments) -> bool:
-    """Whether the run had MindSpeed's DualPipeV schedule, in which the first rank also ends the model."""
+    """Return whether the run had MindSpeed's DualPipeV schedule, in which the first rank also ends the model."""
     return args.get("schedules_method") == "dualpipev"
 
 
 def noop_layers(args: Arguments) -> set[int]:
-    """The layers with which MindSpeed padded the pipeline. They compute nothing, and `num_layers` counts them."""
+    """Return the layers with which MindSpeed padded the pipeline.
+
+    They compute nothing, and `num_layers` counts them.
+    """
     return set(numbers_in(args.get("noop_layers")))
 
 
 def has_lost_noop_layers(args: Arguments) -> bool:
-    """Whether the run had no-op layers that are not on record: release 0.1 left sets out of the arguments.
+    """Return whether the run had no-op layers that are not on record: release 0.1 left sets out of the arguments.
 
     MindSpeed's parser gives every run both of these arguments.
     """
@@ -54,7 +57,7 @@ def has_lost_noop_layers(args: Arguments) -> bool:
 
 
 def promised_layers(args: Arguments) -> int | None:
-    """How many layers with weights the decoder has, or None if the arguments do not tell."""
+    """Return how many layers with weights the decoder has, or None if the arguments do not tell."""
     total = args.get("decoder_num_layers") or args.get("num_layers")
     if type(total) is not int or is_multimodal(args) or has_lost_noop_layers(args):
         return None
@@ -67,18 +70,21 @@ def promised_layers(args: Arguments) -> int | None:
 
 
 def decoder_stack(names: Iterable[str]) -> str:
-    """The stack that `num_layers` is about. MindSpeed-LLM's LoRA puts the whole model under peft's prefix."""
+    """Return the stack that `num_layers` is about. MindSpeed-LLM's LoRA puts the whole model under peft's prefix."""
     wrapped = f"base_model.model.{DECODER}"
     return wrapped if any(name.startswith(wrapped) for name in names) else DECODER
 
 
 def count_decoder_layers(names: Collection[str]) -> int:
-    """How many of the decoder's layers have a tensor among these names."""
+    """Return how many of the decoder's layers have a tensor among these names."""
     return len(layer_numbers(names, decoder_stack(names)))
 
 
 def transformer_stacks(names: Iterable[str]) -> list[str]:
-    """The stacks of Megatron's own layers. A VAE may have a `decoder.layers` too, with activations in between."""
+    """Return the stacks of Megatron's own layers.
+
+    A VAE may have a `decoder.layers` too, with activations in between.
+    """
     stacks = []
     for layer in filter(None, map(split_layer, names)):
         is_decoder = f".{layer.stack}".endswith(f".{DECODER}")
@@ -88,7 +94,7 @@ def transformer_stacks(names: Iterable[str]) -> list[str]:
 
 
 def missing_layers(names: Collection[str], args: Arguments) -> str | None:
-    """The decoder's layers that the arguments promise and the names lack, in words. None if there are none."""
+    """Describe the decoder's layers that the arguments promise and the names lack. Return None if there are none."""
     stack = decoder_stack(names)
     stored = set(layer_numbers(names, stack))
     promised = promised_layers(args)
@@ -103,7 +109,7 @@ def missing_layers(names: Collection[str], args: Arguments) -> str | None:
 
 
 def arguments_without_noop_layers(args: Arguments, names: Collection[str]) -> dict[str, object]:
-    """The arguments to change so that they describe the plain model, whose tensors have these names."""
+    """Return the arguments to change so that they describe the plain model, whose tensors have these names."""
     noops = noop_layers(args)
     if not noops and not has_lost_noop_layers(args):
         return {}
@@ -161,7 +167,7 @@ def number_stored_stages(stages: Sequence[Collection[str]], args: Arguments, sou
 
 
 def _has_unseen_layers(stored_sizes: Sequence[int], args: Arguments) -> bool:
-    """Whether layers without tensors, no-op or frozen, shift the numbers of the others."""
+    """Return whether layers without tensors, no-op or frozen, shift the numbers of the others."""
     promised = promised_layers(args)
     if promised is None or not any(stored_sizes):
         return False
@@ -184,7 +190,7 @@ def _gaps_by_stack(names: Collection[str], stacks: Iterable[str], source: object
 
 
 def _even_stage_size(stored_sizes: Sequence[int], args: Arguments, source: object) -> int:
-    """The number of layers on each stage, no-op layers included, where the stages are equally long."""
+    """Return the number of layers on each stage, no-op layers included, where the stages are equally long."""
     total: int = args.get("decoder_num_layers") or args["num_layers"]
     size, remainder = divmod(total, len(stored_sizes))
     is_uneven = len(stored_sizes) > 1 and any(args.get(name) for name in UNEVEN_STAGES)

@@ -22,7 +22,7 @@ class LayerName(NamedTuple):
     rest: str
 
     def with_number(self, number: int) -> str:
-        """The name of the same tensor in another layer."""
+        """Return the name of the same tensor in another layer."""
         return f"{self.stack}{number}{self.rest}"
 
 
@@ -38,7 +38,7 @@ class StageLayers(NamedTuple):
     noops: Mapping[str, Collection[int]]
 
     def global_name(self, name: str) -> str:
-        """The name in the whole model of the tensor that the stage calls `name`."""
+        """Return the name in the whole model of the tensor that the stage calls `name`."""
         layer = split_layer(name)
         if layer is None:
             return name
@@ -64,7 +64,7 @@ _LANGUAGE_MODEL_ENDS = EndModules(first=r"embedding\.", last=r"final_layernorm\.
 
 
 def split_layer(name: str) -> LayerName | None:
-    """The name of a layer's tensor in parts, or None for a tensor outside any list of `layers` or `blocks`."""
+    """Return the name of a layer's tensor in parts, or None for a tensor outside any list of `layers` or `blocks`."""
     match = _LAYER.fullmatch(name)
     if match is None:
         return None
@@ -72,12 +72,12 @@ def split_layer(name: str) -> LayerName | None:
 
 
 def looks_like_layer(name: str) -> bool:
-    """Whether a tensor lies deep in a numbered module, as a layer's does, whatever the list of those is called."""
+    """Return whether a tensor lies deep in a numbered module, as a layer's does, whatever their list is called."""
     return _NUMBERED_MODULE.search(name) is not None
 
 
 def count_layers(names: Iterable[str]) -> Counter[str]:
-    """By stack, the highest layer number in these names, plus one."""
+    """Count the layers of each stack: the highest layer number in these names, plus one."""
     counts: Counter[str] = Counter()
     for layer in filter(None, map(split_layer, names)):
         counts[layer.stack] = max(counts[layer.stack], layer.number + 1)
@@ -85,7 +85,7 @@ def count_layers(names: Iterable[str]) -> Counter[str]:
 
 
 def layer_numbers(names: Iterable[str], stack: str) -> list[int]:
-    """The numbers of the layers of one stack that these names belong to, in the order in which they first appear."""
+    """List the numbers of one stack's layers that these names belong to, in order of first appearance."""
     layers = filter(None, map(split_layer, names))
     return list(dict.fromkeys(layer.number for layer in layers if layer.stack == stack))
 

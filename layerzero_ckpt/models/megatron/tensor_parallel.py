@@ -35,12 +35,12 @@ class TensorParallelSplit(NamedTuple):
     shares: tuple[int, ...] = ()
 
     def section_lengths(self, length: int) -> list[int]:
-        """The lengths of the sections in a whole tensor, or in a slice, that has this length along `dim`."""
+        """Return the lengths of the sections in a whole tensor, or in a slice, that has this length along `dim`."""
         shares = self.shares or (1,) * self.sections
         return [length * share // sum(shares) for share in shares]
 
     def slice(self, whole: LazyTensor, rank: int, size: int) -> LazyTensor:
-        """The slice of a whole tensor that one of `size` ranks holds."""
+        """Return the slice of a whole tensor that one of `size` ranks holds."""
         if self.dim is None or size == 1:
             return whole
         pieces = []
@@ -52,7 +52,7 @@ class TensorParallelSplit(NamedTuple):
         return concatenate(pieces, self.dim)
 
     def join(self, slices: list[LazyTensor]) -> LazyTensor:
-        """The whole tensor from all ranks' slices. Raises `Mismatch` if they do not fit together."""
+        """Join all ranks' slices into the whole tensor. Raises `Mismatch` if they do not fit together."""
         if self.dim is None or len(slices) == 1:
             return slices[0]
         if self.sections == 1:
@@ -122,7 +122,7 @@ def split_of(name: str, tensors: Mapping[str, HasShape], find: SplitFinder | Non
 
 
 def megatron_split(name: str, tensor: HasShape, tensors: Mapping[str, HasShape]) -> TensorParallelSplit | None:
-    """The `SplitFinder` of Megatron's own modules."""
+    """Return how tensor parallelism cuts a tensor of Megatron's own modules. This is their `SplitFinder`."""
     if is_vocabulary(name) and not name.endswith(HASH_TABLE):
         return BY_ROWS
     fc1 = _FC1_TENSOR.fullmatch(name)
@@ -139,7 +139,7 @@ def megatron_split(name: str, tensor: HasShape, tensors: Mapping[str, HasShape])
 
 
 def _taking_inputs_of(layer: str, tensors: Mapping[str, HasShape], expert: str = "") -> HasShape | None:
-    """A linear layer's weight or, in a file with only adapters, the one that has as many columns."""
+    """Return a linear layer's weight or, in a file with only adapters, the one that has as many columns."""
     endings = (f"weight{expert}", "base_layer.weight", "lora_A.default.weight")
     return next((tensors[f"{layer}.{ending}"] for ending in endings if f"{layer}.{ending}" in tensors), None)
 
@@ -151,7 +151,10 @@ def _is_latent(attention: str, tensors: Mapping[str, HasShape]) -> bool:
 
 
 def _fc1_split(fc1: HasShape, fc2_weight: HasShape | None) -> TensorParallelSplit | None:
-    """No mark says that a linear_fc1 is gated, but it then gives twice as many values as linear_fc2 takes."""
+    """Return how tensor parallelism cuts a linear_fc1.
+
+    No mark says that a linear_fc1 is gated, but it then gives twice as many values as linear_fc2 takes.
+    """
     if fc2_weight is None or len(fc2_weight.shape) != 2 or not fc1.shape:
         return None
     outputs = fc1.shape[0]

@@ -30,14 +30,14 @@ class WithoutCopies(NamedTuple):
 
 
 def output_of(name: str) -> str | None:
-    """The name of the output layer that can share this embedding's weight, or None if `name` is no embedding."""
+    """Return the name of the output layer that can share this embedding's weight, or None if `name` is no embedding."""
     if not name.endswith(EMBEDDING):
         return None
     return name.removesuffix(EMBEDDING) + OUTPUT
 
 
 def find_ties(last_stage: Iterable[str], first_stage: Container[str]) -> dict[str, str]:
-    """For each output layer among the names of `last_stage`, its embedding, if `first_stage` has that."""
+    """Map each output layer among the names of `last_stage` to its embedding, if `first_stage` has that."""
     ties = {}
     for name in last_stage:
         if name.endswith(OUTPUT):

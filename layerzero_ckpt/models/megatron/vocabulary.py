@@ -22,7 +22,7 @@ def is_vocabulary(name: str) -> bool:
 
 
 def may_be_padded(name: str) -> bool:
-    """Whether a live tensor's rows may be a padded vocabulary.
+    """Return whether a live tensor's rows may be a padded vocabulary.
 
     This is wider than `is_vocabulary`, which also decides how a stored tensor is cut: a model may keep Megatron's
     parallel embedding in a module of its own.
@@ -31,7 +31,7 @@ def may_be_padded(name: str) -> bool:
 
 
 def real_vocabulary(args: argparse.Namespace | None) -> int | None:
-    """The tokenizer's size, or None if the arguments do not tell it."""
+    """Return the tokenizer's size, or None if the arguments do not tell it."""
     values = vars(args) if args else {}
     recorded = values.get(RECORDED_SIZE)
     if type(recorded) is int:
@@ -120,5 +120,8 @@ def _round_up(size: int, unit: int) -> int:
 
 
 def _null_tokenizer_adds_one(args: Arguments) -> bool:
-    """Older releases append an end-of-document token. The flag that places it came with the change."""
+    """Return whether NullTokenizer adds a token to the vocabulary.
+
+    Older releases append an end-of-document token. The flag that places it came with the change.
+    """
     return "null_tokenizer_eod_id" not in args
