@@ -12,17 +12,17 @@ from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import HF, PEFT, TRAINER, VERL, format_of
 from layerzero_ckpt.formats.foreign import ForeignCheckpoint
 from layerzero_ckpt.formats.hf.adapter_writer import recorded_adapters
-from layerzero_ckpt.formats.hf.library import empty_model, vocabulary_of
+from layerzero_ckpt.formats.hf.by_class import empty_model, vocabulary_of
 from layerzero_ckpt.formats.hf.reader import open_under_own_names
 from layerzero_ckpt.formats.model_config import read_config
 from layerzero_ckpt.formats.model_files import ModelFiles, local_folder, read_files
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models import lora, lora_merge, lora_start
-from layerzero_ckpt.models.library_names import as_loaded
 from layerzero_ckpt.models.mapping.family import Tensors
 from layerzero_ckpt.models.mapping.operations import Config
 from layerzero_ckpt.models.quantisation import without_quantisation
+from layerzero_ckpt.models.transformers_names import as_loaded
 from layerzero_ckpt.models.wrapper_names import is_adapter
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.tensors.lazy import LazyTensor

@@ -32,7 +32,7 @@ _BASE_ARGUMENTS = ("load_base_model", "pretrained_checkpoint", "load")
 
 
 def strengths_of(checkpoint: Checkpoint) -> dict[str | None, lora.Strength]:
-    """Find how the active adapters act, by the program's arguments or by what a plain job's save recorded.
+    """Find how the active adapters act, by MindSpeed's arguments or by what a plain job's save recorded.
 
     The keys are the adapters' names, or None if the model has only one. The result is empty if they cannot be merged.
     """

@@ -16,7 +16,7 @@ from layerzero_ckpt.formats.discovery import OURS
 from layerzero_ckpt.formats.expert_forms import ExpertForms, in_forms, with_separate_experts
 from layerzero_ckpt.formats.export_plan import ExportOptions, lacking_layers, top_modules
 from layerzero_ckpt.formats.hf.adapter_writer import recorded_adapters
-from layerzero_ckpt.formats.hf.library import empty_model
+from layerzero_ckpt.formats.hf.by_class import empty_model
 from layerzero_ckpt.formats.hf.translation import carried_config
 from layerzero_ckpt.formats.native.ranked import RankedCheckpoint
 from layerzero_ckpt.formats.parts import WEIGHT_PARTS
@@ -24,7 +24,7 @@ from layerzero_ckpt.formats.registry import open_offline
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models import lora
-from layerzero_ckpt.models.library_names import as_loaded
+from layerzero_ckpt.models.transformers_names import as_loaded
 from layerzero_ckpt.models.wrapper_names import bare_name, is_video_encoder
 from layerzero_ckpt.sharding.index import EMA, MODEL
 from layerzero_ckpt.tensors import reader

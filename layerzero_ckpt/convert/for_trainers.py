@@ -11,17 +11,17 @@ from layerzero_ckpt.errors import Unsupported, UsageError
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.dcp.trainers import MINDSPEED_LLM, MINDSPEED_MM
 from layerzero_ckpt.formats.export_plan import PACKED, ExportOptions
-from layerzero_ckpt.formats.hf.library import empty_model
+from layerzero_ckpt.formats.hf.by_class import empty_model
 from layerzero_ckpt.formats.hf.translation import carried_config
 from layerzero_ckpt.formats.hf.unloaded import mtp_tensors
 from layerzero_ckpt.formats.tracker import RELEASE
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models import stacked_experts
-from layerzero_ckpt.models.library_names import as_loaded
 from layerzero_ckpt.models.mapping.family import Tensors
 from layerzero_ckpt.models.mapping.operations import Config
 from layerzero_ckpt.models.stacked_experts import Layout
+from layerzero_ckpt.models.transformers_names import as_loaded
 from layerzero_ckpt.sharding.index import MODEL
 
 # MindSpeed-MM's other classes with experts keep them with the inputs first.

@@ -40,7 +40,7 @@ HALF_WRITTEN = "half-written"  # a `checkpoint-N` that lacks its last file
 UNFINISHED = "unfinished"  # a save of ours that has no manifest
 UNKNOWN = "unknown"
 NOT_READABLE = (HALF_WRITTEN, UNFINISHED, UNKNOWN)
-# Without Megatron's arguments, these hold a model as its library has it in memory, and may carry its config.
+# Without Megatron's arguments, these hold a model as transformers has it in memory, and may carry its config.
 OF_PLAIN_JOBS = (OURS, PEFT, VERL, DEEPSPEED, TRAINER)
 
 MEGATRON_FOLDER_PREFIX = "mp_rank_"

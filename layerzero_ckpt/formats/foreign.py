@@ -24,7 +24,7 @@ class ForeignCheckpoint(Checkpoint):
 
     Attributes:
         common_state: The training state that all ranks share.
-        rng_states_of: Gives the stored random streams of a rank, or None.
+        rng_states_of: Gives the stored RNG states of a rank, or None.
         user_values_of: Gives a rank's entries of `state`, for a format that has them for each rank.
         stored_extra_state: The modules' extra state, by name.
         trained: The optimizer's entries, by the parameter's name.

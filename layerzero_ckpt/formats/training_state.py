@@ -25,14 +25,14 @@ StateDict = dict[str, Any]  # what a foreign object's state_dict() gives
 
 @dataclass(frozen=True)
 class RngState:
-    """One rank's random streams.
+    """One rank's RNG state.
 
     Attributes:
         python: Of the `random` module.
         numpy: Of NumPy's global generator.
         torch_cpu: Of torch's generator on the host.
         current_device: Of the accelerator that the process has chosen.
-        tracker: Megatron's streams for the tensor-parallel regions, by name.
+        tracker: Megatron's RNG states for the tensor-parallel regions, by name.
         model_devices: Of each accelerator that holds a plain job's model.
     """
 
@@ -63,7 +63,7 @@ class TrainingState:
         user_objects: The keys of those entries that a load changes in place.
         per_rank_keys: The keys of those entries that are marked `PerRank`.
         tensor_prefixes: Of `layerzero_ckpt.save`: the paths in its state that are the start of tensors' names.
-        seed: torch's initial seed, from which new streams are derived on another layout.
+        seed: torch's initial seed, from which a new RNG state is derived on another layout.
         device_type: The kind of accelerator that the job used, or "cpu".
         ema_counts: `n_averaged` of each of torch's `AveragedModel`s in `ema=`.
         ema_updates: `num_updates` of an optimizer that keeps the EMA weights itself.
@@ -259,16 +259,16 @@ def _decode_field(name: str, stored: object) -> Any:
         return None
     if name == "rng_states" and value is not None:
         with treat_as_corrupt(key):
-            return [_decode_rng(streams) for streams in value]
+            return [_decode_rng(stored) for stored in value]
     return value
 
 
 def _encode_rng(state: RngState) -> dict[str, object]:
-    streams = {key: getattr(state, name) for name, key in _RNG_KEYS.items()}
+    stored = {key: getattr(state, name) for name, key in _RNG_KEYS.items()}
     if state.model_devices is None:
-        del streams[_RNG_KEYS["model_devices"]]
-    return streams
+        del stored[_RNG_KEYS["model_devices"]]
+    return stored
 
 
-def _decode_rng(streams: Mapping[str, Any]) -> RngState:
-    return RngState(**{name: streams[key] for name, key in _RNG_KEYS.items() if key in streams})
+def _decode_rng(stored: Mapping[str, Any]) -> RngState:
+    return RngState(**{name: stored[key] for name, key in _RNG_KEYS.items() if key in stored})

@@ -65,7 +65,7 @@ def recorded_settings(chunks: Sequence[nn.Module]) -> dict[str, object]:
     recorded: dict[str, object] = {rope.RECORD: rotary_embedding(chunks[0])}
     if mindspeed_mm.is_running():
         recorded[multimodal.RECORD] = multimodal.model_sections(getattr(versions.get_args().mm, "model", None))
-        recorded[multimodal.LIBRARY_RECORD] = hf_model.config_text(_transformers_module(chunks) or [])
+        recorded[multimodal.TRANSFORMERS_RECORD] = hf_model.config_text(_transformers_module(chunks) or [])
     return recorded
 
 
@@ -135,7 +135,7 @@ def _multimodal_changes(
 ) -> list[Change]:
     module = _transformers_module(chunks)
     if module is not None:  # transformers builds it from a config.json, and does not read the sizes in model.json
-        stored = json.loads(saved.args.get(multimodal.LIBRARY_RECORD) or "{}") or saved.config
+        stored = json.loads(saved.args.get(multimodal.TRANSFORMERS_RECORD) or "{}") or saved.config
         configs = None
         if stored:
             configs = hf_model.comparable_configs(module, dict(stored))

@@ -13,7 +13,7 @@ from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.wrapper_names import bare_name, is_adapter
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
-ALPHA = "lora_alpha"  # both programs' argument, and peft's setting
+ALPHA = "lora_alpha"  # MindSpeed-LLM's and MindSpeed-MM's argument, and peft's setting
 BASE = "base_model_name_or_path"  # peft's note of where from_pretrained found the model
 TRANSPOSED = "fan_in_fan_out"  # peft's setting for weights that are stored as [inputs, outputs]
 ALSO_TRAINED = "layerzero_also_trained"  # what our saves add to peft's config: the other trainable weights

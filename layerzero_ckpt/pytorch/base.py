@@ -57,9 +57,9 @@ def with_names_of_job(
     checkpoint = with_weights_for_job(coordinator, checkpoint, matcher.model)
     # A Hugging Face folder has two sets of names: Megatron's, and its own.
     as_stored = checkpoint.under_own_names
-    library_model = None if model is None else transformers_model(model)
-    if as_stored and coordinator.all_true(library_model is not None):
-        return as_transformers_loads(coordinator, as_stored, library_model, matcher.model)
+    pretrained = None if model is None else transformers_model(model)
+    if as_stored and coordinator.all_true(pretrained is not None):
+        return as_transformers_loads(coordinator, as_stored, pretrained, matcher.model)
     if as_stored and coordinator.all_true(matcher.count_matches(as_stored) >= matcher.count_matches(checkpoint)):
         return as_stored
     return checkpoint

@@ -275,7 +275,7 @@ class Checkpointer:
             iteration: The checkpoint to take, if not the latest.
             base: A checkpoint in any format. It gives everything to a new run, and later the weights that the
                 run's own checkpoints lack.
-            weights_only: Leave the optimizer, `state` and the random streams alone. With `base` this applies only to
+            weights_only: Leave the optimizer, `state` and the RNG state alone. With `base` this applies only to
                 a new run, so that the same call resumes fully once the run has a checkpoint.
             allow_missing: Globs of tensors and keys of `state` that only one of the job and the checkpoint need have.
             take_first_copy: Globs of tensors whose replicas differed at the save. The lowest rank's is taken.

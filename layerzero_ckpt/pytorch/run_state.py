@@ -1,4 +1,4 @@
-"""A plain job's random streams and `state=`: exact on the same layout, and derived or said to be lost on another."""
+"""A plain job's RNG state and `state=`: exact on the same layout, and derived or said to be lost on another."""
 
 from __future__ import annotations
 
@@ -70,17 +70,17 @@ class RunStateLoad:
     def restore(self, model_devices: list[torch.device], *, with_rng: bool) -> None:
         """Restore the job's objects, and its RNG states if `with_rng`."""
         not_restored = self._lost_keys | self._restore_objects()
-        streams = self._saved.rng_states
+        rng_states = self._saved.rng_states
         same_device = (self._saved.device_type or "cpu") == devices.in_use()
         new_seed = self._derived_seed(self._coordinator.rank)
-        gets_new_streams = False
-        if with_rng and streams is not None and same_device:
-            _restore_streams(streams[0], model_devices, new_seed)
+        gets_new_rng_state = False
+        if with_rng and rng_states is not None and same_device:
+            _restore_rng_state(rng_states[0], model_devices, new_seed)
         elif with_rng and self._checkpoint.iteration is not None:
             rng.seed_host(new_seed)
-            gets_new_streams = True
-        if self._coordinator.is_rank_0 and (not_restored or gets_new_streams):
-            self._warn_of_other_layout(not_restored, gets_new_streams)
+            gets_new_rng_state = True
+        if self._coordinator.is_rank_0 and (not_restored or gets_new_rng_state):
+            self._warn_of_other_layout(not_restored, gets_new_rng_state)
 
     def _read_own(self) -> TrainingState:
         return self._checkpoint.training_state(*_FIELDS, "rng_states", rank=self._coordinator.rank)
@@ -154,29 +154,29 @@ class RunStateLoad:
     def _derived_seed(self, *words: object) -> int:
         return rng.derived_seed(self._saved.seed or 0, self._checkpoint.iteration, self._coordinator.size, *words)
 
-    def _warn_of_other_layout(self, not_restored: frozenset[str], gets_new_streams: bool) -> None:
+    def _warn_of_other_layout(self, not_restored: frozenset[str], gets_new_rng_state: bool) -> None:
         sentences = [f"{self._checkpoint.location} was saved on another layout or kind of device."]
-        if gets_new_streams:
-            sentences.append("Each rank gets new RNG streams, which follow from the seed and the iteration.")
+        if gets_new_rng_state:
+            sentences.append("Each rank gets a new RNG state, which follows from the seed and the iteration.")
         if not_restored:
             keys = ", ".join(sorted(not_restored))
             sentences.append(f"Per-rank state is not restored (generators are seeded anew): {keys}.")
         log.warning("%s", " ".join(sentences))
 
 
-def _restore_streams(streams: RngState, model_devices: list[torch.device], new_seed: int) -> None:
-    of_current_device = [] if streams.current_device is None else [streams.current_device]
-    of_model_devices = streams.model_devices
+def _restore_rng_state(rng_state: RngState, model_devices: list[torch.device], new_seed: int) -> None:
+    of_current_device = [] if rng_state.current_device is None else [rng_state.current_device]
+    of_model_devices = rng_state.model_devices
     if of_model_devices is None:  # older files have the current device's alone
         of_model_devices = of_current_device if devices.current() and model_devices == devices.current() else []
     if len(of_model_devices) != len(model_devices):
         log.warning(
-            "This rank's model was saved from other devices than %s, so they get new RNG streams.",
+            "This rank's model was saved from other devices than %s, so they get a new RNG state.",
             format_list(model_devices),
         )
         torch.manual_seed(new_seed)  # on every device
         of_model_devices = []
-    rng.restore_host(streams)
+    rng.restore_host(rng_state)
     devices.set_rng_states(devices.current(), of_current_device)
     devices.set_rng_states(model_devices, of_model_devices)
 

@@ -105,13 +105,13 @@ def _training_state(
         per_rank_keys=user_state.per_rank_keys(state),
         seed=torch.initial_seed(),
         device_type=devices.in_use(),
-        rng_states=[_capture_streams(model_devices)],
+        rng_states=[_capture_rng_state(model_devices)],
         parallel_state=_parallel_state(coordinator),
         ema_counts=[int(count) for count in averaged_counts(ema)],
     )
 
 
-def _capture_streams(model_devices: list[torch.device]) -> RngState:
+def _capture_rng_state(model_devices: list[torch.device]) -> RngState:
     of_current_device = devices.get_rng_states(devices.current())
     # After model.to("cuda:3") without set_device, the model is not on the current device.
     of_model_devices = devices.get_rng_states(model_devices)

@@ -19,7 +19,7 @@ import wrapt
 import layerzero_ckpt
 from layerzero_ckpt import PendingSave, PerRank
 from layerzero_ckpt.errors import CorruptCheckpoint, RootInUse
-from layerzero_ckpt.formats.hf.library import installed_config, vocabulary_of
+from layerzero_ckpt.formats.hf.by_class import installed_config, vocabulary_of
 from layerzero_ckpt.formats.native import manifest
 from layerzero_ckpt.formats.trainer_names import (
     OURS_FOR_TRAINER,

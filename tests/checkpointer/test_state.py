@@ -286,8 +286,8 @@ def test_the_generators_of_the_models_devices_return_even_if_another_is_current(
         saver.save(1, model)
         expected, host = draws(), random.random()
         saver.load(model)
-        assert draws() == expected and "new RNG streams" not in caplog.text
+        assert draws() == expected and "new RNG state" not in caplog.text
         used.pop()
         saver.load(model)
-        assert "new RNG streams" in caplog.text
+        assert "new RNG state" in caplog.text
         assert draws()[0] == expected[0] and random.random() == host

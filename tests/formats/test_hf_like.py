@@ -195,7 +195,7 @@ def test_extra_state_that_a_target_cannot_hold_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", [family for family in LANGUAGE_FAMILIES if family.is_in_library], ids=lambda family: family.name
+    "family", [family for family in LANGUAGE_FAMILIES if family.is_in_transformers], ids=lambda family: family.name
 )
 def test_a_familys_defaults_are_those_of_transformers(family):
     config = transformers.AutoConfig.for_model(family.name)

@@ -99,7 +99,7 @@ def test_a_multimodal_model(label, tmp_path):
 
 
 def test_each_language_family_of_transformers_is_among_them():
-    names = {family.name for family in FAMILIES if family.is_in_library and not family.mm_model_id}
+    names = {family.name for family in FAMILIES if family.is_in_transformers and not family.mm_model_id}
     assert names == LANGUAGE_MODELS.keys()
 
 

@@ -7,15 +7,15 @@ import dataclasses
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.messages import format_list, log
-from layerzero_ckpt.models.library_names import LibraryModel, as_loaded
 from layerzero_ckpt.models.quantisation import is_parameter
+from layerzero_ckpt.models.transformers_names import HfModel, as_loaded
 from layerzero_ckpt.models.wrapper_names import bare_name
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.state.local_tensor import LocalModelState
 
 
 def as_transformers_loads(
-    coordinator: Coordinator, folder: Checkpoint, model: LibraryModel, local_model: LocalModelState
+    coordinator: Coordinator, folder: Checkpoint, model: HfModel, local_model: LocalModelState
 ) -> Checkpoint:
     """Return a Hugging Face folder with the tensors that `from_pretrained` would give this model.
 

@@ -1,4 +1,4 @@
-"""The adapters of Megatron's layers as adapters of the library's. A fused layer's `b` is cut as its weight would be."""
+"""The adapters of Megatron's layers as adapters of transformers' layers. A fused layer's `b` is cut like its weight."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.expert_forms import with_separate_experts
 from layerzero_ckpt.formats.export_plan import ExportOptions, select
+from layerzero_ckpt.formats.hf.by_class import vocabulary_of
 from layerzero_ckpt.formats.hf.hub import portable_name
-from layerzero_ckpt.formats.hf.library import vocabulary_of
 from layerzero_ckpt.formats.hf.translation import carried_config, translate
 from layerzero_ckpt.formats.model_config import read_config
 from layerzero_ckpt.messages import format_list, without_log
@@ -32,8 +32,8 @@ _BIAS_RATE = "moe_router_bias_update_rate"
 _MERGE_INSTEAD = "--to hf writes the whole model, with the adapters merged."
 
 
-class LibraryAdapter(NamedTuple):
-    """An adapter under the library's names.
+class HfAdapter(NamedTuple):
+    """An adapter under transformers' names.
 
     Attributes:
         model_config: The config.json of the model that it adapts. Empty if that is unknown.
@@ -46,18 +46,18 @@ class LibraryAdapter(NamedTuple):
     tensors: dict[str, LazyTensor]
 
 
-def translate_adapter(checkpoint: Checkpoint, options: ExportOptions, tensors: Tensors) -> LibraryAdapter:
-    """Turn the adapters among a Megatron run's tensors into the library's. The base's values are not needed.
+def translate_adapter(checkpoint: Checkpoint, options: ExportOptions, tensors: Tensors) -> HfAdapter:
+    """Turn the adapters among a Megatron run's tensors into peft's form. The base's values are not needed.
 
     Raises:
-        Mismatch: The model is of no family, or an adapter is on a layer that the library's model lacks.
+        Mismatch: The model is of no family, or an adapter is on a layer that transformers' model lacks.
     """
     adapters = lora.separate(tensors).adapters
     whole_names = [lora.without_peft(name) for name in tensors if lora.TRAINED_COPY in name]
     model, mappings = _plain_model(checkpoint, options)
     unknown = [name for name in (*adapters, *whole_names) if plain_name(name) not in mappings]
     if unknown:
-        raise Mismatch(f"The library's model has no layer that is {format_list(unknown)}.", remedy=_MERGE_INSTEAD)
+        raise Mismatch(f"The model in transformers has no layer that is {format_list(unknown)}.", remedy=_MERGE_INSTEAD)
     _refuse_moved_router_biases(checkpoint, options)
 
     converted = {}
@@ -89,7 +89,7 @@ def translate_adapter(checkpoint: Checkpoint, options: ExportOptions, tensors: T
         "modules_to_save": _shortest_names([name.rpartition(".")[0] for name in whole], model.tensors) or None,
         lora.BASE: portable_name(options.like) if options.like else None,
     }
-    return LibraryAdapter(model.config, config, converted | whole)
+    return HfAdapter(model.config, config, converted | whole)
 
 
 def _plain_model(checkpoint: Checkpoint, options: ExportOptions) -> tuple[Model, dict[str, TensorMapping]]:
@@ -105,7 +105,7 @@ def _plain_model(checkpoint: Checkpoint, options: ExportOptions) -> tuple[Model,
     base = read_config(options.like).config if options.like else carried_config(checkpoint)
     model = translate(whole, options, weights, base, has_folder=options.like is not None)
     detected = detect_family([plain_name(name) for name in weights], _arguments(checkpoint))
-    if detected is None:  # trained under the library's own names
+    if detected is None:  # trained under transformers' own names
         return model, {name: TensorMapping(TensorNames(name, (name,)), ()) for name in model.tensors}
     named = family_of(model.config)
     assert named

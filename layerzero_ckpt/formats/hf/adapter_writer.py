@@ -13,9 +13,9 @@ from layerzero_ckpt.errors import Mismatch, Unsupported, treat_as_corrupt
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import PEFT
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Writer, select, size_of, unprefixed
-from layerzero_ckpt.formats.hf.adapter_translation import LibraryAdapter, translate_adapter
+from layerzero_ckpt.formats.hf.adapter_translation import HfAdapter, translate_adapter
+from layerzero_ckpt.formats.hf.by_class import installed_config, vocabulary_of
 from layerzero_ckpt.formats.hf.hub import portable_name
-from layerzero_ckpt.formats.hf.library import installed_config, vocabulary_of
 from layerzero_ckpt.formats.hf.translation import carried_config
 from layerzero_ckpt.formats.hf.writer import json_file, write_weights
 from layerzero_ckpt.formats.model_files import SOURCE_CONFIG, files_of
@@ -50,7 +50,7 @@ def export_adapter(checkpoint: Checkpoint, options: ExportOptions) -> Export:
 
     Raises:
         Mismatch: The source has no adapters, does not say how they act, or has trained more than they hold.
-        Unsupported: They are of a kind that the library's loader does not take.
+        Unsupported: They are of a kind that the loader of peft or Diffusers does not take.
     """
     if checkpoint.format == PEFT:
         raise Mismatch(f"{checkpoint.location} is in peft's format already.", remedy="--to hf merges it into its base.")
@@ -76,7 +76,7 @@ def export_adapter(checkpoint: Checkpoint, options: ExportOptions) -> Export:
     return Export(files, len(tensors), size_of(tensors), supersedes=r"adapter_model\.bin")
 
 
-def _of_plain_job(checkpoint: Checkpoint, options: ExportOptions, tensors: Tensors) -> LibraryAdapter:
+def _of_plain_job(checkpoint: Checkpoint, options: ExportOptions, tensors: Tensors) -> HfAdapter:
     configs = recorded_adapters(checkpoint)
     if not configs:
         raise Mismatch(
@@ -113,7 +113,7 @@ def _of_plain_job(checkpoint: Checkpoint, options: ExportOptions, tensors: Tenso
         elif name in whole:
             adapter_tensors[name] = tensor
     _require_frozen_base(checkpoint, options, kept=whole, trainable=config.get(lora.ALSO_TRAINED, ()))
-    return LibraryAdapter(model_config, _as_peft_saves(config, model_config, options.like), adapter_tensors)
+    return HfAdapter(model_config, _as_peft_saves(config, model_config, options.like), adapter_tensors)
 
 
 def _require_whole_adapter(checkpoint: Checkpoint) -> None:
@@ -186,7 +186,7 @@ def _require_frozen_base(
         )
 
 
-def _for_diffusers(adapter: LibraryAdapter) -> dict[str, LazyTensor]:
+def _for_diffusers(adapter: HfAdapter) -> dict[str, LazyTensor]:
     """Return the adapter's tensors for Diffusers.
 
     Its loaders take alpha to equal the rank, so the run's scale goes into the matrices.

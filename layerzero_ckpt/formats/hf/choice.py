@@ -1,4 +1,4 @@
-"""Which config and tensors an export gets: by a family's rules, by the library's own class, or as a folder has them."""
+"""Which config and tensors an export gets: by a family's rules, by its Hugging Face class, or as a folder has them."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from layerzero_ckpt.errors import Mismatch, treat_as_corrupt
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import HF, OF_PLAIN_JOBS
 from layerzero_ckpt.formats.export_plan import ExportOptions, require_megatron_names, select, warn_of_extra_state
-from layerzero_ckpt.formats.hf.companions import TOKENS, companions
-from layerzero_ckpt.formats.hf.library import (
-    as_the_library_saves,
+from layerzero_ckpt.formats.hf.by_class import (
+    as_save_pretrained_writes,
     empty_model,
     has_come_untied,
     has_model_code,
     untie_head,
 )
+from layerzero_ckpt.formats.hf.companions import TOKENS, companions
 from layerzero_ckpt.formats.hf.precision import kept_in_fp32
 from layerzero_ckpt.formats.hf.reader import open_hf, open_under_own_names
 from layerzero_ckpt.formats.hf.translation import carried_config, translate
@@ -35,7 +35,7 @@ from layerzero_ckpt.models.mapping.operations import Config
 from layerzero_ckpt.models.mapping.vision import VisionLanguageFamily
 from layerzero_ckpt.models.megatron.arguments import is_from_training, is_multimodal
 from layerzero_ckpt.models.quantisation import quantisation_of, without_quantisation
-from layerzero_ckpt.models.settings.multimodal import LIBRARY_RECORD
+from layerzero_ckpt.models.settings.multimodal import TRANSFORMERS_RECORD
 from layerzero_ckpt.models.wrapper_names import is_adapter
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.tensors import reader
@@ -43,22 +43,22 @@ from layerzero_ckpt.tensors.lazy import LazyTensor
 
 _FUSED_EXPERTS = "experts.gate_up_proj"
 _BOOKKEEPING = {"architectures", "dtype", "torch_dtype", "transformers_version", "_name_or_path", *TOKENS}
-# The modules that the library's models tie to one another.
+# The modules that transformers' models tie to one another.
 _TIEABLE = re.compile(r"embed|head|decoder|shared|wte|output|proj_out|pred")
 
 
 class ExportedModel(NamedTuple):
-    """A model in the library's form, and the contents of the small files that go beside it."""
+    """A model in Hugging Face form, and the contents of the small files that go beside it."""
 
     model: Model
     files: dict[str, bytes]
 
 
 def exported_model(checkpoint: Checkpoint, options: ExportOptions) -> ExportedModel:
-    """Give a checkpoint's model the library's form.
+    """Give a checkpoint's model its Hugging Face form.
 
     Raises:
-        Mismatch: It fits no family, no class of the library, and not the folder of --like.
+        Mismatch: It fits no family, no class of transformers or Diffusers, and not the folder of --like.
     """
     kept = files_of(checkpoint)
     args = vars(checkpoint.args) if checkpoint.args else {}
@@ -71,7 +71,7 @@ def exported_model(checkpoint: Checkpoint, options: ExportOptions) -> ExportedMo
         checkpoint = checkpoint.with_quantisation(quantisation_of(base, checkpoint.tensors[MODEL]))
         checkpoint.require_plain_weights()
         base = without_quantisation(base)
-        config, tensors = _in_librarys_form(checkpoint, options, like, base)
+        config, tensors = _in_hf_form(checkpoint, options, like, base)
         model = Model(without_quantisation(config), tensors)
 
         has_left_mtp_out = mtp.SETTING in config and is_from_training(args)
@@ -79,7 +79,7 @@ def exported_model(checkpoint: Checkpoint, options: ExportOptions) -> ExportedMo
         spared = kept_in_fp32(model, options.dtype)
         if spared:
             with without_log():
-                uncast = _in_librarys_form(checkpoint, dataclasses.replace(options, dtype=None), like, base).tensors
+                uncast = _in_hf_form(checkpoint, dataclasses.replace(options, dtype=None), like, base).tensors
             model.tensors.update({name: uncast[name] for name in spared if name in uncast})
         recorded = carried_config(checkpoint) if checkpoint.format in OF_PLAIN_JOBS and not args else {}
         config, files = companions(model.config, kept, like, recorded)
@@ -92,24 +92,24 @@ def _config_of_multimodal_run(checkpoint: Checkpoint, kept: ModelFiles) -> Confi
     if not is_multimodal(args):
         return {}
     with treat_as_corrupt(checkpoint.location):
-        config = dict(json.loads(args.get(LIBRARY_RECORD) or "{}")) or kept.settings_in(SOURCE_CONFIG)
+        config = dict(json.loads(args.get(TRANSFORMERS_RECORD) or "{}")) or kept.settings_in(SOURCE_CONFIG)
     return config if isinstance(family_of(config), VisionLanguageFamily) else {}
 
 
-def _in_librarys_form(checkpoint: Checkpoint, options: ExportOptions, like: Location | None, base: Config) -> Model:
+def _in_hf_form(checkpoint: Checkpoint, options: ExportOptions, like: Location | None, base: Config) -> Model:
     if checkpoint.under_own_names and not options.like and not _has_rules(base):
         checkpoint = checkpoint.under_own_names  # a model without a head keeps its class
     tensors = select(checkpoint, options, inside_only=True)
     warn_of_extra_state(checkpoint, options)
 
     if detect_family(tensors, {}) is None:
-        return _under_librarys_names(checkpoint, options, tensors, like, base)
+        return _under_hf_names(checkpoint, options, tensors, like, base)
     if like and not _has_rules(_without_class(base) if _lacks_head(base) else base):
         return Model(base, _as_in_folder(tensors, like))
     return _by_rules(checkpoint, options, tensors, like, base)
 
 
-def _under_librarys_names(
+def _under_hf_names(
     checkpoint: Checkpoint, options: ExportOptions, tensors: Tensors, like: Location | None, base: Config
 ) -> Model:
     """Export a model that was trained under transformers' or Diffusers' own names.
@@ -160,7 +160,7 @@ def _by_class(config: Config, options: ExportOptions, tensors: Tensors) -> Model
         config = _untied(config)
         model = empty_model(config)
         untie_head(model)
-    return Model(config, as_the_library_saves(model, tensors))
+    return Model(config, as_save_pretrained_writes(model, tensors))
 
 
 def _untied(config: Config) -> Config:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from layerzero_ckpt.errors import treat_as_corrupt
-from layerzero_ckpt.formats.hf.library import default_config, vocabulary_of
+from layerzero_ckpt.formats.hf.by_class import default_config, vocabulary_of
 from layerzero_ckpt.formats.model_files import GENERATION, SOURCE_CONFIG, ModelFiles, read_files, without_tokenizer
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import log

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from layerzero_ckpt.formats.hf.library import empty_model
+from layerzero_ckpt.formats.hf.by_class import empty_model
 from layerzero_ckpt.models.families.registry import family_of
-from layerzero_ckpt.models.library_names import as_loaded, modules_kept_in_fp32
 from layerzero_ckpt.models.mapping.diffusion import DiffusionFamily
 from layerzero_ckpt.models.mapping.family import Model, Tensors
 from layerzero_ckpt.models.mapping.operations import Config
+from layerzero_ckpt.models.transformers_names import as_loaded, modules_kept_in_fp32
 from layerzero_ckpt.tensors.dtypes import dtype_name
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -25,7 +25,7 @@ def kept_in_fp32(model: Model, dtype: torch.dtype | None) -> list[str]:
     has_router = any(name.endswith(".gate.weight") for name in model.tensors)
     is_known_to_keep_none = family and not isinstance(family, DiffusionFamily) and not has_router
     if dtype is None or is_known_to_keep_none or dtype not in (torch.float16, torch.bfloat16):
-        return []  # without importing the library
+        return []  # without importing transformers
     empty = empty_model(model.config)
     modules = modules_kept_in_fp32(empty, dtype) if empty else []
     if not modules:

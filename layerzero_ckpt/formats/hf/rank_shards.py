@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from layerzero_ckpt.errors import CorruptCheckpoint, treat_as_corrupt
-from layerzero_ckpt.formats.hf.library import empty_model
+from layerzero_ckpt.formats.hf.by_class import empty_model
 from layerzero_ckpt.formats.model_config import CONFIG
 from layerzero_ckpt.formats.pieces import DCP_SHARD
 from layerzero_ckpt.io.locations import Location

@@ -27,7 +27,7 @@ from layerzero_ckpt.serialization.safetensors_file import read_safetensors
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
-# In the order in which the libraries look for them.
+# In the order in which transformers and Diffusers look for them.
 _SAFETENSORS_ENTRIES = (
     "model.safetensors",
     "model.safetensors.index.json",

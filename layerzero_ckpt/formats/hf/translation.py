@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from layerzero_ckpt.errors import Mismatch, treat_as_corrupt
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.export_plan import ExportOptions, top_modules
-from layerzero_ckpt.formats.hf.library import has_model_code
+from layerzero_ckpt.formats.hf.by_class import has_model_code
 from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models.families.registry import describe_nearest, detect_family, family_names, family_of
 from layerzero_ckpt.models.mapping import latent, vision
@@ -69,7 +69,7 @@ def carried_config(checkpoint: Checkpoint) -> Config:
 def translate(
     checkpoint: Checkpoint, options: ExportOptions, tensors: Tensors, base: Config, *, has_folder: bool
 ) -> Model:
-    """Turn a model into the library's form.
+    """Turn a model into its Hugging Face form.
 
     Args:
         checkpoint: The source.
@@ -79,7 +79,7 @@ def translate(
         has_folder: Whether the files beside `base` go along.
 
     Returns:
-        The content of config.json, and the tensors under the library's names.
+        The content of config.json, and the tensors under their Hugging Face names.
 
     Raises:
         Mismatch: The model is of no family, or has something that its family cannot express.
@@ -106,7 +106,7 @@ def translate(
     if named_family:
         base = {key: value for key, value in family.complete(base).items() if key not in _STALE_SETTINGS}
     uncovered = [name for name in tensors if family.rule_for(name) is None]
-    if detected_family is None and len(uncovered) > len(tensors) / 2:  # trained under the library's own names
+    if detected_family is None and len(uncovered) > len(tensors) / 2:  # trained under its Hugging Face names
         base, tensors = family.to_megatron(base, tensors)
         args = {}
 
@@ -211,7 +211,7 @@ def _describe_language_model(family: LanguageFamily, source: _Source, options: E
     for name in filter(is_vocabulary, list(tensors)):
         tensors[name] = tensors[name].with_rows(vocab_size)
     config.update(vocab_size=vocab_size, model_type=family.name, architectures=[family.architecture])
-    if not base:  # the library's defaults name tokens of another vocabulary
+    if not base:  # transformers' defaults name tokens of another vocabulary
         config.update(bos_token_id=None, eos_token_id=None, pad_token_id=None)
     return Model(config, tensors)
 
@@ -267,7 +267,7 @@ def _without(config: Config, *keys: str) -> dict[str, Any]:
 def _without_idle_changes(family: LanguageFamily, behaviour: Config, base: Config) -> Config:
     """Return the run's settings, without those in which `base` may differ and still compute the same."""
     idle = []
-    # With RoPE this is no more than a training length, unless the library works out the scaling from it.
+    # With RoPE this is no more than a training length, unless transformers works out the scaling from it.
     scaling = behaviour.get("rope_scaling") or {}
     if "max_position_embeddings" in base and scaling.get("rope_type", scaling.get("type")) not in SCALED_BY_LENGTH:
         idle.append("max_position_embeddings")
@@ -314,9 +314,9 @@ def _with_code_settled(family: Family, config: Config, source: _Source, *, has_f
 
     It does, unless the code is not at hand or Megatron's layers are what was trained.
     """
-    if not family.is_in_library and not has_folder:
+    if not family.is_in_transformers and not has_folder:
         raise Mismatch(f"Only a model's own code loads {family.architecture}.", remedy="Name its folder with --like.")
-    if not family.is_in_library:
+    if not family.is_in_transformers:
         return config
     if not has_model_code(source.base):
         return config if has_folder else _without(config, "auto_map")

@@ -1,4 +1,4 @@
-"""Converting to our own format. A source with a file for each rank keeps its layout, and so each rank's RNG streams."""
+"""Converting to our own format. A source with a file for each rank keeps its layout, and so each rank's RNG state."""
 
 from __future__ import annotations
 
@@ -247,7 +247,7 @@ def _as_single_rank(checkpoint: Checkpoint, parts: list[str], with_optimizer: bo
         extra_state=dict.fromkeys(extra_state, 0),
     )
     if checkpoint.training_state("rng_states").rng_states:
-        log.warning("The output has no random streams: resume from it with --no-load-rng.")
+        log.warning("The output has no RNG state: resume from it with --no-load-rng.")
     state = dataclasses.replace(
         checkpoint.training_state("scheduler", "grad_scaler", "flops", "hf_config", "adapter_configs", "user_values"),
         args=_plain_arguments(checkpoint),

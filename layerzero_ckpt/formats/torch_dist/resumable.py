@@ -1,4 +1,4 @@
-"""What stock Megatron needs besides the weights to resume a run: the optimizer, the scheduler and the RNG streams.
+"""What stock Megatron needs besides the weights to resume a run: the optimizer, the scheduler and the RNG state.
 
 Megatron finds the optimizer's tensors by key, but takes its groups as they are stored. So the output is for the
 optimizer and the generation of Megatron that the run's own arguments name.

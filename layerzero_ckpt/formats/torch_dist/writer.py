@@ -18,7 +18,7 @@ from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Writer, as
 from layerzero_ckpt.formats.megatron.model import OutputLayout, prepare_model
 from layerzero_ckpt.formats.torch_dist.keys import COMMON, CONFIG, KeyScheme, object_key
 from layerzero_ckpt.formats.torch_dist.resumable import ResumableRun, resumable_run
-from layerzero_ckpt.formats.torch_dist.streams import stream_objects
+from layerzero_ckpt.formats.torch_dist.rng_states import rng_objects
 from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.models.mapping import core_forms, latent
@@ -66,10 +66,10 @@ def export_torch_dist(checkpoint: Checkpoint, options: ExportOptions) -> Export:
     }
     if run:
         _add_optimizer_tensors(writer, scheme, tensors, run)
-        streams = stream_objects(checkpoint, run.layout)
-        for key, value in streams.items():
+        rng_states = rng_objects(checkpoint, run.layout)
+        for key, value in rng_states.items():
             writer.add_object(key, value)
-        _add_run(common, run, has_streams=bool(streams))
+        _add_run(common, run, has_rng_states=bool(rng_states))
     files: dict[str, Writer] = {
         COMMON: lambda file, _: write_archive(file, common),
         CONFIG: constant(json.dumps(_BACKENDS).encode()),
@@ -118,15 +118,15 @@ def _add_optimizer_tensors(
                 writer.add_tensor(prefix + key, state, index, stack_shape)
 
 
-def _add_run(common: dict[str, Any], run: ResumableRun, *, has_streams: bool) -> None:
+def _add_run(common: dict[str, Any], run: ResumableRun, *, has_rng_states: bool) -> None:
     stored = StoredState.from_document(common)
     args = stored.arguments() | run.changed_arguments
-    if has_streams:  # Megatron takes them only if the arguments have its own layout
+    if has_rng_states:  # Megatron takes them only if the arguments have its own layout
         layout = run.layout
         args |= {argument: getattr(layout, kind) for kind, argument in PARALLEL_SIZES.items() if kind != "vp"}
         args |= {"world_size": layout.world_size, "data_parallel_size": layout.dp, "no_save_rng": False}
     else:
-        log.warning("The output has no RNG streams for this layout: load it with --no-load-rng.")
+        log.warning("The output has no RNG state for this layout: load it with --no-load-rng.")
     stored.with_fields(args=argparse.Namespace(**args), scheduler=run.state.scheduler).put_into(common)
     common["optimizer"] = run.optimizer_state()
     common["content_metadata"] |= run.content_metadata

@@ -363,7 +363,7 @@ class _DeepSeekV4(LanguageFamily):
             "kv_channels": head_size,
         }
 
-    def _as_the_library_loads(self, config: Config, tensors: Tensors) -> Model:
+    def _as_from_pretrained_loads(self, config: Config, tensors: Tensors) -> Model:
         published = {}
         for name, tensor in tensors.items():
             for pattern, replacement in _RESPELLED.items():

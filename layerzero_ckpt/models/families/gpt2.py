@@ -1,4 +1,4 @@
-"""GPT-2, which is what Megatron trains by default. The library stores its linear layers transposed."""
+"""GPT-2, which is what Megatron trains by default. transformers stores its linear layers transposed."""
 
 from __future__ import annotations
 

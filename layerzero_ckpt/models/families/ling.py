@@ -50,7 +50,7 @@ FAMILY = dataclasses.replace(
     glm4_moe.FAMILY,
     name="bailing_moe",
     architecture="BailingMoeV2ForCausalLM",
-    is_in_library=False,
+    is_in_transformers=False,
     rules=mtp.with_mtp(deepseek_v3.expert_rules(_DENSE_RULES, "expert_bias"), last_norm="final_layernorm"),
     counts={**glm4_moe.FAMILY.counts, "expert": "num_experts"},
     settings={_RENAMED.get(key, key): argument for key, argument in glm4_moe.FAMILY.settings.items()},

@@ -1,4 +1,4 @@
-"""Qwen2.5-VL, which MindSpeed-MM builds from Megatron's layers. The library's side has the names of the releases."""
+"""Qwen2.5-VL, which MindSpeed-MM builds from Megatron's layers. transformers' side has the names of the releases."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Qwen3-VL. Under FSDP2, MindSpeed-MM trains the library's own modules. The variant is built from Megatron's layers."""
+"""Qwen3-VL. Under FSDP2, MindSpeed-MM trains transformers' own modules. The variant is built from Megatron's layers."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from layerzero_ckpt.models.mapping.operations import Concatenate, Config, Interl
 from layerzero_ckpt.models.mapping.rules import Indices, Rule, always
 from layerzero_ckpt.models.mapping.vision import VISION, VisionLanguageFamily
 
-WRAPPER = "model."  # the attribute in which pretrain_transformers.py keeps the library's model
+WRAPPER = "model."  # the attribute in which pretrain_transformers.py keeps transformers' model
 HF_LAYER = "model.language_model.layers.{layer}."
 _HF_BLOCK = "model.visual.blocks.{block}."
 _HF_EMBEDDING = "model.language_model.embed_tokens"

@@ -1,4 +1,4 @@
-"""Qwen3-VL with experts. The library's files have a layer's experts in one tensor, as [experts, inputs, outputs]."""
+"""Qwen3-VL with experts. transformers' files have a layer's experts in one tensor, as [experts, inputs, outputs]."""
 
 from __future__ import annotations
 

@@ -1,12 +1,12 @@
 """The terms in which a model family is described. Nothing here knows a particular family.
 
 family           what every family has: rules, detection, a map of settings
-rules            which of the library's tensors make each of Megatron's
+rules            which of the Hugging Face tensors make each of Megatron's
 operations       how they make it, and back
 language         the families of transformers' language models
 diffusion        the families of Diffusers' models
 vision           the families of transformers' vision-language models
-stacked_experts  experts that the library has in one tensor
+stacked_experts  experts that transformers has in one tensor
 nearest          the family that a model of none comes closest to
 cuts             how tensor parallelism cuts a family's own modules
 run              a language model's training run

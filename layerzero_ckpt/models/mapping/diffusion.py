@@ -19,7 +19,7 @@ class DiffusionFamily(Family):
         further_arguments: Gives the arguments that `settings` does not, from a complete config.
         measure: Gives the settings, from the tensors and from what --like or the run's model.json tell, if anything.
         built_in: The settings that are always the same in MindSpeed-MM's model, and that no tensor shows.
-        unused_tensors: Gives, for a model and its config, the tensors that it lacks and that the library's class has
+        unused_tensors: Gives, for a model and its config, the tensors that it lacks and that Diffusers' class has
             without using them.
     """
 

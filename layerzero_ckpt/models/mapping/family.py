@@ -76,22 +76,22 @@ class Family(ABC):
     """Models that one class of transformers or Diffusers loads. See `LanguageFamily` and `DiffusionFamily`.
 
     Attributes:
-        name: The `model_type` in its config.json, if the library has one. Messages use it too.
+        name: The `model_type` in its config.json, if it has one. Messages use it too.
         also_named: Other values of `model_type` for the same class.
-        architecture: The library's class.
-        is_in_library: False if only the code in a model's own folder has that class.
+        architecture: Its class in transformers or Diffusers.
+        is_in_transformers: False if only the code in a model's own folder has that class.
         detection: How to recognise it under Megatron's names.
         rules: The rules for all of its tensors.
         counts: For each wildcard in the rules, the setting that says how many values it has.
         settings: For each number in config.json that Megatron has too, the argument.
-        defaults: What the library assumes for a setting that config.json lacks.
-        fill_in: Gives the config with the settings that the library derives from others.
+        defaults: What that class assumes for a setting that config.json lacks.
+        fill_in: Gives the config with the settings that the class derives from others.
         fixed_arguments: Megatron's arguments that are the same for all of its models.
-        ignored_tensors: A pattern for constants that old files store, and that the library computes and ignores.
+        ignored_tensors: A pattern for constants that old files store, and that the class computes and ignores.
         end_modules: What the first and the last pipeline stage hold, unless it is as in Megatron's language model.
-        mm_model_id: Its `model_id` in MindSpeed-MM's settings, if that program trains it.
+        mm_model_id: Its `model_id` in MindSpeed-MM's settings, if MindSpeed-MM trains it.
         mm_settings: For each setting of config.json that no tensor shows, its place in MindSpeed-MM's model.json, and
-            the value that the program takes if the file has none. That is `...` where it is not known. A key that
+            the value that MindSpeed-MM takes if the file has none. That is `...` where it is not known. A key that
             begins with `_` is no setting itself, and is only for `measure`.
         count_heads: Gives the numbers of heads that tensor parallelism must divide, by what they count, from the
             tensors and a complete or empty config. Only a family with it is cut as its rules say.
@@ -101,7 +101,7 @@ class Family(ABC):
     name: str
     also_named: tuple[str, ...] = ()
     architecture: str
-    is_in_library: bool = True
+    is_in_transformers: bool = True
     detection: Detection
     rules: tuple[Rule, ...]
     counts: Mapping[str, str]
@@ -121,7 +121,7 @@ class Family(ABC):
         """Return Megatron's arguments for the model with this complete config."""
 
     def complete(self, stored: Config) -> Config:
-        """Give a config.json the library's defaults, in the spelling that all versions of the library read.
+        """Give a config.json its class's defaults, in the spelling that all versions of transformers read.
 
         Raises:
             ValueError: A size is no positive number.
@@ -169,7 +169,7 @@ class Family(ABC):
 
         Args:
             config: Its complete config.
-            tensors: Its tensors, as the library's files have them.
+            tensors: Its tensors, as Hugging Face files have them.
 
         Returns:
             Megatron's tensors, and the config, corrected where the tensors contradict it.
@@ -177,20 +177,20 @@ class Family(ABC):
         Raises:
             Mismatch: The tensors are not those that the rules call for.
         """
-        config, tensors = self._as_the_library_loads(config, tensors)
+        config, tensors = self._as_from_pretrained_loads(config, tensors)
         mappings = self.mappings(config)
         self._require_exactly([name for mapping in mappings for name in mapping.names.hf], tensors)
         return Model(config, {mapping.names.megatron: mapping.to_megatron(tensors, config) for mapping in mappings})
 
     def to_hf(self, config: Config, tensors: Tensors) -> dict[str, LazyTensor]:
-        """Give a model the library's names and arrangement.
+        """Give a model its Hugging Face names and arrangement.
 
         Args:
             config: Its complete config.
             tensors: Its tensors, as Megatron's local layers have them.
 
         Returns:
-            The library's tensors.
+            The Hugging Face tensors.
 
         Raises:
             Mismatch: The tensors are not those that the rules call for.
@@ -210,7 +210,7 @@ class Family(ABC):
         """Return the value of a setting that `counts` names."""
         return config[key]
 
-    def _as_the_library_loads(self, config: Config, tensors: Tensors) -> Model:
+    def _as_from_pretrained_loads(self, config: Config, tensors: Tensors) -> Model:
         """Return the tensors of a file under the names that the rules have."""
         if self.ignored_tensors is None:
             return Model(config, dict(tensors))

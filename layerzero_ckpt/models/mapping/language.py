@@ -217,12 +217,12 @@ class LanguageFamily(Family):
             behaviour.setdefault(key_of["max_position_embeddings"], run.args["max_position_embeddings"])
         return behaviour
 
-    def _as_the_library_loads(self, config: Config, tensors: Tensors) -> Model:
+    def _as_from_pretrained_loads(self, config: Config, tensors: Tensors) -> Model:
         """Return a file's tensors under the rules' names.
 
         Also add the prefix that a bare model's file lacks, and settle whether a stored head is tied.
         """
-        config, loaded = super()._as_the_library_loads(config, tensors)
+        config, loaded = super()._as_from_pretrained_loads(config, tensors)
         if MTP in self.counts:
             config, loaded = mtp.as_stored(config, loaded)
         prefix = self.base_model_prefix

@@ -1,4 +1,4 @@
-"""Invertible rearrangements between the library's tensors and Megatron's. None of them reads any data."""
+"""Invertible rearrangements between the Hugging Face tensors and Megatron's. None of them reads any data."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Config = Mapping[str, Any]  # the settings in a config.json
 
 
 class TensorNames(NamedTuple):
-    """The name of one of Megatron's tensors, and the names of the library's tensors that it is made of."""
+    """The name of one of Megatron's tensors, and the names of the Hugging Face tensors that it is made of."""
 
     megatron: str
     hf: tuple[str, ...]
@@ -35,7 +35,7 @@ class AttentionHeads(NamedTuple):
 
 
 class Operation(Protocol):
-    """One step from the library's tensors to Megatron's. Both methods raise `Mismatch` if a shape does not fit."""
+    """One step from the Hugging Face tensors to Megatron's. Both methods raise `Mismatch` if a shape does not fit."""
 
     def to_megatron(self, parts: list[LazyTensor], names: TensorNames, config: Config) -> list[LazyTensor]:
         """Take the step. After a rule's last step, one tensor is left."""
@@ -46,7 +46,7 @@ class Operation(Protocol):
 
 @dataclass(frozen=True)
 class Transpose:
-    """The library stores the weight as [inputs, outputs]. A bias stays as it is."""
+    """transformers stores the weight as [inputs, outputs]. A bias stays as it is."""
 
     def to_megatron(self, parts: list[LazyTensor], names: TensorNames, config: Config) -> list[LazyTensor]:
         return [part.transposed() for part in parts]
@@ -108,7 +108,7 @@ class Reorder:
     """Megatron has the same blocks of rows in another order, such as a shift and a scale. All blocks have one size.
 
     Attributes:
-        order: For each of Megatron's blocks, its number among those of the library's tensors, one below the other.
+        order: For each of Megatron's blocks, its number among those of the Hugging Face tensors, one below the other.
     """
 
     order: tuple[int, ...]
@@ -133,7 +133,7 @@ class Reorder:
 class InterleaveQKV:
     """Megatron has, for each query group in turn, its query heads, its key head and its value head.
 
-    The library has the queries, the keys and the values in three tensors, or one below the other in a single one.
+    transformers has the queries, the keys and the values in three tensors, or one below the other in a single one.
 
     Attributes:
         heads_of: Gives the heads of a model with this config.

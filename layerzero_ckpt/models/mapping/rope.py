@@ -60,7 +60,7 @@ def with_rope_in_old_spelling(config: Config) -> dict[str, Any]:
     """
     converted = dict(config)
     newer = converted.pop("rope_parameters", None)
-    parameters = dict(config.get("rope_scaling") or newer or {})  # in the library, too, the older key wins
+    parameters = dict(config.get("rope_scaling") or newer or {})  # in transformers, too, the older key wins
     converted["rope_theta"] = parameters.pop("rope_theta", config["rope_theta"])
     if "partial_rotary_factor" in parameters:
         converted["partial_rotary_factor"] = parameters.pop("partial_rotary_factor")

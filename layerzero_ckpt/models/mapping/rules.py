@@ -1,4 +1,4 @@
-"""Rules that say which of the library's tensors make each of Megatron's. One rule serves both directions."""
+"""Rules that say which of the Hugging Face tensors make each of Megatron's. One rule serves both directions."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from layerzero_ckpt.tensors.lazy import LazyTensor
 Indices = Mapping[str, int]  # the value of each wildcard in a name, as in {"layer": 3, "expert": 0}
 Condition = Callable[[Config, Indices], bool]
 
-MTP = "mtp"  # the wildcard of multi-token prediction's layers, which the library numbers on from the model's last layer
+# The wildcard of multi-token prediction's layers, which transformers numbers on from the model's last layer.
+MTP = "mtp"
 
 
 def always(config: Config, indices: Indices) -> bool:
@@ -57,13 +58,13 @@ class TensorMapping(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule:
-    """One of Megatron's modules, and the library's modules that it is made of.
+    """One of Megatron's modules, and the Hugging Face modules that it is made of.
 
     Attributes:
         megatron: The module's name, as Megatron's local layers spell it. It may have wildcards, such as `{layer}` and
             `{expert}`: any that the family's `counts` has.
-        hf: The library's name, or several, with the same wildcards.
-        operations: The steps from the library's tensors to Megatron's. An export undoes them in reverse order.
+        hf: The Hugging Face name, or several, with the same wildcards.
+        operations: The steps from the Hugging Face tensors to Megatron's. An export undoes them in reverse order.
         bias: Whether the module has a bias besides its weight, or the name of the setting that says so.
         when: Whether the module exists. It is asked for each value of the wildcards, so layers may differ.
         is_tensor: Whether the names are those of a bare parameter, without `.weight`.
@@ -94,7 +95,7 @@ class Rule:
             counts: How many values each wildcard has.
         """
         hf_patterns = (self.hf,) if isinstance(self.hf, str) else self.hf
-        # The library may number a module in a list of its own. `when` then pairs that number with Megatron's.
+        # transformers may number a module in a list of its own. `when` then pairs that number with Megatron's.
         numbered = self.megatron if f"{{{MTP}}}" in self.megatron else self.megatron + "".join(hf_patterns)
         wildcards = [wildcard for wildcard in counts if f"{{{wildcard}}}" in numbered]
         ranges = [range(counts[wildcard]) for wildcard in wildcards]

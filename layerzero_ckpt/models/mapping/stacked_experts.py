@@ -1,4 +1,4 @@
-"""Experts that the library's files have in one tensor for a layer, as [experts, inputs, outputs]."""
+"""Experts that transformers' files have in one tensor for a layer, as [experts, inputs, outputs]."""
 
 from __future__ import annotations
 

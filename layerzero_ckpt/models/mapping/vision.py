@@ -31,8 +31,8 @@ class VisionLanguageFamily(Family):
     Attributes:
         embedding: The name of the embedding's weight on Megatron's side.
         head: The same for the output layer.
-        sizes: For each setting that a tensor shows, the library's name of that tensor, and its dimension.
-        renamed: For the start of a name that only some versions of the library write, that of the rules.
+        sizes: For each setting that a tensor shows, transformers' name of that tensor, and its dimension.
+        renamed: For the start of a name that only some versions of transformers write, that of the rules.
         stores_tied_head: Whether Megatron's side has a tied weight under both names.
         stacked_experts: Its experts, if it has any.
     """
@@ -106,9 +106,9 @@ class VisionLanguageFamily(Family):
         value = section[name]
         return len(value) if isinstance(value, list) else value
 
-    def _as_the_library_loads(self, config: Config, tensors: Tensors) -> Model:
+    def _as_from_pretrained_loads(self, config: Config, tensors: Tensors) -> Model:
         """Return a file's tensors under the rules' names, and settle whether a stored head is tied."""
-        config, stored = super()._as_the_library_loads(config, tensors)
+        config, stored = super()._as_from_pretrained_loads(config, tensors)
         loaded = {self._name_in_rules(name): tensor for name, tensor in stored.items()}
         if self.stacked_experts and self.stacked_experts.is_ambiguous(config):
             loaded = self.stacked_experts.with_inputs_first(loaded, config)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-Arguments = Mapping[str, Any]  # by name, as in the program's `args`
+Arguments = Mapping[str, Any]  # by name, as in Megatron's `args`
 
 SAMPLE_COUNTERS = ("consumed_train_samples", "consumed_valid_samples", "skipped_train_samples")
 PARALLEL_SIZES = {

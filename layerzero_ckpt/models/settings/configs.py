@@ -38,7 +38,7 @@ def is_setting(key: str) -> bool:
 
 
 def config_changes(saved: Config, current: Config, counts: Callable[[str], bool] = is_setting) -> list[Change]:
-    """List the settings that both configs have, and that differ. Both must have the library's defaults filled in."""
+    """List the settings that both configs have, and that differ. Both must have transformers' defaults filled in."""
     return list(_section_changes(saved, current, "", counts))
 
 

@@ -1,6 +1,6 @@
 """Compares the flags of a Megatron job with those that describe a checkpoint.
 
-Several spellings make one model, and the programs have flags that act only beside others. So the flags are compared
+Several spellings make one model, and MindSpeed has flags that act only beside others. So the flags are compared
 by what an export makes of them, and one by one only where it can make nothing of them.
 """
 
@@ -70,7 +70,7 @@ def _rope_scaling(args: Arguments) -> object:
 def _window(args: Arguments) -> object:
     if args.get("position_embedding_type") == "alibi":  # MindSpeed-LLM then writes each batch's length there
         args = {**args, "pre_tockens": None}
-    run = _run({**args, "sparse_mode": attention.BAND_MODE})  # the programs change that one as they run
+    run = _run({**args, "sparse_mode": attention.BAND_MODE})  # MindSpeed changes that one as it runs
     window = attention.window_of(run)
     if window is None or window.size >= (args.get("seq_length") or window.size + 1):
         return None
@@ -96,7 +96,7 @@ def _divides_by_layer(args: Arguments) -> object:
 
 
 def _any_of(*names: str) -> Aspect:
-    """Return the aspect of one setting that releases or programs store under several names, the newest last."""
+    """Return the aspect of one setting that releases or trainers store under several names, the newest last."""
     return Aspect(names, lambda args: next((args[name] for name in reversed(names) if args.get(name)), None))
 
 

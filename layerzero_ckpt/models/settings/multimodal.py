@@ -15,7 +15,7 @@ from layerzero_ckpt.models.settings.configs import is_setting
 from layerzero_ckpt.serialization.builders import OpaqueObject
 
 RECORD = "layerzero_mm_model"  # our saves add the sections of model.json that describe the model to the arguments
-LIBRARY_RECORD = "layerzero_library_config"  # and the config.json of a model that is made of transformers' modules
+TRANSFORMERS_RECORD = "layerzero_library_config"  # and the config.json of a model that is made of transformers' modules
 
 _SECTIONS = ("predictor", "text_decoder", "image_encoder", "audio_encoder", "mllm")
 _MOST_DEPTH = 8
@@ -32,7 +32,7 @@ _NO_SETTING = re.compile(
 
 
 def model_sections(settings: object) -> dict[str, Any]:
-    """Return the sections that describe the model as plain data, from the program's object or from a stored one."""
+    """Return the sections that describe the model as plain data, from MindSpeed-MM's object or from a stored one."""
     plain = _plain(settings, 0)
     if not isinstance(plain, dict):
         return {}
@@ -40,7 +40,7 @@ def model_sections(settings: object) -> dict[str, Any]:
 
 
 def recorded_sections(args: Arguments) -> Config:
-    """Return the model's sections of the model.json that a run had. The program's own saves hold that file too."""
+    """Return the model's sections of the model.json that a run had. MindSpeed-MM's own saves hold that file too."""
     if isinstance(args.get(RECORD), Mapping):
         return dict(args[RECORD])
     stored = args.get("mm")
@@ -103,7 +103,7 @@ def _look_up(config: object, path: str) -> object:
 
 
 def _plain(value: object, depth: int) -> object:
-    """Turn the program's `ConfigReader` into dicts. What JSON could not have held becomes `...`, and is left out."""
+    """Turn MindSpeed-MM's `ConfigReader` into dicts. What JSON could not have held becomes `...`, and is left out."""
     if isinstance(value, OpaqueObject) and value.name.endswith("ConfigReader"):
         value = value.state
     elif type(value).__name__ == "ConfigReader":

@@ -1,4 +1,4 @@
-"""The export of any model of transformers or Diffusers from plain PyTorch, by the library's own class for it."""
+"""The export of any model of transformers or Diffusers from plain PyTorch, by their own class for it."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import torch
 from layerzero_ckpt.errors import Mismatch
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models import stacked_experts
-from layerzero_ckpt.models.library_names import LibraryModel, as_saved
 from layerzero_ckpt.models.mapping.family import Tensors
 from layerzero_ckpt.models.mapping.operations import Config
+from layerzero_ckpt.models.transformers_names import HfModel, as_saved
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor
 
@@ -37,7 +37,7 @@ def default_config(config: Config) -> Config:
         return {}
 
 
-def empty_model(config: Config) -> LibraryModel | None:
+def empty_model(config: Config) -> HfModel | None:
     """Build the model of a config.json, without values.
 
     Return None unless transformers or Diffusers is installed and has its class.
@@ -58,7 +58,7 @@ def empty_model(config: Config) -> LibraryModel | None:
         return model_class(model_class.config_class.from_dict(decode(dict(config))))
 
 
-def _empty_diffusion_model(config: Config) -> LibraryModel | None:
+def _empty_diffusion_model(config: Config) -> HfModel | None:
     if importlib.util.find_spec("diffusers") is None:
         return None
     import diffusers
@@ -89,7 +89,7 @@ def vocabulary_of(config: Config) -> int | None:
     return size
 
 
-def has_come_untied(model: LibraryModel, tensors: Tensors) -> bool:
+def has_come_untied(model: HfModel, tensors: Tensors) -> bool:
     """Return whether the model ties its head to its embedding, and yet the tensors differ.
 
     That happens with peft's `modules_to_save`.
@@ -103,13 +103,13 @@ def has_come_untied(model: LibraryModel, tensors: Tensors) -> bool:
     return not all(reader.equal(name, tensors[name], tensors[tied[0]]) for name in tied)
 
 
-def untie_head(model: LibraryModel) -> None:
+def untie_head(model: HfModel) -> None:
     """Give an empty model a head of its own. Some classes tie it whatever their config says, until they load one."""
     head = model.get_output_embeddings()
     head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
 
 
-def as_the_library_saves(model: LibraryModel, tensors: Tensors) -> dict[str, LazyTensor]:
+def as_save_pretrained_writes(model: HfModel, tensors: Tensors) -> dict[str, LazyTensor]:
     """Return what `save_pretrained` would write for this model, if it had these tensors.
 
     Raises:

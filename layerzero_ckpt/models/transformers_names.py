@@ -1,4 +1,4 @@
-"""A model of transformers has other tensors in memory than in its files. The installed library says how they differ.
+"""A model of transformers has other tensors in memory than in its files. The installed version says how they differ.
 
 Its own conversions run here, on tensors that are not read. Only these functions call what it keeps private.
 """
@@ -16,7 +16,7 @@ from layerzero_ckpt.errors import Unsupported
 from layerzero_ckpt.tensors.lazy import LazyTensor
 from layerzero_ckpt.tensors.traced import TracedTensor
 
-LibraryModel = Any  # a PreTrainedModel; transformers is optional
+HfModel = Any  # a PreTrainedModel; transformers is optional
 
 # transformers 4 renames these as it loads.
 _OLD_ENDINGS = {
@@ -34,7 +34,7 @@ class Loaded(NamedTuple):
     other_head: list[str]
 
 
-def as_loaded(model: LibraryModel, names: Collection[str], stored: Mapping[str, LazyTensor]) -> Loaded:
+def as_loaded(model: HfModel, names: Collection[str], stored: Mapping[str, LazyTensor]) -> Loaded:
     """Return a file's tensors as `from_pretrained` would give them to this model, without those that it skips.
 
     Args:
@@ -53,7 +53,7 @@ def as_loaded(model: LibraryModel, names: Collection[str], stored: Mapping[str, 
     return Loaded({name: tensor for name, tensor in loaded.items() if name in kept}, sorted(other_head))
 
 
-def as_saved(model: LibraryModel, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+def as_saved(model: HfModel, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """Return the tensors of this model as `save_pretrained` would write them.
 
     Raises `Unsupported` as `as_loaded` does.
@@ -71,7 +71,7 @@ def as_saved(model: LibraryModel, tensors: Mapping[str, LazyTensor]) -> dict[str
     return {name: traced.lazy for name, traced in reverted.items()}
 
 
-def modules_kept_in_fp32(model: LibraryModel, dtype: torch.dtype) -> list[str]:
+def modules_kept_in_fp32(model: HfModel, dtype: torch.dtype) -> list[str]:
     """List the patterns for the modules that `from_pretrained` does not cast to this 16-bit dtype."""
     modules = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
     is_of_diffusers = not hasattr(model, "base_model_prefix")
@@ -86,7 +86,7 @@ def _has_conversions() -> bool:
     return not transformers.__version__.startswith("4.")
 
 
-def _converted(model: LibraryModel, names: Collection[str], stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+def _converted(model: HfModel, names: Collection[str], stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -121,7 +121,7 @@ def _converted(model: LibraryModel, names: Collection[str], stored: Mapping[str,
     return loaded
 
 
-def _renamed(model: LibraryModel, names: Collection[str], stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+def _renamed(model: HfModel, names: Collection[str], stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """Rename a file's tensors as transformers 4 does, which converts no values."""
     prefix = f"{model.base_model_prefix}."
     loaded = {}
@@ -144,7 +144,7 @@ def _renamed_key(key: str, renamings: Mapping[str, str], names: Collection[str])
     return key
 
 
-def _not_ignored(model: LibraryModel, surplus: list[str]) -> set[str]:
+def _not_ignored(model: HfModel, surplus: list[str]) -> set[str]:
     """Return the surplus names that the model's class does not ignore.
 
     Old files have constants and unused weights, which each class lists.
@@ -156,9 +156,7 @@ def _not_ignored(model: LibraryModel, surplus: list[str]) -> set[str]:
     return {name for name in surplus if not any(re.search(pattern, name) for pattern in patterns)}
 
 
-def _of_another_head(
-    model: LibraryModel, names: Collection[str], surplus: set[str], stored: Collection[str]
-) -> set[str]:
+def _of_another_head(model: HfModel, names: Collection[str], surplus: set[str], stored: Collection[str]) -> set[str]:
     """Return what a file has around its base model, in modules of which this class has nothing."""
     prefix = f"{model.base_model_prefix}."
     if not any(name.startswith(prefix) for name in stored):
@@ -167,7 +165,7 @@ def _of_another_head(
     return {name for name in surplus if name.partition(".")[0] not in own_modules}
 
 
-def _beyond_us(model: LibraryModel, error: Unsupported) -> Unsupported:
+def _beyond_us(model: HfModel, error: Unsupported) -> Unsupported:
     return Unsupported(
         f"The conversion that transformers has for {type(model).__name__} cannot be followed. {error.summary}",
         remedy="Use from_pretrained and save_pretrained for this model.",

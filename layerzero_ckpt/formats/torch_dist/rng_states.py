@@ -1,4 +1,4 @@
-"""The RNG streams of a run's ranks, under the keys of Megatron's distributed format."""
+"""The RNG states of a run's ranks, under the keys of Megatron's distributed format."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from layerzero_ckpt.formats.torch_dist.keys import RNG, object_key
 from layerzero_ckpt.formats.training_state import RngState, StoredState, TrainingState
 
 
-def stream_objects(checkpoint: Checkpoint, layout: ParallelLayout) -> dict[str, object]:
+def rng_objects(checkpoint: Checkpoint, layout: ParallelLayout) -> dict[str, object]:
     """Return the stored RNG states by key, or nothing unless the source has those of every rank of this layout."""
     if layout != checkpoint.metadata.layout:
         return {}
@@ -25,7 +25,7 @@ def stream_objects(checkpoint: Checkpoint, layout: ParallelLayout) -> dict[str, 
         is_by_data_rank = len(saved) > 1  # under --data-parallel-random-init
         by_stage[position.pp, position.tp].append(saved[position.replica // layout.cp if is_by_data_rank else 0])
 
-    # Megatron 0.21 asks for each replica's own streams, and earlier releases give all replicas the same list.
+    # Megatron 0.21 asks for each replica's own RNG state, and earlier releases give all replicas the same list.
     by_replica = {}
     for_all_replicas = {}
     for stage, replicas in by_stage.items():
@@ -37,5 +37,5 @@ def stream_objects(checkpoint: Checkpoint, layout: ParallelLayout) -> dict[str, 
     return by_replica | for_all_replicas
 
 
-def _stored(streams: list[RngState]) -> object:
-    return [StoredState.of(TrainingState(rng_states=streams)).fields["rng_states"]]
+def _stored(rng_states: list[RngState]) -> object:
+    return [StoredState.of(TrainingState(rng_states=rng_states)).fields["rng_states"]]
