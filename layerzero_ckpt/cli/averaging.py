@@ -59,7 +59,7 @@ def _parse_weights(text: str | None, count: int) -> list[float]:
 
 def _last_saves(root: Location, iteration: int | None, count: int) -> dict[int, Location]:
     """Find the saves that led to the chosen one, by iteration. Those that a rewind abandoned are passed over."""
-    from layerzero_ckpt.formats import discovery, registry
+    from layerzero_ckpt.formats import discovery, registry, save_roots
     from layerzero_ckpt.run.history import History
 
     ref = registry.require(root, iteration, ITERATION_FLAG)
@@ -70,7 +70,7 @@ def _last_saves(root: Location, iteration: int | None, count: int) -> dict[int, 
     line = {save.identity.iteration for save in history.lineage(saves, ref.tag)}
     left = {save.identity.iteration for save in saves} - line
     found = {}
-    for tag, folder in discovery.folders(root).items():
+    for tag, folder in save_roots.folders(root).items():
         is_candidate = isinstance(tag, int) and tag <= ref.tag and tag not in left
         if is_candidate and discovery.ref_of(folder, tag, root).format not in discovery.NOT_READABLE:
             found[int(tag)] = folder

@@ -52,14 +52,14 @@ class _Row:
 
 def run(root: Root, as_json: Json = False) -> None:
     """Show each iteration in a save root, and the one that a resume would take."""
-    from layerzero_ckpt.formats import discovery
+    from layerzero_ckpt.formats import save_roots
     from layerzero_ckpt.io.stores import locate
 
     location = locate(root)
     if location.stat() is None:
         location.refuse_dead_link()
         raise Mismatch(f"{location} does not exist.")
-    location = discovery.save_root_in(location)
+    location = save_roots.save_root_in(location)
     rows, problem = _look_at(location)
     current_row = next((row for row in rows if row.current), None)
     if current_row:
@@ -163,11 +163,11 @@ def _with_local_saves(rows: list[_Row], record: LocalRecord) -> list[_Row]:
 
 
 def _rows(root: Location, current: CheckpointRef | None) -> list[_Row]:
-    from layerzero_ckpt.formats import discovery
+    from layerzero_ckpt.formats import discovery, save_roots
     from layerzero_ckpt.formats.native import commit
 
     is_one_save = current and current.format in (discovery.TRAINER, discovery.HALF_WRITTEN, discovery.SWIFT)
-    folders = {} if is_one_save and current and current.root is None else discovery.folders(root)
+    folders = {} if is_one_save and current and current.root is None else save_roots.folders(root)
     rows = [_row(tag, folder, current) for tag, folder in folders.items()]
     if current and (current.root is None or current.tag is None):  # it is not one of the numbered folders
         rows.append(_row(current.tag, current.location, current))

@@ -28,7 +28,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Delete the checkpoints that no policy keeps. The newest good one is verified first, and always stays."""
-    from layerzero_ckpt.formats import discovery
+    from layerzero_ckpt.formats import save_roots
     from layerzero_ckpt.formats.native import commit
     from layerzero_ckpt.io.stores import locate
     from layerzero_ckpt.run.history import History
@@ -39,7 +39,7 @@ def run(
     history = History(location)
     expendable = _expendable(history, policies)
     expendable_paths = {str(save.folder) for save in expendable}
-    kept = [tag for tag, folder in discovery.folders(location).items() if str(folder) not in expendable_paths]
+    kept = [tag for tag, folder in save_roots.folders(location).items() if str(folder) not in expendable_paths]
     verb = "Would delete" if dry_run else "Deleted"
     deleted = []
     failed = []

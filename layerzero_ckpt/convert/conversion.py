@@ -14,12 +14,13 @@ from layerzero_ckpt.convert.for_trainers import for_trainer
 from layerzero_ckpt.convert.prefix import with_plain_prefix
 from layerzero_ckpt.convert.targets import TARGETS, Target
 from layerzero_ckpt.formats.checkpoint import Checkpoint
-from layerzero_ckpt.formats.discovery import DCP, FULL, HF, OURS, PEFT, folders, format_of
+from layerzero_ckpt.formats.discovery import DCP, FULL, HF, OURS, PEFT, format_of
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Progress
 from layerzero_ckpt.formats.hf.by_class import has_model_code
 from layerzero_ckpt.formats.hf.translation import carried_config
 from layerzero_ckpt.formats.native.ranked import RankedCheckpoint
 from layerzero_ckpt.formats.registry import open_offline, with_recovery_hint
+from layerzero_ckpt.formats.save_roots import folders
 from layerzero_ckpt.formats.sections import with_sections_for
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import log

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, RootInUse, StorageError, UsageError
-from layerzero_ckpt.formats import discovery, local_record, registry, tracker
+from layerzero_ckpt.formats import discovery, local_record, registry, save_roots, tracker
 from layerzero_ckpt.formats.export_plan import Export, Progress
 from layerzero_ckpt.formats.model_config import CONFIG
 from layerzero_ckpt.formats.native import commit
@@ -172,7 +172,7 @@ def _refuse_to_overwrite_run(root: Location, new_entries: Sequence[str]) -> None
     """Keep an output that is a save root from taking over one that a job resumes from, or turning its tracker back."""
     if tracker.NAME not in new_entries:
         return
-    folders = discovery.folders(root)
+    folders = save_roots.folders(root)
     has_local_save = (root / local_record.NAME).stat() is not None
     if has_local_save or any(map(_is_from_training, folders.values())):
         raise RootInUse(
@@ -208,7 +208,7 @@ def _refuse_to_overwrite_source(source: Location, destination: Location, replace
     behind_links = source.at(_real_path(source)) if source.renames else source
     for folder in (source, behind_links):
         if tracker.tag_of(folder.name) is not None or folder.name.endswith(commit.REPLACED):
-            checkpoints += discovery.folders(folder.parent).values()
+            checkpoints += save_roots.folders(folder.parent).values()
     entries = list(replaced)
     for checkpoint in checkpoints:
         is_destination = _real_path(checkpoint) == _real_path(destination)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint
-from layerzero_ckpt.formats import discovery, local_record, tracker
+from layerzero_ckpt.formats import discovery, local_record, save_roots, tracker
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.local_record import LocalRecord, RootState
 from layerzero_ckpt.formats.metadata import SaveIdentity, run_of
@@ -211,7 +211,7 @@ def find(source: Location, iteration: int | None, flag: str, *, warn: bool = Tru
 def log_warnings(choice: Choice, query: Query) -> None:
     """Log what a choice of a durable checkpoint has passed over."""
     ref = choice.durable.within(query.source) if choice.durable else None
-    discovery.warn_of_passed_over(query.source, ref, choice.iteration, query.flag)
+    save_roots.warn_of_passed_over(query.source, ref, choice.iteration, query.flag)
     if choice.warning:
         log.warning("%s Falling back to %s.", choice.warning, query.source)
 
@@ -270,7 +270,7 @@ def needs_history(reports: Mapping[int, RootReport], query: Query) -> bool:
 
 def _find(root: Location, iteration: int | None, flag: str, *, with_identity: bool) -> Found | CheckpointError | None:
     try:
-        ref = discovery.find(root, iteration, flag)
+        ref = save_roots.find(root, iteration, flag)
     except CheckpointError as error:
         return error
     if ref is None:
@@ -293,7 +293,7 @@ def _state_of(root: Location, current: Found | CheckpointError | None, record: L
 
 
 def _history_of(root: Location) -> NodeHistory:
-    last_folders = list(discovery.folders(root).values())[-_MOST_READ:]
+    last_folders = list(save_roots.folders(root).values())[-_MOST_READ:]
     saves = list(filter(None, map(manifest.identity_in, [root, *last_folders])))
     runs = set(map(run_of, saves))
     # Hidden folders count, since a new run may have been killed while it replaced the last save of an old one.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from zlib_ng.zlib_ng import crc32
 
 from layerzero_ckpt.errors import CheckpointError, treat_as_corrupt
-from layerzero_ckpt.formats import discovery, tracker
+from layerzero_ckpt.formats import save_roots, tracker
 from layerzero_ckpt.formats.metadata import SaveIdentity
 from layerzero_ckpt.formats.native import manifest
 from layerzero_ckpt.io.locations import Location
@@ -33,12 +33,12 @@ class RootState(NamedTuple):
 
     @classmethod
     def of(cls, root: Location) -> RootState:
-        """Return the present state. Raise what `discovery.find` raises."""
-        ref = discovery.find(root, None, "{}")
+        """Return the present state. Raise what `save_roots.find` raises."""
+        ref = save_roots.find(root, None, "{}")
         if ref is None or ref.tag is None:
             return cls(None, None, [])
         start = ref.tag if isinstance(ref.tag, int) else -1
-        later = [folder for tag, folder in discovery.folders(root).items() if isinstance(tag, int) and tag > start]
+        later = [folder for tag, folder in save_roots.folders(root).items() if isinstance(tag, int) and tag > start]
         return cls(tracker.folder_name(ref.tag), ref.save_id, list(filter(None, map(manifest.save_id_in, later))))
 
 
@@ -99,5 +99,5 @@ def folder_on_node(local: Location, record: LocalRecord, save: SaveIdentity) -> 
     if save != record.save:
         with suppress(CheckpointError):
             names += filter(_FOLDER.fullmatch, local.names())
-    folders = [discovery.folder_of_save(local / name, save.iteration, save.save_id) for name in names]
+    folders = [save_roots.folder_of_save(local / name, save.iteration, save.save_id) for name in names]
     return next((folder for folder in folders if manifest.save_id_in(folder) == save.save_id), folders[0])

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, Mismatch, Pruned, StorageError
-from layerzero_ckpt.formats import catalogue, discovery
+from layerzero_ckpt.formats import catalogue, discovery, save_roots
 from layerzero_ckpt.formats.catalogue import RootReport
 from layerzero_ckpt.formats.caveats import decode_non_finite
 from layerzero_ckpt.formats.checkpoint import Checkpoint
@@ -90,7 +90,7 @@ def open_offline(source: Location, iteration: int | None, flag: str) -> OpenedCh
 
 
 def open_ref(ref: CheckpointRef) -> Checkpoint:
-    """Open a checkpoint that `discovery` has found, with the reader of its format."""
+    """Open a checkpoint that `save_roots.find` has found, with the reader of its format."""
     ref = discovery.main_role_of(ref)
     discovery.require_readable(ref)
     read: Callable[[Location], Checkpoint] = pkgutil.resolve_name(f"{__package__}.{_READERS[ref.format]}")
@@ -99,11 +99,11 @@ def open_ref(ref: CheckpointRef) -> Checkpoint:
 
 def require(source: Location, iteration: int | None, flag: str) -> CheckpointRef:
     """Find the checkpoint that a path means. Raises `Mismatch` if there is none."""
-    ref = catalogue.find(source if iteration is None else discovery.save_root_in(source), iteration, flag)
+    ref = catalogue.find(source if iteration is None else save_roots.save_root_in(source), iteration, flag)
     if ref is not None:
         return ref
-    if discovery.save_root_in(source) is not source:
-        return require(discovery.save_root_in(source), iteration, flag)
+    if save_roots.save_root_in(source) is not source:
+        return require(save_roots.save_root_in(source), iteration, flag)
     if source.stat():
         raise Mismatch(f"{source} holds no complete checkpoint.")
     raise Mismatch(f"{source} does not exist.")
@@ -147,7 +147,7 @@ def _way_back(checkpoint: Checkpoint, ref: CheckpointRef, flag: str) -> str:
     if local > iteration:
         local = -1
     with suppress(CheckpointError):
-        for tag, folder in reversed(discovery.folders(root).items()):
+        for tag, folder in reversed(save_roots.folders(root).items()):
             if isinstance(tag, int) and local <= tag < iteration and _is_finite(folder):
                 choice = flag.format(tag) if ref.root else str(folder)
                 return f"The last finite checkpoint is iteration {tag}: use it with {choice}."
@@ -195,7 +195,7 @@ def recovery_hint(ref: CheckpointRef, flag: str) -> str:
     if ref.root is None or not isinstance(ref.tag, int):
         return "Restore the files from a copy, or use another checkpoint."
     deadline = time.monotonic() + _SEARCH_SECONDS
-    for tag, folder in reversed(discovery.folders(ref.root).items()):
+    for tag, folder in reversed(save_roots.folders(ref.root).items()):
         if not isinstance(tag, int) or tag >= ref.tag:
             continue
         try:

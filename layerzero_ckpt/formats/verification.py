@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from layerzero_ckpt.errors import CheckpointError, Pruned, Unsupported, UsageError
-from layerzero_ckpt.formats import discovery
+from layerzero_ckpt.formats import discovery, save_roots
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.export_plan import lacking_layers
@@ -43,8 +43,8 @@ def problems_in_root(root: Location, flag: str) -> Iterator[tuple[Location, list
 
     Saves that a job is writing or pruning are passed over, with a warning. `flag` spells the choice of an iteration.
     """
-    root = discovery.save_root_in(root)
-    folders = discovery.folders(root)
+    root = save_roots.save_root_in(root)
+    folders = save_roots.folders(root)
     current = None
     try:
         current = require(root, None, flag)

@@ -10,7 +10,7 @@ from typing import Any
 from layerzero_ckpt.engine.load.options import FlagNames
 from layerzero_ckpt.engine.save.file_copies import NO_FILE_COPIES, FileCopies
 from layerzero_ckpt.errors import Mismatch
-from layerzero_ckpt.formats import discovery, registry
+from layerzero_ckpt.formats import discovery, registry, save_roots
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.mindspeed.files import MindSpeedFile
 from layerzero_ckpt.formats.native.rank_file import file_name
@@ -204,7 +204,7 @@ def _find_step_alone(root: str, flags: CheckpointFlags) -> CheckpointRef | None:
 
 def _find_alone(root: str, step: int | None = None) -> CheckpointRef | None:
     """Find a root's checkpoint on this rank alone, since there is no process group yet."""
-    return discovery.find(locate(root), step, STEP_FLAG)
+    return save_roots.find(locate(root), step, STEP_FLAG)
 
 
 def _document_of_arguments(ref: CheckpointRef) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from layerzero_ckpt.engine.load.opening import with_recovery_hint
 from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, Mismatch, RootInUse, UsageError
-from layerzero_ckpt.formats import discovery, tracker
+from layerzero_ckpt.formats import save_roots, tracker
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.io.locations import is_url
 from layerzero_ckpt.io.stores import locate
@@ -221,7 +221,7 @@ def _may_name(flags: CheckpointFlags, origin: str) -> bool:
 def _may_hand_on(load: str, origin: str) -> bool:
     """Return whether --load may hold a run with this origin. A run that goes on in a new folder keeps its origin."""
     with suppress(CheckpointError):  # the resume needs nothing from there
-        ref = discovery.find(locate(load), None, STEP_FLAG)
+        ref = save_roots.find(locate(load), None, STEP_FLAG)
         return ref is None or metadata_in(ref).origin == origin
     return True
 

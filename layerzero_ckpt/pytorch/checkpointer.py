@@ -22,7 +22,7 @@ from layerzero_ckpt.engine.save.frozen import FrozenWeights
 from layerzero_ckpt.engine.save.overlap import wait_for_copies
 from layerzero_ckpt.engine.save.saver import SaveMode
 from layerzero_ckpt.errors import CheckpointError, InternalError, StorageError, UsageError
-from layerzero_ckpt.formats import discovery, local_record, registry, tracker
+from layerzero_ckpt.formats import discovery, local_record, registry, save_roots, tracker
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.metadata import CheckpointMetadata, ParallelLayout
 from layerzero_ckpt.formats.tracker import RELEASE
@@ -462,7 +462,7 @@ class Checkpointer:
 
     def _holds_a_checkpoint(self) -> bool:
         has_local_save = (self._root / local_record.NAME).stat() is not None
-        return has_local_save or discovery.find(self._root, None, FLAGS.iteration) is not None
+        return has_local_save or save_roots.find(self._root, None, FLAGS.iteration) is not None
 
     def _locate_base(self, base: PathLike) -> Location:
         """Locate a base. The root's storage options serve the base too, unless the root is in another kind of store."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from layerzero_ckpt.errors import CheckpointError, RootInUse, Superseded
-from layerzero_ckpt.formats import discovery, tracker
+from layerzero_ckpt.formats import discovery, save_roots, tracker
 from layerzero_ckpt.formats.catalogue import RootReport
 from layerzero_ckpt.formats.metadata import new_save_id, run_of
 from layerzero_ckpt.formats.native.manifest import Manifest
@@ -149,7 +149,7 @@ def _require_no_repeated_rewind(history: History, ancestor: Ancestor | None) -> 
 def _other_checkpoints(root: Location, known: set[int]) -> dict[int, Location]:
     """Find the checkpoints that are not surely ours: other tools', links, and damaged ones."""
     found = {}
-    for tag, folder in discovery.folders(root).items():
+    for tag, folder in save_roots.folders(root).items():
         if not isinstance(tag, int) or tag in known:
             continue
         try:

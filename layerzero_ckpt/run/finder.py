@@ -11,7 +11,7 @@ from layerzero_ckpt.cluster.peer_files import Exchange
 from layerzero_ckpt.cluster.topology import Nodes, nodes_for_reading
 from layerzero_ckpt.engine.load.sources import gather
 from layerzero_ckpt.errors import CorruptCheckpoint, Pruned, RootInUse
-from layerzero_ckpt.formats import catalogue, discovery, local_record, tracker
+from layerzero_ckpt.formats import catalogue, discovery, local_record, save_roots, tracker
 from layerzero_ckpt.formats.catalogue import Choice, Head, Query, RootReport
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.metadata import SaveIdentity
@@ -144,7 +144,7 @@ class Finder:
         if save:  # the nodes hold its files between them
             folder = ref.location
             if ref.root and ref.tag is not None:
-                folder = discovery.folder_of_save(ref.root, ref.tag, save.save_id)
+                folder = save_roots.folder_of_save(ref.root, ref.tag, save.save_id)
             try:
                 ref = ref._replace(location=self._gather(nodes, folder, save, has_fallback=False))
             except CorruptCheckpoint as error:

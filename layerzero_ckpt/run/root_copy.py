@@ -15,7 +15,7 @@ from layerzero_ckpt.errors import (
     Unsupported,
     UsageError,
 )
-from layerzero_ckpt.formats import discovery, local_record, tracker, trainer_names
+from layerzero_ckpt.formats import discovery, local_record, save_roots, tracker, trainer_names
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.metadata import run_of
 from layerzero_ckpt.formats.native import commit, manifest
@@ -47,7 +47,7 @@ def choose_checkpoints(chosen: CheckpointRef, *, whole_root: bool) -> list[Check
     if whole_root and chosen.root and chosen.tag is None:
         log.warning("Only %s is copied, since the root's current checkpoint is no numbered one.", chosen.location)
     elif whole_root and chosen.root:
-        for tag, folder in discovery.folders(chosen.root).items():
+        for tag, folder in save_roots.folders(chosen.root).items():
             ref = discovery.ref_of(folder, tag, chosen.root)
             if ref.format != discovery.UNFINISHED and all(tag != earlier.tag for earlier in refs):
                 refs.append(ref)
@@ -113,7 +113,7 @@ def _copy_alone(refs: Sequence[CheckpointRef], chosen: CheckpointRef, target: Lo
 
 def _copy_iteration(ref: CheckpointRef, fence: Fence, progress: Progress) -> Copied:
     assert ref.tag is not None
-    existing = discovery.folders(fence.root).get(ref.tag)
+    existing = save_roots.folders(fence.root).get(ref.tag)
     name = existing.name if existing else _own_name(ref.location)
     outcome = Copied(str(ref.location), str(fence.root / name), written=0)
     try:
@@ -174,7 +174,7 @@ def _current_in(root: Location) -> Tag | None:
         if step is None:
             raise RootInUse(f"{root} resumes from {latest.name}, which may be later.", remedy=_CHOOSE_ANOTHER)
         return step
-    for tag, folder in reversed(discovery.folders(root).items()):
+    for tag, folder in reversed(save_roots.folders(root).items()):
         if discovery.ref_of(folder).format != discovery.UNFINISHED:
             return tag
     return None
@@ -183,7 +183,7 @@ def _current_in(root: Location) -> Tag | None:
 def _refuse_other_run(root: Location, current: Tag | None, chosen: CheckpointRef) -> None:
     if (root / local_record.NAME).stat():
         raise RootInUse(f"{root} names a save in a local tier, which would no longer resume.", remedy=_CHOOSE_ANOTHER)
-    folder = discovery.folders(root).get(current) if current is not None else None
+    folder = save_roots.folders(root).get(current) if current is not None else None
     if folder and _has_megatrons_name(folder) != _has_megatrons_name(chosen.location):
         raise RootInUse(f"{root} holds the saves of another trainer, up to {folder.name}.", remedy=_CHOOSE_ANOTHER)
     save_id = manifest.save_id_in(folder) if folder else None
@@ -194,7 +194,7 @@ def _refuse_other_run(root: Location, current: Tag | None, chosen: CheckpointRef
 
 
 def _runs_in(root: Location) -> Collection[str]:
-    save_ids = map(manifest.save_id_in, discovery.folders(root).values())
+    save_ids = map(manifest.save_id_in, save_roots.folders(root).values())
     return {run_of(save_id) for save_id in save_ids if save_id}
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, Pruned
-from layerzero_ckpt.formats import discovery, registry
+from layerzero_ckpt.formats import discovery, registry, save_roots
 from layerzero_ckpt.formats.checkpoint import Checkpoint
 from layerzero_ckpt.formats.discovery import CheckpointRef
 from layerzero_ckpt.formats.native import manifest
@@ -79,7 +79,7 @@ def _folder_of_save(ref: CheckpointRef, save_id: str) -> Location:
     except CheckpointError as error:
         problem = f"{error} Rank 0 sees it; this rank must too."
     if ref.root is not None and ref.tag is not None:  # on a node's own disk, a kill may have come around its swap
-        folder = discovery.folder_of_save(ref.root, ref.tag, save_id)
+        folder = save_roots.folder_of_save(ref.root, ref.tag, save_id)
         if folder.path != ref.location.path:
             return folder
     raise CorruptCheckpoint(problem)
