@@ -11,10 +11,9 @@ from layerzero_ckpt.convert.average import Averaging, averaged
 from layerzero_ckpt.convert.completeness import Remedies, require_all_layers, require_complete
 from layerzero_ckpt.convert.destination import check_destination, publish
 from layerzero_ckpt.convert.for_trainers import for_trainer
-from layerzero_ckpt.convert.prefix import with_plain_prefix
 from layerzero_ckpt.convert.targets import TARGETS, Target
 from layerzero_ckpt.formats.checkpoint import Checkpoint
-from layerzero_ckpt.formats.discovery import DCP, FULL, HF, OURS, PEFT, format_of
+from layerzero_ckpt.formats.discovery import DCP, FULL, HF, OURS, PEFT, TORCH_DIST, format_of
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Progress
 from layerzero_ckpt.formats.hf.by_class import has_model_code
 from layerzero_ckpt.formats.hf.translation import carried_config
@@ -24,6 +23,8 @@ from layerzero_ckpt.formats.save_roots import folders
 from layerzero_ckpt.formats.sections import with_sections_for
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import log
+from layerzero_ckpt.models.families.registry import trained_module
+from layerzero_ckpt.sharding.index import MODEL
 
 
 def convert(
@@ -88,7 +89,7 @@ def convert(
             checkpoint = with_sections_for(checkpoint)
         if target.name == DCP:
             checkpoint, options = for_trainer(checkpoint, options, destination)
-        options = with_plain_prefix(checkpoint, target, options)
+        options = _with_plain_prefix(checkpoint, target, options)
         if target.name != OURS and lora_names.has_two_paths(checkpoint):
             checkpoint = lora_names.with_one_path(checkpoint)
             if options.prefix or not target.is_tensor_set:
@@ -155,3 +156,18 @@ def _warn_if_hidden(destination: Location, target: Target) -> None:
         return
     if folders(destination) or format_of(destination) != target.name:
         log.warning("%s holds another checkpoint too, and layerzero-ckpt reads that one. Move one away.", destination)
+
+
+def _with_plain_prefix(checkpoint: Checkpoint, target: Target, options: ExportOptions) -> ExportOptions:
+    """Return the options with the prefix that the user has left out, if the target's loader wants the names without it.
+
+    An empty prefix asks for the names as they are.
+    """
+    if options.prefix is not None:
+        return dataclasses.replace(options, prefix=options.prefix or None)
+    if target.is_tensor_set or target.name in (OURS, TORCH_DIST):  # MindSpeed-MM's own torch_dist keys have it
+        return options
+    prefix = trained_module(checkpoint.tensors[MODEL], vars(checkpoint.args) if checkpoint.args else {})
+    if prefix:
+        log.info("The model is taken to be %s. --prefix names another.", prefix)
+    return dataclasses.replace(options, prefix=prefix)
