@@ -14,11 +14,10 @@ from layerzero_ckpt.convert.completeness import Remedies, require_complete
 from layerzero_ckpt.convert.targets import TARGETS
 from layerzero_ckpt.errors import Mismatch, UsageError
 from layerzero_ckpt.formats.caveats import Caveats
-from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.checkpoint import WEIGHT_PARTS, Checkpoint
 from layerzero_ckpt.formats.discovery import MEGATRON
 from layerzero_ckpt.formats.export_plan import ExportOptions
 from layerzero_ckpt.formats.hf.translation import carried_config
-from layerzero_ckpt.formats.parts import WEIGHT_PARTS
 from layerzero_ckpt.formats.registry import open_offline
 from layerzero_ckpt.formats.sections import with_sections_for
 from layerzero_ckpt.formats.training_state import StoredState

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from layerzero_ckpt.convert.targets import Target
 from layerzero_ckpt.errors import CheckpointError, Mismatch, UsageError
 from layerzero_ckpt.formats.caveats import LeftOut, digest_of, shard_crc
-from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.checkpoint import WEIGHT_PARTS, Checkpoint
 from layerzero_ckpt.formats.discovery import OURS
 from layerzero_ckpt.formats.expert_forms import ExpertForms, in_forms, with_separate_experts
 from layerzero_ckpt.formats.export_plan import ExportOptions, lacking_layers, top_modules
@@ -19,7 +19,6 @@ from layerzero_ckpt.formats.hf.adapter_writer import recorded_adapters
 from layerzero_ckpt.formats.hf.by_class import empty_model
 from layerzero_ckpt.formats.hf.translation import carried_config
 from layerzero_ckpt.formats.native.ranked import RankedCheckpoint
-from layerzero_ckpt.formats.parts import WEIGHT_PARTS
 from layerzero_ckpt.formats.registry import open_offline
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from layerzero_ckpt.errors import UsageError
 from layerzero_ckpt.formats import discovery
-from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.checkpoint import WEIGHT_PARTS, Checkpoint
 from layerzero_ckpt.formats.dcp.writer import export_dcp
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions
 from layerzero_ckpt.formats.full.writer import ENDINGS, export_full
@@ -16,7 +16,6 @@ from layerzero_ckpt.formats.hf.adapter_writer import export_adapter
 from layerzero_ckpt.formats.hf.writer import export_hf
 from layerzero_ckpt.formats.megatron.writer import export_megatron
 from layerzero_ckpt.formats.native.writer import export_native
-from layerzero_ckpt.formats.parts import WEIGHT_PARTS
 from layerzero_ckpt.formats.torch_dist.writer import export_torch_dist
 from layerzero_ckpt.io.locations import Location
 

@@ -24,6 +24,11 @@ from layerzero_ckpt.sharding.shards import NOTHING, Shard
 from layerzero_ckpt.tensors import reader
 from layerzero_ckpt.tensors.lazy import LazyTensor
 from optim_state.groups import SavedParam
+from optim_state.state_spec import EMA_KEY
+
+# The other parts of a checkpoint are the elementwise states of the optimizer.
+WEIGHT_PARTS = (MODEL, EMA)
+_OPTIMIZER_PREFIX = "optimizer."
 
 _Self = TypeVar("_Self", bound="Checkpoint")
 
@@ -344,3 +349,19 @@ class Checkpoint:
                         pass
                 except CorruptCheckpoint as error:
                     yield str(error)
+
+
+def part_of(state_key: str) -> str:
+    """Return the part that holds the optimizer's elementwise state of this key, such as `exp_avg`."""
+    if state_key == EMA_KEY:
+        return EMA
+    if state_key in WEIGHT_PARTS:
+        return _OPTIMIZER_PREFIX + state_key
+    return str(state_key)
+
+
+def state_key_of(part: str) -> str:
+    """Return the key under which an optimizer keeps this part. The inverse of `part_of`."""
+    if part == EMA:
+        return EMA_KEY
+    return part.removeprefix(_OPTIMIZER_PREFIX)

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from layerzero_ckpt.formats.checkpoint import part_of
 from layerzero_ckpt.formats.foreign import ForeignCheckpoint
-from layerzero_ckpt.formats.parts import part_of
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.wrapper_names import bare_name
 from layerzero_ckpt.sharding.index import MODEL

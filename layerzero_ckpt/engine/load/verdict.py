@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from layerzero_ckpt.engine.load.options import LoadOptions
 from layerzero_ckpt.engine.load.report import LoadReport
-from layerzero_ckpt.formats.checkpoint import Checkpoint
-from layerzero_ckpt.formats.parts import WEIGHT_PARTS
+from layerzero_ckpt.formats.checkpoint import WEIGHT_PARTS, Checkpoint
 from layerzero_ckpt.messages import format_list
 from layerzero_ckpt.models.wrapper_names import is_adapter
 from layerzero_ckpt.sharding.assignment import LocalPlan, assign

@@ -12,10 +12,10 @@ from layerzero_ckpt.engine.save.copies import CopyComparison, ShardId, WrittenCo
 from layerzero_ckpt.engine.save.dcp_view import DcpChunk, DcpIndex, chunks_of
 from layerzero_ckpt.engine.save.replicas import ReplicaCheck
 from layerzero_ckpt.engine.save.schema import NameAndPart, SnapshotSchema
+from layerzero_ckpt.formats.checkpoint import part_of
 from layerzero_ckpt.formats.dcp.flattening import KeyPath
 from layerzero_ckpt.formats.native.manifest import FileEntry, encode_index
 from layerzero_ckpt.formats.native.rank_file import Item, RankFileWriter
-from layerzero_ckpt.formats.parts import part_of
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.serialization.json_files import to_json
 from layerzero_ckpt.serialization.pickler import TensorStream, legacy_preamble

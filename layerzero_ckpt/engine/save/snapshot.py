@@ -15,8 +15,8 @@ from layerzero_ckpt.engine.save.replicas import SharedKey, SharedValue
 from layerzero_ckpt.engine.save.schema import OptimizerSchema, SchemaEntry, SnapshotSchema, StateRef, TensorSpec
 from layerzero_ckpt.errors import Unsupported, UsageError
 from layerzero_ckpt.formats.caveats import OPTIMIZER
+from layerzero_ckpt.formats.checkpoint import part_of
 from layerzero_ckpt.formats.native.document import describe_optimizer
-from layerzero_ckpt.formats.parts import part_of
 from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.messages import warn_once
 from layerzero_ckpt.models.extra_state import is_empty

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from layerzero_ckpt.errors import CorruptCheckpoint, treat_as_corrupt
+from layerzero_ckpt.formats.checkpoint import part_of
 from layerzero_ckpt.formats.dcp import trainers
 from layerzero_ckpt.formats.dcp.files import METADATA, DcpFiles
 from layerzero_ckpt.formats.dcp.flattening import EMA_KEYS, MODEL_KEYS, KeyPath, dotted, unflatten
@@ -19,7 +20,6 @@ from layerzero_ckpt.formats.dcp.trainers import LLM_WRAPPER, ExtraStates
 from layerzero_ckpt.formats.discovery import DCP
 from layerzero_ckpt.formats.foreign import ForeignCheckpoint
 from layerzero_ckpt.formats.metadata import CheckpointMetadata, ParallelLayout
-from layerzero_ckpt.formats.parts import part_of
 from layerzero_ckpt.formats.training_state import StoredState, keys_of
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list

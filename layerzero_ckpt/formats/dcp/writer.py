@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.checkpoint import WEIGHT_PARTS, Checkpoint, state_key_of
 from layerzero_ckpt.formats.dcp.file_writer import DATA_FILES, DcpWriter
 from layerzero_ckpt.formats.dcp.flattening import dotted, flatten
 from layerzero_ckpt.formats.dcp.trainers import LLM_WRAPPER, MINDSPEED_LLM
@@ -21,7 +21,6 @@ from layerzero_ckpt.formats.export_plan import (
     unprefixed,
     with_chosen_experts,
 )
-from layerzero_ckpt.formats.parts import WEIGHT_PARTS, state_key_of
 from layerzero_ckpt.formats.tracker import RELEASE
 from layerzero_ckpt.formats.whole_optimizer import whole_optimizer
 from layerzero_ckpt.messages import format_list, log

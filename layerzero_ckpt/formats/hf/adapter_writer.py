@@ -10,7 +10,7 @@ from collections.abc import Collection
 import torch
 
 from layerzero_ckpt.errors import Mismatch, Unsupported, treat_as_corrupt
-from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.checkpoint import WEIGHT_PARTS, Checkpoint
 from layerzero_ckpt.formats.discovery import PEFT
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Writer, select, size_of, unprefixed
 from layerzero_ckpt.formats.hf.adapter_translation import HfAdapter, translate_adapter
@@ -19,7 +19,6 @@ from layerzero_ckpt.formats.hf.hub import portable_name
 from layerzero_ckpt.formats.hf.translation import carried_config
 from layerzero_ckpt.formats.hf.writer import json_file, write_weights
 from layerzero_ckpt.formats.model_files import SOURCE_CONFIG, files_of
-from layerzero_ckpt.formats.parts import WEIGHT_PARTS
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list, log
 from layerzero_ckpt.models import lora

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from layerzero_ckpt.errors import CorruptCheckpoint, Mismatch, treat_as_corrupt
+from layerzero_ckpt.formats.checkpoint import part_of
 from layerzero_ckpt.formats.foreign import archive_problems
 from layerzero_ckpt.formats.mindspeed.moments import is_flat, match_by_position
 from layerzero_ckpt.formats.mindspeed.summary import LocalShardInfo, RankSummary
@@ -23,7 +24,6 @@ from layerzero_ckpt.formats.native.document import (
     Document,
     torch_optimizer_in,
 )
-from layerzero_ckpt.formats.parts import part_of
 from layerzero_ckpt.formats.training_state import SECTION, StoredState, keys_of, with_present_keys
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.models.extra_state import EXTRA_STATE, is_empty

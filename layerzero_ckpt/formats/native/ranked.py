@@ -12,9 +12,8 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from layerzero_ckpt.errors import CheckpointError, treat_as_corrupt
-from layerzero_ckpt.formats.checkpoint import Checkpoint, Diverged
+from layerzero_ckpt.formats.checkpoint import WEIGHT_PARTS, Checkpoint, Diverged, part_of
 from layerzero_ckpt.formats.native.document import Document, ema_extra_state_in, extra_state_in, saved_params_in
-from layerzero_ckpt.formats.parts import WEIGHT_PARTS, part_of
 from layerzero_ckpt.formats.training_state import StoredState
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.serialization.builders import DTYPES

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layerzero_ckpt.errors import Unsupported, treat_as_corrupt
-from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.checkpoint import WEIGHT_PARTS, Checkpoint, state_key_of
 from layerzero_ckpt.formats.export_plan import Export, ExportOptions, Progress, Writer, as_save_root, constant, size_of
 from layerzero_ckpt.formats.metadata import ParallelLayout, SaveIdentity, current_time
 from layerzero_ckpt.formats.model_files import files_of
@@ -24,7 +24,6 @@ from layerzero_ckpt.formats.native.loadable import require_loadable
 from layerzero_ckpt.formats.native.manifest import FileEntry, Manifest, encode_index
 from layerzero_ckpt.formats.native.rank_file import Item, RankFile, file_name, write_rank_file
 from layerzero_ckpt.formats.native.ranked import OpenRankFile, RankedCheckpoint
-from layerzero_ckpt.formats.parts import WEIGHT_PARTS, state_key_of
 from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, StoredState
 from layerzero_ckpt.formats.whole_optimizer import whole_optimizer
 from layerzero_ckpt.io.locations import Location

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from layerzero_ckpt.formats.checkpoint import Tensors
-from layerzero_ckpt.formats.parts import part_of
+from layerzero_ckpt.formats.checkpoint import Tensors, part_of
 from layerzero_ckpt.models.megatron.arguments import PACKED_MASTERS, Arguments
 from layerzero_ckpt.models.megatron.experts import split_expert
 from layerzero_ckpt.models.megatron.names import has_weight_decay

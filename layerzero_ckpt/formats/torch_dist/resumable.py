@@ -15,14 +15,13 @@ from typing import Any
 import torch
 
 from layerzero_ckpt.errors import Mismatch, Unsupported, treat_as_corrupt
-from layerzero_ckpt.formats.checkpoint import Checkpoint
+from layerzero_ckpt.formats.checkpoint import WEIGHT_PARTS, Checkpoint
 from layerzero_ckpt.formats.export_plan import ExportOptions, unprefixed
 from layerzero_ckpt.formats.megatron.model import MegatronModel
 from layerzero_ckpt.formats.megatron.state import position_of
 from layerzero_ckpt.formats.metadata import ParallelLayout
 from layerzero_ckpt.formats.native.document import torch_optimizer_in
 from layerzero_ckpt.formats.native.reader import NativeCheckpoint
-from layerzero_ckpt.formats.parts import WEIGHT_PARTS
 from layerzero_ckpt.formats.tracker import RELEASE
 from layerzero_ckpt.formats.training_state import StateDict, TrainingState
 from layerzero_ckpt.formats.whole_optimizer import whole_optimizer

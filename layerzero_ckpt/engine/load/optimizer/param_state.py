@@ -12,8 +12,7 @@ from layerzero_ckpt.engine.load.optimizer.restore import ParamPlan
 from layerzero_ckpt.engine.load.options import LoadOptions
 from layerzero_ckpt.engine.load.report import LoadReport
 from layerzero_ckpt.errors import Unsupported
-from layerzero_ckpt.formats.checkpoint import Checkpoint
-from layerzero_ckpt.formats.parts import state_key_of
+from layerzero_ckpt.formats.checkpoint import Checkpoint, state_key_of
 from layerzero_ckpt.serialization.values import holds_arrays
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.state.local_tensor import LocalTensor

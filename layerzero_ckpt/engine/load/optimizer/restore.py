@@ -9,7 +9,7 @@ import torch
 
 from layerzero_ckpt.engine.load.matcher import Match, PlannedRead
 from layerzero_ckpt.engine.load.report import LoadReport
-from layerzero_ckpt.formats.parts import part_of
+from layerzero_ckpt.formats.checkpoint import part_of
 from layerzero_ckpt.state.local_tensor import LocalTensor
 from layerzero_ckpt.state.optimizers import ParamGroup, is_elementwise, share_of
 from layerzero_ckpt.tensors import composite_state
