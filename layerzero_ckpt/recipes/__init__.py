@@ -1,7 +1,6 @@
 """What can be said of a recipe, which is a shell script that starts a training program, without running it.
 
-uncertainty what only a run can tell
-limits      how much work one script may take
+limits      what only a run can tell, and how much work one script may take
 expansion   the words that bash makes of variables, quotes and arithmetic
 shell       the commands that a script would run
 launches    those of them that start training, and the files that they name

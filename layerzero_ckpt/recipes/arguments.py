@@ -8,7 +8,7 @@ from typing import Any
 
 from layerzero_ckpt.models.megatron.arguments import Arguments
 from layerzero_ckpt.models.megatron.known_arguments import is_known
-from layerzero_ckpt.recipes.uncertainty import Unreadable, unknown_line
+from layerzero_ckpt.recipes.limits import Unreadable, unknown_line
 
 # The defaults that differ from "off".
 MEGATRON_DEFAULTS = {

@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping
 
 from tree_sitter import Node
 
-from layerzero_ckpt.recipes.limits import Budget
-from layerzero_ckpt.recipes.uncertainty import mark, unknown_line
+from layerzero_ckpt.recipes.limits import Budget, mark, unknown_line
 
 Value = tuple[str, ...]  # the items of an array; any other variable has one
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from layerzero_ckpt.recipes.exports import Verdict
 from layerzero_ckpt.recipes.launches import Launch, read_settings
-from layerzero_ckpt.recipes.uncertainty import Unreadable
+from layerzero_ckpt.recipes.limits import Unreadable
 
 _OFF = ("", "0", "false", "none", "null")
 _SIZES_OF_EP = ("parallel.ep_size", "parallel.expert_parallel_size")

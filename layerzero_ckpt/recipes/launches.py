@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import yaml
 
 from layerzero_ckpt.recipes import limits
+from layerzero_ckpt.recipes.limits import Unreadable, unknown_line
 from layerzero_ckpt.recipes.other_trainers import FSDP2_TRAINERS, OtherTrainer, other_trainer, saves_by_itself
 from layerzero_ckpt.recipes.shell import Command, read_script, read_text
-from layerzero_ckpt.recipes.uncertainty import Unreadable, unknown_line
 from layerzero_ckpt.serialization.values import count_objects
 
 # The names of Megatron's and MindSpeed's training programs.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from layerzero_ckpt.recipes.uncertainty import unknown_line
+from layerzero_ckpt.recipes.limits import unknown_line
 
 FSDP2_TRAINERS = ("LLM's FSDP2 trainer", "MM's FSDP2 trainer")
 # By a pattern for the program's path or module, the trainers that are known to save without Megatron.

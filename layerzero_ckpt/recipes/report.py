@@ -16,8 +16,8 @@ from layerzero_ckpt.recipes.arguments import is_on_mindspore, parse_flags
 from layerzero_ckpt.recipes.exports import Verdict
 from layerzero_ckpt.recipes.fsdp2 import examine_fsdp2
 from layerzero_ckpt.recipes.launches import Launch, launches_in, read_settings
+from layerzero_ckpt.recipes.limits import Unreadable
 from layerzero_ckpt.recipes.other_trainers import FSDP2_TRAINERS, OtherTrainer
-from layerzero_ckpt.recipes.uncertainty import Unreadable
 
 
 class Finding(NamedTuple):

@@ -15,7 +15,7 @@ from tree_sitter import Language, Node, Parser
 
 from layerzero_ckpt.recipes import limits
 from layerzero_ckpt.recipes.expansion import Expander, line_of, text_of, unknown
-from layerzero_ckpt.recipes.uncertainty import Unreadable, unknown_line
+from layerzero_ckpt.recipes.limits import Unreadable, unknown_line
 
 Outcome = bool | None  # whether a statement succeeds; None if only a run can tell
 

@@ -13,8 +13,8 @@ from layerzero_ckpt.models.settings.converted import changes_from_config
 from layerzero_ckpt.recipes.arguments import MINDSPEED_LLM_DEFAULTS, parse_flags
 from layerzero_ckpt.recipes.gpt_model import gpt_shapes
 from layerzero_ckpt.recipes.launches import launches_in
+from layerzero_ckpt.recipes.limits import unknown_line
 from layerzero_ckpt.recipes.report import examine
-from layerzero_ckpt.recipes.uncertainty import unknown_line
 from layerzero_ckpt.tensors.lazy import zeros
 from tests.rigs import manual, sources
 from tests.rigs.bash import arguments_under_bash
