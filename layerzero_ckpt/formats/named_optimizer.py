@@ -33,7 +33,7 @@ def with_optimizer(
                 continue
             values = {}
             for key, value in states.get(listed, {}).items():
-                if key != "step" and isinstance(value, LazyTensor) and value.shape == weights[name].shape:
+                if is_elementwise(key, value, weights[name]):
                     tensors.setdefault(part_of(key), {})[name] = value
                 else:
                     values[key] = value
@@ -50,6 +50,11 @@ def without_optimizer(checkpoint: ForeignCheckpoint, reason: str) -> ForeignChec
     """Return the checkpoint with the reason why the optimizer state in its files cannot be read by name."""
     metadata = dataclasses.replace(checkpoint.metadata, optimizer_unavailable_reason=reason)
     return dataclasses.replace(checkpoint, metadata=metadata)
+
+
+def is_elementwise(key: str, value: object, weight: LazyTensor) -> bool:
+    """Tell whether a piece of optimizer state has a value for each element of its weight, and so belongs in a part."""
+    return key != "step" and isinstance(value, LazyTensor) and value.shape == weight.shape
 
 
 def is_array(value: object) -> bool:

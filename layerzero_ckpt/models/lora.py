@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -213,3 +214,8 @@ def refuse(adapters: list[str]) -> None:
             remedy="If the source lacks that weight, name the base model with --base. Otherwise write the adapters as "
             "they are: with --to peft, or with --to megatron --keep-adapters.",
         )
+
+
+def as_recorded(config: Mapping[str, Any]) -> str:
+    """Return peft's config of a model's only adapter in the form of a save's `adapter_configs`."""
+    return json.dumps({"default": {TRANSPOSED: False, **config}})

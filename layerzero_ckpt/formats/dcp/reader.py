@@ -20,6 +20,7 @@ from layerzero_ckpt.formats.dcp.trainers import LLM_WRAPPER, ExtraStates
 from layerzero_ckpt.formats.discovery import DCP
 from layerzero_ckpt.formats.foreign import ForeignCheckpoint
 from layerzero_ckpt.formats.metadata import CheckpointMetadata, ParallelLayout
+from layerzero_ckpt.formats.named_optimizer import is_elementwise
 from layerzero_ckpt.formats.training_state import StoredState, keys_of
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.messages import format_list
@@ -204,7 +205,7 @@ def _read_optimizers(
         for name in dict.fromkeys([*states, *grouped_names]):
             values = {}
             for key, value in states.get(name, {}).items():
-                if key != "step" and isinstance(value, LazyTensor) and value.shape == weights[name].shape:
+                if is_elementwise(key, value, weights[name]):
                     parts.setdefault(part_of(key), {})[name] = value
                 else:
                     values[key] = value

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -58,9 +57,9 @@ def adapter_configs(folder: Location, weights: Collection[str]) -> str | None:
     if not layers or file.stat() is None:
         return None
     with treat_as_corrupt(file):
-        config = {lora.TRANSPOSED: False, **read_json(file, MOST_JSON_BYTES)}
+        config = {**read_json(file, MOST_JSON_BYTES)}
     config["target_modules"] = sorted(layers)  # the file has MindSpeed-MM's own patterns, which peft does not know
-    return json.dumps({"default": config})
+    return lora.as_recorded(config)
 
 
 def with_base_layers(weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-
 from layerzero_ckpt.errors import treat_as_corrupt
 from layerzero_ckpt.formats.discovery import ADAPTER_CONFIG, PEFT
 from layerzero_ckpt.formats.foreign import ForeignCheckpoint
@@ -39,4 +37,4 @@ def adapter_configs_in(folder: Location) -> str:
     config = read_json(folder / ADAPTER_CONFIG, MOST_JSON_BYTES)
     with treat_as_corrupt(folder / ADAPTER_CONFIG):
         require(isinstance(config["peft_type"], str), "peft_type")
-    return json.dumps({"default": {lora.TRANSPOSED: False, **config}})
+    return lora.as_recorded(config)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -123,7 +122,7 @@ def _with_lora_config(checkpoint: ForeignCheckpoint, names: Collection[str]) -> 
         config = None
     if config is None:
         return checkpoint
-    configs = json.dumps({"default": {lora.TRANSPOSED: False, **config}})
+    configs = lora.as_recorded(config)
     return dataclasses.replace(checkpoint, common_state=checkpoint.common_state.with_fields(adapter_configs=configs))
 
 
