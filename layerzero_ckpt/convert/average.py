@@ -161,8 +161,10 @@ def _views_of(checkpoint: Checkpoint) -> list[Checkpoint]:
 
 
 def _count_unmatched(first: Checkpoint, other: Checkpoint) -> int:
-    names = first.tensors[MODEL]
-    return min(len([name for name in names if _name_in(view, name) is None]) for view in _views_of(other))
+    counts = []
+    for view in _views_of(other):
+        counts.append(sum(_name_in(view, name) is None for name in first.tensors[MODEL]))
+    return min(counts)
 
 
 def _name_in(checkpoint: Checkpoint, name: str) -> str | None:

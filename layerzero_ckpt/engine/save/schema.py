@@ -175,7 +175,9 @@ class SnapshotSchema:
     def abridge(self, document: Document) -> Document:
         """Return what a load needs of the rank file's dict, beside the index."""
         states = self.optimizer.state if self.optimizer else {}
-        elementwise = {key: [name for name, ref in refs.items() if self._is_part(ref)] for key, refs in states.items()}
+        elementwise = {}
+        for key, refs in states.items():
+            elementwise[key] = [name for name, ref in refs.items() if self._is_part(ref)]
         return abridged(document, elementwise)
 
     def _is_part(self, ref: StateRef) -> bool:

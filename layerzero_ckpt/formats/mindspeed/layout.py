@@ -109,10 +109,14 @@ def _stages(files: Sequence[RankSummary]) -> list[StageFiles]:
     first = files[0]
     pp = first.parallel["pp_degree"]
     numbers = range(min(pp, len(files)))  # a damaged file may claim any size
-    members = [[file for file in files if file.stage == number] for number in numbers]
+    members = []
+    for number in numbers:
+        members.append([file for file in files if file.stage == number])
     if not members or any(len(own) * pp != len(files) for own in members):
         raise CorruptCheckpoint(f"{first.path}: {len(files)} files cannot form {pp} pipeline stages.")
-    parameters = [[name for name, local in own[0].tensors.items() if not local.is_buffer] for own in members]
+    parameters = []
+    for own in members:
+        parameters.append([name for name, local in own[0].tensors.items() if not local.is_buffer])
     layers = number_stored_stages(parameters, first.args, first.path)
     return [StageFiles(number, members[number], layers[number]) for number in numbers]
 

@@ -230,11 +230,10 @@ class _OldSave:
         if stack == self._decoder and len(counts) == self.pp:
             first = self._first_number(pp_rank, counts[pp_rank])
             return list(range(first, first + counts[pp_rank]))
-        listed = [
-            name
-            for name, (_, locations) in self._tensor_index.tensors[MODEL].items()
-            if any(self.pp_ranks[ranks[0]] == pp_rank for ranks in locations.holders)
-        ]
+        listed = []
+        for name, (_, locations) in self._tensor_index.tensors[MODEL].items():
+            if any(self.pp_ranks[ranks[0]] == pp_rank for ranks in locations.holders):
+                listed.append(name)
         numbers = sorted(stages.layer_numbers(listed, stack))
         if is_multimodal(args):
             index_has_all = bool(numbers) and numbers[0] == self._first_number(pp_rank, len(numbers))

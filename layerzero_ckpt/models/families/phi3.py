@@ -20,6 +20,8 @@ _FUSED = (
     Rule(ATTENTION + "linear_qkv", llama.HF_ATTENTION + "qkv_proj", (InterleaveQKV(llama.FAMILY.heads_of),)),
     Rule(MLP + "linear_fc1", llama.HF_MLP + "gate_up_proj"),
 )
+_FUSED_MODULES = [rule.megatron for rule in _FUSED]
+_AS_IN_MISTRAL = [rule for rule in mistral.FAMILY.rules if rule.megatron not in _FUSED_MODULES]
 
 
 def _fill_in(stored: Config) -> Config:
@@ -61,7 +63,7 @@ FAMILY = dataclasses.replace(
     name="phi3",
     architecture="Phi3ForCausalLM",
     detection=Detection(has=(EMBEDDING,), arguments=lambda args: args.get("rope_scaling_type") == _LONG_ROPE),
-    rules=(*(rule for rule in mistral.FAMILY.rules if rule.megatron not in [own.megatron for own in _FUSED]), *_FUSED),
+    rules=(*_AS_IN_MISTRAL, *_FUSED),
     defaults={
         **llama.FAMILY.defaults,
         "max_position_embeddings": 4096,

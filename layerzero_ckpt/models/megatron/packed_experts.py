@@ -80,7 +80,10 @@ class Matrix(NamedTuple):
         if not self.has_sections:
             return [expert.transposed() for expert in packed]
         sections = range(self.sections_in(stacked.shape))
-        return [concatenate([expert.select(section, dim=1).transposed() for section in sections]) for expert in packed]
+        weights = []
+        for expert in packed:
+            weights.append(concatenate([expert.select(section, dim=1).transposed() for section in sections]))
+        return weights
 
     def stack_of(self, weights: Sequence[LazyTensor], sections: int) -> LazyTensor:
         """Return the stacked tensor of these experts' weights. Raises `Mismatch` if they are not all alike."""
@@ -195,11 +198,11 @@ def group_by_matrix(names: Iterable[str]) -> dict[PackedName, list[str]]:
         if expert and attribute:
             layer = expert.head.removesuffix("experts.local_experts.")
             numbered[PackedName(layer, attribute)][expert.number] = name
-    return {
-        packed: [by_number[number] for number in range(len(by_number))]
-        for packed, by_number in numbered.items()
-        if max(by_number) == len(by_number) - 1
-    }
+    groups = {}
+    for packed, by_number in numbered.items():
+        if max(by_number) == len(by_number) - 1:
+            groups[packed] = [by_number[number] for number in range(len(by_number))]
+    return groups
 
 
 def unpack(tensors: Mapping[str, LazyTensor], shapes: Mapping[PackedName, Shape]) -> dict[str, LazyTensor]:
@@ -216,12 +219,15 @@ def unpack(tensors: Mapping[str, LazyTensor], shapes: Mapping[PackedName, Shape]
 def names_unpacked(shapes: Mapping[PackedName, Shape]) -> dict[PackedName, list[str]]:
     """Return the names of each matrix's weights.
 
-    One that expert ranks shared has fewer than its layer, and repeats them.
+    A matrix that expert ranks shared has fewer weights than its layer, and repeats them.
     """
     in_layer: dict[str, int] = defaultdict(int)
     for packed, shape in shapes.items():
         in_layer[packed.layer] = max(in_layer[packed.layer], shape[0])
-    return {packed: [packed.of_expert(number) for number in range(in_layer[packed.layer])] for packed in shapes}
+    names = {}
+    for packed in shapes:
+        names[packed] = [packed.of_expert(number) for number in range(in_layer[packed.layer])]
+    return names
 
 
 def pack(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
