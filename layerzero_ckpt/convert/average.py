@@ -161,10 +161,11 @@ def _views_of(checkpoint: Checkpoint) -> list[Checkpoint]:
 
 
 def _count_unmatched(first: Checkpoint, other: Checkpoint) -> int:
-    counts = []
-    for view in _views_of(other):
-        counts.append(sum(_name_in(view, name) is None for name in first.tensors[MODEL]))
-    return min(counts)
+    return min(_count_missing(view, first.tensors[MODEL]) for view in _views_of(other))
+
+
+def _count_missing(checkpoint: Checkpoint, weights: Weights) -> int:
+    return sum(_name_in(checkpoint, name) is None for name in weights)
 
 
 def _name_in(checkpoint: Checkpoint, name: str) -> str | None:
@@ -207,7 +208,7 @@ def _mean_checkpoint(first: Checkpoint, others: Sequence[Checkpoint], shares: Se
 
 def _counterparts(first: Checkpoint, own: Weights, other: Checkpoint, part: str) -> dict[str, LazyTensor]:
     """Return another source's tensor for each of the first one's, in its shape."""
-    view = min(_views_of(other), key=lambda view: len([name for name in own if _name_in(view, name) is None]))
+    view = min(_views_of(other), key=lambda view: _count_missing(view, own))
     theirs = view.state_dict(part)
     found = {name: theirs[match] for name in own if (match := _name_in(view, name)) in theirs}
     by_own_tensor = {id(own[name]): tensor for name, tensor in found.items()}

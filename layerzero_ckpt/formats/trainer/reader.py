@@ -81,7 +81,7 @@ def _has_saved_model(folder: Location, names: Collection[str]) -> bool:
 
 
 def _open_saved_model(folder: Location, names: Collection[str]) -> ForeignCheckpoint:
-    """Open what `save_pretrained` has written. A model of another library has one file, and no config."""
+    """Open what `save_pretrained` has written. A model that is not transformers' has one file, and no config."""
     if _has_saved_model(folder, names):
         return open_adapter(folder) if discovery.format_of(folder, names) == discovery.PEFT else open_hf(folder)
     for name in ("model.safetensors", "pytorch_model.bin", _GATHERED_MODEL):

@@ -46,8 +46,10 @@ def with_experts(rules: Iterable[Rule], hf_mlp: str, is_sparse: Condition) -> tu
     """Return a dense model's rules, with a router and routed experts in place of the MLP in the sparse layers."""
     kept = []
     for rule in rules:
-        is_of_mlp = rule.megatron.startswith(MLP)
-        kept.append(dataclasses.replace(rule, when=lambda *where: not is_sparse(*where)) if is_of_mlp else rule)
+        if rule.megatron.startswith(MLP):
+            kept.append(dataclasses.replace(rule, when=lambda *where: not is_sparse(*where)))
+        else:
+            kept.append(rule)
     router = Rule(MLP + "router", hf_mlp + "gate", when=is_sparse)
     return (*kept, router, *gated_mlp(EXPERT, hf_mlp + "experts.{expert}.", is_sparse))
 

@@ -1,4 +1,4 @@
-"""What each of Megatron's arguments means for an export to another library.
+"""What each of Megatron's arguments means for an export to transformers.
 
 An argument is mapped to a setting, must have a neutral value, or is harmless. Any other stops the export. The harmless
 ones are listed in harmless_arguments.txt. A load compares a job with a checkpoint by the same lists.

@@ -97,7 +97,14 @@ def _divides_by_layer(args: Arguments) -> object:
 
 def _any_of(*names: str) -> Aspect:
     """Return the aspect of one setting that releases or trainers store under several names, the newest last."""
-    return Aspect(names, lambda args: next((args[name] for name in reversed(names) if args.get(name)), None))
+
+    def newest_value(args: Arguments) -> object:
+        for name in reversed(names):
+            if args.get(name):
+                return args[name]
+        return None
+
+    return Aspect(names, newest_value)
 
 
 HEADS = _any_of("num_attention_heads")
