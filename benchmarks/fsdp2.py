@@ -83,13 +83,15 @@ def measure(trainer, output, rounds, *, is_stock):
     """Return the medians of a save and a load, and the size of a checkpoint."""
 
     def run(resume, saves):
-        settings = trainer.settings(RECIPE, output, resume)
+        settings = trainer.settings(RECIPE, output if saves else output.with_name("resumed"), resume)
         if trainer.program == "mm":
             settings["training"].update(train_iters=rounds, save_interval=1, gradient_accumulation_steps=1)
             if not saves:
                 del settings["training"]["save"]
         else:
-            settings["training"].update(max_steps=rounds, save_steps=int(saves), per_device_train_batch_size=1)
+            settings["training"].update(
+                max_steps=rounds, save_steps=int(saves), save_epochs=0, per_device_train_batch_size=1
+            )
         return trainer.call(2, timed_job, trainer.program, settings, is_stock, output, timeout=1800)[0][0]
 
     saves = run(None, saves=True)["save"][:rounds]
