@@ -2,8 +2,9 @@
 
 import json
 import tempfile
+from pathlib import Path
 
-from tests.rigs import sources
+from tests.rigs import npu, sources
 from tests.rigs.megatron import TinyGpt
 
 # MindSpeed chooses its patches from the flags that it finds when it is imported.
@@ -18,11 +19,14 @@ LAYER = "megatron.core.transformer.transformer_layer.TransformerLayer"
 
 
 class MindSpeed(TinyGpt):
+    stand_in = ("tests.rigs.npu_stand_in:install",)
+    path = ()
+
     def __init__(self, imports, flags=""):
         folders = sources.folders("MINDSPEED", "MEGATRON")
         self._flags = f"{_FLAGS} {flags}"
-        boot = ("tests.rigs.npu_stand_in:install", *imports, "tests.rigs.npu_stand_in:skip_compiling", "tiny_gpt")
-        super().__init__("0.12.1", boot, folders, self._flags.split(), sources.BYTECODE_CACHE)
+        boot = (*self.stand_in, *imports, "tests.rigs.npu_stand_in:skip_compiling", "tiny_gpt")
+        super().__init__("0.12.1", boot, [*self.path, *folders], self._flags.split(), sources.BYTECODE_CACHE)
 
     def run(self, flags="", world=2, *, yaml=None, **options):
         """`yaml` changes the LayerZero configuration."""
@@ -32,3 +36,11 @@ class MindSpeed(TinyGpt):
             file.flush()
             flags = f"{self._flags} --layerzero-config {file.name} {flags}"
             return super().run(flags, world, **{**options, "patches": False})
+
+
+class MindSpeedOnNpu(MindSpeed):
+    """The same on the simulated NPU."""
+
+    device = "npu"
+    stand_in = ("tests.rigs.npu:boot", "tests.rigs.npu.mindspeed_stand_in:install")
+    path = (Path(npu.__file__).parent,)

@@ -45,8 +45,8 @@ class SimulatedNpu(TinyGpt):
     def __init__(self, version="0.0", boot=("tests.rigs.plain",), path=()):
         if not shutil.which(os.environ.get("CXX", "c++")):
             pytest.skip("the simulated NPU needs a C++ compiler")
-        if (sys.platform, platform.machine()) != ("linux", "x86_64") or torch.__version__ < "2.13":
-            pytest.skip("the simulated NPU needs Linux on x86-64, and torch 2.13")
+        if (sys.platform, platform.machine()) != ("linux", "x86_64") or torch.__version__ < "2.7":
+            pytest.skip("the simulated NPU needs Linux on x86-64, and torch 2.7")
         super().__init__(version, (f"{__name__}:boot", *boot), [Path(__file__).parent, *path])
 
 

@@ -12,15 +12,19 @@ _DEVICE_API = ("current_device", "set_device", "synchronize", "Stream", "Event",
 
 
 def install():
-    """Install the example's stand-in, with these functions in place of those that keep tensors on the host."""
+    point_at_device()
+    cpu_stand_in.install()
+    importlib.import_module("fsdp_wrapping")
+
+
+def point_at_device():
+    """Put these functions in place of those of the example's stand-in, which keep tensors on the host."""
     torch_npu.refuse_float64(False)  # Megatron's timers use it
     cpu_stand_in.CPU = torch.device("npu")
     cpu_stand_in._on_host = _on_device
     cpu_stand_in.device = _device
     cpu_stand_in.generator = _generator
     cpu_stand_in.tensor_type_names = _tensor_type_names
-    cpu_stand_in.install()
-    importlib.import_module("fsdp_wrapping")
 
 
 def _on_device(real):

@@ -192,6 +192,9 @@ def register() -> None:
     own["_has_compatible_shallow_copy_type"] = _can_take_data_of
     for name, kernel in own.items():
         _libraries["aten"].impl(name, kernel, "PrivateUse1")
+    if torch.__version__ < "2.8":  # later ones pass an operator without a derivative on by themselves
+        _libraries["_"] = torch.library.Library("_", "IMPL")
+        _libraries["_"].fallback(torch.library.fallthrough_kernel, "AutogradPrivateUse1")
     for name in torch._C._dispatch_get_all_op_names():
         is_needed = has_kernel(name, "CPU") or name in ("aten::convolution", "aten::convolution_backward")
         if name.startswith("aten::") and is_needed and not has_kernel(name, "PrivateUse1"):
