@@ -69,7 +69,7 @@ def test_same_layout_resumes_bit_for_bit_with_dropout(kind, world, tmp_path):
     [
         (("fsdp1", 2), ("fsdp2", 3)),
         (("fsdp2", 3), ("plain", 1)),
-        (("plain", 1), ("fsdp1", 3)),
+        pytest.param(("plain", 1), ("fsdp1", 3), marks=pytest.mark.exhaustive),
         (("ddp", 2), ("hsdp", 4)),
         (("hsdp", 4), ("fsdp1_flat", 2)),
         (("fsdp1_flat", 3), ("ddp", 2)),

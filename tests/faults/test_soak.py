@@ -12,7 +12,9 @@ from tests.rigs.ranks import run_ranks
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("tier", "kinds"), [(False, 13), (True, 15)], ids=["root", "local tier"])
+@pytest.mark.parametrize(
+    ("tier", "kinds"), [pytest.param(False, 13, marks=pytest.mark.exhaustive), (True, 15)], ids=["root", "local tier"]
+)
 def test_each_kind_of_fault_on_a_folder(tier, kinds, tmp_path):
     counts = director.run(Folder(tmp_path), faults=kinds, seed=1, tier=tier)
     assert set(counts["by kind"].values()) == {1} and counts["full disks that refused a save"] == 1

@@ -41,6 +41,7 @@ def test_stock_megatron_resumes_bit_for_bit(megatron, tmp_path, flags):
     assert_same(full(tmp_path / "out", tmp_path, "--part exp_avg_sq"), unbroken.state(3)["exp_avg_sq"])
 
 
+@pytest.mark.exhaustive
 def test_an_older_megatron_does_too(tmp_path):
     server = wheel_server("0.18.2")
     try:

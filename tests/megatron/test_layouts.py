@@ -28,7 +28,10 @@ MORE_MOVES = {
 }
 
 
-@pytest.mark.parametrize("move", cases(MOVES | MORE_MOVES, exhaustive=["tp2-to-tp4", "ep2-to-ep4"]))
+@pytest.mark.parametrize(
+    "move",
+    cases(MOVES | MORE_MOVES, exhaustive=["tp2-to-tp4", "tp2-to-tp1", "ep2-to-ep4", "fsdp1-to-virtual-pipeline"]),
+)
 def test_training_goes_on_as_in_the_unbroken_run(megatron, unbroken, move):
     model, (before, saved_world), (after, world) = (MOVES | MORE_MOVES)[move]
     base = unbroken(f"{model} {before}", saved_world)

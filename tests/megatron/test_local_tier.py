@@ -35,7 +35,7 @@ def train(server, flags, folder, nodes, last_step=6):
     return server.run(flags, len(nodes), hook=functools.partial(be_on_node, folder, nodes, last_step))
 
 
-@pytest.mark.parametrize("server", ["megatron", "older_megatron"])
+@pytest.mark.parametrize("server", ["megatron", pytest.param("older_megatron", marks=pytest.mark.exhaustive)])
 def test_the_same_command_resumes_exactly_after_the_first_node_is_lost(server, request, tmp_path):
     server = request.getfixturevalue(server)
     flags = f"{DISTOPT} --save {tmp_path}/root --load {tmp_path}/root --save-interval 2 {LOCAL} {REPLICAS}"

@@ -34,7 +34,7 @@ MORE_CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES | MORE_CASES)
+@pytest.mark.parametrize("case", cases(CASES | MORE_CASES, exhaustive=["fsdp1-pp2"]))
 def test_resume_is_bit_exact(megatron, unbroken, case):
     flags, world = (CASES | MORE_CASES)[case]
     base = unbroken(flags, world)

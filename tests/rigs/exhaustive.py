@@ -1,4 +1,4 @@
-"""Cases that run only with ALL_GROUPS=1, since they cost much and others test the same feature."""
+"""Cases that run only with ALL_GROUPS=1 or `-m exhaustive`, since they cost much and others test the same feature."""
 
 import os
 

@@ -8,7 +8,6 @@ _SERVERS = {
     "npu": "npu",
     "npu_megatron": "npu",
     "accelerator": "npu",
-    "megatron": "megatron",
 }
 # MindSpeed-LLM has too many tests for one worker, and these files share few runs with the others.
 _FILES = {
@@ -25,6 +24,8 @@ def group_of(item):
     """Name the test's group. Without a shared server, that is its file."""
     if item.path.stem in _FILES:
         return _FILES[item.path.stem]
+    if "megatron" in item.fixturenames:  # too many for one worker, and the folders share no runs
+        return f"megatron.{item.path.parent.name}"
     for fixture, group in _SERVERS.items():
         if fixture in item.fixturenames:
             return group
