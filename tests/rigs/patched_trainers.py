@@ -92,7 +92,7 @@ class VerlJob:
         self.managers = {}
         for role, layers in (("actor", 2), ("critic", 1)):
             model = tiny_qwen(attention_dropout=0.1, num_hidden_layers=layers)
-            model = trainer_jobs._wrapped_as_by_verl(with_lora(model) if lora else model, kind, lora=lora)
+            model = trainer_jobs.wrapped_as_by_verl(with_lora(model) if lora else model, kind, lora=lora)
             optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
             scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
             self.managers[role] = verl_manager(model, optimizer, scheduler, **config)
