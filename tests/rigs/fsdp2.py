@@ -51,11 +51,8 @@ class Trainer(JobServer):
 
     def __init__(self, workspace, folders, environment):
         environment = {
-            **sources.BYTECODE_CACHE,
+            **sources.environment(workspace),
             **environment,
-            "HF_HOME": str(workspace / "huggingface"),
-            "HF_HUB_OFFLINE": "1",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
             "OMP_NUM_THREADS": "1",
             "TORCHDYNAMO_DISABLE": "1",
         }

@@ -17,10 +17,7 @@ class Program(JobServer):
         """`folders` go on the path, the program's own first."""
         boot = ("tests.rigs.npu_stand_in", *libraries, "tests.rigs.program_job:import_file_formats")
         environment = {
-            **sources.BYTECODE_CACHE,
-            "HF_HOME": str(workspace / "huggingface"),
-            "HF_HUB_OFFLINE": "1",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
+            **sources.environment(workspace),
             "TOKENIZERS_PARALLELISM": "false",
             "USE_TF": "FALSE",
         }

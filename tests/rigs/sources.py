@@ -12,6 +12,16 @@ BYTECODE_CACHE = {
 }
 
 
+def environment(workspace):
+    """Return the variables that every program's server has. They keep Hugging Face's libraries off the network."""
+    return {
+        **BYTECODE_CACHE,
+        "HF_HOME": str(workspace / "huggingface"),
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+
+
 def folders(*variables):
     missing = [name for name in variables if not os.environ.get(name)]
     if missing:
