@@ -106,7 +106,8 @@ def load_state_dict(
         is_unwanted = functools.partial(_is_unwanted, state, prefixes or [], has_model=model_path is not None)
         options = dataclasses.replace(options, also_excused=is_unwanted)
         checkpoint = with_names_of_job(coordinator, checkpoint, named.module, Matcher(named.model, options))
-        require_same_settings(coordinator, named.module or [], checkpoint, options.allow_change)
+        models = [] if named.module is None else [named.module]  # a compiled module has no truth value
+        require_same_settings(coordinator, models, checkpoint, options.allow_change)
         buffers = expected_buffers(coordinator, named.module, named.model, checkpoint, options, same_layout=same_layout)
         plan = coordinator.run_on_all(lambda: _plan_values(coordinator, tree, named, checkpoint, same_layout))
     reports = coordinator.gather(_report_on(plan, options))
