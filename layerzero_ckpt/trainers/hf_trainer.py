@@ -30,6 +30,7 @@ from layerzero_ckpt.formats.trainer_names import (
 )
 from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.trainers.involvement import involvement, warn
+from layerzero_ckpt.trainers.pretrained import may_have_new_weights
 from layerzero_ckpt.trainers.rng import RngStates
 from layerzero_ckpt.trainers.settings import Settings, naming_variables
 
@@ -47,15 +48,36 @@ def patch(module: ModuleType) -> None:
 
 def _train(original: Callable[..., Any], trainer: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
     source = arguments[0] if arguments else named.get("resume_from_checkpoint")
-    if trainer.is_deepspeed_enabled or trainer.args.push_to_hub:
-        involvement.stand_aside("DeepSpeed makes them" if trainer.is_deepspeed_enabled else "push_to_hub uploads them")
+    if trainer.is_deepspeed_enabled:
+        involvement.stand_aside("DeepSpeed makes them")
         return original(*arguments, **named)
-    involvement.confirm("the save and the load of transformers' Trainer")
-    job = _Job(trainer, _last_checkpoint(trainer.args.output_dir) if source is True else source)
-    with _replaced(trainer, **job.methods()):
+    if source is True:
+        source = _last_checkpoint(trainer.args.output_dir)
+    job = _Job(trainer, source)
+    methods = job.methods()
+    reason = _reason_for_own_saves(trainer)
+    if reason:  # it may still resume from a save of ours
+        involvement.stand_aside(reason)
+        methods["_save_checkpoint"] = job.let_trainer_save
+    else:
+        involvement.confirm("the save and the load of transformers' Trainer")
+        if trainer.args.save_strategy != "no" and not getattr(trainer.args, "overwrite_output_dir", False):
+            _require_own_folder(Path(trainer.args.output_dir), source)
+    with _replaced(trainer, **methods):
         result = original(*arguments, **named)
     job.finish_save()
     return result
+
+
+def _reason_for_own_saves(trainer: Any) -> str | None:
+    """Say why a Trainer must write its checkpoints itself, if it must."""
+    if trainer.args.push_to_hub:
+        return "push_to_hub uploads them"
+    name = "_save_optimizer_and_scheduler"
+    owners = [kind.__name__ for kind in type(trainer).__mro__ if name in vars(kind)]
+    if len(owners) > 1:
+        return f"{owners[0]} has its own {name}, which may save more than we know of"
+    return None
 
 
 def _save_model(original: Callable[..., None], trainer: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
@@ -75,7 +97,7 @@ def _load_from_checkpoint(
     folder = arguments[0] if arguments else named["resume_from_checkpoint"]
     if not _is_ours(folder):
         original(*arguments, **named)
-    elif not trainer.is_in_train or trainer.args.push_to_hub:  # otherwise the weights come with the optimizer
+    elif not trainer.is_in_train:  # otherwise the weights come with the optimizer
         _load({"model": trainer.model}, folder)
 
 
@@ -91,16 +113,15 @@ class _Job:
         self._run_folder = trainer.args.output_dir
         if source and (Path(source) / OURS_FOR_TRAINER).exists() and not _is_ours(source):
             raise CorruptCheckpoint(f"The save of {source} did not finish.", remedy="Pass resume_from_checkpoint=True.")
-        if trainer.args.save_strategy != "no" and not getattr(trainer.args, "overwrite_output_dir", False):
-            _require_own_folder(Path(trainer.args.output_dir), source)
 
-    def methods(self) -> dict[str, Callable[..., None]]:
+    def methods(self) -> dict[str, Callable[..., Any]]:
         """Return what stands in for the Trainer's methods."""
         return {
             "_save_checkpoint": self._save_checkpoint,
             "_load_optimizer_and_scheduler": self._resume,
             "_load_rng_state": self._load_rng_state,
             "_load_best_model": self._load_best_model,
+            "_get_output_dir": self._get_output_dir,
         }
 
     def finish_save(self) -> None:
@@ -109,6 +130,20 @@ class _Job:
         if pending:
             pending.result()
             self._rotate()
+
+    def let_trainer_save(self, model: Any, trial: Any, *arguments: Any, **named: Any) -> None:
+        """Have the Trainer write its own files. A save of ours in their folder would hide them, so remove that."""
+        trainer = self._trainer
+        folder = Path(self._get_output_dir(trial), f"{TRAINER_PREFIX}{trainer.state.global_step}")
+        if trainer.args.should_save and ((folder / OURS_FOR_TRAINER).exists() or _is_ours(folder)):
+            shutil.rmtree(folder)
+        trainer.accelerator.wait_for_everyone()
+        self._stock["_save_checkpoint"](model, trial, *arguments, **named)
+
+    def _get_output_dir(self, trial: Any) -> Any:
+        """Finish a save first: at the end of a run, the Trainer asks for this folder to delete checkpoints in it."""
+        self.finish_save()
+        return self._stock["_get_output_dir"](trial)
 
     def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **named: Any) -> None:
         self.finish_save()
@@ -157,6 +192,8 @@ class _Job:
         trainer = self._trainer
         if not trainer.args.should_save:
             return
+        if trainer.args.save_total_limit:
+            _remove_cut_off_saves(Path(self._run_folder), trainer.state.global_step)
         if hasattr(trainer, "_rotate_checkpoints"):  # before transformers 5.2
             trainer._rotate_checkpoints(use_mtime=False, output_dir=self._run_folder)
         else:
@@ -218,10 +255,10 @@ def _load(state: dict[str, Any], folder: str) -> None:
 
 
 def _has_base(model: Any) -> bool:
-    """Tell whether a model has peft's adapters on a pretrained model, whose vocabulary the script has left alone."""
+    """Tell whether a model has peft's adapters on a pretrained model, whose folder has all its frozen weights."""
     if not getattr(model, "peft_config", None) or not getattr(model, "name_or_path", None):
         return False
-    return vocabulary_of(installed_config(model.name_or_path)) == vocabulary_of(model.config.to_dict()) is not None
+    return vocabulary_of(installed_config(model.name_or_path)) is not None and not may_have_new_weights(model)
 
 
 def _is_ours(folder: str | Path) -> bool:
@@ -240,6 +277,13 @@ def _whole_checkpoints(output: Path) -> dict[int, Path]:
         if step is not None and folder.name.startswith(TRAINER_PREFIX) and _is_whole(folder):
             found[step] = folder
     return found
+
+
+def _remove_cut_off_saves(output: Path, step: int) -> None:
+    """Remove our unfinished saves of other steps. The Trainer's limit would keep one in place of a whole save."""
+    for mark in list(output.glob(f"{TRAINER_PREFIX}*/{OURS_FOR_TRAINER}")):
+        if step_of(mark.parent.name) not in (None, step) and not _is_whole(mark.parent):
+            shutil.rmtree(mark.parent, ignore_errors=True)
 
 
 def _last_checkpoint(output: str) -> str | None:

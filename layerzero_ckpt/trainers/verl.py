@@ -23,10 +23,11 @@ from layerzero_ckpt import PendingSave, PerRank, threads
 from layerzero_ckpt.errors import UsageError
 from layerzero_ckpt.formats import tracker
 from layerzero_ckpt.formats.native import manifest
-from layerzero_ckpt.formats.trainer_names import VERL_ACTOR
+from layerzero_ckpt.formats.trainer_names import VERL_ACTOR, VERL_RANK_FILE
 from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.trainers.involvement import involvement
+from layerzero_ckpt.trainers.pretrained import may_have_new_weights
 from layerzero_ckpt.trainers.rng import RngStates, seed_all_ranks_alike
 from layerzero_ckpt.trainers.settings import Settings, naming_variables
 
@@ -67,9 +68,13 @@ class _Role:
         self._wait()
         state = self._state(manager.checkpoint_save_contents, RngStates())
         tracked = _tracked_step(folder)
-        overwrite = tracked is None or tracked < global_step or self._continued_root == _root_of(folder)
+        is_ahead = tracked is None or tracked < global_step
+        if is_ahead and manager.rank == 0:
+            _remove_cut_off_stock_save(folder)
+        overwrite = is_ahead or self._continued_root == _root_of(folder)
         options = {"overwrite": overwrite, "iteration": global_step, "group": self._group}
-        options["only_trainable"] = "model" in state and manager.should_save_lora_only and manager._has_lora()
+        is_lora_only = "model" in state and manager.should_save_lora_only and manager._has_lora()
+        options["only_trainable"] = is_lora_only and not may_have_new_weights(manager.model)
 
         is_async = bool(manager.checkpoint_config and manager.checkpoint_config.get("async_save", False))
         writes_tracker = is_async and folder.name == VERL_ACTOR
@@ -180,6 +185,15 @@ def _step_of(folder: Path) -> int | None:
 def _tracked_step(folder: Path) -> int | None:
     tag = tracker.read_tracker(locate(_root_of(folder)))
     return tag if isinstance(tag, int) else None
+
+
+def _remove_cut_off_stock_save(folder: Path) -> None:
+    """Remove verl's own rank files from a role's folder, if the driver never got to write its data for that step."""
+    if any(_step_folder_of(folder).glob("data*.pt")):
+        return
+    for file in list(folder.glob("*.pt")):
+        if VERL_RANK_FILE.fullmatch(file.name):
+            file.unlink()
 
 
 def _as_on_rank_0(flag: bool) -> bool:

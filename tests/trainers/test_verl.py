@@ -53,3 +53,11 @@ def test_the_tracker_waits_for_the_background_saves_of_all_roles(trainers, tmp_p
     for role, expected in state.items():
         saved = layerzero_ckpt.open(tmp_path / "global_step_1" / role)
         assert_same({name: saved.read(name) for name in saved.names()}, expected["model"])
+
+
+def test_a_cut_off_save_of_verls_own_does_not_stop_the_run(trainers, tmp_path):
+    cut_off = tmp_path / "global_step_1/actor/model_world_size_2_rank_1.pt"
+    cut_off.parent.mkdir(parents=True)
+    cut_off.write_bytes(b"PK")
+    trainers.call(1, patched_trainers.verl_saves, tmp_path, 1, None)
+    assert layerzero_ckpt.open(tmp_path).format == "layerzero" and not cut_off.exists()

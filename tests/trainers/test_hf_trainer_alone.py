@@ -1,0 +1,128 @@
+"""The patched Trainer in one process that has no process group."""
+
+import threading
+
+import peft
+import pytest
+import torch
+import transformers
+import transformers.trainer
+import transformers.trainer_utils
+
+import layerzero_ckpt
+from layerzero_ckpt.formats.native.commit import InPlaceCommit
+from layerzero_ckpt.formats.trainer_names import OURS_FOR_TRAINER
+from layerzero_ckpt.trainers import hf_trainer
+from tests.rigs.plain import assert_same, cli
+
+SAMPLES = [{"input_ids": torch.arange(4) + number, "labels": number % 2} for number in range(8)]
+
+
+@pytest.fixture(autouse=True)
+def patched(monkeypatch):
+    for name in ("train", "save_model", "_load_from_checkpoint"):
+        monkeypatch.setattr(transformers.Trainer, name, vars(transformers.Trainer)[name])
+    for module in (transformers.trainer, transformers.trainer_utils):
+        monkeypatch.setattr(module, "get_last_checkpoint", module.get_last_checkpoint)
+    hf_trainer.patch(transformers.trainer)
+    yield
+    layerzero_ckpt.close()
+
+
+def bert(kind=transformers.BertForSequenceClassification):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    return kind(transformers.BertConfig(vocab_size=16, **sizes))
+
+
+def trainer_of(output, model=None, kind=transformers.Trainer, **arguments):
+    settings = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 2, "learning_rate": 0.01, **arguments}
+    args = transformers.TrainingArguments(str(output), use_cpu=True, report_to=[], disable_tqdm=True, **settings)
+    return kind(bert() if model is None else model, args, train_dataset=SAMPLES, eval_dataset=SAMPLES)
+
+
+def weights_after(trainer, source=None):
+    trainer.train(source and str(source))
+    return trainer.model.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("pretrained", "labels"), [(transformers.BertForMaskedLM, 2), (transformers.BertForSequenceClassification, 3)]
+)
+def test_lora_keeps_the_frozen_weights_that_were_drawn_at_random(tmp_path, pretrained, labels):
+    bert(pretrained).save_pretrained(tmp_path / "base")
+
+    def classifier(seed):
+        torch.manual_seed(seed)
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(
+            tmp_path / "base", num_labels=labels, ignore_mismatched_sizes=True
+        )
+        return peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS"))
+
+    whole = weights_after(trainer_of(tmp_path / "whole", classifier(1)))
+    resumed = weights_after(trainer_of(tmp_path / "resumed", classifier(2)), tmp_path / "whole/checkpoint-2")
+    assert_same(resumed, whole)
+    assert cli("convert", tmp_path / "whole/checkpoint-4", tmp_path / "adapter", "--to", "peft")[0] == 0
+
+
+def test_a_job_with_push_to_hub_resumes_our_optimizer_and_replaces_our_later_save(tmp_path):
+    whole = weights_after(trainer_of(tmp_path))
+    pushing = trainer_of(tmp_path)
+    pushing.args.push_to_hub = True
+    pushing._push_from_checkpoint = lambda folder: None
+    assert_same(weights_after(pushing, tmp_path / "checkpoint-2"), whole)
+    assert not (tmp_path / "checkpoint-4/manifest.json").exists()
+    assert (tmp_path / "checkpoint-4/optimizer.pt").exists()
+
+
+def test_a_subclass_that_saves_more_with_its_optimizer_still_does(tmp_path):
+    class WithNotes(transformers.Trainer):
+        def _save_optimizer_and_scheduler(self, output_dir):
+            super()._save_optimizer_and_scheduler(output_dir)
+            torch.save({}, f"{output_dir}/notes.pt")
+
+    trainer_of(tmp_path, kind=WithNotes, max_steps=2).train()
+    assert (tmp_path / "checkpoint-2/notes.pt").exists()
+
+
+def test_the_limit_keeps_no_cut_off_save_in_place_of_a_whole_one(tmp_path):
+    trainer_of(tmp_path, max_steps=2).train()
+    (tmp_path / "checkpoint-9").mkdir()
+    (tmp_path / "checkpoint-9" / OURS_FOR_TRAINER).touch()
+    trainer_of(tmp_path, save_total_limit=2).train(resume_from_checkpoint=True)
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-4"]
+
+
+def test_the_end_of_a_run_deletes_nothing_while_a_save_is_in_flight(tmp_path, monkeypatch):
+    monkeypatch.setenv("LAYERZERO_ASYNC_SAVE", "1")
+    has_ended = threading.Event()
+    seal = InPlaceCommit.seal
+
+    def seal_late(*arguments):
+        has_ended.wait(0.3)
+        return seal(*arguments)
+
+    class StopAfterStep3(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = state.global_step == 3
+
+        def on_train_end(self, args, state, control, **_):
+            is_whole.append((tmp_path / "checkpoint-2/manifest.json").exists())
+            has_ended.set()
+
+    is_whole = []
+    monkeypatch.setattr(InPlaceCommit, "seal", seal_late)
+    best = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss", "save_total_limit": 1}
+    trainer = trainer_of(tmp_path, **best)
+    trainer.add_callback(StopAfterStep3())
+    trainer.train()
+    assert is_whole == [True]
+
+
+def test_a_compiled_model_resumes(tmp_path):
+    def compiled(output):
+        return trainer_of(output, torch.compile(bert(), backend="eager"), remove_unused_columns=False)
+
+    with torch.compiler.set_stance("force_eager"):  # only the wrapper matters
+        whole = weights_after(compiled(tmp_path / "whole"))
+        assert_same(weights_after(compiled(tmp_path / "resumed"), tmp_path / "whole/checkpoint-2"), whole)
