@@ -55,16 +55,17 @@ def test_a_job_that_never_calls_megatron_is_told_so_once_and_early(script, after
 
 
 def start_loaders_after_a_resume():
-    from layerzero_ckpt.megatron.data_loaders import keep_streams_as_loaders_start
     from torch.utils.data import DataLoader
 
+    from layerzero_ckpt.megatron.setup import _keep_rng_as_loaders_start
+
     class OldJob:
-        def streams_if_just_resumed(self):
+        def rng_if_just_resumed(self):
             return None
 
     original = DataLoader.__iter__
     job = OldJob()
-    keep_streams_as_loaders_start(job)
+    _keep_rng_as_loaders_start(job)
     job = weakref.ref(job)
     batches = len(list(DataLoader([1, 2])))
     return job() is None, DataLoader.__iter__ is original, batches

@@ -383,6 +383,12 @@ def test_add_first_step_hook():
     assert calls == ["ours", "theirs"]
 
 
+def test_copy_each():
+    targets = (torch.zeros(2), torch.zeros(3))
+    torch_private.copy_each(targets, (torch.ones(2), torch.arange(3.0)))
+    assert [target.tolist() for target in targets] == [[1, 1], [0, 1, 2]]
+
+
 def test_every_function_has_a_test():
     functions = [name for name, _ in inspect.getmembers(torch_private, inspect.isfunction)]
     functions.remove("NamedTuple")
