@@ -204,7 +204,10 @@ class _Job:
     def _resume(self, folder: str | None) -> None:
         if folder is None or not _is_ours(folder):
             self._stock["_load_optimizer_and_scheduler"](folder)
-            return
+        else:
+            self._below_subclasses("_load_optimizer_and_scheduler", lambda: self._load_run_state(folder), folder)
+
+    def _load_run_state(self, folder: str) -> None:
         saved: dict[str, Any] = {"global_batch": None}
         _load(saved, folder)
         if saved["global_batch"] is None:
@@ -220,7 +223,8 @@ class _Job:
 
     def _load_rng_state(self, folder: str | None) -> None:
         if folder is not None and _is_ours(folder):
-            self._rng.restore(folder, self._trainer.state.global_step)
+            step = self._trainer.state.global_step
+            self._below_subclasses("_load_rng_state", lambda: self._rng.restore(folder, step), folder)
         else:
             self._stock["_load_rng_state"](folder)
 
@@ -228,9 +232,22 @@ class _Job:
         self.finish_save()
         folder = self._trainer.state.best_model_checkpoint
         if _is_ours(folder):
-            _load({"model": self._trainer.model}, folder)
+            self._below_subclasses("_load_best_model", lambda: _load({"model": self._trainer.model}, folder))
         else:
             self._stock["_load_best_model"]()
+
+    def _below_subclasses(self, name: str, load: Callable[[], None], *arguments: object) -> None:
+        """Load where a subclass's method calls the Trainer's own, or after it if it does not."""
+        *_, base = (kind for kind in type(self._trainer).__mro__ if name in vars(kind))
+        stock = vars(base)[name]
+        pending = [load]
+        setattr(base, name, lambda *_, **__: pending and pending.pop()())
+        try:
+            getattr(type(self._trainer), name)(self._trainer, *arguments)
+        finally:
+            setattr(base, name, stock)
+        if pending:
+            load()
 
     def _run_state(self) -> dict[str, Any]:
         trainer = self._trainer

@@ -1,6 +1,7 @@
 """What holds for every conversion: usage, overwriting, whole outputs, URLs and memory."""
 
 import argparse
+import functools
 import json
 import math
 import os
@@ -179,6 +180,37 @@ def large_model(folder):
 def kilobytes(field):
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith(field))
+
+
+def many_experts(folder):
+    """Qwen3-235B's 94 layers of 128 experts, with tiny weights."""
+    config = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "tie_word_embeddings": False}
+    config |= {"vocab_size": 128, "hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 4}
+    config |= {"num_hidden_layers": 94, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 16}
+    layer = {"input_layernorm": [16], "post_attention_layernorm": [16], "mlp.gate": [128, 16]}
+    layer |= {"self_attn.q_norm": [4], "self_attn.k_norm": [4]}
+    matrices = [f"self_attn.{name}" for name in "qkvo"]
+    matrices += [f"mlp.experts.{expert}.{name}" for expert in range(128) for name in ("gate", "up", "down")]
+    layer |= {f"{name}_proj": [16, 16] for name in matrices}
+    shapes = {"model.embed_tokens": [128, 16], "lm_head": [128, 16], "model.norm": [16]}
+    shapes |= {f"model.layers.{number}.{name}": shape for number in range(94) for name, shape in layer.items()}
+    folder.mkdir()
+    save_file({f"{name}.weight": torch.zeros(shape) for name, shape in shapes.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("target", ["layerzero", "megatron", "torch-dist"])
+def test_memory_stays_bounded_with_94_layers_of_128_experts(target, tmp_path):
+    def peak(source, destination, to):
+        before = kilobytes("VmRSS")
+        convert(tmp_path / source, tmp_path / destination, f"--to {to}")
+        return (kilobytes("VmHWM") - before) >> 10
+
+    run_ranks(1, lambda: many_experts(tmp_path / "source"))
+    for step in (("source", "there", target), ("there", "back", "hf")):
+        assert run_ranks(1, functools.partial(peak, *step), timeout=200)[0] < 256
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

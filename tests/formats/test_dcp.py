@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 
 import layerzero_ckpt
 from layerzero_ckpt.formats.dcp import file_writer
+from layerzero_ckpt.serialization.builders import OpaqueObject
 from tests.formats.support import assert_same, convert, flip, full, load, refused, sample, truth
 from tests.rigs.ranks import run_ranks
 
@@ -138,3 +139,12 @@ def test_damage_is_reported_with_file_and_tensor(tmp_path):
     assert f"{file}: the file is cut short" in refused(tmp_path / "run", tmp_path / "out.pt")
     (tmp_path / "run/.metadata").write_bytes(b"\x80\x04K\x01.")
     assert ".metadata: the metadata is damaged" in refused(tmp_path / "run", tmp_path / "out.pt")
+
+
+def test_opening_compares_no_chunks_key_with_every_other(tmp_path, monkeypatch):
+    dcp.save({"model": {f"w{number}": torch.zeros(1) for number in range(200)}}, checkpoint_id=tmp_path, no_dist=True)
+    comparisons = []
+    is_equal = OpaqueObject.__eq__
+    monkeypatch.setattr(OpaqueObject, "__eq__", lambda *pair: comparisons.append(pair) or is_equal(*pair))
+    assert len(layerzero_ckpt.open(tmp_path).names()) == 200
+    assert len(comparisons) <= 200

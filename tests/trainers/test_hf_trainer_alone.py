@@ -85,6 +85,23 @@ def test_a_subclass_that_saves_more_with_its_optimizer_still_does(tmp_path):
     assert (tmp_path / "checkpoint-2/notes.pt").exists()
 
 
+@pytest.mark.parametrize("calls_super", [True, False])
+def test_a_subclass_with_its_own_load_runs_it_and_gets_the_optimizer(calls_super, tmp_path):
+    steps_seen = []
+
+    class WithOwnLoad(transformers.Trainer):
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            if calls_super:
+                super()._load_optimizer_and_scheduler(checkpoint)
+            steps_seen.append({int(state["step"]) for state in self.optimizer.state.values()})
+
+    trainer_of(tmp_path, max_steps=2).train()
+    resumed = trainer_of(tmp_path, kind=WithOwnLoad, max_steps=3)
+    resumed.train(resume_from_checkpoint=True)
+    assert steps_seen == [{2} if calls_super else set()]
+    assert {int(state["step"]) for state in resumed.optimizer.state.values()} == {3}
+
+
 def test_the_limit_keeps_no_cut_off_save_in_place_of_a_whole_one(tmp_path):
     trainer_of(tmp_path, max_steps=2).train()
     (tmp_path / "checkpoint-9").mkdir()
