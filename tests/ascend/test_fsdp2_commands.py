@@ -22,12 +22,13 @@ def converted(*arguments):
     return arguments[1]
 
 
-def assert_computes_as(trainer, run, folder, adapter=None):
-    """Both compute in bf16, with other kernels."""
+def assert_computes_as(trainer, run, folder, adapter=None, fp32=False):
+    """In bf16 the two have other kernels, and may choose other experts where the router is nearly undecided."""
+    dtype, tolerance = (torch.float32, 1e-5) if fp32 else (torch.bfloat16, 0.02)
     live = run.ranks[0].notes
-    (logits,), _ = trainer.call(1, fsdp2_job.logits_of, folder, live["inputs"], adapter)
+    (logits,), _ = trainer.call(1, fsdp2_job.logits_of, folder, live["inputs"], adapter, dtype)
     error = (logits - live["logits"].float()).abs().max() / logits.abs().max()
-    assert error < 0.02
+    assert error < tolerance
 
 
 @pytest.mark.parametrize("stock", [False, True], ids=["ours", "stock"])
@@ -39,7 +40,7 @@ def assert_computes_as(trainer, run, folder, adapter=None):
         ("mm", LORA),
         ("llm", PLAIN),
         ("llm", MOE.but(ep=2, grouped_gemm=True)),
-        pytest.param("llm", MOE.but(grouped_gemm=True), marks=exhaustive),
+        pytest.param("llm", MOE.but(grouped_gemm=True, fp32=True), marks=exhaustive),
         ("llm", MOE.but(ranks=4, ep=2)),
         pytest.param("llm", Recipe(model="qwen3", meta=True), marks=exhaustive),
     ],
@@ -50,7 +51,7 @@ def test_each_group_exports_with_the_live_models_logits(request, tmp_path, progr
     run = trainer.trained(recipe, stock=stock)
     like = ["--like", trainer.base(recipe)] if stock else []
     export = converted(run.root, tmp_path / "hf", "--to", "hf", *like)
-    assert_computes_as(trainer, run, export)
+    assert_computes_as(trainer, run, export, fp32=recipe.fp32)
     with pytest.raises(AssertionError):
         assert_computes_as(trainer, run, trainer.base(recipe))
     if not recipe.lora:

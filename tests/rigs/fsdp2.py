@@ -28,6 +28,7 @@ class Recipe:
     lora: bool = False
     weights_only: bool = False
     dropout: float = 0.0
+    fp32: bool = False  # for MindSpeed-LLM without EP; otherwise they compute in bf16
     training: tuple = ()  # further settings of the section `training`, as pairs
 
     def but(self, **changes):
@@ -190,6 +191,7 @@ class LlmTrainer(Trainer):
                 "ep_fsdp_modules": experts,
                 "ep_dispatcher": "eager",
                 "recompute": False,
+                "param_dtype": "fp32" if recipe.fp32 else "bf16",
             },
             "optimization": {"moe_grouped_gemm": recipe.grouped_gemm},
             "training": {

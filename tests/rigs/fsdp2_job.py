@@ -108,13 +108,13 @@ def train(program, settings, environment, stock):
     return record
 
 
-def logits_of(folder, inputs, adapter):
+def logits_of(folder, inputs, adapter, dtype):
     """What transformers computes with a model's folder, and peft's adapter if there is one."""
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(folder)
     model_class = getattr(transformers, config.architectures[0])
-    model, report = model_class.from_pretrained(folder, dtype=torch.bfloat16, output_loading_info=True)
+    model, report = model_class.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     assert not any(report.values()), report
     if adapter:
         model = importlib.import_module("peft").PeftModel.from_pretrained(model, adapter).get_base_model()
