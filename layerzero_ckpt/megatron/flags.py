@@ -17,11 +17,12 @@ from layerzero_ckpt.formats.native.rank_file import file_name
 from layerzero_ckpt.formats.training_state import CHECKPOINT_VERSION, StoredState
 from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.io.stores import locate
-from layerzero_ckpt.megatron import hooks, versions
+from layerzero_ckpt.megatron import versions
 from layerzero_ckpt.megatron.versions import CheckpointFlags
 from layerzero_ckpt.run.local_tier import locate_local
 from layerzero_ckpt.run.retention import KeepEvery, KeepLast, Policy
 from layerzero_ckpt.serialization.builders import OpaqueObject
+from layerzero_ckpt.trainers import overriding
 
 STEP_FLAG = "--ckpt-step {}"
 REQUEUE = "--layerzero-requeue"
@@ -189,7 +190,7 @@ def around_load_args(
     def load_base_checkpoint(*_: object, **__: object) -> tuple[object, ...]:
         return document, path, False, None
 
-    with hooks.overriding(versions.checkpointing(), _load_base_checkpoint=load_base_checkpoint):
+    with overriding(versions.checkpointing(), _load_base_checkpoint=load_base_checkpoint):
         return original(args, load_arg, *rest, **named)
 
 

@@ -6,8 +6,7 @@ import functools
 import importlib
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -110,20 +109,6 @@ def _rebind(old: object, new: object) -> None:
             namespace = vars(module)
             for key in [key for key, value in list(namespace.items()) if value is old]:
                 namespace[key] = new
-
-
-@contextmanager
-def overriding(owner: object, **values: Any) -> Iterator[None]:
-    """Give one object or module these attributes for the length of the block."""
-    namespace = vars(owner)
-    before = {name: namespace[name] for name in values if name in namespace}
-    namespace.update(values)
-    try:
-        yield
-    finally:
-        for name in values.keys() - before.keys():
-            namespace.pop(name, None)
-        namespace.update(before)
 
 
 def _patch_teacher(module: Any) -> None:

@@ -12,8 +12,8 @@ from collections.abc import Callable
 
 from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.megatron import stock, versions
-from layerzero_ckpt.megatron.hooks import overriding
 from layerzero_ckpt.megatron.job import current_job
+from layerzero_ckpt.trainers import overriding
 
 _SCRATCH_FOLDER = ".mg2hf"
 _WEIGHTS_IN_RANK_FILES = {"ckpt_format": "torch", "use_dist_ckpt": False, "no_save_optim": True, "no_save_rng": True}

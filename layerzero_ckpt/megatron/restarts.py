@@ -15,7 +15,6 @@ from layerzero_ckpt.io.locations import is_url
 from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.megatron import layerzero, mindspeed_llm, mindspeed_mm, versions
 from layerzero_ckpt.megatron.flags import REQUEUE, STEP_FLAG, local_tier_of, or_non_persistent
-from layerzero_ckpt.megatron.hooks import overriding
 from layerzero_ckpt.megatron.job import Job
 from layerzero_ckpt.megatron.request import LoadRequest
 from layerzero_ckpt.megatron.start import Start, flags_of_saver, is_in, metadata_in, own_roots
@@ -23,6 +22,7 @@ from layerzero_ckpt.megatron.versions import CheckpointFlags
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.run.claim import repeats_rewind
 from layerzero_ckpt.run.history import History
+from layerzero_ckpt.trainers import overriding
 
 _CONVERTERS_ITERATION = 1  # MindSpeed-LLM's converter gives its output this, so it is no progress
 

@@ -19,8 +19,8 @@ from typing import Any
 
 import torch
 
-from layerzero_ckpt.megatron.hooks import overriding
 from layerzero_ckpt.serialization.builders import BUILDERS, DTYPES, STORAGES
+from layerzero_ckpt.trainers import overriding
 
 _READERS = ("megatron.", "mindspeed", "torch.distributed.checkpoint.")
 # Megatron imports these only in the middle of a load.

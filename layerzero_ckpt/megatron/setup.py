@@ -27,7 +27,6 @@ from layerzero_ckpt.megatron import (
     restarts,
     versions,
 )
-from layerzero_ckpt.megatron.hooks import overriding
 from layerzero_ckpt.megatron.job import Job, current_job, existing_job
 from layerzero_ckpt.megatron.objects import TrainingObjects
 from layerzero_ckpt.megatron.save import recorded_arguments
@@ -39,6 +38,7 @@ from layerzero_ckpt.sharding.assignment import LocalPlan, assign
 from layerzero_ckpt.sharding.index import MODEL, TensorIndex
 from layerzero_ckpt.state import rng, unsaved_buffers
 from layerzero_ckpt.state.rank_state import RankState
+from layerzero_ckpt.trainers import overriding
 
 
 def around_get_model(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:

@@ -26,7 +26,6 @@ from layerzero_ckpt.io.locations import Location
 from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.megatron import hooks, mindspeed_llm, mindspeed_mm, safe_pickles, spread_files, stock_fit, versions
 from layerzero_ckpt.megatron.flags import STEP_FLAG
-from layerzero_ckpt.megatron.hooks import overriding
 from layerzero_ckpt.megatron.job import Job
 from layerzero_ckpt.megatron.load_watch import loads_in_its_own_way
 from layerzero_ckpt.megatron.model_settings import SavedModel, require_same_settings
@@ -38,6 +37,7 @@ from layerzero_ckpt.models.megatron.arguments import SAMPLE_COUNTERS, Arguments,
 from layerzero_ckpt.serialization.archives import Archive
 from layerzero_ckpt.sharding.index import MODEL
 from layerzero_ckpt.tensors import reader
+from layerzero_ckpt.trainers import overriding
 
 Loader = Callable[..., tuple[int, float]]  # Megatron's load_checkpoint, with whatever MindSpeed has wrapped around it
 

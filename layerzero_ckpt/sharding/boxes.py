@@ -50,6 +50,10 @@ class Box(NamedTuple):
         """Return this box after the shift that takes the point `origin` to the point `to`."""
         return Box(tuple(index - old + new for index, old, new in zip(self.offset, origin, to)), self.shape)
 
+    def slices(self) -> tuple[slice, ...]:
+        """Return the index that selects this box of a tensor."""
+        return tuple(slice(start, start + size) for start, size in zip(self.offset, self.shape))
+
     def distance(self, inner: Box, strides: Shape) -> int:
         """Return the number of elements from this box's first to `inner`'s first, in memory with these strides."""
         return sum((index - start) * stride for start, index, stride in zip(self.offset, inner.offset, strides))

@@ -140,8 +140,7 @@ def slices_of(tensor: SavedTensor, elements: int) -> Iterator[torch.Tensor]:
             yield tensor.view(-1)[start:stop]
             continue
         for box in flat_range(Box.whole(tensor.shape), start, stop):
-            slices = tuple(slice(low, low + size) for low, size in zip(box.offset, box.shape))
-            yield tensor[slices]
+            yield tensor[box.slices()]
 
 
 def host_buffer(size: int, *, pinned: bool) -> torch.Tensor:

@@ -66,8 +66,7 @@ class Uploader:
     def _copy_in_parts(self, target: torch.Tensor, source: torch.Tensor, elements: int) -> None:
         for start in range(0, target.numel(), elements):
             for box in flat_range(Box.whole(target.shape), start, min(start + elements, target.numel())):
-                slices = tuple(slice(low, low + size) for low, size in zip(box.offset, box.shape))
-                self.copy(target[slices], source[slices])
+                self.copy(target[box.slices()], source[box.slices()])
 
     def _send_batch(self) -> None:
         targets = self._batch

@@ -5,7 +5,10 @@ Importing this package imports neither a trainer nor torch.
 
 import functools
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
+from typing import Any
 
 import wrapt
 
@@ -25,3 +28,17 @@ def install() -> None:
 
 def _patch(ours: str, theirs: ModuleType) -> None:
     importlib.import_module(f"{__name__}.{ours}").patch(theirs)
+
+
+@contextmanager
+def overriding(owner: object, **values: Any) -> Iterator[None]:
+    """Give one object or module these attributes for the length of the block."""
+    namespace = vars(owner)
+    before = {name: namespace[name] for name in values if name in namespace}
+    namespace.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before.keys():
+            namespace.pop(name, None)
+        namespace.update(before)

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -29,6 +28,7 @@ from layerzero_ckpt.formats.trainer_names import (
     step_of,
 )
 from layerzero_ckpt.io.stores import locate
+from layerzero_ckpt.trainers import overriding
 from layerzero_ckpt.trainers.involvement import involvement, warn
 from layerzero_ckpt.trainers.pretrained import may_have_new_weights
 from layerzero_ckpt.trainers.rng import RngStates
@@ -63,7 +63,7 @@ def _train(original: Callable[..., Any], trainer: Any, arguments: tuple[Any, ...
         involvement.confirm("the save and the load of transformers' Trainer")
         if trainer.args.save_strategy != "no" and not getattr(trainer.args, "overwrite_output_dir", False):
             _require_own_folder(Path(trainer.args.output_dir), source)
-    with _replaced(trainer, **methods):
+    with overriding(trainer, **methods):
         result = original(*arguments, **named)
     job.finish_save()
     return result
@@ -87,7 +87,7 @@ def _save_model(original: Callable[..., None], trainer: Any, arguments: tuple[An
         return original(*arguments, **named)
     from torch.distributed.fsdp import StateDictType
 
-    with _replaced(plugin, state_dict_type=StateDictType.FULL_STATE_DICT):
+    with overriding(plugin, state_dict_type=StateDictType.FULL_STATE_DICT):
         return original(*arguments, **named)
 
 
@@ -156,7 +156,7 @@ class _Job:
             ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state"), _pass
         )
         self._begin(folder)
-        with _replaced(trainer, **skipped), _replaced(args, save_total_limit=None):
+        with overriding(trainer, **skipped), overriding(args, save_total_limit=None):
             self._stock["_save_checkpoint"](model, trial, *arguments, **named)
         if args.should_save:
             with open(folder / TRAINER_STATE) as file:
@@ -324,20 +324,6 @@ def _require_own_folder(output: Path, source: str | None) -> None:
             f"{output} holds the later {in_the_way[0]}, which another writer made. Nothing was changed.",
             remedy="Resume from that one, move it away, or choose another output_dir.",
         )
-
-
-@contextmanager
-def _replaced(owner: object, **values: object) -> Iterator[None]:
-    """Give an object these attributes within the block."""
-    own = vars(owner)
-    before = {name: own[name] for name in values if name in own}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del own[name]
-        own.update(before)
 
 
 def _pass(*_: object, **__: object) -> None:

@@ -26,6 +26,7 @@ from layerzero_ckpt.formats.native import manifest
 from layerzero_ckpt.formats.trainer_names import VERL_ACTOR, VERL_RANK_FILE
 from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.messages import log
+from layerzero_ckpt.trainers import overriding
 from layerzero_ckpt.trainers.involvement import involvement
 from layerzero_ckpt.trainers.pretrained import may_have_new_weights
 from layerzero_ckpt.trainers.rng import RngStates, seed_all_ranks_alike
@@ -88,12 +89,9 @@ class _Role:
         else:
             layerzero_ckpt.save(state, folder, **options)
 
-        contents = manager.checkpoint_save_contents
-        manager.checkpoint_save_contents = [each for each in contents if each == "hf_model"]
-        try:
+        left_to_verl = [each for each in manager.checkpoint_save_contents if each == "hf_model"]
+        with overriding(manager, checkpoint_save_contents=left_to_verl):
             original(local_path, hdfs_path, global_step, None)
-        finally:
-            manager.checkpoint_save_contents = contents
         if manager.rank == 0:
             self._prune(max_ckpt_to_keep, tracked)
         if writes_tracker and manager.rank == 0:
@@ -124,12 +122,8 @@ class _Role:
     def _load_stock_extra(self, original: Callable[..., None], folder: Path, of_rank_0: Path) -> None:
         manager = self._manager
         if of_rank_0.name == f"extra_state_world_size_{manager.world_size}_rank_0.pt":
-            contents = manager.checkpoint_load_contents
-            manager.checkpoint_load_contents = ["extra"]
-            try:
+            with overriding(manager, checkpoint_load_contents=["extra"]):
                 original(str(folder))
-            finally:
-                manager.checkpoint_load_contents = contents
             return
         scheduler_state = torch.load(of_rank_0, weights_only=False)["lr_scheduler"]  # as verl itself reads it
         if scheduler_state is not None and manager.lr_scheduler is not None:

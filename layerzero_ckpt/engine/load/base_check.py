@@ -162,8 +162,8 @@ def _runs(tensor: LocalTensor, saved: Sharding) -> Iterator[tuple[int, int, torc
         values = data.reshape(-1)[piece.start : piece.start + piece.box.numel].view(piece.box.shape)
         for number, box, start, strides in saved.plan(piece.box):
             if is_dense(box.shape, strides):
-                lows = [own - first for own, first in zip(box.offset, piece.box.offset)]
-                yield number, start, values[tuple(slice(low, low + size) for low, size in zip(lows, box.shape))]
+                in_piece = box.moved(piece.box.offset, (0,) * len(box.shape))
+                yield number, start, values[in_piece.slices()]
 
 
 def _compare(by_rank: list[list[_RunCrc]], records: Mapping[str, LeftOut]) -> tuple[frozenset[str], frozenset[str]]:
