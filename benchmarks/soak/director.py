@@ -12,7 +12,7 @@ import signal
 import tempfile
 import time
 import traceback
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 
 import psutil
 import torch
@@ -33,6 +33,10 @@ def run(store, faults, seed, *, tier=False):
         director = _Director(store, seed, scratch, tier)
         try:
             return director.run(faults)
+        except AssertionError as error:
+            raise AssertionError(
+                "\n".join([str(director.counts), "The last events:", *director.last_events])
+            ) from error
         finally:
             director.end_all()
 
@@ -46,7 +50,7 @@ class _Director:
         self._lost_node = None  # until the next save
         self._rng = random.Random(seed)
         self._model = Model()
-        self._counts = Counter()
+        self.counts = Counter()
         self._from_actors, self._to_director = os.pipe()
         self._unread = b""
         self._processes = []
@@ -57,6 +61,7 @@ class _Director:
         self._jobs_started = 0
         self._job = 0  # the one that must get on
         self._bystanders = {}
+        self.last_events = deque(maxlen=100)  # a seed does not repeat the timing, so a failure must explain itself
 
     def run(self, faults):
         kinds = [
@@ -86,6 +91,7 @@ class _Director:
                 self._rng.shuffle(kinds)
             fault = kinds[number % len(kinds)]
             self._pause(0.15)
+            self.last_events.append(fault.__name__)
             fault()
             brought[fault.__name__.replace("_", " ")] += 1
             self._audit(milestones=2)
@@ -94,7 +100,7 @@ class _Director:
             self._await_save()
             self._lost_node = None
         self._audit(milestones=None)
-        totals = {"jobs": self._jobs_started, "acknowledged saves": len(self._model.acknowledged), **self._counts}
+        totals = {"jobs": self._jobs_started, "acknowledged saves": len(self._model.acknowledged), **self.counts}
         return {"faults": faults, "by kind": dict(sorted(brought.items())), **totals}
 
     def kill_a_rank(self):
@@ -189,7 +195,7 @@ class _Director:
                 lambda: self._refusals[self._job] > before or self._acknowledgements[self._job] > saves, "a save"
             )
             self._audit(milestones=2)
-        self._counts["full disks that refused a save"] += self._refusals[self._job] > before
+        self.counts["full disks that refused a save"] += self._refusals[self._job] > before
 
     def freeze_a_bystander(self):
         with self._frozen([self._rng.choice(list(self._bystanders.values()))]):
@@ -212,7 +218,7 @@ class _Director:
         endings = self._await_end(self._job)
         outcomes = {ending.partition(":")[0] for ending in endings.values()}
         assert len(endings) == RANKS and outcomes in ({"saved"}, {"raised"}), endings
-        self._counts[f"last saves that {outcomes.pop()}".replace("saved", "succeeded")] += 1
+        self.counts[f"last saves that {outcomes.pop()}".replace("saved", "succeeded")] += 1
 
     def _await_superseded(self, job):
         endings = self._await_end(job)
@@ -277,6 +283,9 @@ class _Director:
                 self._take_note(*json.loads(line))
 
     def _take_note(self, kind, *details):
+        event = f"{kind} {details}"
+        if kind not in ("count", "failed") and event not in self.last_events:  # each rank reports it
+            self.last_events.append(event)
         if kind == "begun":
             self._model.begun.add(Save(*details))
         elif kind == "acknowledged" and Save(*details) not in self._model.acknowledged:
@@ -289,7 +298,7 @@ class _Director:
         elif kind == "ended":
             self._endings[details[0]][details[1]] = details[2]
         elif kind == "count":
-            self._counts[details[0]] += 1
+            self.counts[details[0]] += 1
         elif kind == "failed":
             raise AssertionError(details[0])
 
