@@ -160,8 +160,10 @@ def saves_of_run(saves: Sequence[Save], run: str | None) -> list[Save]:
 
 
 def _may_precede(save: Save, child: Save) -> bool:
-    """Return whether a save is the child's parent, or can stand in for a parent that has been pruned."""
+    """Return whether a save is the child's parent, or can stand in for a parent that is gone."""
     parent = child.parent or child.identity
     if save.identity.iteration >= child.identity.iteration:
         return False
+    if save.parent == parent and save.identity.iteration == parent.iteration:
+        return True  # the parent was saved again, and that save failed only after it had taken the folder
     return save.identity.iteration <= parent.iteration and save.identity.sequence <= parent.sequence

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from layerzero_ckpt import Checkpointer, CheckpointError, KeepEvery, KeepLast
+from layerzero_ckpt.errors import StorageError
+from layerzero_ckpt.formats import tracker
 from tests.rigs.plain import cli, flip_bit
 from tests.rigs.stamped import iterations, load, save, stamped
 
@@ -42,6 +44,24 @@ def test_after_a_rewind_the_abandoned_iterations_are_not_the_newest(tmp_path):
     assert resume_and_save(35, start=20) == [20, 35, 40, 50]
     assert resume_and_save(45) == [35, 45, 50]
     assert resume_and_save(55) == [45, 55]
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_an_iteration_stays_in_the_run_when_saving_it_again_fails_at_the_tracker(failures, tmp_path, monkeypatch):
+    def no_space(*_):
+        raise StorageError("The disk is full.")
+
+    with Checkpointer(tmp_path, keep=[KeepLast(2)]) as saver:
+        model = stamped(0)
+        saver.save(10, model)
+        saver.save(20, model)
+        with monkeypatch.context() as patch:
+            patch.setattr(tracker, "write_tracker", no_space)
+            for _ in range(failures):
+                with pytest.raises(StorageError, match="full"):
+                    saver.save(20, model)
+        saver.save(30, model)
+    assert iterations(tmp_path) == [20, 30]
 
 
 def test_what_is_not_surely_ours_is_never_deleted(tmp_path):
