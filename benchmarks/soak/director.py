@@ -305,7 +305,7 @@ class _Director:
     def _await(self, condition, what):
         deadline = time.monotonic() + _PATIENCE
         while not condition():
-            assert time.monotonic() < deadline, f"waited in vain for {what}: {self._endings[self._job]}"
+            assert time.monotonic() < deadline, f"waited in vain for {what}: {self._endings[self._jobs_started]}"
             self._listen(0.005)
         self._listen(0)
 

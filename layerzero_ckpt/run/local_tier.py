@@ -227,4 +227,4 @@ def _make_room(own_root: Root, iteration: int, kept: Collection[SaveIdentity]) -
         with commit.warning_if_stuck(folder):
             save_id = manifest.save_id_in(folder)  # without one, its rank files may still be a kept save's
             if not any(tag == save.iteration and save_id in (None, save.save_id) for save in kept):
-                folder.remove()
+                commit.delete_folder(folder)

@@ -104,7 +104,7 @@ class Root:
             for name in root.names():
                 if tracker.tag_of(name) is not None and manifest.save_id_in(root / name) not in save_ids:
                     with commit.warning_if_stuck(root / name):
-                        (root / name).remove()
+                        commit.delete_folder(root / name)
 
         self._start_cleanup(clear)
 

@@ -10,9 +10,10 @@ import pytest
 import torch
 
 from layerzero_ckpt import Checkpointer, CheckpointError
-from layerzero_ckpt.engine.load import sources
+from layerzero_ckpt.engine.load import loader, opening, sources
 from layerzero_ckpt.engine.save.plan import FilePlan
 from layerzero_ckpt.errors import CorruptCheckpoint, RootInUse, RootVanished, StorageError, Superseded
+from tests.rigs.nodes import Cluster
 from tests.rigs.plain import cli
 from tests.rigs.ranks import run_ranks
 from tests.rigs.stamped import iterations, load, rank, stamped
@@ -213,6 +214,38 @@ def test_a_load_beside_a_job_that_saves_takes_the_newer_save(root, local, monkey
 
     monkeypatch.setattr(sources, "RankFile", after_one_more_save)
     assert load(root, local=local) == 101
+
+
+@pytest.mark.parametrize("step", ["_open_native", "fill_on_all_ranks"])
+def test_a_load_is_told_that_another_node_than_the_first_has_cleared_its_save(step, tmp_path, monkeypatch):
+    cluster = Cluster(tmp_path)
+    cluster.run("ab", [1, "2L"])
+    (folder,) = cluster.disk("b").glob("*/iter_0000002")
+    module = opening if step == "_open_native" else loader
+    real = getattr(module, step)
+
+    def once_cleared(coordinator, *arguments):
+        coordinator.run_on_rank_0(lambda: shutil.rmtree(folder))
+        return real(coordinator, *arguments)
+
+    monkeypatch.setattr(module, step, once_cleared)
+    assert cluster.run("ab").start.startswith("Pruned: ")
+
+
+def test_a_local_save_loses_its_manifest_before_its_other_files(root, local, monkeypatch):
+    resume(root, local, "1L")
+    (folder,) = local.glob("*/iter_0000001")
+    real = shutil.rmtree
+    left = []
+
+    def rmtree(path, **options):
+        if path.endswith(folder.name):
+            left.extend(os.listdir(path))
+        real(path, **options)
+
+    monkeypatch.setattr(shutil, "rmtree", rmtree)
+    resume(root, local, "2L")
+    assert left == ["model_0.pt"] and not folder.exists()
 
 
 @pytest.mark.parametrize("cause", ["not mounted", "no tier", "a damaged record"])

@@ -16,7 +16,7 @@ from layerzero_ckpt.engine.load.buffer_shapes import with_stored_shapes
 from layerzero_ckpt.engine.load.experts import with_experts_of_job
 from layerzero_ckpt.engine.load.matcher import Matcher, PlannedRead, stored_aliases
 from layerzero_ckpt.engine.load.module_state import ModuleStateLoad, read_module_state
-from layerzero_ckpt.engine.load.opening import with_recovery_hint
+from layerzero_ckpt.engine.load.opening import refuse_if_pruned_anywhere, with_recovery_hint
 from layerzero_ckpt.engine.load.optimizer.planner import OptimizerPlanner
 from layerzero_ckpt.engine.load.optimizer.restore import OptimizerLoad
 from layerzero_ckpt.engine.load.options import LoadOptions, matches_any
@@ -28,7 +28,7 @@ from layerzero_ckpt.engine.load.weights import WeightsPlanner, check_new_adapter
 from layerzero_ckpt.errors import CorruptCheckpoint, Pruned, StorageError
 from layerzero_ckpt.formats.caveats import OPTIMIZER
 from layerzero_ckpt.formats.checkpoint import Checkpoint, Diverged
-from layerzero_ckpt.formats.registry import OpenedCheckpoint, refuse_if_pruned
+from layerzero_ckpt.formats.registry import OpenedCheckpoint
 from layerzero_ckpt.messages import log, throughput
 from layerzero_ckpt.sharding.assignment import LocalPlan
 from layerzero_ckpt.sharding.index import EMA, MODEL
@@ -135,12 +135,8 @@ class Load:
             except Pruned:
                 raise
             except (CorruptCheckpoint, StorageError):  # NFS tells of a deleted file as a stale handle
-                self._coordinator.run_on_rank_0(self._refuse_if_pruned)
+                refuse_if_pruned_anywhere(self._coordinator, self._refs)
                 raise
-
-    def _refuse_if_pruned(self) -> None:
-        for ref in self._refs:
-            refuse_if_pruned(ref)
 
     def _with_diverged(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
         """Return the checkpoints with their differing copies noted, except where each rank gets its own copy back."""

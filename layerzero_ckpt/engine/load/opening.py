@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from layerzero_ckpt.cluster.coordinator import Coordinator
+from layerzero_ckpt.cluster.peer_files import SpreadPath
 from layerzero_ckpt.errors import CheckpointError, CorruptCheckpoint, Pruned
 from layerzero_ckpt.formats import discovery, registry, save_roots
 from layerzero_ckpt.formats.checkpoint import Checkpoint
@@ -52,8 +53,20 @@ def with_recovery_hint(coordinator: Coordinator, ref: CheckpointRef, flag: str) 
     except Pruned:
         raise
     except CorruptCheckpoint as error:
+        refuse_if_pruned_anywhere(coordinator, [ref])
         hint = coordinator.run_on_rank_0(lambda: registry.recovery_hint(ref, flag))
         raise error.with_remedy(hint) from error
+
+
+def refuse_if_pruned_anywhere(coordinator: Coordinator, refs: Sequence[CheckpointRef]) -> None:
+    """Raise `Pruned` on all ranks if one of these saves is gone. Each node clears its own disk, in its own time."""
+
+    def look() -> None:
+        for ref in refs:
+            if coordinator.is_rank_0 or isinstance(ref.location, SpreadPath):
+                registry.refuse_if_pruned(ref)
+
+    coordinator.run_on_all(look)
 
 
 def _open_native(coordinator: Coordinator, ref: CheckpointRef) -> NativeCheckpoint:

@@ -270,6 +270,14 @@ def delete_checkpoint(folder: Location, identity: SaveIdentity) -> bool:
     return True
 
 
+def delete_folder(folder: Location) -> None:
+    """Delete a save's folder and all in it. The manifest goes first, so that no reader takes it for damaged."""
+    entry = folder.stat()
+    if entry and entry.is_folder and not folder.is_link():
+        (folder / manifests.NAME).remove()
+    folder.remove()
+
+
 def _withdraw_manifest(folder: Location, identity: SaveIdentity) -> None:
     """Remove a folder's manifest.
 
