@@ -54,6 +54,8 @@ def _train(original: Callable[..., Any], trainer: Any, arguments: tuple[Any, ...
     if source is True:
         source = _last_checkpoint(trainer.args.output_dir)
     job = _Job(trainer, source)
+    if source:
+        _put_state_back(trainer, Path(source))
     methods = job.methods()
     reason = _reason_for_own_saves(trainer)
     if reason:  # it may still resume from a save of ours
@@ -109,8 +111,7 @@ class _Job:
         self._stock = {name: getattr(trainer, name) for name in self.methods()}
         self._settings = Settings.from_environment()
         self._rng = RngStates()
-        self._pending: PendingSave | None = None
-        self._run_folder = trainer.args.output_dir
+        self._pending: tuple[PendingSave, Path] | None = None
         if source and (Path(source) / OURS_FOR_TRAINER).exists() and not _is_ours(source):
             raise CorruptCheckpoint(f"The save of {source} did not finish.", remedy="Pass resume_from_checkpoint=True.")
 
@@ -126,10 +127,11 @@ class _Job:
 
     def finish_save(self) -> None:
         """Wait for a background save, and only then let the Trainer delete old checkpoints."""
-        pending, self._pending = self._pending, None
-        if pending:
-            pending.result()
-            self._rotate()
+        if self._pending:
+            save, folder = self._pending
+            self._pending = None
+            save.result()
+            self._clear_after(folder)
 
     def let_trainer_save(self, model: Any, trial: Any, *arguments: Any, **named: Any) -> None:
         """Have the Trainer write its own files. A save of ours in their folder would hide them, so remove that."""
@@ -150,8 +152,7 @@ class _Job:
         trainer = self._trainer
         args = trainer.args
         step = trainer.state.global_step
-        self._run_folder = trainer._get_output_dir(trial=trial)
-        folder = Path(self._run_folder, f"{TRAINER_PREFIX}{step}")
+        folder = Path(trainer._get_output_dir(trial=trial), f"{TRAINER_PREFIX}{step}")
         skipped = dict.fromkeys(
             ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state"), _pass
         )
@@ -168,10 +169,11 @@ class _Job:
         options = {"overwrite": True, "iteration": step, "only_trainable": _has_base(trainer.model)}
         in_background = self._settings.async_save or self._settings.overlap
         if in_background and not trainer.control.should_training_stop:
-            self._pending = layerzero_ckpt.save_async(state, folder, overlap=self._settings.overlap, **options)
+            save = layerzero_ckpt.save_async(state, folder, overlap=self._settings.overlap, **options)
+            self._pending = (save, folder)
         else:
             layerzero_ckpt.save(state, folder, **options)
-            self._rotate()
+            self._clear_after(folder)
 
     def _begin(self, folder: Path) -> None:
         """Make a checkpoint's folder, with the small files that the Trainer keeps beside a model."""
@@ -179,6 +181,8 @@ class _Job:
         if trainer.args.should_save:
             if folder.exists() and not _is_ours(folder):  # it is half-written, or the user allows overwriting
                 shutil.rmtree(folder)
+            elif (folder / TRAINER_STATE).exists() and not _state_set_aside(folder).exists():
+                (folder / TRAINER_STATE).rename(_state_set_aside(folder))
             folder.mkdir(parents=True, exist_ok=True)
             (folder / OURS_FOR_TRAINER).touch()
             torch.save(trainer.args, folder / TRAINER_ARGUMENTS)
@@ -186,20 +190,23 @@ class _Job:
                 trainer.processing_class.save_pretrained(folder)
         trainer.accelerator.wait_for_everyone()
 
-    def _rotate(self) -> None:
+    def _clear_after(self, folder: Path) -> None:
+        """Delete what the finished save in this folder has replaced, and the checkpoints beyond the limit."""
         import transformers.trainer_utils
 
         trainer = self._trainer
         if not trainer.args.should_save:
             return
+        for replaced in folder.glob(f".*.{TRAINER_STATE}"):
+            replaced.unlink()
         if trainer.args.save_total_limit:
-            _remove_cut_off_saves(Path(self._run_folder), trainer.state.global_step)
+            _remove_cut_off_saves(folder.parent, trainer.state.global_step)
         if hasattr(trainer, "_rotate_checkpoints"):  # before transformers 5.2
-            trainer._rotate_checkpoints(use_mtime=False, output_dir=self._run_folder)
+            trainer._rotate_checkpoints(use_mtime=False, output_dir=str(folder.parent))
         else:
             limit = trainer.args.save_total_limit
             best = trainer.state.best_model_checkpoint
-            transformers.trainer_utils.rotate_checkpoints(self._run_folder, limit, best, use_mtime=True)
+            transformers.trainer_utils.rotate_checkpoints(str(folder.parent), limit, best, use_mtime=True)
 
     def _resume(self, folder: str | None) -> None:
         if folder is None or not _is_ours(folder):
@@ -281,6 +288,20 @@ def _has_base(model: Any) -> bool:
 def _is_ours(folder: str | Path) -> bool:
     is_marked = Path(folder, OURS_FOR_TRAINER).exists()  # a copy may lack hidden files
     return Path(folder, manifest.NAME).exists() and (is_marked or manifest.save_id_in(locate(folder)) is not None)
+
+
+def _state_set_aside(folder: Path) -> Path:
+    """Return where the `trainer_state.json` of a folder's present save waits while another save replaces both.
+
+    If that one fails, the file still has the present save's id in its name, and a resume puts it back.
+    """
+    return folder / f".{manifest.save_id_in(locate(folder))}.{TRAINER_STATE}"
+
+
+def _put_state_back(trainer: Any, folder: Path) -> None:
+    if trainer.args.should_save and _state_set_aside(folder).exists():
+        _state_set_aside(folder).replace(folder / TRAINER_STATE)
+    trainer.accelerator.wait_for_everyone()
 
 
 def _is_whole(folder: Path) -> bool:

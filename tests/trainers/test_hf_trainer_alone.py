@@ -10,6 +10,7 @@ import transformers.trainer
 import transformers.trainer_utils
 
 import layerzero_ckpt
+from layerzero_ckpt.errors import StorageError
 from layerzero_ckpt.formats.native.commit import InPlaceCommit
 from layerzero_ckpt.formats.trainer_names import OURS_FOR_TRAINER
 from layerzero_ckpt.trainers import hf_trainer
@@ -108,6 +109,29 @@ def test_the_limit_keeps_no_cut_off_save_in_place_of_a_whole_one(tmp_path):
     (tmp_path / "checkpoint-9" / OURS_FOR_TRAINER).touch()
     trainer_of(tmp_path, save_total_limit=2).train(resume_from_checkpoint=True)
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-4"]
+
+
+def test_a_checkpoint_keeps_its_own_trainer_state_if_the_save_that_replaces_it_fails(tmp_path, monkeypatch):
+    def history_after(source, **arguments):
+        trainer = trainer_of(tmp_path, logging_steps=1, **arguments)
+        trainer.train(source and str(source))
+        return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+    def fail(*_):
+        raise StorageError("The disk is full.")
+
+    first = history_after(None)
+    with monkeypatch.context() as patch:
+        patch.setattr(InPlaceCommit, "seal", fail)
+        for _ in range(2):
+            with pytest.raises(StorageError):
+                history_after(tmp_path / "checkpoint-2", label_smoothing_factor=0.5)
+    assert history_after(tmp_path / "checkpoint-4", max_steps=5, save_strategy="no")[:4] == first
+
+    second = history_after(tmp_path / "checkpoint-2", label_smoothing_factor=0.5)
+    assert second != first
+    assert history_after(tmp_path / "checkpoint-4", max_steps=5, save_strategy="no")[:4] == second
+    assert len(list(tmp_path.glob("checkpoint-4/*trainer_state*"))) == 1
 
 
 def test_the_end_of_a_run_deletes_nothing_while_a_save_is_in_flight(tmp_path, monkeypatch):
