@@ -12,7 +12,7 @@ import torch
 from layerzero_ckpt import Checkpointer, CheckpointError
 from layerzero_ckpt.engine.load import loader, opening, sources
 from layerzero_ckpt.engine.save.plan import FilePlan
-from layerzero_ckpt.errors import CorruptCheckpoint, RootInUse, RootVanished, StorageError, Superseded
+from layerzero_ckpt.errors import CorruptCheckpoint, Pruned, RootInUse, RootVanished, StorageError, Superseded
 from tests.rigs.nodes import Cluster
 from tests.rigs.plain import cli
 from tests.rigs.ranks import run_ranks
@@ -214,6 +214,21 @@ def test_a_load_beside_a_job_that_saves_takes_the_newer_save(root, local, monkey
 
     monkeypatch.setattr(sources, "RankFile", after_one_more_save)
     assert load(root, local=local) == 101
+
+
+def test_a_load_does_not_take_a_local_save_that_has_replaced_the_one_it_chose(root, local, monkeypatch):
+    """It would not know that save's durable parent, which the run falls back to."""
+    resume(root, local, 1, "2L")
+    real = opening._open_native
+
+    def once_replaced(*arguments):
+        monkeypatch.undo()
+        run_ranks(1, lambda: resume(root, local, "2L"), timeout=60)
+        return real(*arguments)
+
+    monkeypatch.setattr(opening, "_open_native", once_replaced)
+    with pytest.raises(Pruned, match="replaced by another save"):
+        resume(root, local, "3L")
 
 
 @pytest.mark.parametrize("step", ["_open_native", "fill_on_all_ranks"])

@@ -70,7 +70,13 @@ def refuse_if_pruned_anywhere(coordinator: Coordinator, refs: Sequence[Checkpoin
 
 
 def _open_native(coordinator: Coordinator, ref: CheckpointRef) -> NativeCheckpoint:
-    save_id = coordinator.run_on_rank_0(lambda: Manifest.read(ref.location).identity.save_id)
+    def read_save_id() -> str:
+        save_id = Manifest.read(ref.location).identity.save_id
+        if save_id != ref.save_id:  # what the job knows of its run is true only of the save that was chosen
+            registry.refuse_if_pruned(ref)
+        return save_id
+
+    save_id = coordinator.run_on_rank_0(read_save_id)
 
     def open_here() -> NativeCheckpoint:
         is_in_place = manifest.save_id_in(ref.location) == save_id  # spares each rank a second reading of all of it
