@@ -27,14 +27,16 @@ from layerzero_ckpt.formats.trainer_names import VERL_ACTOR, VERL_RANK_FILE
 from layerzero_ckpt.io.stores import locate
 from layerzero_ckpt.messages import log
 from layerzero_ckpt.trainers import overriding
-from layerzero_ckpt.trainers.involvement import involvement
+from layerzero_ckpt.trainers.involvement import involvement, warn
 from layerzero_ckpt.trainers.pretrained import may_have_new_weights
 from layerzero_ckpt.trainers.rng import RngStates, seed_all_ranks_alike
 from layerzero_ckpt.trainers.settings import Settings, naming_variables
 
 _ROLES = (VERL_ACTOR, "critic")
 _DATA = "data.pt"  # the driver writes it when it has called the saves of all roles
-_MARK = ".in_background"  # in a step's folder: the driver leaves the tracker to the actor
+_MARK = ".in_background"  # in a step's folder: the actor is to write the tracker, for files newer than this
+_QUEUE = "transfer_queue"  # the driver of an asynchronous mode writes it after the data
+_DRIVER_MARK = ".driver_is_saving"  # in a step's folder, while a driver that will not write the tracker saves it
 _POLL_SECONDS = 0.05
 
 
@@ -84,7 +86,7 @@ class _Role:
             (folder.parent / _MARK).touch()
         # Ray ends the workers with the run, so the last save must be durable on return.
         may_be_last = self.last_step is None or global_step >= self.last_step
-        if _as_on_rank_0(is_async and not may_be_last and (folder.parent / _MARK).exists()):
+        if is_async and self._driver_leaves_tracker(folder) and not may_be_last:
             self._pending = layerzero_ckpt.save_async(state, folder, **options)
         else:
             layerzero_ckpt.save(state, folder, **options)
@@ -118,6 +120,16 @@ class _Role:
         elif "extra" in contents:
             self._load_stock_extra(original, folder, stock_extra[0])
         self._continued_root = _root_of(folder)
+
+    def _driver_leaves_tracker(self, folder: Path) -> bool:
+        """Tell whether a save may go on in the background. Any other driver names the step as soon as we return."""
+        is_marked = _as_on_rank_0((_step_folder_of(folder) / _DRIVER_MARK).exists())
+        if not is_marked:
+            warn(
+                f"The save of {folder} blocks in spite of async_save. Only the PPO drivers wait for a background save, "
+                "and only if the actor has async_save and their process has VERL_USE_EXTERNAL_MODULES."
+            )
+        return is_marked
 
     def _load_stock_extra(self, original: Callable[..., None], folder: Path, of_rank_0: Path) -> None:
         manager = self._manager
@@ -210,8 +222,10 @@ def _track_once_whole(step_folder: Path, step: int, stop: threading.Event) -> No
     while not _is_whole(step_folder, began):
         if stop.wait(_POLL_SECONDS) and not _is_whole(step_folder, began):
             return
-    with open(step_folder / _DATA, "rb") as file:
-        os.fsync(file.fileno())
+    for path in [step_folder / _DATA, *step_folder.glob(_QUEUE), *step_folder.glob(f"{_QUEUE}/**/*")]:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
     locate(step_folder).sync_folder()
     tracker.write_tracker(locate(step_folder.parent), step)
     log.info("%s is whole, and the tracker names it.", step_folder)
@@ -224,6 +238,8 @@ def _is_whole(step_folder: Path, began: int) -> bool:
         return file.exists() and file.stat().st_mtime_ns >= began
 
     if not is_new(step_folder / _DATA) or not zipfile.is_zipfile(step_folder / _DATA):
+        return False
+    if (step_folder / _DRIVER_MARK).exists():
         return False
     return all(is_new(step_folder / role / manifest.NAME) for role in _ROLES if (step_folder / role).exists())
 
@@ -254,5 +270,22 @@ def _patch_engine(module: ModuleType) -> None:
     wrapt.wrap_function_wrapper(module.FSDPEngine, "save_checkpoint", tell_last_step)
 
 
+def _patch_driver(class_name: str, module: ModuleType) -> None:
+    """Have a driver mark the step that it is saving. Under `async_save`, these classes leave the tracker to us."""
+
+    def mark_step(original: Callable[..., None], driver: Any, arguments: Any, named: Any) -> None:
+        if not driver.config.actor_rollout_ref.actor.get("checkpoint", {}).get("async_save", False):
+            return original(*arguments, **named)
+        folder = Path(driver.config.trainer.default_local_dir, f"{tracker.STEP_PREFIX}{driver.global_steps}")
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _DRIVER_MARK).touch()
+        original(*arguments, **named)
+        (folder / _DRIVER_MARK).unlink()  # after a failure it stays, since the step is not whole
+
+    wrapt.wrap_function_wrapper(module, f"{class_name}._save_checkpoint", mark_step)
+
+
+wrapt.register_post_import_hook(functools.partial(_patch_driver, "PPOTrainer"), "verl.trainer.ppo.v1.trainer_base")
+wrapt.register_post_import_hook(functools.partial(_patch_driver, "RayPPOTrainer"), "verl.trainer.ppo.ray_trainer")
 wrapt.register_post_import_hook(_patch_manager, "verl.utils.checkpoint.fsdp_checkpoint_manager")
 wrapt.register_post_import_hook(_patch_engine, "verl.workers.engine.fsdp.transformer_impl")

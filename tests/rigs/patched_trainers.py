@@ -4,7 +4,9 @@ import importlib
 import os
 import signal
 import time
+from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -82,13 +84,15 @@ def _die_before_the_manifest():
 
 
 class VerlJob:
-    """An actor and a critic in one process, saved and loaded in the order of verl's driver."""
+    """An actor and a critic in one process, saved by verl's driver through its engine. Rank 0 is the driver too."""
 
-    def __init__(self, root, kind, *, stock=False, lora=False, **config):
+    def __init__(self, root, kind, *, stock=False, lora=False, driver="PPOTrainer", last_step=9, **config):
         if not stock:
             importlib.import_module("layerzero_ckpt.trainers.verl")
         self.root = root
-        self.is_async = config.get("async_save", False)
+        self.config = config
+        self.driver = driver
+        self.last_step = last_step
         self.managers = {}
         for role, layers in (("actor", 2), ("critic", 1)):
             model = tiny_qwen(attention_dropout=0.1, num_hidden_layers=layers)
@@ -106,15 +110,43 @@ class VerlJob:
             manager.lr_scheduler.step()
             manager.optimizer.zero_grad()
 
-    def save(self, step, keep=None):
-        folder = self.root / f"global_step_{step}"
-        for role, manager in self.managers.items():
-            manager.save_checkpoint(local_path=str(folder / role), global_step=step, max_ckpt_to_keep=keep)
-        if dist.get_rank() == 0:
-            torch.save({}, folder / "data.pt")
-            if not self.is_async:
-                (self.root / "latest_checkpointed_iteration.txt").write_text(str(step))
+    def save(self, step, keep=None, mode="sync"):
+        from omegaconf import OmegaConf
+        from verl.trainer.ppo.v1 import trainer_base
+
+        engines = {role: self._engine(manager) for role, manager in self.managers.items()}
+        trainer = {"default_local_dir": str(self.root), "default_hdfs_dir": None}
+        trainer.update(max_actor_ckpt_to_keep=keep, max_critic_ckpt_to_keep=keep)
+        config = {"trainer": trainer, "actor_rollout_ref": {"actor": {"checkpoint": self.config}}}
+        driver = SimpleNamespace(
+            config=OmegaConf.create(config),
+            global_steps=step,
+            use_critic=True,
+            actor_rollout_wg=engines["actor"],
+            critic_wg=engines["critic"],
+            train_dataloader=SimpleNamespace(state_dict=dict),
+            trainer_mode=mode,
+            checkpoint_callback=mock.Mock(),
+        )
+        if dist.get_rank() == 0 and self.driver:
+            ray_trainer = importlib.import_module("verl.trainer.ppo.ray_trainer")
+            kind = {"PPOTrainer": trainer_base.PPOTrainer, "RayPPOTrainer": ray_trainer.RayPPOTrainer}[self.driver]
+            vars(kind)["_save_checkpoint"].__get__(driver)()  # its own start would need Ray
+        else:
+            for role, engine in engines.items():
+                engine.save_checkpoint(str(self.root / f"global_step_{step}" / role), None, step, keep)
         dist.barrier()
+
+    def _engine(self, manager):
+        from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
+
+        engine = object.__new__(FSDPEngine)  # its own start would build a model, on a GPU
+        engine.module = manager.model
+        engine.checkpoint_manager = manager
+        engine.optimizer_config = SimpleNamespace(total_training_steps=self.last_step)
+        engine._is_offload_param = False
+        engine._uses_fsdp2_cpu_offload_policy = True
+        return engine
 
     def load(self, step):
         for role, manager in self.managers.items():
@@ -152,11 +184,11 @@ def verl_saves(root, count, keep):
         job.save(step, keep)
 
 
-def verl_with_a_slow_critic(root):
+def verl_with_a_slow_critic(root, driver):
     """Save in the background, and free the weights as an offload does. Return the state, and what the tracker said."""
     from layerzero_ckpt.formats.native.commit import InPlaceCommit
 
-    job = VerlJob(root, "fsdp2", async_save=True)
+    job = VerlJob(root, "fsdp2", driver=driver, async_save=True)
     seal = InPlaceCommit.seal
 
     def seal_when_told(commit, *arguments):
@@ -165,8 +197,6 @@ def verl_with_a_slow_critic(root):
         seal(commit, *arguments)
 
     InPlaceCommit.seal = seal_when_told
-    for manager in job.managers.values():
-        importlib.import_module("layerzero_ckpt.trainers.verl")._role_of(manager).last_step = 9
     job.step(1)
     state = job.state()
     job.save(1)
@@ -180,6 +210,36 @@ def verl_with_a_slow_critic(root):
     (root / "go").touch()
     _wait_for(job.tracked)
     return state, while_in_flight, job.tracked()
+
+
+def verl_with_a_slow_queue(root):
+    """Return what the tracker said while the driver of an asynchronous mode saved its queue, and afterwards."""
+    from verl.trainer.ppo.v1 import trainer_base
+
+    job = VerlJob(root, "fsdp2", async_save=True)
+    said = []
+
+    def save_queue(folder, metadata):
+        _wait_for(lambda: len(list(root.glob("*/*/manifest.json"))) == 2)
+        time.sleep(0.3)
+        said.append(job.tracked())
+        os.mkdir(folder)
+
+    trainer_base.tq.save_checkpoint = save_queue
+    job.save(1, mode="separate_async")
+    _wait_for(job.tracked)
+    return [*said, job.tracked()]
+
+
+def verl_background_saves(root, **options):
+    """Return how many of a step's saves went to the background."""
+    import layerzero_ckpt
+
+    job = VerlJob(root, "fsdp2", async_save=True, **options)
+    with mock.patch.object(layerzero_ckpt, "save_async", wraps=layerzero_ckpt.save_async) as save_async:
+        job.save(1)
+    _wait_for(lambda: len(list(root.glob("*/*/manifest.json"))) == 2)
+    return save_async.call_count
 
 
 def _wait_for(condition):

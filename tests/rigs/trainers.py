@@ -1,7 +1,7 @@
 """The real verl, DeepSpeed and Trainer on CPU ranks. They change torch and transformers, so they run in a server.
 
 Tests take the `trainers` fixture: `results, log = trainers.call(2, module_level_function, argument)`.
-Only the device is replaced, and Ray and `datasets`, which verl imports and its checkpoint code does not use.
+Only the device is replaced, and Ray and other packages which verl imports and its checkpoint code does not use.
 """
 
 import importlib
@@ -31,6 +31,7 @@ def boot():
     """Import verl and DeepSpeed, each with the CPU as its device."""
     import_deepspeed()
     import_verl()
+    import_verl_drivers()
     for name in ("transformers.trainer", "torchao", "verl.model_merger.fsdp_model_merger"):  # or each rank would
         importlib.import_module(name)
 
@@ -62,6 +63,17 @@ def import_verl():
             pass
 
     platform_manager.set_platform(PlatformCpu())
+
+
+def import_verl_drivers():
+    """Import verl's PPO drivers and its FSDP engine, without the packages that only rollouts and Ray's actors use."""
+    ray = ["actor", "experimental", "experimental.state", "experimental.state.api", "util", "util.placement_group"]
+    absent = ["transfer_queue", "datasets", "hydra", "cachetools", "uvicorn", "fastapi"]
+    _replace_packages(*absent, *(f"ray.{name}" for name in [*ray, "util.scheduling_strategies"]))
+    sys.modules["megatron"] = None
+    importlib.import_module("verl.trainer.ppo.v1.trainer_base")
+    for name in [*absent, "megatron"]:
+        del sys.modules[name]
 
 
 def import_deepspeed():

@@ -47,12 +47,30 @@ def test_older_saves_are_deleted(trainers, tmp_path):
     assert sorted(path.parent.name for path in tmp_path.glob("*/actor")) == ["global_step_3", "global_step_4"]
 
 
-def test_the_tracker_waits_for_the_background_saves_of_all_roles(trainers, tmp_path):
-    state, while_in_flight, at_last = trainers.call(2, patched_trainers.verl_with_a_slow_critic, tmp_path)[0][0]
+@pytest.mark.parametrize("driver", ["PPOTrainer", "RayPPOTrainer"])
+def test_the_tracker_waits_for_the_background_saves_of_all_roles(trainers, tmp_path, driver):
+    results, _ = trainers.call(2, patched_trainers.verl_with_a_slow_critic, tmp_path, driver)
+    state, while_in_flight, at_last = results[0]
     assert (while_in_flight, at_last) == (None, str(tmp_path / "global_step_1"))
     for role, expected in state.items():
         saved = layerzero_ckpt.open(tmp_path / "global_step_1" / role)
         assert_same({name: saved.read(name) for name in saved.names()}, expected["model"])
+
+
+def test_the_tracker_waits_for_the_queue_of_an_asynchronous_mode(trainers, tmp_path):
+    results, _ = trainers.call(1, patched_trainers.verl_with_a_slow_queue, tmp_path)
+    assert results[0] == [None, str(tmp_path / "global_step_1")]
+
+
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [({}, 2), ({"last_step": 1}, 0), ({"driver": None}, 0)],
+    ids=["in mid-run", "at the last step", "under another driver"],
+)
+def test_a_save_goes_to_the_background_only_where_it_is_waited_for(trainers, tmp_path, options, count):
+    results, log = trainers.call(1, functools.partial(patched_trainers.verl_background_saves, **options), tmp_path)
+    assert results == [count]
+    assert ("blocks in spite of async_save" in log) == ("driver" in options)
 
 
 def test_a_cut_off_save_of_verls_own_does_not_stop_the_run(trainers, tmp_path):
