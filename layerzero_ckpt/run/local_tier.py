@@ -13,7 +13,7 @@ from layerzero_ckpt.cluster.coordinator import Coordinator
 from layerzero_ckpt.cluster.topology import Nodes, nodes_for_writing
 from layerzero_ckpt.engine.save.commit import CommittedSave
 from layerzero_ckpt.engine.save.file_copies import FileCopier, FileCopies
-from layerzero_ckpt.errors import UsageError
+from layerzero_ckpt.errors import CorruptCheckpoint, StorageError, UsageError
 from layerzero_ckpt.formats import local_record, tracker
 from layerzero_ckpt.formats.catalogue import RootReport, current_record
 from layerzero_ckpt.formats.local_record import LocalRecord, RootState
@@ -188,11 +188,17 @@ class LocalTier:
     def _mend_last_finite(self, record: LocalRecord) -> None:
         """Restore the replicas of the last finite save. A diverged run keeps it for long, while nodes may be lost."""
         save = record.last_finite
-        if save and save != self._mended and self._own_root:
-            source = local_record.folder_on_node(self._folder, record, save)
-            target = self._own_root.location / tracker.folder_name(save.iteration)
-            self._own_root.file_copier.mend(source, target, save.save_id)
-            self._mended = save
+        own_root = self._own_root
+        if save is None or save == self._mended or own_root is None:
+            return
+        source = local_record.folder_on_node(self._folder, record, save)
+        parent = own_root.fence.guarded_root if own_root.fence else own_root.location  # only leaders write
+        try:
+            own_root.file_copier.mend(source, parent / tracker.folder_name(save.iteration), save.save_id)
+        except (CorruptCheckpoint, StorageError) as error:
+            self._coordinator.run_on_all(functools.partial(own_root.explain, error))
+            raise
+        self._mended = save
 
 
 def _folder_name(root: Root, save_id: str) -> str:

@@ -85,6 +85,11 @@ class Root:
             self.ownership.explain(error, fence)
             raise
 
+    def explain(self, error: CheckpointError) -> None:
+        """Raise the cause of a failed write, if the folder has vanished or another job has taken it."""
+        if self.fence:
+            self.ownership.explain(error, self.fence)
+
     def start_pruning(self, keep: Sequence[Policy]) -> None:
         """Start to delete the saves that no policy keeps. Call it after a save."""
 
@@ -176,8 +181,7 @@ class IterationFolder(Destination):
         self.root.last_commit = commit
 
     def explain(self, error: CheckpointError) -> None:
-        if self.root.fence:
-            self.root.ownership.explain(error, self.root.fence)
+        self.root.explain(error)
 
     def require_room_for_diverged(self, non_finite: NonFinite) -> None:
         finite = [str(save.folder) for save in self.root.ownership.history.saves() if not save.non_finite]

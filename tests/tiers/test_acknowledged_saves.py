@@ -1,16 +1,19 @@
 """Ways in which a save that was acknowledged could be lost, though no node was."""
 
 import ctypes
+import multiprocessing
 import os
 import shutil
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from layerzero_ckpt import Checkpointer, CheckpointError
 from layerzero_ckpt.engine.load import loader, opening, sources
+from layerzero_ckpt.engine.save import file_copies
 from layerzero_ckpt.engine.save.plan import FilePlan
 from layerzero_ckpt.errors import CorruptCheckpoint, Pruned, RootInUse, RootVanished, StorageError, Superseded
 from tests.rigs.nodes import Cluster
@@ -317,6 +320,40 @@ def test_the_last_finite_save_gets_back_the_copies_that_a_node_took_with_it(root
     on_nodes(lambda local: resume(root, local, "4L", "5L", stamp=torch.nan))
     shutil.rmtree(tmp_path / "node1")
     assert on_nodes(lambda local: load(root, local=local, iteration=2)) == [2] * 3
+
+
+def test_an_older_job_that_copies_its_last_finite_save_spares_the_save_of_a_newer_job(root, tmp_path):
+    stalled, overtaken = multiprocessing.Event(), multiprocessing.Event()
+
+    def on_nodes(work):
+        return run_ranks(2, lambda: work(tmp_path / f"node{rank()}"), timeout=60)
+
+    def diverge(local):
+        resume(root, local, 1, "2L")
+        resume(root, local, "3L", stamp=torch.nan)
+
+    def stall_before_copying(local):
+        real = file_copies._start_folder
+
+        def once_overtaken(*arguments):
+            stalled.set()
+            overtaken.wait(60)
+            real(*arguments)
+
+        file_copies._start_folder = once_overtaken
+        with pytest.raises(RootVanished):  # the newer job has ended, and left no fence
+            resume(root, local, "4L", stamp=torch.nan)
+
+    on_nodes(diverge)
+    shutil.rmtree(tmp_path / "node0")
+    with ThreadPoolExecutor() as pool:
+        older = pool.submit(on_nodes, stall_before_copying)
+        assert stalled.wait(60)
+        on_nodes(lambda local: resume(root, local, "2L", start=1, stamp=22))
+        overtaken.set()
+    shutil.rmtree(tmp_path / "node1")
+    assert on_nodes(lambda local: load(root, local=local)) == [22, 22]
+    older.result()
 
 
 def test_prune_keeps_what_a_rewound_run_falls_back_to(root, local):
