@@ -5,45 +5,50 @@ The Trainer still writes `trainer_state.json`, keeps track of the best checkpoin
 
 from __future__ import annotations
 
+import functools
 import os
-import shutil
+import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import wrapt
 
 import layerzero_ckpt
 from layerzero_ckpt import PendingSave, PerRank
-from layerzero_ckpt.errors import CorruptCheckpoint, RootInUse
+from layerzero_ckpt.errors import CorruptCheckpoint
 from layerzero_ckpt.formats.hf.by_class import installed_config, vocabulary_of
-from layerzero_ckpt.formats.native import manifest
 from layerzero_ckpt.formats.trainer_names import (
     OURS_FOR_TRAINER,
     TRAINER_ARGUMENTS,
     TRAINER_PREFIX,
     TRAINER_STATE,
-    step_of,
 )
-from layerzero_ckpt.io.stores import locate
+from layerzero_ckpt.trainers import hf_trainer_folders as folders
 from layerzero_ckpt.trainers import overriding
 from layerzero_ckpt.trainers.involvement import involvement, warn
 from layerzero_ckpt.trainers.pretrained import may_have_new_weights
 from layerzero_ckpt.trainers.rng import RngStates
 from layerzero_ckpt.trainers.settings import Settings, naming_variables
 
+_STOCK_WRITERS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
+
 
 def patch(module: ModuleType) -> None:
     """Patch the Trainer, whose module has just been imported."""
     wrapt.wrap_function_wrapper(module.Trainer, "train", _train)
     wrapt.wrap_function_wrapper(module.Trainer, "save_model", _save_model)
+    wrapt.wrap_function_wrapper(module.Trainer, "_save_checkpoint", _save_checkpoint)
     wrapt.wrap_function_wrapper(module.Trainer, "_load_from_checkpoint", _load_from_checkpoint)
+    wrapt.wrap_function_wrapper(module.Trainer, "_load_best_model", _load_best_model)
     import transformers.trainer_utils
 
     for owner in (module, transformers.trainer_utils):
-        vars(owner)["get_last_checkpoint"] = _last_checkpoint
+        vars(owner)["get_last_checkpoint"] = folders.last_checkpoint
 
 
 def _train(original: Callable[..., Any], trainer: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -52,20 +57,20 @@ def _train(original: Callable[..., Any], trainer: Any, arguments: tuple[Any, ...
         involvement.stand_aside("DeepSpeed makes them")
         return original(*arguments, **named)
     if source is True:
-        source = _last_checkpoint(trainer.args.output_dir)
-    job = _Job(trainer, source)
-    if source:
-        _put_state_back(trainer, Path(source))
-    methods = job.methods()
+        source = folders.last_checkpoint(trainer.args.output_dir)
     reason = _reason_for_own_saves(trainer)
+    job = _Job(trainer, source, saves_itself=reason is not None)
+    if source:
+        if trainer.args.should_save:
+            folders.put_state_back(Path(source))
+        trainer.accelerator.wait_for_everyone()
     if reason:  # it may still resume from a save of ours
         involvement.stand_aside(reason)
-        methods["_save_checkpoint"] = job.let_trainer_save
     else:
         involvement.confirm("the save and the load of transformers' Trainer")
-        if trainer.args.save_strategy != "no" and not getattr(trainer.args, "overwrite_output_dir", False):
-            _require_own_folder(Path(trainer.args.output_dir), source)
-    with overriding(trainer, **methods):
+        if trainer.args.save_strategy != "no" and not _may_overwrite(trainer):
+            folders.require_own_folder(Path(trainer.args.output_dir), source)
+    with overriding(trainer, layerzero_job=job, **job.methods()):
         result = original(*arguments, **named)
     job.finish_save()
     return result
@@ -76,16 +81,50 @@ def _reason_for_own_saves(trainer: Any) -> str | None:
     if trainer.args.push_to_hub:
         return "push_to_hub uploads them"
     name = "_save_optimizer_and_scheduler"
-    owners = [kind.__name__ for kind in type(trainer).__mro__ if name in vars(kind)]
-    if len(owners) > 1:
-        return f"{owners[0]} has its own {name}, which may save more than we know of"
+    if _has_own(trainer, name):
+        return f"{type(trainer).__name__} has its own {name}, which may save more than we know of"
+    if _is_quantised(trainer.model):
+        return "the model has quantised weights"
+    if trainer.args.save_strategy != "no" and not trainer.args.save_on_each_node and not _shares_output(trainer):
+        return "the nodes do not share output_dir, and without save_on_each_node the first is to have all"
     return None
+
+
+def _has_own(trainer: Any, name: str) -> bool:
+    """Tell whether a subclass overrides one of the Trainer's methods."""
+    return sum(name in vars(kind) for kind in type(trainer).__mro__) > 1
+
+
+def _is_quantised(model: torch.nn.Module) -> bool:
+    packages = {type(weight).__module__.partition(".")[0] for weight in model.parameters()}
+    return bool(getattr(model, "is_quantized", False)) or not packages.isdisjoint({"bitsandbytes", "torchao"})
+
+
+def _shares_output(trainer: Any) -> bool:
+    """Tell whether every rank sees what the first one puts into `output_dir`."""
+    if trainer.args.world_size == 1:
+        return True
+    output = Path(trainer.args.output_dir)
+    output.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        names = [""]
+        if trainer.args.process_index == 0:
+            names = [Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=output))).name]
+        dist.broadcast_object_list(names)
+        is_seen = [False] * trainer.args.world_size
+        dist.all_gather_object(is_seen, (output / names[0]).exists())
+    return all(is_seen)
+
+
+def _may_overwrite(trainer: Any) -> bool:
+    return Settings.from_environment().overwrite or getattr(trainer.args, "overwrite_output_dir", False)
 
 
 def _save_model(original: Callable[..., None], trainer: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
     """Write the model for `from_pretrained` also under FSDP's sharded state dict, where the Trainer writes nothing."""
     plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
-    if not trainer.is_fsdp_enabled or named.get("_internal_call") or plugin is None:
+    is_internal = arguments[1] if len(arguments) > 1 else named.get("_internal_call")
+    if not trainer.is_fsdp_enabled or is_internal or plugin is None:
         return original(*arguments, **named)
     from torch.distributed.fsdp import StateDictType
 
@@ -93,32 +132,61 @@ def _save_model(original: Callable[..., None], trainer: Any, arguments: tuple[An
         return original(*arguments, **named)
 
 
+def _save_checkpoint(
+    original: Callable[..., None], trainer: Any, arguments: tuple[Any, ...], named: dict[str, Any]
+) -> None:
+    """Save where the Trainer's own method is called, so that a subclass can still add to a save, or replace it."""
+    job = getattr(trainer, "layerzero_job", None)
+    if job is None:
+        return original(*arguments, **named)
+    trial = arguments[1] if len(arguments) > 1 else named["trial"]
+    job.save(functools.partial(original, *arguments, **named), trial)
+
+
+def _load_best_model(
+    original: Callable[..., None], trainer: Any, arguments: tuple[Any, ...], named: dict[str, Any]
+) -> None:
+    folder = trainer.state.best_model_checkpoint
+    if folder and folders.is_ours(folder):
+        _load({"model": trainer.model}, folder)
+    else:
+        original(*arguments, **named)
+
+
 def _load_from_checkpoint(
     original: Callable[..., None], trainer: Any, arguments: tuple[Any, ...], named: dict[str, Any]
 ) -> None:
     folder = arguments[0] if arguments else named["resume_from_checkpoint"]
-    if not _is_ours(folder):
+    job = getattr(trainer, "layerzero_job", None)
+    if not folders.is_ours(folder):
         original(*arguments, **named)
-    elif not trainer.is_in_train:  # otherwise the weights come with the optimizer
+    elif job is None or not job.is_resuming:  # otherwise the weights come with the optimizer
         _load({"model": trainer.model}, folder)
 
 
 class _Job:
-    """The saves and the resume of one call of `train`."""
+    """The saves and the resume of one call of `train`.
 
-    def __init__(self, trainer: Any, source: str | None) -> None:
+    Attributes:
+        is_resuming: Whether the optimizer is yet to be loaded.
+    """
+
+    def __init__(self, trainer: Any, source: str | None, *, saves_itself: bool) -> None:
+        self.is_resuming = bool(source)
         self._trainer = trainer
+        self._saves_itself = saves_itself
+        self._stock_start = (Path(source).resolve(), folders.stock_step(Path(source))) if source else None
+        self._takes_only_model = getattr(trainer.args, "resume_only_model", False)  # an option of ms-swift
         self._stock = {name: getattr(trainer, name) for name in self.methods()}
         self._settings = Settings.from_environment()
         self._rng = RngStates()
         self._pending: tuple[PendingSave, Path] | None = None
-        if source and (Path(source) / OURS_FOR_TRAINER).exists() and not _is_ours(source):
+        if source and (Path(source) / OURS_FOR_TRAINER).exists() and not folders.is_ours(source):
             raise CorruptCheckpoint(f"The save of {source} did not finish.", remedy="Pass resume_from_checkpoint=True.")
 
     def methods(self) -> dict[str, Callable[..., Any]]:
         """Return what stands in for the Trainer's methods."""
         return {
-            "_save_checkpoint": self._save_checkpoint,
             "_load_optimizer_and_scheduler": self._resume,
             "_load_rng_state": self._load_rng_state,
             "_load_best_model": self._load_best_model,
@@ -133,32 +201,34 @@ class _Job:
             save.result()
             self._clear_after(folder)
 
-    def let_trainer_save(self, model: Any, trial: Any, *arguments: Any, **named: Any) -> None:
-        """Have the Trainer write its own files. A save of ours in their folder would hide them, so remove that."""
+    def save(self, stock_save: Callable[[], None], trial: Any) -> None:
+        """Make the checkpoint of this step. `stock_save` is the Trainer's own method."""
         trainer = self._trainer
         folder = Path(self._get_output_dir(trial), f"{TRAINER_PREFIX}{trainer.state.global_step}")
-        if trainer.args.should_save and ((folder / OURS_FOR_TRAINER).exists() or _is_ours(folder)):
-            shutil.rmtree(folder)
-        trainer.accelerator.wait_for_everyone()
-        self._stock["_save_checkpoint"](model, trial, *arguments, **named)
+        if self._saves_itself:
+            if trainer.args.should_save:
+                folders.remove_our_save(folder)
+            trainer.accelerator.wait_for_everyone()
+            stock_save()
+        elif self._stock_start != (folder.resolve(), trainer.state.global_step):  # or it has nothing new
+            self._save(folder, stock_save)
 
     def _get_output_dir(self, trial: Any) -> Any:
         """Finish a save first: at the end of a run, the Trainer asks for this folder to delete checkpoints in it."""
         self.finish_save()
         return self._stock["_get_output_dir"](trial)
 
-    def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **named: Any) -> None:
-        self.finish_save()
+    def _save(self, folder: Path, stock_save: Callable[[], None]) -> None:
         trainer = self._trainer
         args = trainer.args
         step = trainer.state.global_step
-        folder = Path(trainer._get_output_dir(trial=trial), f"{TRAINER_PREFIX}{step}")
-        skipped = dict.fromkeys(
-            ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state"), _pass
-        )
+        # A subclass's own method still runs, since it may write more than our save holds.
+        skipped = [name for name in _STOCK_WRITERS if not _has_own(trainer, name)]
+        if _has_own(trainer, "_save") and "save_model" in skipped:
+            skipped.remove("save_model")
         self._begin(folder)
-        with overriding(trainer, **skipped), overriding(args, save_total_limit=None):
-            self._stock["_save_checkpoint"](model, trial, *arguments, **named)
+        with overriding(trainer, **dict.fromkeys(skipped, _pass)), overriding(args, save_total_limit=None):
+            stock_save()
         if args.should_save:
             with open(folder / TRAINER_STATE) as file:
                 os.fsync(file.fileno())
@@ -179,12 +249,7 @@ class _Job:
         """Make a checkpoint's folder, with the small files that the Trainer keeps beside a model."""
         trainer = self._trainer
         if trainer.args.should_save:
-            if folder.exists() and not _is_ours(folder):  # it is half-written, or the user allows overwriting
-                shutil.rmtree(folder)
-            elif (folder / TRAINER_STATE).exists() and not _state_set_aside(folder).exists():
-                (folder / TRAINER_STATE).rename(_state_set_aside(folder))
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / OURS_FOR_TRAINER).touch()
+            folders.begin(folder)
             torch.save(trainer.args, folder / TRAINER_ARGUMENTS)
             if trainer.processing_class is not None:
                 trainer.processing_class.save_pretrained(folder)
@@ -197,10 +262,9 @@ class _Job:
         trainer = self._trainer
         if not trainer.args.should_save:
             return
-        for replaced in folder.glob(f".*.{TRAINER_STATE}"):
-            replaced.unlink()
+        folders.remove_replaced_state(folder)
         if trainer.args.save_total_limit:
-            _remove_cut_off_saves(folder.parent, trainer.state.global_step)
+            folders.remove_cut_off_saves(folder.parent, trainer.state.global_step)
         if hasattr(trainer, "_rotate_checkpoints"):  # before transformers 5.2
             trainer._rotate_checkpoints(use_mtime=False, output_dir=str(folder.parent))
         else:
@@ -209,8 +273,11 @@ class _Job:
             transformers.trainer_utils.rotate_checkpoints(str(folder.parent), limit, best, use_mtime=True)
 
     def _resume(self, folder: str | None) -> None:
-        if folder is None or not _is_ours(folder):
+        self.is_resuming = False
+        if folder is None or not folders.is_ours(folder):
             self._stock["_load_optimizer_and_scheduler"](folder)
+        elif self._takes_only_model:
+            _load({"model": self._trainer.model}, folder)
         else:
             self._below_subclasses("_load_optimizer_and_scheduler", lambda: self._load_run_state(folder), folder)
 
@@ -229,7 +296,7 @@ class _Job:
             )
 
     def _load_rng_state(self, folder: str | None) -> None:
-        if folder is not None and _is_ours(folder):
+        if folder is not None and folders.is_ours(folder) and not self._takes_only_model:
             step = self._trainer.state.global_step
             self._below_subclasses("_load_rng_state", lambda: self._rng.restore(folder, step), folder)
         else:
@@ -238,7 +305,7 @@ class _Job:
     def _load_best_model(self) -> None:
         self.finish_save()
         folder = self._trainer.state.best_model_checkpoint
-        if _is_ours(folder):
+        if folders.is_ours(folder):
             self._below_subclasses("_load_best_model", lambda: _load({"model": self._trainer.model}, folder))
         else:
             self._stock["_load_best_model"]()
@@ -283,68 +350,6 @@ def _has_base(model: Any) -> bool:
     if not getattr(model, "peft_config", None) or not getattr(model, "name_or_path", None):
         return False
     return vocabulary_of(installed_config(model.name_or_path)) is not None and not may_have_new_weights(model)
-
-
-def _is_ours(folder: str | Path) -> bool:
-    is_marked = Path(folder, OURS_FOR_TRAINER).exists()  # a copy may lack hidden files
-    return Path(folder, manifest.NAME).exists() and (is_marked or manifest.save_id_in(locate(folder)) is not None)
-
-
-def _state_set_aside(folder: Path) -> Path:
-    """Return where the `trainer_state.json` of a folder's present save waits while another save replaces both.
-
-    If that one fails, the file still has the present save's id in its name, and a resume puts it back.
-    """
-    return folder / f".{manifest.save_id_in(locate(folder))}.{TRAINER_STATE}"
-
-
-def _put_state_back(trainer: Any, folder: Path) -> None:
-    if trainer.args.should_save and _state_set_aside(folder).exists():
-        _state_set_aside(folder).replace(folder / TRAINER_STATE)
-    trainer.accelerator.wait_for_everyone()
-
-
-def _is_whole(folder: Path) -> bool:
-    return (folder / (manifest.NAME if (folder / OURS_FOR_TRAINER).exists() else TRAINER_STATE)).exists()
-
-
-def _whole_checkpoints(output: Path) -> dict[int, Path]:
-    found = {}
-    for folder in output.iterdir() if output.is_dir() else ():
-        step = step_of(folder.name)
-        if step is not None and folder.name.startswith(TRAINER_PREFIX) and _is_whole(folder):
-            found[step] = folder
-    return found
-
-
-def _remove_cut_off_saves(output: Path, step: int) -> None:
-    """Remove our unfinished saves of other steps. The Trainer's limit would keep one in place of a whole save."""
-    for mark in list(output.glob(f"{TRAINER_PREFIX}*/{OURS_FOR_TRAINER}")):
-        if step_of(mark.parent.name) not in (None, step) and not _is_whole(mark.parent):
-            shutil.rmtree(mark.parent, ignore_errors=True)
-
-
-def _last_checkpoint(output: str) -> str | None:
-    """Return the newest checkpoint that is whole. The stock function also takes one whose save was cut off."""
-    found = _whole_checkpoints(Path(output))
-    return str(found[max(found)]) if found else None
-
-
-def _require_own_folder(output: Path, source: str | None) -> None:
-    """Stop a job, before it trains, whose saves would replace checkpoints that it does not continue."""
-    found = _whole_checkpoints(output)
-    resumed = [step for step, folder in found.items() if source and os.path.exists(source) and folder.samefile(source)]
-    if found and not resumed:
-        raise RootInUse(
-            f"{output} holds {found[max(found)].name} of a run that this job does not continue. Nothing was changed.",
-            remedy="To continue it, pass resume_from_checkpoint=True. For a new run, choose another output_dir.",
-        )
-    in_the_way = [folder.name for step, folder in found.items() if step > resumed[0] and not _is_ours(folder)]
-    if in_the_way:
-        raise RootInUse(
-            f"{output} holds the later {in_the_way[0]}, which another writer made. Nothing was changed.",
-            remedy="Resume from that one, move it away, or choose another output_dir.",
-        )
 
 
 def _pass(*_: object, **__: object) -> None:

@@ -24,6 +24,7 @@ class Settings:
     keep_every: int | None
     async_save: bool
     overlap: bool
+    overwrite: bool
     local_dir: str | None
     local_every: int | None
     timeout: int | None
@@ -39,6 +40,7 @@ class Settings:
             keep_every=_number("KEEP_EVERY"),
             async_save=_switch("ASYNC_SAVE"),
             overlap=_switch("OVERLAP"),
+            overwrite=_switch("OVERWRITE"),
             local_dir=_text("LOCAL_DIR") or None,
             local_every=_number("LOCAL_EVERY"),
             timeout=_number("TIMEOUT"),

@@ -6,13 +6,11 @@ verl imports this module in each of its processes if it is named in VERL_USE_EXT
 from __future__ import annotations
 
 import functools
-import os
 import threading
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,38 +20,26 @@ import layerzero_ckpt
 from layerzero_ckpt import PendingSave, PerRank, threads
 from layerzero_ckpt.errors import UsageError
 from layerzero_ckpt.formats import tracker
-from layerzero_ckpt.formats.native import manifest
-from layerzero_ckpt.formats.trainer_names import VERL_ACTOR, VERL_RANK_FILE
-from layerzero_ckpt.io.stores import locate
-from layerzero_ckpt.messages import log
+from layerzero_ckpt.formats.trainer_names import VERL_ACTOR
 from layerzero_ckpt.trainers import overriding
+from layerzero_ckpt.trainers import verl_steps as steps
 from layerzero_ckpt.trainers.involvement import involvement, warn
 from layerzero_ckpt.trainers.pretrained import may_have_new_weights
 from layerzero_ckpt.trainers.rng import RngStates, seed_all_ranks_alike
 from layerzero_ckpt.trainers.settings import Settings, naming_variables
 
-_ROLES = (VERL_ACTOR, "critic")
-_DATA = "data.pt"  # the driver writes it when it has called the saves of all roles
-_MARK = ".in_background"  # in a step's folder: the actor is to write the tracker, for files newer than this
-_QUEUE = "transfer_queue"  # the driver of an asynchronous mode writes it after the data
-_DRIVER_MARK = ".driver_is_saving"  # in a step's folder, while a driver that will not write the tracker saves it
-_POLL_SECONDS = 0.05
+_Value = TypeVar("_Value")
 
 
 class _Role:
-    """The saves and loads of one manager, which serves the actor or the critic.
-
-    Attributes:
-        last_step: That of the run, if the engine has told it.
-    """
+    """The saves and loads of one manager, which serves the actor or the critic."""
 
     def __init__(self, manager: Any) -> None:
         involvement.confirm("the save and the load of verl's FSDP engine")
-        self.last_step: int | None = None
         self._manager = manager
         self._group = dist.new_group()  # so that a critic's save does not wait for the actor's in the same process
         self._pending: PendingSave | None = None
-        self._continued_root: Path | None = None
+        self._last_folder: Path | None = None  # that it has loaded or saved
         self._watcher: threading.Thread | None = None
         self._stop_watching = threading.Event()
 
@@ -70,12 +56,14 @@ class _Role:
         folder = Path(local_path).absolute()
         self._wait()
         state = self._state(manager.checkpoint_save_contents, RngStates())
-        tracked = _tracked_step(folder)
-        is_ahead = tracked is None or tracked < global_step
-        if is_ahead and manager.rank == 0:
-            _remove_cut_off_stock_save(folder)
-        overwrite = is_ahead or self._continued_root == _root_of(folder)
-        options = {"overwrite": overwrite, "iteration": global_step, "group": self._group}
+        tracked = steps.tracked_step(steps.root_of(folder))
+        is_continued = self._last_folder is not None and steps.root_of(self._last_folder) == steps.root_of(folder)
+        if not is_continued:
+            steps.require_new_root(steps.root_of(folder), _as_on_rank_0(tracked))
+        if manager.rank == 0:
+            previous = steps.step_of(self._last_folder) if self._last_folder and is_continued else None
+            steps.make_way(folder, tracked, previous)
+        options = {"overwrite": True, "iteration": global_step, "group": self._group}
         is_lora_only = "model" in state and manager.should_save_lora_only and manager._has_lora()
         options["only_trainable"] = is_lora_only and not may_have_new_weights(manager.model)
 
@@ -83,13 +71,12 @@ class _Role:
         writes_tracker = is_async and folder.name == VERL_ACTOR
         if writes_tracker and manager.rank == 0:
             folder.parent.mkdir(parents=True, exist_ok=True)
-            (folder.parent / _MARK).touch()
-        # Ray ends the workers with the run, so the last save must be durable on return.
-        may_be_last = self.last_step is None or global_step >= self.last_step
-        if is_async and self._driver_leaves_tracker(folder) and not may_be_last:
+            (folder.parent / steps.MARK).touch()
+        if is_async and self._may_save_in_background(folder):
             self._pending = layerzero_ckpt.save_async(state, folder, **options)
         else:
             layerzero_ckpt.save(state, folder, **options)
+        self._last_folder = folder
 
         left_to_verl = [each for each in manager.checkpoint_save_contents if each == "hf_model"]
         with overriding(manager, checkpoint_save_contents=left_to_verl):
@@ -97,7 +84,7 @@ class _Role:
         if manager.rank == 0:
             self._prune(max_ckpt_to_keep, tracked)
         if writes_tracker and manager.rank == 0:
-            watch = functools.partial(_track_once_whole, folder.parent, global_step, self._stop_watching)
+            watch = functools.partial(steps.track_once_whole, folder.parent, global_step, self._stop_watching)
             self._watcher = threads.start("layerzero-tracker", watch, daemon=True)
 
     def load(self, original: Callable[..., None], local_path: str, *_: object, **__: object) -> None:
@@ -116,20 +103,21 @@ class _Role:
         with naming_variables():
             layerzero_ckpt.load(state, folder, group=self._group, **options)
         if "rng" in state:
-            rng.restore(local_path, _step_of(folder))
+            rng.restore(local_path, steps.step_of(folder))
         elif "extra" in contents:
             self._load_stock_extra(original, folder, stock_extra[0])
-        self._continued_root = _root_of(folder)
+        self._last_folder = folder
 
-    def _driver_leaves_tracker(self, folder: Path) -> bool:
-        """Tell whether a save may go on in the background. Any other driver names the step as soon as we return."""
-        is_marked = _as_on_rank_0((_step_folder_of(folder) / _DRIVER_MARK).exists())
-        if not is_marked:
+    def _may_save_in_background(self, folder: Path) -> bool:
+        """Tell whether the driver has allowed it. One that leaves no mark names the step as soon as we return."""
+        mark = steps.step_folder_of(folder) / steps.DRIVER_MARK
+        text = _as_on_rank_0(mark.read_text() if self._manager.rank == 0 and mark.exists() else None)
+        if text is None:
             warn(
                 f"The save of {folder} blocks in spite of async_save. Only the PPO drivers wait for a background save, "
                 "and only if the actor has async_save and their process has VERL_USE_EXTERNAL_MODULES."
             )
-        return is_marked
+        return text not in (None, steps.LAST_STEP)
 
     def _load_stock_extra(self, original: Callable[..., None], folder: Path, of_rank_0: Path) -> None:
         manager = self._manager
@@ -140,7 +128,7 @@ class _Role:
         scheduler_state = torch.load(of_rank_0, weights_only=False)["lr_scheduler"]  # as verl itself reads it
         if scheduler_state is not None and manager.lr_scheduler is not None:
             manager.lr_scheduler.load_state_dict(scheduler_state)
-        seed_all_ranks_alike(str(folder), _step_of(folder))
+        seed_all_ranks_alike(str(folder), steps.step_of(folder))
 
     def _state(self, contents: list[str], rng: RngStates) -> dict[str, Any]:
         manager = self._manager
@@ -167,45 +155,17 @@ class _Role:
     def _prune(self, limit: int | None, tracked: int | None) -> None:
         """Delete this job's saves beyond the limit, but none from the one that the tracker names on."""
         saved = self._manager.previous_saved_paths
-        while limit and len(saved) > limit and tracked is not None:
-            step = _step_of(Path(saved[0]))
+        while limit and 0 < limit < len(saved) and tracked is not None:
+            step = steps.step_of(Path(saved[0]))
             if step is None or step >= tracked:
                 return
             self._manager.remove_previous_save_local_path(saved.pop(0))
 
 
-def _step_folder_of(folder: Path) -> Path:
-    """Return the `global_step_N` of a role's folder. verl's SFT trainer saves straight into that."""
-    return folder.parent if folder.name in _ROLES else folder
-
-
-def _root_of(folder: Path) -> Path:
-    return _step_folder_of(folder).parent.resolve()
-
-
-def _step_of(folder: Path) -> int | None:
-    tag = tracker.tag_of(_step_folder_of(folder).name)
-    return tag if isinstance(tag, int) else None
-
-
-def _tracked_step(folder: Path) -> int | None:
-    tag = tracker.read_tracker(locate(_root_of(folder)))
-    return tag if isinstance(tag, int) else None
-
-
-def _remove_cut_off_stock_save(folder: Path) -> None:
-    """Remove verl's own rank files from a role's folder, if the driver never got to write its data for that step."""
-    if any(_step_folder_of(folder).glob("data*.pt")):
-        return
-    for file in list(folder.glob("*.pt")):
-        if VERL_RANK_FILE.fullmatch(file.name):
-            file.unlink()
-
-
-def _as_on_rank_0(flag: bool) -> bool:
-    flags = [flag]
-    dist.broadcast_object_list(flags)
-    return flags[0]
+def _as_on_rank_0(value: _Value) -> _Value:
+    values = [value]
+    dist.broadcast_object_list(values)
+    return values[0]
 
 
 def _has_only_adapters(folder: Path) -> bool:
@@ -214,34 +174,6 @@ def _has_only_adapters(folder: Path) -> bool:
 
 def _frozen_names(model: torch.nn.Module) -> list[str]:
     return [name for name in model.state_dict() if "lora_" not in name]
-
-
-def _track_once_whole(step_folder: Path, step: int, stop: threading.Event) -> None:
-    """Name a step in the tracker once all its roles and the driver's data are durable."""
-    began = (step_folder / _MARK).stat().st_mtime_ns
-    while not _is_whole(step_folder, began):
-        if stop.wait(_POLL_SECONDS) and not _is_whole(step_folder, began):
-            return
-    for path in [step_folder / _DATA, *step_folder.glob(_QUEUE), *step_folder.glob(f"{_QUEUE}/**/*")]:
-        descriptor = os.open(path, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
-    locate(step_folder).sync_folder()
-    tracker.write_tracker(locate(step_folder.parent), step)
-    log.info("%s is whole, and the tracker names it.", step_folder)
-
-
-def _is_whole(step_folder: Path, began: int) -> bool:
-    """Files from before `began` are an earlier run's."""
-
-    def is_new(file: Path) -> bool:
-        return file.exists() and file.stat().st_mtime_ns >= began
-
-    if not is_new(step_folder / _DATA) or not zipfile.is_zipfile(step_folder / _DATA):
-        return False
-    if (step_folder / _DRIVER_MARK).exists():
-        return False
-    return all(is_new(step_folder / role / manifest.NAME) for role in _ROLES if (step_folder / role).exists())
 
 
 def _role_of(manager: Any) -> _Role:
@@ -262,30 +194,38 @@ def _patch_manager(module: ModuleType) -> None:
         )
 
 
-def _patch_engine(module: ModuleType) -> None:
-    def tell_last_step(original: Callable[..., None], engine: Any, arguments: Any, named: Any) -> None:
-        _role_of(engine.checkpoint_manager).last_step = engine.optimizer_config.total_training_steps
-        original(*arguments, **named)
-
-    wrapt.wrap_function_wrapper(module.FSDPEngine, "save_checkpoint", tell_last_step)
-
-
 def _patch_driver(class_name: str, module: ModuleType) -> None:
-    """Have a driver mark the step that it is saving. Under `async_save`, these classes leave the tracker to us."""
+    wrapt.wrap_function_wrapper(module, f"{class_name}._load_checkpoint", _load_as_driver)
+    wrapt.wrap_function_wrapper(module, f"{class_name}._save_checkpoint", _save_as_driver)
 
-    def mark_step(original: Callable[..., None], driver: Any, arguments: Any, named: Any) -> None:
-        if not driver.config.actor_rollout_ref.actor.get("checkpoint", {}).get("async_save", False):
-            return original(*arguments, **named)
-        folder = Path(driver.config.trainer.default_local_dir, f"{tracker.STEP_PREFIX}{driver.global_steps}")
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / _DRIVER_MARK).touch()
-        original(*arguments, **named)
-        (folder / _DRIVER_MARK).unlink()  # after a failure it stays, since the step is not whole
 
-    wrapt.wrap_function_wrapper(module, f"{class_name}._save_checkpoint", mark_step)
+def _load_as_driver(original: Callable[..., Any], driver: Any, arguments: Any, named: Any) -> Any:
+    """Stop a new run in an old run's folder before it trains, and not only at its first save."""
+    result = original(*arguments, **named)
+    config = driver.config
+    is_served = config.actor_rollout_ref.actor.get("strategy", "").startswith("fsdp")
+    will_save = config.trainer.save_freq > 0 and not config.trainer.get("val_only")
+    if is_served and will_save and driver.global_steps == 0:
+        root = Path(config.trainer.default_local_dir)
+        steps.require_new_root(root, steps.tracked_step(root))
+    return result
+
+
+def _save_as_driver(original: Callable[..., None], driver: Any, arguments: Any, named: Any) -> None:
+    """Mark the step that is being saved. Under `async_save`, the PPO drivers leave the tracker to us."""
+    if not driver.config.actor_rollout_ref.actor.get("checkpoint", {}).get("async_save", False):
+        return original(*arguments, **named)
+    step = driver.global_steps
+    is_last = step >= driver.total_training_steps  # Ray ends the workers with the run, so nothing may be left to them
+    folder = Path(driver.config.trainer.default_local_dir, f"{tracker.STEP_PREFIX}{step}")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / steps.DRIVER_MARK).write_text(steps.LAST_STEP if is_last else "")
+    original(*arguments, **named)
+    (folder / steps.DRIVER_MARK).unlink()  # after a failure it stays, since the step is not whole
+    if is_last and (folder / steps.MARK).exists() and steps.is_whole(folder):
+        steps.track(folder, step)
 
 
 wrapt.register_post_import_hook(functools.partial(_patch_driver, "PPOTrainer"), "verl.trainer.ppo.v1.trainer_base")
 wrapt.register_post_import_hook(functools.partial(_patch_driver, "RayPPOTrainer"), "verl.trainer.ppo.ray_trainer")
 wrapt.register_post_import_hook(_patch_manager, "verl.utils.checkpoint.fsdp_checkpoint_manager")
-wrapt.register_post_import_hook(_patch_engine, "verl.workers.engine.fsdp.transformer_impl")

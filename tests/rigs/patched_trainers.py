@@ -1,9 +1,11 @@
 """Jobs of the real Trainer and of verl's real checkpoint manager, with our saves and without, for `trainers.call`."""
 
+import contextlib
 import importlib
 import os
 import signal
 import time
+from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
@@ -83,6 +85,13 @@ def _die_before_the_manifest():
     InPlaceCommit.seal = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
+def train_on_own_disks(folder):
+    disk = folder / f"node{dist.get_rank()}"
+    disk.mkdir()
+    os.chdir(disk)
+    train(Path("run"), best=2)
+
+
 class VerlJob:
     """An actor and a critic in one process, saved by verl's driver through its engine. Rank 0 is the driver too."""
 
@@ -111,31 +120,34 @@ class VerlJob:
             manager.optimizer.zero_grad()
 
     def save(self, step, keep=None, mode="sync"):
-        from omegaconf import OmegaConf
-        from verl.trainer.ppo.v1 import trainer_base
-
         engines = {role: self._engine(manager) for role, manager in self.managers.items()}
-        trainer = {"default_local_dir": str(self.root), "default_hdfs_dir": None}
-        trainer.update(max_actor_ckpt_to_keep=keep, max_critic_ckpt_to_keep=keep)
-        config = {"trainer": trainer, "actor_rollout_ref": {"actor": {"checkpoint": self.config}}}
-        driver = SimpleNamespace(
-            config=OmegaConf.create(config),
-            global_steps=step,
-            use_critic=True,
-            actor_rollout_wg=engines["actor"],
-            critic_wg=engines["critic"],
-            train_dataloader=SimpleNamespace(state_dict=dict),
-            trainer_mode=mode,
-            checkpoint_callback=mock.Mock(),
-        )
         if dist.get_rank() == 0 and self.driver:
-            ray_trainer = importlib.import_module("verl.trainer.ppo.ray_trainer")
-            kind = {"PPOTrainer": trainer_base.PPOTrainer, "RayPPOTrainer": ray_trainer.RayPPOTrainer}[self.driver]
-            vars(kind)["_save_checkpoint"].__get__(driver)()  # its own start would need Ray
+            limits = {"max_actor_ckpt_to_keep": keep, "max_critic_ckpt_to_keep": keep}
+            groups = {"actor_rollout_wg": engines["actor"], "critic_wg": engines["critic"]}
+            self.call_driver("_save_checkpoint", limits, global_steps=step, trainer_mode=mode, **groups)
         else:
             for role, engine in engines.items():
                 engine.save_checkpoint(str(self.root / f"global_step_{step}" / role), None, step, keep)
         dist.barrier()
+
+    def call_driver(self, method, settings, **attributes):
+        """Call a method of the real driver, whose own start would need Ray. `settings` are those under `trainer`."""
+        from omegaconf import OmegaConf
+        from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+        from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+
+        trainer = {"default_local_dir": str(self.root), "default_hdfs_dir": None, "save_freq": 1, **settings}
+        actor = {"strategy": "fsdp2", "checkpoint": self.config}
+        driver = SimpleNamespace(
+            config=OmegaConf.create({"trainer": trainer, "actor_rollout_ref": {"actor": actor}}),
+            total_training_steps=self.last_step,
+            use_critic=True,
+            train_dataloader=SimpleNamespace(state_dict=dict),
+            checkpoint_callback=mock.Mock(),
+            **attributes,
+        )
+        kind = {"PPOTrainer": PPOTrainer, "RayPPOTrainer": RayPPOTrainer}[self.driver]
+        vars(kind)[method].__get__(driver)()
 
     def _engine(self, manager):
         from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
@@ -143,7 +155,6 @@ class VerlJob:
         engine = object.__new__(FSDPEngine)  # its own start would build a model, on a GPU
         engine.module = manager.model
         engine.checkpoint_manager = manager
-        engine.optimizer_config = SimpleNamespace(total_training_steps=self.last_step)
         engine._is_offload_param = False
         engine._uses_fsdp2_cpu_offload_policy = True
         return engine
@@ -232,14 +243,44 @@ def verl_with_a_slow_queue(root):
 
 
 def verl_background_saves(root, **options):
-    """Return how many of a step's saves went to the background."""
+    """Return how many of a step's saves went to the background, and what the tracker said if none did."""
     import layerzero_ckpt
 
     job = VerlJob(root, "fsdp2", async_save=True, **options)
     with mock.patch.object(layerzero_ckpt, "save_async", wraps=layerzero_ckpt.save_async) as save_async:
         job.save(1)
+    tracked = None if save_async.called else job.tracked()
     _wait_for(lambda: len(list(root.glob("*/*/manifest.json"))) == 2)
-    return save_async.call_count
+    return save_async.call_count, tracked
+
+
+def verl_starts_over(root, when, variables=()):
+    """Begin a new run in a folder, up to the driver's load or the first save."""
+    os.environ.update(variables)
+    job = VerlJob(root, "fsdp2")
+    if when == "load":
+        job.call_driver("_load_checkpoint", {"resume_mode": "disable"}, global_steps=0)
+    else:
+        job.save(1)
+    return job.tracked()
+
+
+def verl_rewinds_and_fails(root):
+    """Resume from step 1 of 2, and fail at the critic's next save. Return what the tracker says."""
+    import layerzero_ckpt
+
+    job = VerlJob(root, "fsdp2")
+    job.load(1)
+    real = layerzero_ckpt.save
+
+    def save(state, folder, **options):
+        if folder.name == "critic":
+            raise InterruptedError
+        real(state, folder, **options)
+
+    with mock.patch.object(layerzero_ckpt, "save", save), contextlib.suppress(InterruptedError):
+        job.save(2)
+    return job.tracked()
 
 
 def _wait_for(condition):

@@ -108,6 +108,12 @@ def test_overwrite_output_dir_starts_over_in_a_stock_runs_folder(train, tmp_path
     assert layerzero_ckpt.open(tmp_path / "checkpoint-2").format == "layerzero"
 
 
+def test_nodes_that_do_not_share_the_folder_leave_the_saves_to_the_trainer(trainers, tmp_path):
+    _, log = trainers.call(2, patched_trainers.train_on_own_disks, tmp_path)
+    assert "the nodes do not share output_dir" in log
+    assert (tmp_path / "node0/run/checkpoint-2/optimizer.pt").exists()
+
+
 def test_a_save_of_the_model_alone_resumes_with_a_warning(train, tmp_path):
     whole = train(tmp_path / "whole", {"save_only_model": True}, ranks=1)
     resumed = train(tmp_path / "resumed", ranks=1, resume=tmp_path / "whole/checkpoint-2")

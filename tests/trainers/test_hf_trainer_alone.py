@@ -10,7 +10,7 @@ import transformers.trainer
 import transformers.trainer_utils
 
 import layerzero_ckpt
-from layerzero_ckpt.errors import StorageError
+from layerzero_ckpt.errors import RootInUse, StorageError
 from layerzero_ckpt.formats.native.commit import InPlaceCommit
 from layerzero_ckpt.formats.trainer_names import OURS_FOR_TRAINER
 from layerzero_ckpt.trainers import hf_trainer
@@ -21,7 +21,7 @@ SAMPLES = [{"input_ids": torch.arange(4) + number, "labels": number % 2} for num
 
 @pytest.fixture(autouse=True)
 def patched(monkeypatch):
-    for name in ("train", "save_model", "_load_from_checkpoint"):
+    for name in ("train", "save_model", "_save_checkpoint", "_load_from_checkpoint", "_load_best_model"):
         monkeypatch.setattr(transformers.Trainer, name, vars(transformers.Trainer)[name])
     for module in (transformers.trainer, transformers.trainer_utils):
         monkeypatch.setattr(module, "get_last_checkpoint", module.get_last_checkpoint)
@@ -101,6 +101,98 @@ def test_a_subclass_with_its_own_load_runs_it_and_gets_the_optimizer(calls_super
     resumed.train(resume_from_checkpoint=True)
     assert steps_seen == [{2} if calls_super else set()]
     assert {int(state["step"]) for state in resumed.optimizer.state.values()} == {3}
+
+
+def test_what_a_subclass_or_a_callback_writes_into_a_checkpoint_is_there(tmp_path):
+    class WithAverage(transformers.Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            super()._save(output_dir, state_dict)
+            torch.save({}, f"{output_dir}/average.pt")
+
+    class Predictions(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if control.should_save:
+                (tmp_path / f"whole/checkpoint-{state.global_step}").mkdir(parents=True)
+                (tmp_path / f"whole/checkpoint-{state.global_step}/predictions.json").touch()
+
+    trainer = trainer_of(tmp_path / "whole", kind=WithAverage)
+    trainer.add_callback(Predictions())
+    whole = weights_after(trainer)
+    folder = tmp_path / "whole/checkpoint-2"
+    assert {"average.pt", "predictions.json", "model.safetensors"} <= {path.name for path in folder.iterdir()}
+    assert layerzero_ckpt.open(folder).format == "layerzero"
+    assert_same(weights_after(trainer_of(tmp_path / "resumed", kind=WithAverage), folder), whole)
+
+
+def test_a_subclass_that_replaces_the_whole_save_gets_only_its_own(tmp_path):
+    class OnlyTheHead(transformers.Trainer):
+        def _save_checkpoint(self, model, trial):
+            torch.save(model.classifier.state_dict(), tmp_path / f"head{self.state.global_step}.pt")
+
+    trainer_of(tmp_path, kind=OnlyTheHead).train()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["head2.pt", "head4.pt"]
+
+
+def test_a_save_before_the_first_step_leaves_the_stock_checkpoint_that_was_resumed(tmp_path):
+    class SaveAtOnce(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            resumed._save_checkpoint(resumed.model, None)
+
+    stock = trainer_of(tmp_path, max_steps=2)
+    transformers.Trainer.train.__wrapped__(stock)
+    resumed = trainer_of(tmp_path)
+    resumed.add_callback(SaveAtOnce())
+    resumed.train(resume_from_checkpoint=True)
+    assert [layerzero_ckpt.open(tmp_path, step).format for step in (2, 4)] == ["hf", "layerzero"]
+
+
+def test_a_second_run_in_one_folder_needs_the_variable_that_the_error_names(tmp_path, monkeypatch):
+    trainer_of(tmp_path).train()
+    with pytest.raises(RootInUse, match="LAYERZERO_OVERWRITE=1"):
+        trainer_of(tmp_path).train()
+    monkeypatch.setenv("LAYERZERO_OVERWRITE", "1")
+    second = weights_after(trainer_of(tmp_path, learning_rate=0.1))
+    assert_same(layerzero_ckpt.open(tmp_path).read("classifier.bias"), second["classifier.bias"])
+
+
+def test_lora_on_quantised_weights_is_saved_by_the_trainer(tmp_path):
+    quantization = pytest.importorskip("torchao.quantization")
+    model = peft.get_peft_model(bert(), peft.LoraConfig(task_type="SEQ_CLS"))
+    quantization.quantize_(model.bert.encoder.layer[0].output, quantization.Int8WeightOnlyConfig())
+    trainer_of(tmp_path, model, max_steps=2).train()
+    assert (tmp_path / "checkpoint-2/adapter_model.safetensors").exists()
+
+
+def test_the_private_loads_work_after_a_run_that_was_interrupted(tmp_path):
+    class Interrupt(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 3:
+                raise KeyboardInterrupt
+
+    trainer = trainer_of(tmp_path)
+    trainer.add_callback(Interrupt())
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.state.best_model_checkpoint = str(tmp_path / "checkpoint-2")
+    for load in (trainer._load_best_model, lambda: trainer._load_from_checkpoint(str(tmp_path / "checkpoint-2"))):
+        trainer.model.classifier.bias.data.fill_(7)
+        load()
+        assert_same(trainer.model.classifier.bias.data, layerzero_ckpt.open(tmp_path).read("classifier.bias"))
+
+
+def test_resume_only_model_of_ms_swift_takes_the_weights_and_no_moments(tmp_path):
+    class AsOfSwift(transformers.Trainer):
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            pass
+
+        def _load_rng_state(self, checkpoint):
+            pass
+
+    first = weights_after(trainer_of(tmp_path, max_steps=2))
+    resumed = trainer_of(tmp_path, kind=AsOfSwift, max_steps=3, learning_rate=0.0)
+    resumed.args.resume_only_model = True
+    assert_same(weights_after(resumed, tmp_path / "checkpoint-2"), first)
+    assert {int(state["step"]) for state in resumed.optimizer.state.values()} == {1}
 
 
 def test_the_limit_keeps_no_cut_off_save_in_place_of_a_whole_one(tmp_path):

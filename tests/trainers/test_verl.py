@@ -9,6 +9,7 @@ import transformers
 import layerzero_ckpt
 from tests.rigs import patched_trainers
 from tests.rigs.plain import assert_same, cli
+from tests.rigs.ranks import RanksFailed
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("trainers")]
 
@@ -42,9 +43,25 @@ def test_the_limit_spares_the_tracked_step_and_the_model_for_transformers_is_wri
         assert_same(weights, halfway["actor"]["model"])
 
 
-def test_older_saves_are_deleted(trainers, tmp_path):
-    trainers.call(1, patched_trainers.verl_saves, tmp_path, 4, 2)
-    assert sorted(path.parent.name for path in tmp_path.glob("*/actor")) == ["global_step_3", "global_step_4"]
+@pytest.mark.parametrize(("limit", "kept"), [(2, [3, 4]), (-1, [1, 2, 3, 4]), (0, [1, 2, 3, 4])])
+def test_older_saves_are_deleted_under_a_positive_limit(trainers, tmp_path, limit, kept):
+    trainers.call(1, patched_trainers.verl_saves, tmp_path, 4, limit)
+    assert sorted(path.parent.name for path in tmp_path.glob("*/actor")) == [f"global_step_{step}" for step in kept]
+
+
+def test_a_new_run_in_an_old_runs_folder_is_stopped_unless_it_may_overwrite(trainers, tmp_path):
+    trainers.call(1, patched_trainers.verl_saves, tmp_path, 2, None)
+    for when in ("load", "save"):
+        with pytest.raises(RanksFailed, match=r"(?s)holds step 2 of a run.*LAYERZERO_OVERWRITE=1"):
+            trainers.call(1, patched_trainers.verl_starts_over, tmp_path, when)
+    results, _ = trainers.call(1, patched_trainers.verl_starts_over, tmp_path, "save", {"LAYERZERO_OVERWRITE": "1"})
+    assert results == [str(tmp_path / "global_step_1")]
+
+
+def test_a_failed_save_after_a_rewind_leaves_no_step_with_an_old_critic_beside_a_new_actor(trainers, tmp_path):
+    trainers.call(1, patched_trainers.verl_saves, tmp_path, 2, None)
+    assert trainers.call(1, patched_trainers.verl_rewinds_and_fails, tmp_path)[0] == [str(tmp_path / "global_step_1")]
+    assert not (tmp_path / "global_step_2/critic").exists()
 
 
 @pytest.mark.parametrize("driver", ["PPOTrainer", "RayPPOTrainer"])
@@ -69,7 +86,7 @@ def test_the_tracker_waits_for_the_queue_of_an_asynchronous_mode(trainers, tmp_p
 )
 def test_a_save_goes_to_the_background_only_where_it_is_waited_for(trainers, tmp_path, options, count):
     results, log = trainers.call(1, functools.partial(patched_trainers.verl_background_saves, **options), tmp_path)
-    assert results == [count]
+    assert results == [(count, str(tmp_path / "global_step_1") if "last_step" in options else None)]
     assert ("blocks in spite of async_save" in log) == ("driver" in options)
 
 
