@@ -11,6 +11,7 @@ from optim_state.protocols import OptimizerLike
 from optim_state.scaled import ScaledMode
 from optim_state.state_dict import StateDictMode
 from optim_state.swapped import SwappedMode
+from optim_state.unwrapped import UnwrappedMode
 from optim_state.virtual import PackedVirtualMode, VirtualMode
 from optim_state.wrappers import inner_optimizers, members, stepper_of
 
@@ -23,6 +24,7 @@ MODES: tuple[type[OptimizerMode], ...] = (
     OffloadedMode,
     ScaledMode,
     VirtualMode,
+    UnwrappedMode,
     OptimizerMode,
 )
 

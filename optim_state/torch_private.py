@@ -127,8 +127,13 @@ def overlaps_with_ddp(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """Return this rank's shard of a DTensor, or any other tensor itself. Unlike `to_local()`, it bypasses autograd."""
-    return getattr(tensor, "_local_tensor", tensor)
+    """Return this rank's shard of a DTensor, or any other tensor itself. Unlike `to_local()`, it bypasses autograd.
+
+    For its FP8 all-gather, MindSpeed wraps a weight in a subclass. That is left out, since the values inside are dense.
+    """
+    local: Any = getattr(tensor, "_local_tensor", tensor)
+    values: torch.Tensor = local._tensor if type(local).__name__ == "PreQuantWeight" else local
+    return values
 
 
 def local_shape_and_offset(

@@ -118,6 +118,7 @@ def load(
     allow_missing: str | Iterable[str] = (),
     take_first_copy: str | Iterable[str] = (),
     allow_change: str | Iterable[str] = (),
+    allow_unused: bool = False,
     group: dist.ProcessGroup | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
@@ -136,6 +137,7 @@ def load(
         allow_missing: Globs of the tensors and values that only one of `state` and the checkpoint need have.
         take_first_copy: Globs of the tensors and values that differed between ranks. The lowest rank's is taken.
         allow_change: Keys of the model's config that may differ from the checkpoint's.
+        allow_unused: Go on, with a warning, if the checkpoint has weights that `state` has not.
         group, storage_options: As for `save`.
 
     Raises:
@@ -152,6 +154,7 @@ def load(
         allow_missing=globs_of(allow_missing),
         take_first_copy=globs_of(take_first_copy),
         allow_change=globs_of(allow_change),
+        allow_unexpected=allow_unused,
     )
     with coordinator.call("A load"), finder.reading():
         with coordinator.sharing_errors():

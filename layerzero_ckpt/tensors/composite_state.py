@@ -14,6 +14,7 @@ from optim_state import torch_private
 _SUBCLASS = "tensor_subclass"  # the key that marks a packed composite tensor
 
 # How an elementwise state is unlike its parameter: the `order` of its strides, its `subclass`, its `attributes`.
+# It is `plain` if it is only the rank's shard, where the parameter is a DTensor.
 Form = Mapping[str, Any]
 
 
@@ -86,6 +87,8 @@ def form_of(state: torch.Tensor, param: torch.Tensor) -> Form:
 
     Mostly not at all.
     """
+    if dtensor.is_dtensor(param) and not dtensor.is_dtensor(state):
+        return {"plain": True}
     form: dict[str, object] = {}
     is_usual = type(state) is torch.Tensor and not vars(state) and state.stride() == param.stride()
     if is_usual or dtensor.is_dtensor(state):
@@ -108,7 +111,11 @@ def check_form(form: Form) -> None:
 
 def empty_in_form(form: Form, param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Return a tensor for a parameter's elementwise state, in the form that `form_of` noted."""
+    if form.get("plain"):
+        param = torch_private.local_tensor(param)
     if dtensor.is_dtensor(param):
+        if is_composite(param.to_local()):
+            return torch.zeros_like(param.detach(), dtype=dtype)  # empty_like would keep the shard's subclass
         return torch.empty_like(param.detach(), dtype=dtype)
     if param.ndim and len(form.get("order", ())) == param.ndim:
         tensor = torch.empty_permuted(param.shape, form["order"], dtype=dtype, device=param.device)

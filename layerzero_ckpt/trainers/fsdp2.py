@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -15,12 +16,19 @@ from layerzero_ckpt import Checkpointer, CheckpointError, DcpView, Summary
 from layerzero_ckpt.errors import Mismatch, RootInUse
 from layerzero_ckpt.formats.dcp.trainers import EXTRA_STATE, extra_state_path
 from layerzero_ckpt.trainers.rng import seed_all_ranks_alike
-from layerzero_ckpt.trainers.settings import Settings, naming_variables
+from layerzero_ckpt.trainers.settings import PREFIX, Settings, naming_variables
 
 _BATCH = "batch_size"  # beside `extra_state`: the size of a batch that the position in the data is counted in
 _TORCH_RNG = "torch_rng_state"
 _SCHEDULER = "lr_scheduler"
 _PROGRESS_OF_SCHEDULER = ("last_epoch", "_step_count")
+
+
+class TrainersWords(NamedTuple):
+    """What a trainer's user sets to resume, and to start the optimizer afresh."""
+
+    resume: str
+    no_optimizer: str
 
 
 class Resumed(NamedTuple):
@@ -45,10 +53,11 @@ class Fsdp2Job:
         folder_prefix: How the trainer names an iteration's folder.
         interval: The trainer's own interval between saves.
         limit: The trainer's own limit on their number.
-        resume_setting: What the user sets to resume.
+        words: For the remedies in errors.
 
     Attributes:
         interval: The interval at which the trainer is to call its save.
+        also_missing: Globs of the tensors that a load need not find.
     """
 
     def __init__(
@@ -57,14 +66,16 @@ class Fsdp2Job:
         folder_prefix: Literal["iter_", "global_step_"],
         interval: int,
         limit: int | None,
-        resume_setting: str,
+        words: TrainersWords,
     ) -> None:
         self._settings = settings = Settings.from_environment()
         self.interval = settings.save_interval(interval)
         self._durable_interval = interval
         self._root = root
-        self._resume_setting = resume_setting
+        self._words = words
+        self.also_missing: list[str] = []
         self._last_durable: int | None = None
+        self._has_only_weights = False  # whether it has started from weights in its own root
         self._checkpointer = Checkpointer(
             root,
             settings.retention(limit),
@@ -84,12 +95,13 @@ class Fsdp2Job:
         with self._in_trainers_words():
             summary = self._checkpointer.find(source)
         if summary is None:
-            raise Mismatch(f"{source} holds no checkpoint.", remedy=f"Correct {self._resume_setting}, or drop it.")
+            raise Mismatch(f"{source} holds no checkpoint.", remedy=f"Correct {self._words.resume}, or drop it.")
         return summary
 
     def load_weights(self, source: str, model: nn.Module) -> None:
         """Start a new run from the weights in a checkpoint. As in the stock trainers, it may have more."""
         self._load(source, model, None, weights_only=True, allow_unused=True)
+        self._has_only_weights = Path(source).resolve().is_relative_to(Path(self._root).resolve())
 
     def resume(
         self, source: str, summary: Summary, model: nn.Module, optimizer: Any, scheduler: Any, *, with_rng: bool
@@ -111,6 +123,11 @@ class Fsdp2Job:
         with self._in_trainers_words():
             self._checkpointer.check_save(start + 1)
 
+    def is_local(self, iteration: int, *, is_last: bool) -> bool:
+        """Tell whether the save of this iteration is between two of the trainer's own."""
+        is_due = self._durable_interval > 0 and iteration % self._durable_interval == 0
+        return bool(self._settings.local_every) and not is_due and not is_last
+
     def save(
         self,
         iteration: int,
@@ -130,7 +147,7 @@ class Fsdp2Job:
         Args:
             iteration, model, optimizer, dtype: As for `Checkpointer.save`.
             extra_state: The trainer's own state, or None.
-            dcp_state: What the trainer would pass to `dcp.save`.
+            dcp_state: What the trainer would pass to `dcp.save`. Empty if DCP is not to read the save.
             batch_size: Comes back in `Resumed`.
             in_background: Whether the trainer's own setting asks for a background save.
             is_last: Whether it ends the run or an epoch, and so must be durable.
@@ -138,8 +155,7 @@ class Fsdp2Job:
         """
         if iteration == self._last_durable:  # MindSpeed-MM saves the last step twice
             return
-        is_due = self._durable_interval > 0 and iteration % self._durable_interval == 0
-        is_local = bool(self._settings.local_every) and not is_due and not is_last
+        is_local = self.is_local(iteration, is_last=is_last)
         files = {}
         if extra_state is not None and with_extra_state_files:
             files[extra_state_path(dist.get_rank())] = _as_torch_saves(extra_state)
@@ -147,7 +163,7 @@ class Fsdp2Job:
             "state": None if extra_state is None else {EXTRA_STATE: extra_state, _BATCH: batch_size},
             "tier": "local" if is_local else "durable",
             "dtype": dtype,
-            "dcp_view": DcpView(dcp_state, files),
+            "dcp_view": DcpView(dcp_state, files) if dcp_state else None,
         }
         with self._in_trainers_words():
             if in_background or is_local or self._settings.async_save or self._settings.overlap:
@@ -163,7 +179,7 @@ class Fsdp2Job:
                 model,
                 optimizer,
                 source=source,
-                **self._settings.for_loads(),
+                **self._settings.for_loads(self.also_missing),
                 **options,
             )
         assert restored is not None, "find() comes first"
@@ -177,10 +193,16 @@ class Fsdp2Job:
                 yield
         except CheckpointError as error:
             hints = []
-            if isinstance(error, RootInUse):
-                hints.append(f"In this trainer, to continue that run, name {self._root} in {self._resume_setting}.")
+            if "local=FOLDER" in str(error):
+                hints.append(f"For local, set the environment variable {PREFIX}LOCAL_DIR.")
+            elif isinstance(error, RootInUse) and self._has_only_weights:
+                hints.append("What this job has loaded has only weights, so it starts a new run, in a new folder.")
+            elif isinstance(error, RootInUse):
+                hints.append(f"In this trainer, to continue that run, name {self._root} in {self._words.resume}.")
             if "iteration=" in str(error):
-                hints.append(f"To choose an iteration, name its folder in {self._resume_setting}.")
+                hints.append(f"To choose an iteration, name its folder in {self._words.resume}.")
+            if "weights_only=" in str(error):
+                hints.append(f"In this trainer, to start the optimizer afresh, set {self._words.no_optimizer}.")
             if not hints:
                 raise
             raise error.with_remedy(" ".join(hints)) from error

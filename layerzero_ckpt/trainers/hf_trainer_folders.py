@@ -15,9 +15,12 @@ from layerzero_ckpt.io.stores import locate
 # The Trainer's state comes first, since without it the rest counts as half-written.
 _STOCK_FILES = (
     TRAINER_STATE,
-    "model*.safetensors*",
+    "model.safetensors*",
+    "model-[0-9]*-of-[0-9]*.safetensors",
     "adapter_model.*",
-    "pytorch_model*",
+    "pytorch_model.bin*",
+    "pytorch_model-[0-9]*-of-[0-9]*.bin",
+    "pytorch_model_fsdp*",
     "optimizer.pt",
     "optimizer.bin",
     "optimizer_[0-9]*",

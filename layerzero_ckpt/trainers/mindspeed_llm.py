@@ -10,8 +10,11 @@ from typing import Any
 
 import wrapt
 
-from layerzero_ckpt.trainers.fsdp2 import Fsdp2Job
+from layerzero_ckpt.trainers.fsdp2 import Fsdp2Job, TrainersWords
 from layerzero_ckpt.trainers.involvement import involvement, warn
+from layerzero_ckpt.trainers.settings import Settings
+
+_WORDS = TrainersWords(resume="training.resume_from_checkpoint", no_optimizer="LAYERZERO_NO_LOAD_OPTIM=1")
 
 
 def patch(module: ModuleType) -> None:
@@ -24,8 +27,7 @@ def patch(module: ModuleType) -> None:
             return original(*arguments, **named)
         involvement.confirm("the save and the load of MindSpeed-LLM's FSDP2 trainer")
         root = os.path.join(args.output_dir, "checkpoints") if args.output_dir else str(source)
-        setting = "training.resume_from_checkpoint"
-        with Fsdp2Job(root, "global_step_", args.save_steps, args.save_total_limit, setting) as job:
+        with Fsdp2Job(root, "global_step_", args.save_steps, args.save_total_limit, _WORDS) as job:
             trainer.ckpt_manager = manager = _Manager(trainer, job)
             args.save_steps = job.interval
             if not source:
@@ -71,11 +73,13 @@ class _Manager:
             dcp_state["optimizer"] = (
                 optimizer.state_dict() if is_several else get_optimizer_state_dict(engine, optimizer)
             )
+        elif self._stock_misplaces_experts:  # without an optimizer, it would not miss the extra_state
+            dcp_state = {}
         if self._stock_misplaces_experts and not self._has_warned:
             self._has_warned = True
             warn(
                 "With both ep_size and ep_fsdp_size above 1, the stock trainer would load the experts into each "
-                "other's places. So these saves have no extra_state folder, and resume only with the patches."
+                "other's places. So these saves lack what it needs, and load only with the patches."
             )
         args = self._trainer.args
         steps_in_epoch = math.ceil(len(self._trainer.train_dataloader) / args.gradient_accumulation_steps)
@@ -100,7 +104,10 @@ class _Manager:
             self.check_first_save(0)
             return
         scheduler = self._trainer.lr_scheduler
-        resumed = self._job.resume(path, summary, model, state["optimizer"], scheduler, with_rng=True)
+        optimizer = None if Settings.from_environment().no_load_optim else state["optimizer"]
+        resumed = self._job.resume(path, summary, model, optimizer, scheduler, with_rng=True)
+        if optimizer is None:
+            _set_rates(scheduler, resumed.extra_state["lr_scheduler"])
         state["extra_state"] = resumed.extra_state
         if resumed.batch_size not in (None, self._batch_size()):
             warn(
@@ -120,3 +127,13 @@ class _Manager:
         args = self._trainer.args
         per_rank: int = args.per_device_train_batch_size * args.gradient_accumulation_steps
         return per_rank * int(ParallelState().get_group_size("dp_fsdp"))
+
+
+def _set_rates(scheduler: Any, stored: dict[str, Any]) -> None:
+    """Give a fresh optimizer the stored rates. Loading the scheduler's state would leave the first step its own."""
+    if isinstance(scheduler, dict):
+        for name, each in scheduler.items():
+            _set_rates(each, stored[name])
+        return
+    for group, rate in zip(scheduler.optimizer.param_groups, stored["_last_lr"], strict=True):
+        group["lr"] = rate

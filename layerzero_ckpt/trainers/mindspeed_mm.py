@@ -11,18 +11,21 @@ import torch
 import wrapt
 
 import layerzero_ckpt
-from layerzero_ckpt.trainers.fsdp2 import Fsdp2Job, Resumed
+from layerzero_ckpt.errors import Unsupported
+from layerzero_ckpt.formats.dcp.trainers import EXTRA_STATE
+from layerzero_ckpt.trainers.fsdp2 import Fsdp2Job, Resumed, TrainersWords
 from layerzero_ckpt.trainers.involvement import involvement, warn
 from layerzero_ckpt.trainers.settings import Settings, naming_variables
 
 _ENGINE = "mindspeed_mm.fsdp.train.train_engine"
 _SAMPLER_STATE = "_index_sampler_state"  # in the state of torchdata's loader
 _CONSUMED = "yielded"  # in that: the samples that all ranks together have taken
+_WORDS = TrainersWords(resume="training.load", no_optimizer="training.no_load_optim")
 
 
 def patch(stock: ModuleType) -> None:
     """Patch the trainer, whose module `dcp_checkpointer` has just been imported."""
-    stock.DistributedCheckpointer.load = staticmethod(_load_for_inference)
+    wrapt.wrap_function_wrapper(stock.DistributedCheckpointer, "load", _load_for_inference)
 
     def patch_engine(module: ModuleType) -> None:
         wrapt.wrap_function_wrapper(module.TrainEngine, "__init__", functools.partial(_set_up, stock))
@@ -30,10 +33,22 @@ def patch(stock: ModuleType) -> None:
     wrapt.register_post_import_hook(patch_engine, _ENGINE)
 
 
-def _load_for_inference(path: str, state: dict[str, Any], **_: object) -> bool:
+def _load_for_inference(original: Callable[..., bool], _: object, arguments: Any, named: dict[str, Any]) -> bool:
+    given = {**dict(zip(("path", "state"), arguments)), **named}
+    if EXTRA_STATE in given["state"]:  # a resume through a subclass, whose saves are its own too
+        return original(*arguments, **named)
+    model = given["state"]["model"]
+    options = Settings.from_environment().for_loads(also_missing=_never_saved(model))
     with naming_variables():
-        layerzero_ckpt.load({"model": state["model"]}, path, **Settings.from_environment().for_loads())
+        layerzero_ckpt.load({"model": model}, given["path"], allow_unused=True, **options)
     return True
+
+
+def _never_saved(model: Any) -> list[str]:
+    """Return globs of the parts that a `ModelContainer` keeps out of its checkpoints, such as a frozen VAE."""
+    if not hasattr(model, "get_checkpoint_submodel_names"):
+        return []
+    return [f"{name}.*" for name in model.get_sub_models() if name not in model.get_checkpoint_submodel_names()]
 
 
 def _set_up(
@@ -43,20 +58,27 @@ def _set_up(
     training = (arguments[0] if arguments else named["args"]).training
     uses = [key for key, value in named.items() if value is stock.DistributedCheckpointer]
     saves = bool(training.save) and uses != ["load_checkpointer"] and bool(uses)
+    if training.save and training.save_format == "hf":
+        warn(
+            "training.save_format is hf, so MindSpeed-MM writes the saves itself, without layerzero-ckpt's guarantees."
+        )
+    if saves and training.optimizer == "adamw_swap" and not training.no_save_optim:
+        raise Unsupported(
+            "adamw_swap frees its moments between steps, so they cannot be saved.",
+            remedy="Choose another training.optimizer, or set training.no_save_optim.",
+        )
     if not saves and not (training.load and set(uses) - {"save_checkpointer"}):
         original(*arguments, **named)
         return
     involvement.confirm("the save and the load of MindSpeed-MM's FSDP2 trainer")
-    job = Fsdp2Job(training.save or training.load, "iter_", training.save_interval, None, "training.load")
+    job = Fsdp2Job(training.save or training.load, "iter_", training.save_interval, None, _WORDS)
     ours = _Checkpointer(stock, engine, job)
     original(*arguments, **{**named, **dict.fromkeys(uses, ours)})
     if saves:
         training.save_interval = job.interval
         job.check_first_save(engine.iteration)
-    elif training.save:
-        warn(
-            "training.save_format is hf, so MindSpeed-MM writes the saves itself, without layerzero-ckpt's guarantees."
-        )
+        if engine.lora_weight_manager is not None:
+            _skip_adapter_files_of_local_saves(engine.lora_weight_manager, job, training.train_iters)
     train = engine.train
 
     def train_and_wait() -> None:
@@ -64,6 +86,17 @@ def _set_up(
             train()
 
     engine.train = train_and_wait
+
+
+def _skip_adapter_files_of_local_saves(manager: Any, job: Fsdp2Job, last_iteration: int) -> None:
+    """Keep the adapter files to the recipe's own interval. They go into the root, and are never pruned."""
+    save_adapters = manager.save_lora_only
+
+    def unless_local(*, iteration: int, **named: Any) -> None:
+        if not job.is_local(iteration, is_last=iteration >= last_iteration):
+            save_adapters(iteration=iteration, **named)
+
+    manager.save_lora_only = unless_local
 
 
 class _Checkpointer:
@@ -106,7 +139,10 @@ class _Checkpointer:
         """Load into `state`, and return whether the checkpoint is a `release`, which starts a new run."""
         training = self._engine.args.training
         summary = self._job.find(path)
+        self._job.also_missing = _never_saved(state["model"])
         if summary.iteration is None or summary.world_size is None:
+            if training.lora.enable and training.init_model_with_meta_device:
+                self._job.also_missing.append("*.lora_B.*")  # the trainer has drawn them at random, and not zeroed them
             self._job.load_weights(path, state["model"])
             return True
         scheduler = self._engine.lr_scheduler

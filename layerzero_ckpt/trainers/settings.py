@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +25,7 @@ class Settings:
     async_save: bool
     overlap: bool
     overwrite: bool
+    no_load_optim: bool
     local_dir: str | None
     local_every: int | None
     timeout: int | None
@@ -41,6 +42,7 @@ class Settings:
             async_save=_switch("ASYNC_SAVE"),
             overlap=_switch("OVERLAP"),
             overwrite=_switch("OVERWRITE"),
+            no_load_optim=_switch("NO_LOAD_OPTIM"),
             local_dir=_text("LOCAL_DIR") or None,
             local_every=_number("LOCAL_EVERY"),
             timeout=_number("TIMEOUT"),
@@ -62,9 +64,11 @@ class Settings:
             policies.append(KeepEvery(self.keep_every))
         return policies
 
-    def for_loads(self) -> dict[str, Any]:
-        """Return the settings that are arguments of a load."""
-        return {name: getattr(self, name) for name in _OF_LOADS}
+    def for_loads(self, also_missing: Sequence[str] = ()) -> dict[str, Any]:
+        """Return the settings that are arguments of a load. `also_missing` adds to the user's globs."""
+        options = {name: getattr(self, name) for name in _OF_LOADS}
+        options["allow_missing"] = [*self.allow_missing, *also_missing]
+        return options
 
     def save_interval(self, durable_interval: int) -> int:
         """Return the interval at which the trainer is to call its save, so that local saves come in between."""

@@ -57,11 +57,12 @@ class _Role:
         self._wait()
         state = self._state(manager.checkpoint_save_contents, RngStates())
         tracked = steps.tracked_step(steps.root_of(folder))
-        is_continued = self._last_folder is not None and steps.root_of(self._last_folder) == steps.root_of(folder)
-        if not is_continued:
-            steps.require_new_root(steps.root_of(folder), _as_on_rank_0(tracked))
+        last = self._last_folder
+        previous = steps.step_of(last) if last else None
+        if last is None or steps.root_of(last) != steps.root_of(folder):
+            steps.require_no_later_run(steps.root_of(folder), _as_on_rank_0(tracked), start=previous)
+            previous = None
         if manager.rank == 0:
-            previous = steps.step_of(self._last_folder) if self._last_folder and is_continued else None
             steps.make_way(folder, tracked, previous)
         options = {"overwrite": True, "iteration": global_step, "group": self._group}
         is_lora_only = "model" in state and manager.should_save_lora_only and manager._has_lora()
@@ -97,9 +98,8 @@ class _Role:
             raise UsageError("load_contents has the optimizer without the model.", remedy="Add model to it.")
         stock_extra = sorted(folder.glob("extra_state_world_size_*_rank_0.pt"))
         state = self._state([each for each in contents if each != "extra" or not stock_extra], rng)
-        options = Settings.from_environment().for_loads()
-        if stock_extra and self._manager._has_lora() and _has_only_adapters(folder):
-            options["allow_missing"] += _frozen_names(self._manager.model)
+        lacks_base = stock_extra and self._manager._has_lora() and _has_only_adapters(folder)
+        options = Settings.from_environment().for_loads(_frozen_names(self._manager.model) if lacks_base else ())
         with naming_variables():
             layerzero_ckpt.load(state, folder, group=self._group, **options)
         if "rng" in state:
@@ -205,9 +205,11 @@ def _load_as_driver(original: Callable[..., Any], driver: Any, arguments: Any, n
     config = driver.config
     is_served = config.actor_rollout_ref.actor.get("strategy", "").startswith("fsdp")
     will_save = config.trainer.save_freq > 0 and not config.trainer.get("val_only")
-    if is_served and will_save and driver.global_steps == 0:
-        root = Path(config.trainer.default_local_dir)
-        steps.require_new_root(root, steps.tracked_step(root))
+    root = Path(config.trainer.default_local_dir).resolve()
+    is_named = config.trainer.resume_mode == "resume_path"
+    source = Path(config.trainer.resume_from_path).resolve().parent if is_named else root
+    if is_served and will_save and (driver.global_steps == 0 or source != root):
+        steps.require_no_later_run(root, steps.tracked_step(root), start=driver.global_steps)
     return result
 
 

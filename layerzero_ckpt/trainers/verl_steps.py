@@ -48,9 +48,9 @@ def tracked_step(root: Path) -> int | None:
     return tag if isinstance(tag, int) else None
 
 
-def require_new_root(root: Path, tracked: int | None) -> None:
-    """Stop a job that would save among the steps of a run which it does not continue."""
-    if tracked is not None and not Settings.from_environment().overwrite:
+def require_no_later_run(root: Path, tracked: int | None, start: int | None) -> None:
+    """Stop a job that has not resumed from this root, unless it starts at or beyond the step that is tracked there."""
+    if tracked is not None and tracked > (start or 0) and not Settings.from_environment().overwrite:
         raise RootInUse(
             f"{root} holds step {tracked} of a run that this job does not continue. Nothing was changed.",
             remedy="To continue it, set trainer.resume_mode=auto. For a new run, choose another "
@@ -67,27 +67,29 @@ def make_way(folder: Path, tracked: int | None, previous: int | None) -> None:
         previous: The step that the role last loaded from this root, or saved there.
     """
     step = step_of(folder)
-    if tracked is None or step is None or tracked < step:
-        _remove_cut_off_stock_save(folder)
-    if step == previous or not (folder / manifest.NAME).exists():
-        return
-    if step == tracked:
+    is_ahead = tracked is None or step is None or tracked < step
+    is_cut_off = is_ahead and not any(step_folder_of(folder).glob("data*.pt"))  # the driver writes that last
+    may_remove_stock = is_cut_off or Settings.from_environment().overwrite
+    stock_files = _stock_files(folder) if may_remove_stock else []
+    if step != previous and (stock_files or (folder / manifest.NAME).exists()):
+        _withdraw_step(folder, tracked, previous)
+    for file in stock_files:
+        file.unlink()
+
+
+def _withdraw_step(folder: Path, tracked: int | None, previous: int | None) -> None:
+    if tracked is not None and tracked == step_of(folder):
         if previous is None:
             (root_of(folder) / tracker.NAME).unlink()
         else:
             tracker.write_tracker(locate(root_of(folder)), previous)
     critic = folder.with_name(_CRITIC)
-    if folder.name == VERL_ACTOR and (critic / manifest.NAME).exists():
+    if folder.name == VERL_ACTOR and ((critic / manifest.NAME).exists() or _stock_files(critic)):
         shutil.rmtree(critic)
 
 
-def _remove_cut_off_stock_save(folder: Path) -> None:
-    """Remove verl's own rank files from a role's folder, if the driver never got to write its data for that step."""
-    if any(step_folder_of(folder).glob("data*.pt")):
-        return
-    for file in list(folder.glob("*.pt")):
-        if VERL_RANK_FILE.fullmatch(file.name):
-            file.unlink()
+def _stock_files(folder: Path) -> list[Path]:
+    return [file for file in folder.glob("*.pt") if VERL_RANK_FILE.fullmatch(file.name)]
 
 
 def track_once_whole(step_folder: Path, step: int, stop: threading.Event) -> None:

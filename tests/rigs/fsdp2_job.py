@@ -53,6 +53,8 @@ def boot_llm():
     functional.scaled_dot_product_attention = cpu_stand_in.drawing_on_device(functional.scaled_dot_product_attention)
     runpy.run_path(str(script_of("llm")), run_name="imports_only")
     turbo_stand_in.install_grouped_gemm()
+    # As on an NPU, where `fused_adamw` is an optimizer of the trainer's own.
+    importlib.import_module("mindspeed_llm.fsdp2.optim.optimizer").is_torch_npu_available = lambda: True
 
 
 def _stand_in(*libraries):
@@ -140,6 +142,14 @@ def _whole(tensor):
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()
 
 
+def _cut_like(param, moment):
+    if hasattr(moment, "placements") or not hasattr(param, "placements"):
+        return moment
+    return type(param.data).from_local(
+        moment, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
+    )
+
+
 def _optimizers(optimizer):
     return list(getattr(optimizer, "optimizers_dict", {"": optimizer}).values())
 
@@ -162,7 +172,7 @@ def _note_state(record, step, model, optimizer):
     for each in _optimizers(optimizer):
         for param in sorted(each.state, key=names.get):
             for key in ("exp_avg", "exp_avg_sq"):
-                state.setdefault(key, {})[names[param]] = _whole(each.state[param][key])
+                state.setdefault(key, {})[names[param]] = _whole(_cut_like(param, each.state[param][key]))
     record.snapshots[step] = state
 
 

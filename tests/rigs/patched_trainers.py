@@ -120,14 +120,12 @@ class VerlJob:
             manager.optimizer.zero_grad()
 
     def save(self, step, keep=None, mode="sync"):
-        engines = {role: self._engine(manager) for role, manager in self.managers.items()}
         if dist.get_rank() == 0 and self.driver:
             limits = {"max_actor_ckpt_to_keep": keep, "max_critic_ckpt_to_keep": keep}
-            groups = {"actor_rollout_wg": engines["actor"], "critic_wg": engines["critic"]}
-            self.call_driver("_save_checkpoint", limits, global_steps=step, trainer_mode=mode, **groups)
+            self.call_driver("_save_checkpoint", limits, global_steps=step, trainer_mode=mode)
         else:
-            for role, engine in engines.items():
-                engine.save_checkpoint(str(self.root / f"global_step_{step}" / role), None, step, keep)
+            for role, manager in self.managers.items():
+                self._engine(manager).save_checkpoint(str(self.root / f"global_step_{step}" / role), None, step, keep)
         dist.barrier()
 
     def call_driver(self, method, settings, **attributes):
@@ -142,7 +140,9 @@ class VerlJob:
             config=OmegaConf.create({"trainer": trainer, "actor_rollout_ref": {"actor": actor}}),
             total_training_steps=self.last_step,
             use_critic=True,
-            train_dataloader=SimpleNamespace(state_dict=dict),
+            actor_rollout_wg=self._engine(self.managers["actor"]),
+            critic_wg=self._engine(self.managers["critic"]),
+            train_dataloader=SimpleNamespace(state_dict=dict, load_state_dict=dict),
             checkpoint_callback=mock.Mock(),
             **attributes,
         )
@@ -155,7 +155,7 @@ class VerlJob:
         engine = object.__new__(FSDPEngine)  # its own start would build a model, on a GPU
         engine.module = manager.model
         engine.checkpoint_manager = manager
-        engine._is_offload_param = False
+        engine._is_offload_param = engine._is_offload_optimizer = False
         engine._uses_fsdp2_cpu_offload_policy = True
         return engine
 
@@ -262,6 +262,15 @@ def verl_starts_over(root, when, variables=()):
         job.call_driver("_load_checkpoint", {"resume_mode": "disable"}, global_steps=0)
     else:
         job.save(1)
+    return job.tracked()
+
+
+def verl_resumes_from(root, source):
+    """Have the driver resume from a named step, and save step 3. Return what the tracker says."""
+    job = VerlJob(root, "fsdp2")
+    settings = {"resume_mode": "resume_path", "resume_from_path": str(source), "del_local_ckpt_after_load": False}
+    job.call_driver("_load_checkpoint", settings, trainer_mode="sync")
+    job.save(3)
     return job.tracked()
 
 

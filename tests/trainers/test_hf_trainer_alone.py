@@ -109,17 +109,17 @@ def test_what_a_subclass_or_a_callback_writes_into_a_checkpoint_is_there(tmp_pat
             super()._save(output_dir, state_dict)
             torch.save({}, f"{output_dir}/average.pt")
 
-    class Predictions(transformers.TrainerCallback):
+    class Averages(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             if control.should_save:
                 (tmp_path / f"whole/checkpoint-{state.global_step}").mkdir(parents=True)
-                (tmp_path / f"whole/checkpoint-{state.global_step}/predictions.json").touch()
+                (tmp_path / f"whole/checkpoint-{state.global_step}/model_ema.safetensors").touch()
 
     trainer = trainer_of(tmp_path / "whole", kind=WithAverage)
-    trainer.add_callback(Predictions())
+    trainer.add_callback(Averages())
     whole = weights_after(trainer)
     folder = tmp_path / "whole/checkpoint-2"
-    assert {"average.pt", "predictions.json", "model.safetensors"} <= {path.name for path in folder.iterdir()}
+    assert {"average.pt", "model_ema.safetensors", "model.safetensors"} <= {path.name for path in folder.iterdir()}
     assert layerzero_ckpt.open(folder).format == "layerzero"
     assert_same(weights_after(trainer_of(tmp_path / "resumed", kind=WithAverage), folder), whole)
 

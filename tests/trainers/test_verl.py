@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 
 import pytest
 import transformers
@@ -49,13 +50,23 @@ def test_older_saves_are_deleted_under_a_positive_limit(trainers, tmp_path, limi
     assert sorted(path.parent.name for path in tmp_path.glob("*/actor")) == [f"global_step_{step}" for step in kept]
 
 
-def test_a_new_run_in_an_old_runs_folder_is_stopped_unless_it_may_overwrite(trainers, tmp_path):
-    trainers.call(1, patched_trainers.verl_saves, tmp_path, 2, None)
+@pytest.mark.parametrize("stock", [False, True], ids=["ours", "verl's"])
+def test_a_new_run_in_an_old_runs_folder_is_stopped_unless_it_may_overwrite(trainers, tmp_path, stock):
+    run(trainers, tmp_path, "fsdp2", ranks=1, stock=stock)
     for when in ("load", "save"):
         with pytest.raises(RanksFailed, match=r"(?s)holds step 2 of a run.*LAYERZERO_OVERWRITE=1"):
             trainers.call(1, patched_trainers.verl_starts_over, tmp_path, when)
     results, _ = trainers.call(1, patched_trainers.verl_starts_over, tmp_path, "save", {"LAYERZERO_OVERWRITE": "1"})
     assert results == [str(tmp_path / "global_step_1")]
+
+
+def test_a_resume_from_a_copy_goes_on_in_the_runs_folder_unless_that_has_got_further(trainers, tmp_path):
+    trainers.call(1, patched_trainers.verl_saves, tmp_path / "run", 2, None)
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    resume = functools.partial(trainers.call, 1, patched_trainers.verl_resumes_from, tmp_path / "run")
+    with pytest.raises(RanksFailed, match=r"(?s)_load_as_driver.*holds step 2 of a run"):
+        resume(tmp_path / "copy/global_step_1")
+    assert resume(tmp_path / "copy/global_step_2")[0] == [str(tmp_path / "run/global_step_3")]
 
 
 def test_a_failed_save_after_a_rewind_leaves_no_step_with_an_old_critic_beside_a_new_actor(trainers, tmp_path):

@@ -39,10 +39,10 @@ class DcpValue(NamedTuple):
 
 
 class DcpChunk(NamedTuple):
-    """One rank's shard of a tensor, and the range of its file that DCP reads. That is empty if it writes none."""
+    """One rank's shard of a tensor, and the range of its file that DCP reads. An empty shard has no dtype."""
 
     path: KeyPath
-    dtype: torch.dtype
+    dtype: torch.dtype | None
     shape: Shape
     box: Box
     offset: int
@@ -75,6 +75,7 @@ def match_leaves(
         if isinstance(leaf, torch.Tensor):
             local = torch_private.local_tensor(leaf)
             if not local.numel() and leaf.numel():  # other ranks have all of it
+                keys.append(DcpKey(path, None, shape_if_empty=tuple(leaf.shape)))
                 continue
             number = numbers.get(memory_of(local)) if local.numel() else None
         if number is not None:
@@ -92,8 +93,10 @@ def chunks_of(
 ) -> list[DcpChunk | KeyPath]:
     """List this rank's chunks, and the paths of its other leaves. `offsets` has the entries that the rank writes."""
     found: list[DcpChunk | KeyPath] = []
-    for path, number in keys:
-        if number is None:
+    for path, number, shape_if_empty in keys:
+        if shape_if_empty:  # DCP lists these too, and MindSpeed-MM's broadcast skips a weight that is in one file
+            found.append(DcpChunk(path, None, shape_if_empty, Box(shape_if_empty, (0,) * len(shape_if_empty)), 0, 0))
+        elif number is None:
             found.append(path)
         elif number in offsets:
             owner, part, dtype, local_shape = entries[number]
@@ -124,7 +127,8 @@ class DcpIndex:
                     value_paths.add(chunk)
                     continue
                 key = dotted(chunk.path)
-                self._tensors[key] = chunk.dtype, chunk.shape
+                if chunk.dtype:
+                    self._tensors[key] = chunk.dtype, chunk.shape
                 self._paths[key] = chunk.path
                 item = StoredItem(key, chunk.box, file_name(rank), chunk.offset, chunk.length)
                 self._items.setdefault((key, chunk.box), item)

@@ -82,6 +82,7 @@ class DcpKey(NamedTuple):
 
     path: KeyPath
     number: int | None
+    shape_if_empty: tuple[int, ...] | None = None  # that of the whole tensor, if this rank's shard is empty
 
 
 # One value in a parameter's optimizer state: an entry's number, several for an FSDP1 flat parameter, or no tensor.
