@@ -58,12 +58,10 @@ class _Role:
         state = self._state(manager.checkpoint_save_contents, RngStates())
         tracked = steps.tracked_step(steps.root_of(folder))
         last = self._last_folder
-        previous = steps.step_of(last) if last else None
-        if last is None or steps.root_of(last) != steps.root_of(folder):
-            steps.require_no_later_run(steps.root_of(folder), _as_on_rank_0(tracked), start=previous)
-            previous = None
+        steps.require_own_root(steps.root_of(folder), _as_on_rank_0(tracked), last)
         if manager.rank == 0:
-            steps.make_way(folder, tracked, previous)
+            is_continued = last is not None and steps.root_of(last) == steps.root_of(folder)
+            steps.make_way(folder, tracked, steps.step_of(last) if last and is_continued else None)
         options = {"overwrite": True, "iteration": global_step, "group": self._group}
         is_lora_only = "model" in state and manager.should_save_lora_only and manager._has_lora()
         options["only_trainable"] = is_lora_only and not may_have_new_weights(manager.model)
@@ -205,11 +203,11 @@ def _load_as_driver(original: Callable[..., Any], driver: Any, arguments: Any, n
     config = driver.config
     is_served = config.actor_rollout_ref.actor.get("strategy", "").startswith("fsdp")
     will_save = config.trainer.save_freq > 0 and not config.trainer.get("val_only")
-    root = Path(config.trainer.default_local_dir).resolve()
-    is_named = config.trainer.resume_mode == "resume_path"
-    source = Path(config.trainer.resume_from_path).resolve().parent if is_named else root
-    if is_served and will_save and (driver.global_steps == 0 or source != root):
-        steps.require_no_later_run(root, steps.tracked_step(root), start=driver.global_steps)
+    mode = config.trainer.resume_mode
+    if is_served and will_save and mode != "auto":
+        root = Path(config.trainer.default_local_dir).resolve()
+        source = Path(config.trainer.resume_from_path, VERL_ACTOR).absolute() if mode == "resume_path" else None
+        steps.require_own_root(root, steps.tracked_step(root), source)
     return result
 
 

@@ -48,14 +48,28 @@ def tracked_step(root: Path) -> int | None:
     return tag if isinstance(tag, int) else None
 
 
-def require_no_later_run(root: Path, tracked: int | None, start: int | None) -> None:
-    """Stop a job that has not resumed from this root, unless it starts at or beyond the step that is tracked there."""
-    if tracked is not None and tracked > (start or 0) and not Settings.from_environment().overwrite:
+def require_own_root(root: Path, tracked: int | None, source: Path | None) -> None:
+    """Stop a job that would save among the steps of a run which it does not continue.
+
+    Args:
+        root: Where the job saves.
+        tracked: The step that the tracker names there.
+        source: The role's folder that it has resumed from, if any. That may be a copy of the root's tracked step.
+    """
+    if tracked is None or Settings.from_environment().overwrite:
+        return
+    if source is None or not (root_of(source) == root or _is_copy(source, root / f"{tracker.STEP_PREFIX}{tracked}")):
         raise RootInUse(
             f"{root} holds step {tracked} of a run that this job does not continue. Nothing was changed.",
             remedy="To continue it, set trainer.resume_mode=auto. For a new run, choose another "
             "trainer.default_local_dir, or set LAYERZERO_OVERWRITE=1.",
         )
+
+
+def _is_copy(source: Path, step_folder: Path) -> bool:
+    save_id = manifest.save_id_in(locate(source))
+    original = step_folder / source.relative_to(step_folder_of(source))
+    return save_id is not None and save_id == manifest.save_id_in(locate(original))
 
 
 def make_way(folder: Path, tracked: int | None, previous: int | None) -> None:

@@ -68,7 +68,9 @@ def test_a_subclass_of_mms_checkpointer_resumes_by_its_own_code(mm_fsdp2, tmp_pa
     assert mm_fsdp2.call(1, fsdp2_parts.resume_through_subclass, tmp_path)[0] == [(False, {"iteration": 3})]
 
 
-@pytest.mark.parametrize("job", [fsdp2_parts.broadcast_one_row, fsdp2_parts.resume_fp8_weights])
+@pytest.mark.parametrize(
+    "job", [fsdp2_parts.broadcast_one_row, fsdp2_parts.resume_plain_moments, fsdp2_parts.resume_fp8_weights]
+)
 def test_every_shard_comes_back(mm_fsdp2, tmp_path, job):
     for expected, found in mm_fsdp2.call(2, job, tmp_path)[0]:
         assert_same(found, expected)

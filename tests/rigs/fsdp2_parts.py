@@ -71,6 +71,26 @@ def broadcast_one_row(root):
     return _values(saved), _values(loaded)
 
 
+def resume_plain_moments(folder):
+    """Save and load moments that are plain shards, of which one is empty. Return both optimizers' moments."""
+
+    def job(seed):
+        model = _sharded(seed)
+        return model, torch.optim.AdamW(model.parameters())
+
+    def moments(model, optimizer):
+        return {name: optimizer.state[param]["exp_avg"] for name, param in model.named_parameters()}
+
+    (model, optimizer), resumed = job(0), job(1)
+    for param in model.parameters():
+        shard = param.data.to_local()
+        optimizer.state[param] = {"step": torch.tensor(1.0), "exp_avg": shard + 1, "exp_avg_sq": shard**2}
+    with Checkpointer(folder) as saver:
+        saver.save(1, model, optimizer, dcp_view=DcpView({"moments": moments(model, optimizer)}))
+        saver.load(*resumed)
+    return moments(model, optimizer), moments(*resumed)
+
+
 def resume_fp8_weights(folder):
     """Step, save and resume weights in MindSpeed's wrapper for FP8. Return both jobs' shards after one more step."""
     torch.ops.npu._npu_dtype_cast = mock.Mock()  # the wrapper's module lists this kernel

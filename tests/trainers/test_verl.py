@@ -60,12 +60,14 @@ def test_a_new_run_in_an_old_runs_folder_is_stopped_unless_it_may_overwrite(trai
     assert results == [str(tmp_path / "global_step_1")]
 
 
-def test_a_resume_from_a_copy_goes_on_in_the_runs_folder_unless_that_has_got_further(trainers, tmp_path):
+def test_a_resume_from_elsewhere_goes_on_in_a_runs_folder_only_from_a_copy_of_its_tracked_step(trainers, tmp_path):
     trainers.call(1, patched_trainers.verl_saves, tmp_path / "run", 2, None)
     shutil.copytree(tmp_path / "run", tmp_path / "copy")
     resume = functools.partial(trainers.call, 1, patched_trainers.verl_resumes_from, tmp_path / "run")
-    with pytest.raises(RanksFailed, match=r"(?s)_load_as_driver.*holds step 2 of a run"):
-        resume(tmp_path / "copy/global_step_1")
+    trainers.call(1, patched_trainers.verl_saves, tmp_path / "other", 2, None)
+    for source in ("copy/global_step_1", "other/global_step_2"):
+        with pytest.raises(RanksFailed, match=r"(?s)_load_as_driver.*holds step 2 of a run"):
+            resume(tmp_path / source)
     assert resume(tmp_path / "copy/global_step_2")[0] == [str(tmp_path / "run/global_step_3")]
 
 

@@ -132,7 +132,8 @@ class DcpIndex:
                 self._paths[key] = chunk.path
                 item = StoredItem(key, chunk.box, file_name(rank), chunk.offset, chunk.length)
                 self._items.setdefault((key, chunk.box), item)
-        elsewhere = value_paths.difference(by_rank[0])
+        # A plain tensor that is an empty shard looks like a value, but other ranks have chunks of it.
+        elsewhere = value_paths.difference(by_rank[0], self._paths.values())
         if elsewhere:
             raise Unsupported(f"Only other ranks than 0 have {format_list(map(dotted, elsewhere))}.", remedy=_REMEDY)
 
