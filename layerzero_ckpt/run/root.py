@@ -82,7 +82,7 @@ class Root:
             fence.require()  # or that may have been the state of an empty mount point
             (fence.guarded_root / local_record.NAME).replace_with(data)
         except CheckpointError as error:
-            self.ownership.explain(error, fence)
+            self.explain(error)
             raise
 
     def explain(self, error: CheckpointError) -> None:

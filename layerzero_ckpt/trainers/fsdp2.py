@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -57,7 +57,6 @@ class Fsdp2Job:
 
     Attributes:
         interval: The interval at which the trainer is to call its save.
-        also_missing: Globs of the tensors that a load need not find.
     """
 
     def __init__(
@@ -73,7 +72,6 @@ class Fsdp2Job:
         self._durable_interval = interval
         self._root = root
         self._words = words
-        self.also_missing: list[str] = []
         self._last_durable: int | None = None
         self._has_only_weights = False  # whether it has started from weights in its own root
         self._checkpointer = Checkpointer(
@@ -98,18 +96,27 @@ class Fsdp2Job:
             raise Mismatch(f"{source} holds no checkpoint.", remedy=f"Correct {self._words.resume}, or drop it.")
         return summary
 
-    def load_weights(self, source: str, model: nn.Module) -> None:
-        """Start a new run from the weights in a checkpoint. As in the stock trainers, it may have more."""
-        self._load(source, model, None, weights_only=True, allow_unused=True)
+    def load_weights(self, source: str, model: nn.Module, also_missing: Sequence[str] = ()) -> None:
+        """Start a new run from the weights in a checkpoint. It may have more, and lack those of these globs."""
+        self._load(source, model, None, also_missing, weights_only=True, allow_unused=True)
         self._has_only_weights = Path(source).resolve().is_relative_to(Path(self._root).resolve())
 
     def resume(
-        self, source: str, summary: Summary, model: nn.Module, optimizer: Any, scheduler: Any, *, with_rng: bool
+        self,
+        source: str,
+        summary: Summary,
+        model: nn.Module,
+        optimizer: Any,
+        scheduler: Any,
+        *,
+        with_rng: bool,
+        also_missing: Sequence[str] = (),
     ) -> Resumed:
         """Restore the model, the optimizer unless it is None, and the RNG states. Return the trainer's own state."""
         has_other_ranks = summary.world_size != dist.get_world_size()
         is_exact = summary.has_rng_states and not has_other_ranks
-        state = self._load(source, model, optimizer, state={EXTRA_STATE: None}, restore_rng=with_rng and is_exact)
+        restore_rng = with_rng and is_exact
+        state = self._load(source, model, optimizer, also_missing, state={EXTRA_STATE: None}, restore_rng=restore_rng)
         extra_state = state[EXTRA_STATE]
         if with_rng and not is_exact:
             seed_all_ranks_alike(source, summary.iteration)
@@ -173,13 +180,15 @@ class Fsdp2Job:
         if not is_local:
             self._last_durable = iteration
 
-    def _load(self, source: str, model: nn.Module, optimizer: Any, **options: Any) -> dict[str, Any]:
+    def _load(
+        self, source: str, model: nn.Module, optimizer: Any, also_missing: Sequence[str], **options: Any
+    ) -> dict[str, Any]:
         with self._in_trainers_words():
             restored = self._checkpointer.load(
                 model,
                 optimizer,
                 source=source,
-                **self._settings.for_loads(self.also_missing),
+                **self._settings.for_loads(also_missing),
                 **options,
             )
         assert restored is not None, "find() comes first"

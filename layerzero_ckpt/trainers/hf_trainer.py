@@ -148,7 +148,7 @@ def _load_best_model(
 ) -> None:
     folder = trainer.state.best_model_checkpoint
     if folder and folders.is_ours(folder):
-        _load({"model": trainer.model}, folder)
+        _load_weights(trainer, folder)
     else:
         original(*arguments, **named)
 
@@ -161,7 +161,7 @@ def _load_from_checkpoint(
     if not folders.is_ours(folder):
         original(*arguments, **named)
     elif job is None or not job.is_resuming:  # otherwise the weights come with the optimizer
-        _load({"model": trainer.model}, folder)
+        _load_weights(trainer, folder)
 
 
 class _Job:
@@ -277,7 +277,7 @@ class _Job:
         if folder is None or not folders.is_ours(folder):
             self._stock["_load_optimizer_and_scheduler"](folder)
         elif self._takes_only_model:
-            _load({"model": self._trainer.model}, folder)
+            _load_weights(self._trainer, folder)
         else:
             self._below_subclasses("_load_optimizer_and_scheduler", lambda: self._load_run_state(folder), folder)
 
@@ -286,7 +286,7 @@ class _Job:
         _load(saved, folder)
         if saved["global_batch"] is None:
             warn(f"{folder} was saved with save_only_model, so the optimizer and the scheduler start afresh.")
-            _load({"model": self._trainer.model}, folder)
+            _load_weights(self._trainer, folder)
             return
         _load(self._run_state(), folder)
         if saved["global_batch"] != self._global_batch() and not self._trainer.args.ignore_data_skip:
@@ -306,7 +306,7 @@ class _Job:
         self.finish_save()
         folder = self._trainer.state.best_model_checkpoint
         if folders.is_ours(folder):
-            self._below_subclasses("_load_best_model", lambda: _load({"model": self._trainer.model}, folder))
+            self._below_subclasses("_load_best_model", lambda: _load_weights(self._trainer, folder))
         else:
             self._stock["_load_best_model"]()
 
@@ -343,6 +343,10 @@ class _Job:
 def _load(state: dict[str, Any], folder: str) -> None:
     with naming_variables():
         layerzero_ckpt.load(state, folder, **Settings.from_environment().for_loads())
+
+
+def _load_weights(trainer: Any, folder: str) -> None:
+    _load({"model": trainer.model}, folder)
 
 
 def _has_base(model: Any) -> bool:

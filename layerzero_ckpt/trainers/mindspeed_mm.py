@@ -139,16 +139,17 @@ class _Checkpointer:
         """Load into `state`, and return whether the checkpoint is a `release`, which starts a new run."""
         training = self._engine.args.training
         summary = self._job.find(path)
-        self._job.also_missing = _never_saved(state["model"])
+        model = state["model"]
+        missing = _never_saved(model)
         if summary.iteration is None or summary.world_size is None:
             if training.lora.enable and training.init_model_with_meta_device:
-                self._job.also_missing.append("*.lora_B.*")  # the trainer has drawn them at random, and not zeroed them
-            self._job.load_weights(path, state["model"])
+                missing.append("*.lora_B.*")  # the trainer has drawn them at random, and not zeroed them
+            self._job.load_weights(path, model, missing)
             return True
         scheduler = self._engine.lr_scheduler
         with_rng = not training.no_load_rng
         optimizer = None if training.no_load_optim else self._engine.optimizer  # FunASR's engine forgets to pass it
-        resumed = self._job.resume(path, summary, state["model"], optimizer, scheduler, with_rng=with_rng)
+        resumed = self._job.resume(path, summary, model, optimizer, scheduler, with_rng=with_rng, also_missing=missing)
         self._move_sampler(resumed, summary.world_size)
         state["extra_state"] = resumed.extra_state
         training.lora.pretrained_lora_path = None  # the engine would put those adapters over the trained ones

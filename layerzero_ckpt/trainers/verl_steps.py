@@ -116,11 +116,12 @@ def track_once_whole(step_folder: Path, step: int, stop: threading.Event) -> Non
 
 def track(step_folder: Path, step: int) -> None:
     """Flush the driver's files of a whole step, and name it in the tracker."""
-    for path in [step_folder / _DATA, *step_folder.glob(_QUEUE), *step_folder.glob(f"{_QUEUE}/**/*")]:
-        descriptor = os.open(path, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
-    locate(step_folder).sync_folder()
+    for path in [step_folder / _DATA, *step_folder.glob(_QUEUE), *step_folder.glob(f"{_QUEUE}/**/*"), step_folder]:
+        if path.is_dir():
+            locate(path).sync_folder()
+        else:
+            with open(path, "rb") as file:
+                os.fsync(file.fileno())
     tracker.write_tracker(locate(step_folder.parent), step)
     log.info("%s is whole, and the tracker names it.", step_folder)
 

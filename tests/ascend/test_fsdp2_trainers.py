@@ -5,14 +5,12 @@ import shutil
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import layerzero_ckpt
-from tests.rigs.fsdp2 import Recipe
+from tests.rigs.fsdp2 import Recipe, stock_save
 from tests.rigs.plain import assert_same, cli, flip_bit
-from tests.rigs.ranks import run_ranks
 from tests.rigs.runs import assert_exact_resume
 
 DROPOUT = Recipe(dropout=0.1)
@@ -187,12 +185,7 @@ def test_mm_starts_from_a_release_on_the_meta_device_and_stops_if_that_lacks_a_l
     recipe = Recipe(meta=True, weights_only=True, training=(("save_ckpt_dtype", "bf16"), ("save_async", True)))
     weights = whole.state(0)["model"]
 
-    def release(name, tensors):
-        run_ranks(1, lambda: dcp.save({"model": tensors}, checkpoint_id=tmp_path / name / "release") and None)
-        (tmp_path / name / TRACKER).write_text("release")
-        return tmp_path / name
-
-    run = mm_fsdp2.run(recipe, resume=release("whole", {**weights, "mtp.weight": torch.ones(2, 2)}))
+    run = mm_fsdp2.run(recipe, resume=stock_save(tmp_path / "whole", {**weights, "mtp.weight": torch.ones(2, 2)}))
     assert run.losses == whole.losses
     saved = layerzero_ckpt.open(run.root)
     assert saved.parts == ["model"]
@@ -200,7 +193,7 @@ def test_mm_starts_from_a_release_on_the_meta_device_and_stops_if_that_lacks_a_l
     assert_same(mm_fsdp2.run(recipe, resume=run.folder(4)).state(4)["model"], to_bf16(run.state(4)["model"], back=True))
 
     partial = {name: tensor for name, tensor in weights.items() if ".layers.1.self_attn" not in name}
-    message = mm_fsdp2.refusal(recipe, resume=release("partial", partial))
+    message = mm_fsdp2.refusal(recipe, resume=stock_save(tmp_path / "partial", partial))
     assert "layers.1.self_attn.q_proj.weight" in message and "LAYERZERO_ALLOW_MISSING" in message
 
 

@@ -2,22 +2,15 @@
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 
 from tests.rigs import fsdp2_parts
-from tests.rigs.fsdp2 import Recipe
+from tests.rigs.fsdp2 import Recipe, stock_save
 from tests.rigs.plain import assert_same
-from tests.rigs.ranks import RanksFailed, run_ranks
+from tests.rigs.ranks import RanksFailed
 from tests.rigs.runs import assert_exact_resume
 
 PLAIN = Recipe()
 FUSED = Recipe(training=(("optimizer", "fused_adamw"),))
-
-
-def stock_save(root, tensors, name="release", tag="release"):
-    run_ranks(1, lambda: dcp.save({"model": tensors}, checkpoint_id=root / name) and None)
-    (root / "latest_checkpointed_iteration.txt").write_text(tag)
-    return root
 
 
 def test_llms_fused_adamw_resumes_exactly_on_other_ranks_and_from_the_plain_optimizer(llm_fsdp2):

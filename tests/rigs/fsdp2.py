@@ -8,11 +8,21 @@ import dataclasses
 import operator
 from pathlib import Path
 
+import torch.distributed.checkpoint as dcp
+
 from tests.rigs import fsdp2_job, sources
 from tests.rigs.job_server import JobServer
+from tests.rigs.ranks import run_ranks
 from tests.rigs.runs import Run
 
 GLOBAL_BATCH = 4
+
+
+def stock_save(root, tensors, name="release", tag="release"):
+    """Write weights as MindSpeed-MM does, with DCP and a tracker."""
+    run_ranks(1, lambda: dcp.save({"model": tensors}, checkpoint_id=root / name) and None)
+    (root / "latest_checkpointed_iteration.txt").write_text(tag)
+    return root
 
 
 @dataclasses.dataclass(frozen=True)

@@ -206,30 +206,28 @@ def test_a_job_without_the_tier_trains_on_from_a_save_that_both_tiers_have(root,
     assert train_on(root) == 10
 
 
-def test_a_load_beside_a_job_that_saves_takes_the_newer_save(root, local, monkeypatch):
-    resume(root, local, "100L")
-    real = sources.RankFile
+def save_before(module, name, monkeypatch, job):
+    """Have another job run just before the next call of a function."""
+    real = getattr(module, name)
 
-    def after_one_more_save(*arguments):
+    def after_the_job(*arguments):
         monkeypatch.undo()
-        run_ranks(1, lambda: resume(root, local, "101L"), timeout=60)
+        run_ranks(1, job, timeout=60)
         return real(*arguments)
 
-    monkeypatch.setattr(sources, "RankFile", after_one_more_save)
+    monkeypatch.setattr(module, name, after_the_job)
+
+
+def test_a_load_beside_a_job_that_saves_takes_the_newer_save(root, local, monkeypatch):
+    resume(root, local, "100L")
+    save_before(sources, "RankFile", monkeypatch, lambda: resume(root, local, "101L"))
     assert load(root, local=local) == 101
 
 
 def test_a_load_does_not_take_a_local_save_that_has_replaced_the_one_it_chose(root, local, monkeypatch):
     """It would not know that save's durable parent, which the run falls back to."""
     resume(root, local, 1, "2L")
-    real = opening._open_native
-
-    def once_replaced(*arguments):
-        monkeypatch.undo()
-        run_ranks(1, lambda: resume(root, local, "2L"), timeout=60)
-        return real(*arguments)
-
-    monkeypatch.setattr(opening, "_open_native", once_replaced)
+    save_before(opening, "_open_native", monkeypatch, lambda: resume(root, local, "2L"))
     with pytest.raises(Pruned, match="replaced by another save"):
         resume(root, local, "3L")
 
